@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 from benchmarks.bandwidth import Bandwidth
 from benchmarks.suite import Run, decode_rate, print_table, run, speculation
 from lookup import Engine, EngineOptions, SamplingParams
-from lookup.checkpoint import Checkpoint
-from lookup.download import fetch
 from lookup.host import usable_cores
+from lookup.models.checkpoint import Checkpoint
+from lookup.models.download import fetch
 from lookup.progress import silent
 from server.bench.tasks import load_tasks, select
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from benchmarks.suite import Run, print_table, run, tokens_per_step, wait_for_base_table
 from lookup import Engine, SamplingParams, StepReport
 from lookup.draft.corpus import open_corpus
-from lookup.draft.guesser import Knowledge
+from lookup.draft.drafter import Knowledge
 from lookup.draft.history import History
 from lookup.engine.params import CPU_MODEL
-from lookup.offline.peers import PEERS, Rule
 from lookup.offline.replay import Auto, Recording, modelled_costs, replay
+from lookup.offline.rival_rules import PEERS, Rule
 from server.bench.tasks import load_tasks, select
 
 

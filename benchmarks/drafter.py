@@ -13,7 +13,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from benchmarks.suite import print_table
 from lookup.draft.corpus import open_corpus
-from lookup.draft.guesser import Guesser, Knowledge
+from lookup.draft.drafter import Guesser, Knowledge
 from lookup.draft.history import History
 from lookup.draft.tree import Draft, Source
 from lookup.engine.params import CPU_MODEL

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import openai
 
-from lookup.checkpoint import Checkpoint
-from lookup.download import fetch
+from lookup.models.checkpoint import Checkpoint
+from lookup.models.download import fetch
 from lookup.progress import silent
 from lookup.runners.families import describe
 

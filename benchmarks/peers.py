@@ -12,9 +12,9 @@ from pathlib import Path
 from benchmarks.bandwidth import Bandwidth
 from benchmarks.peer_servers import GENERATE_SERVER, Peer, Servers, describe_peers, environment
 from lookup import LoadError
-from lookup.checkpoint import Checkpoint
-from lookup.download import fetch
 from lookup.host import usable_cores
+from lookup.models.checkpoint import Checkpoint
+from lookup.models.download import fetch
 from lookup.progress import silent
 from server.bench import race, record
 from server.bench.entrant import Entrant, load_counter, meet

@@ -10,7 +10,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from benchmarks.suite import print_table
 from lookup import PromptLookup
-from lookup.download import fetch
+from lookup.models.download import fetch
 from lookup.progress import silent
 from lookup.text.tokenizer import Tokenizer
 

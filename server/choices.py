@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from lookup import Output, Token
-from lookup.text.reply import Parser, Piece
+from lookup.chat.reply import Parser, Piece
 from lookup.text.tokenizer import Tokenizer
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 
 from lookup import Failure, Output, RequestError, SamplingParams, Summary
-from lookup.text.reply import Parser, Verbatim
+from lookup.chat.reply import Parser, Verbatim
 from server.access import pool_of
 from server.body import Body
 from server.choices import Choice, Delta

@@ -4,8 +4,8 @@ import time
 
 from starlette.requests import Request
 
+from lookup.chat.conversation import ChatFormat
 from lookup.engine.engine import Engine, tokenizer_of, warm_up_grammars
-from lookup.text.chat import ChatFormat
 from server.errors import ApiError
 from server.metrics import Metrics
 

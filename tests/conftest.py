@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 from lookup import Engine, EngineOptions
-from lookup.engine.costs import StepCosts
+from lookup.engine.speculation.costs import StepCosts
 from lookup.offline.replay import COST_CURVES
 from tests.support.models import save_tiny_model
 

@@ -8,24 +8,24 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lookup.checkpoint import Checkpoint
-from lookup.download import fetch
 from lookup.draft.corpus import open_corpus
+from lookup.draft.drafter import Knowledge
 from lookup.draft.files import Vocabulary
-from lookup.draft.guesser import Knowledge
 from lookup.draft.history import History, HistoryFile
-from lookup.engine.base_table import LEAD_IN, BaseTable, cache_file
-from lookup.engine.costs import StepCosts
 from lookup.engine.defaults import ModelDefaults
-from lookup.engine.drafting import Drafter
 from lookup.engine.events import StepReport
+from lookup.engine.kv.slots import SlotPool
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
 from lookup.engine.probe import measure_costs, probe
 from lookup.engine.scheduler import Scheduler
-from lookup.engine.slots import SlotPool
+from lookup.engine.speculation.base_table import LEAD_IN, BaseTable, cache_file
+from lookup.engine.speculation.costs import StepCosts
+from lookup.engine.speculation.drafting import Drafter
 from lookup.errors import LoadError
 from lookup.host import usable_cores
+from lookup.models.checkpoint import Checkpoint
+from lookup.models.download import fetch
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
 from lookup.runners.memory import GIB

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from lookup.checkpoint import Checkpoint
 from lookup.engine.assembly import open_model
 from lookup.engine.params import EngineOptions
 from lookup.engine.probe import time_step
 from lookup.errors import LoadError
+from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
 from lookup.runners.base import Runner
 from lookup.runners.comparison import Comparison, compare, trace

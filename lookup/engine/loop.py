@@ -6,11 +6,11 @@ from collections.abc import Callable
 from lookup.engine.adjustments import constrain
 from lookup.engine.batching import build_batch
 from lookup.engine.commit import commit
-from lookup.engine.drafting import Drafter, step_size
 from lookup.engine.events import Failure, Output, StepReport
 from lookup.engine.probe import probe
 from lookup.engine.request import Sequence
 from lookup.engine.scheduler import Scheduler, Work
+from lookup.engine.speculation.drafting import Drafter, step_size
 from lookup.engine.tally import Tally
 from lookup.engine.verify import accepted_path
 from lookup.errors import first_line

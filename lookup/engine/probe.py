@@ -7,8 +7,8 @@ import numpy as np
 
 from lookup.draft.recycled import WIDTH
 from lookup.draft.tree import MAX_DRAFT_NODES
-from lookup.engine.costs import StepCosts
-from lookup.engine.slots import SlotPool
+from lookup.engine.kv.slots import SlotPool
+from lookup.engine.speculation.costs import StepCosts
 from lookup.runners.base import Batch, Runner, Segment
 from lookup.runners.sampler import Draws, Sampling
 

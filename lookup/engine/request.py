@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lookup.draft.guesser import Guesser
+from lookup.draft.drafter import Guesser
 from lookup.engine.events import Event, FinishReason, Summary, Token
 from lookup.engine.params import SamplingParams, Speculation
 from lookup.text.grammar import Matcher

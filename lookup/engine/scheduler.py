@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lookup.draft.tree import NO_DRAFT, Draft
+from lookup.engine.kv.slots import SlotPool
 from lookup.engine.request import Sequence
-from lookup.engine.slots import SlotPool
 from lookup.engine.tally import Tally
 
 SCORED_CHUNK = 256  # a prompt whose logprobs are wanted needs a row of logits for every token

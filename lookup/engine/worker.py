@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lookup.engine.base_table import BaseTable
 from lookup.engine.events import Event, Failure
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.request import Sequence
+from lookup.engine.speculation.base_table import BaseTable
 from lookup.errors import EngineError, QueueFullError, first_line
 from lookup.runners.base import Runner
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from lookup.draft.guesser import Guesser, Knowledge
+from lookup.draft.drafter import Guesser, Knowledge
 from lookup.draft.tree import MAX_DRAFT_NODES, Draft
-from lookup.engine.budget import Budget
-from lookup.engine.costs import StepCosts
+from lookup.engine.speculation.budget import Budget
+from lookup.engine.speculation.costs import StepCosts
 from lookup.engine.verify import accepted_path
 from lookup.errors import LoadError, RequestError
-from lookup.offline.peers import Rule
 from lookup.offline.reading import parse_chats, read_text
+from lookup.offline.rival_rules import Rule
 from lookup.text.tokenizer import Tokenizer
 
 # A step's cost by its nodes, relative to a step of one. The CPU's is the shape of the `cpu` runner's on AVX2.

@@ -2,8 +2,8 @@
 
 import tokenizers
 
-from lookup.download import fetch
 from lookup.draft.files import Vocabulary
+from lookup.models.download import fetch
 from lookup.progress import Progress
 from lookup.text.tokenizer import Tokenizer
 from lookup.text.vocabulary import fingerprint, tokenizer_json

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from lookup.checkpoint import Checkpoint
 from lookup.errors import LoadError
+from lookup.models.checkpoint import Checkpoint
 
 Config = Any  # a transformers config, whose attributes depend on the model
 

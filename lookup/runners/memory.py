@@ -2,9 +2,9 @@
 
 import torch
 
-from lookup.checkpoint import Checkpoint
 from lookup.errors import LoadError
 from lookup.host import available_memory
+from lookup.models.checkpoint import Checkpoint
 from lookup.runners.base import RunnerOptions
 
 GIB = 2**30

@@ -6,8 +6,8 @@ import os
 
 import torch
 
-from lookup.checkpoint import Checkpoint
 from lookup.errors import LoadError, first_line
+from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
 from lookup.runners.families import Architecture, UnsupportedError, describe

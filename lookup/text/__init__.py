@@ -1,1 +1,1 @@
-"""Between text and tokens: chat templates, detokenizing and stop strings."""
+"""Between text and tokens: the tokenizer, detokenizing, stop strings and grammars."""

@@ -72,7 +72,7 @@ def _only_model(entrant: Entrant) -> str:
 def load_counter(model: str, progress: Progress) -> CountTokens:
     from tokenizers import Tokenizer
 
-    from lookup.download import fetch
+    from lookup.models.download import fetch
 
     file = fetch(model, progress, weights=False) / "tokenizer.json"
     try:

@@ -25,10 +25,10 @@ def replay(
 ) -> None:
     """Score our drafter and other systems' on recorded answers, with only a tokenizer."""
     from lookup.draft.corpus import open_corpus
-    from lookup.draft.guesser import Knowledge
+    from lookup.draft.drafter import Knowledge
     from lookup.draft.history import History
     from lookup.offline import replay as offline
-    from lookup.offline.peers import PEERS
+    from lookup.offline.rival_rules import PEERS
     from lookup.offline.tokenizer import backend_of, open_tokenizer
 
     known = ["auto", *PEERS]

@@ -12,8 +12,8 @@ import typer
 
 import lookup
 from lookup import EngineOptions, LoadError
+from lookup.chat.lark import STACK_BYTES
 from lookup.engine.params import Mode
-from lookup.text.lark import STACK_BYTES
 from server.commands import options
 from server.console import show_progress
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from lookup.text.reply import Piece
+from lookup.chat.reply import Piece
 from server.choices import Delta
 from server.errors import ApiError
 from server.generation import Generation, generate

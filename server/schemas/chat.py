@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from lookup.chat.conversation import Chat
 from lookup.engine.params import MAX_TOP_LOGPROBS
-from lookup.text.chat import Chat
 from server.body import Schema, lower
 from server.errors import ApiError
 from server.generation import Job

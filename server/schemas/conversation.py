@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from lookup import RequestError
-from lookup.text.chat import Chat
-from lookup.text.tools import Tool
+from lookup.chat.conversation import Chat
+from lookup.chat.tools import Tool
 from server.body import Schema, check_fields, lower
 from server.errors import ApiError
 from server.generation import Job

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from lookup import LoadError
-from lookup.offline.peers import PEERS
+from lookup.offline.rival_rules import PEERS
 from server.cli import app
 from tests.support.asking import create
 from tests.support.servers import serving

@@ -4,8 +4,8 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from lookup.text.chat import Chat
-from lookup.text.tools import Tool
+from lookup.chat.conversation import Chat
+from lookup.chat.tools import Tool
 from tests.support.asking import agreed, assembled, chat_arguments, create, gist, in_every_mode, user
 from tests.support.dialects import DIALECTS
 from tests.support.models import EOS

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from lookup.checkpoint import Checkpoint
+from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
 from lookup.runners.base import Batch, Runner, RunnerOptions
 from lookup.runners.cpu.attention import MOST_KEYS, QUERIES, plan_tasks

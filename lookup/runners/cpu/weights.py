@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from lookup.checkpoint import Checkpoint
+from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
 from lookup.runners.cpu.layout import Matrix, Model, Shape
 from lookup.runners.cpu.matmul import BLOCK

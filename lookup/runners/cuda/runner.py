@@ -2,7 +2,7 @@
 
 import torch
 
-from lookup.checkpoint import Checkpoint
+from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
 from lookup.runners.base import MIN_SEGMENTS, Batch, Runner, RunnerOptions
 from lookup.runners.cuda import selfcheck

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lookup.checkpoint import Checkpoint
+from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
 from lookup.runners.families import Architecture, Linear, Weights
 

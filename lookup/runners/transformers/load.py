@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
-from lookup.checkpoint import Checkpoint
 from lookup.errors import LoadError, first_line
+from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
 from lookup.runners.memory import require_room

@@ -8,8 +8,8 @@ import pytest
 
 from lookup import LoadError
 from lookup.draft.corpus import open_corpus, write_corpus
+from lookup.draft.drafter import Guesser, Knowledge, tenant_id
 from lookup.draft.files import Vocabulary
-from lookup.draft.guesser import Guesser, Knowledge, tenant_id
 from lookup.draft.history import History, HistoryFile
 from lookup.draft.index import TOKENS
 from lookup.offline.tokenizer import open_tokenizer

@@ -8,8 +8,8 @@ import pytest
 from lookup import LoadError, RequestError
 from lookup.draft import history
 from lookup.engine import worker
-from lookup.engine.base_table import LEAD_IN
 from lookup.engine.params import MAX_PREDICTION_LENGTH
+from lookup.engine.speculation.base_table import LEAD_IN
 from lookup.offline.build import build_corpus
 from lookup.progress import silent
 from tests.support.answers import answer

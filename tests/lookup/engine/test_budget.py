@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lookup.engine import probe
-from lookup.engine.budget import CROWD_DISCOUNT, Budget
-from lookup.engine.costs import StepCosts
+from lookup.engine.speculation.budget import CROWD_DISCOUNT, Budget
+from lookup.engine.speculation.costs import StepCosts
 
 NODES = np.arange(100)
 

@@ -6,7 +6,7 @@ import torch
 
 from lookup import Speculation
 from lookup.draft.tree import Draft
-from lookup.engine.drafting import Drafter
+from lookup.engine.speculation.drafting import Drafter
 from lookup.runners.cpu.runner import CpuRunner
 from tests.support.answers import MODES, REPETITIVE, Pending, answer, answers_together, params
 from tests.support.batches import random_tokens

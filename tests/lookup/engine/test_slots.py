@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lookup import Failure
-from lookup.engine.slots import SlotPool
+from lookup.engine.kv.slots import SlotPool
 from tests.support.answers import MODES, params
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from lookup import Speculation
-from lookup.offline.peers import PEERS
 from lookup.offline.replay import Recording, modelled_costs, replay
+from lookup.offline.rival_rules import PEERS
 from tests.support.answers import REPETITIVE, answer
 
 RUN = list(range(100, 160))

@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 from lookup import Engine, EngineOptions
-from lookup.engine.costs import StepCosts
+from lookup.engine.speculation.costs import StepCosts
 from lookup.offline.replay import COST_CURVES
 from tests.support.batches import open_runner
 

@@ -9,9 +9,9 @@ import torch
 from lookup import Engine, EngineOptions, Failure
 from lookup.draft.recycled import WIDTH
 from lookup.draft.tree import MAX_DRAFT_NODES
-from lookup.engine.base_table import LEAD_IN
-from lookup.engine.costs import StepCosts
 from lookup.engine.probe import time_step
+from lookup.engine.speculation.base_table import LEAD_IN
+from lookup.engine.speculation.costs import StepCosts
 from lookup.runners.comparison import compare, trace
 from lookup.runners.cuda import runner as cuda_runner
 from lookup.runners.cuda.buffers import Mirror

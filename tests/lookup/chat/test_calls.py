@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lookup.text.calls import CallParser
-from lookup.text.reply import ThoughtParser
-from lookup.text.tools import FORMATS, HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
+from lookup.chat.calls import CallParser
+from lookup.chat.reply import ThoughtParser
+from lookup.chat.tools import FORMATS, HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
 
 CALL = [("call", "f"), ("arguments", '{"a": 1}')]
 

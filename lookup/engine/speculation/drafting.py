@@ -5,15 +5,15 @@ import mmap
 import numpy as np
 
 from lookup.draft.classic import PromptLookup
-from lookup.draft.guesser import NO_TOKENS, Guesser, Knowledge
+from lookup.draft.drafter import NO_TOKENS, Guesser, Knowledge
 from lookup.draft.index import index_of
 from lookup.draft.recycled import WIDTH
 from lookup.draft.tree import MAX_DRAFT_NODES, NO_DRAFT, Draft, Source
 from lookup.engine.batching import Rows
-from lookup.engine.budget import Budget
-from lookup.engine.costs import StepCosts
 from lookup.engine.request import Sequence
 from lookup.engine.scheduler import Work
+from lookup.engine.speculation.budget import Budget
+from lookup.engine.speculation.costs import StepCosts
 from lookup.runners.sampler import Draws
 
 _RECYCLING_FLOOR = 0.5  # On a device so busy that only likelier nodes pay, recycled logits are not worth reporting.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lookup.engine.prefix_cache import PrefixCache
+from lookup.engine.kv.prefix_cache import PrefixCache
 
 
 class SlotPool:

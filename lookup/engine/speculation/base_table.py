@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from lookup.checkpoint import Checkpoint
 from lookup.draft import files
 from lookup.draft.recycled import WIDTH
+from lookup.engine.kv.slots import SlotPool
 from lookup.engine.probe import KEY, run_chain
-from lookup.engine.slots import SlotPool
 from lookup.host import cache_folder
+from lookup.models.checkpoint import Checkpoint
 from lookup.runners.base import MIN_SEGMENTS, Batch, Runner, Segment
 from lookup.runners.sampler import Sampling
 

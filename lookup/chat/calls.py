@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from lookup.text.reply import Piece, split_at
-from lookup.text.tools import HERMES, CallFormat
+from lookup.chat.reply import Piece, split_at
+from lookup.chat.tools import HERMES, CallFormat
 
 _NAME = r"[\w.:/-]+"
 _OBJECT_HEAD = re.compile(rf'\{{\s*"name"\s*:\s*"({_NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)')

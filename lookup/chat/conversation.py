@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lookup.text.calls import CallParser
-from lookup.text.history import Message, as_plain_text, with_short_ids, with_single_calls
-from lookup.text.lark import Lark
-from lookup.text.reply import END_THINK, THINK, Parser, ThoughtParser, Verbatim
-from lookup.text.template_parser import TemplateParser
+from lookup.chat.calls import CallParser
+from lookup.chat.lark import Lark
+from lookup.chat.messages import Message, as_plain_text, with_short_ids, with_single_calls
+from lookup.chat.reply import END_THINK, THINK, Parser, ThoughtParser, Verbatim
+from lookup.chat.template_parser import TemplateParser
+from lookup.chat.tools import FORMATS, HERMES, LLAMA, MISTRAL, CallFormat, Tool
 from lookup.text.tokenizer import Tokenizer
-from lookup.text.tools import FORMATS, HERMES, LLAMA, MISTRAL, CallFormat, Tool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from lookup.text.tools import HERMES, Tool
+from lookup.chat.tools import HERMES, Tool
 
 Message = dict[str, Any]
 

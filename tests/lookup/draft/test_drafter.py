@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lookup.draft.guesser import Guesser, Knowledge
+from lookup.draft.drafter import Guesser, Knowledge
 from lookup.draft.history import History
 from lookup.draft.index import LENGTH, index_of
 from lookup.draft.matches import NO_TOKEN, TAIL, find, new_matches

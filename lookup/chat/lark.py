@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from lookup.chat.reply import END_THINK, THINK
+from lookup.chat.tools import CallFormat, Tool
 from lookup.errors import RequestError
-from lookup.text.reply import END_THINK, THINK
-from lookup.text.tools import CallFormat, Tool
 
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_VALUES = 10_000

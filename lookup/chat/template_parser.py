@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from lookup.text.calls import arguments_text
-from lookup.text.reply import Piece
+from lookup.chat.calls import arguments_text
+from lookup.chat.reply import Piece
 
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lookup.engine.costs import StepCosts
+from lookup.engine.speculation.costs import StepCosts
 
 MIN_CHANCE = 0.002
 # In a large batch, an accepted node is worth this much less than a token. It delays every other sequence, and when its

@@ -1,0 +1,1 @@
+"""What a step drafts, and how much of that is worth verifying."""
