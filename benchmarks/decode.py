@@ -17,7 +17,7 @@ from lookup.host import usable_cores
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.download import fetch
 from lookup.progress import silent
-from server.bench.tasks import load_tasks, select
+from lookup_server.bench.tasks import load_tasks, select
 
 MODES = ("off", "classic")
 PEER_TOKENS = 24  # transformers decodes at a steady and slow rate, so the start of each answer tells it

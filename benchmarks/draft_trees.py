@@ -15,7 +15,7 @@ from lookup.draft.history import History
 from lookup.engine.params import CPU_MODEL
 from lookup.offline.replay import Auto, Recording, modelled_costs, replay
 from lookup.offline.rival_rules import PEERS, Rule
-from server.bench.tasks import load_tasks, select
+from lookup_server.bench.tasks import load_tasks, select
 
 
 def main() -> None:

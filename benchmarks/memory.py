@@ -24,7 +24,7 @@ def main() -> None:
     weights = sum(file.stat().st_size for file in {tensor.file for tensor in checkpoint.tensors.values()})
 
     command, start = (
-        [sys.executable, "-m", "server", "serve", model, "--port", "0", "--device", "cpu"],
+        [sys.executable, "-m", "lookup_server", "serve", model, "--port", "0", "--device", "cpu"],
         time.monotonic(),
     )
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:

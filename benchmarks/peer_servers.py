@@ -15,8 +15,8 @@ from typing import Any
 import psutil
 
 from lookup import LoadError
-from server.bench.client import Endpoint
-from server.bench.entrant import Entrant
+from lookup_server.bench.client import Endpoint
+from lookup_server.bench.entrant import Entrant
 
 GENERATE_SERVER = str(Path(__file__).with_name("generate_server.py"))
 CONTEXT = 2048

@@ -16,14 +16,14 @@ from lookup.host import usable_cores
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.download import fetch
 from lookup.progress import silent
-from server.bench import race, record
-from server.bench.entrant import Entrant, load_counter, meet
-from server.bench.figures import Measure, decoding, first_token, grouped, overall, rate, speedup
-from server.bench.own_server import settle, start_server
-from server.bench.report import print_table, spread
-from server.bench.results import Part, Results, Sample
-from server.bench.tasks import Task, load_tasks, select
-from server.console import show_progress
+from lookup_server.bench import race, record
+from lookup_server.bench.entrant import Entrant, load_counter, meet
+from lookup_server.bench.figures import Measure, decoding, first_token, grouped, overall, rate, speedup
+from lookup_server.bench.own_server import settle, start_server
+from lookup_server.bench.report import print_table, spread
+from lookup_server.bench.results import Part, Results, Sample
+from lookup_server.bench.tasks import Task, load_tasks, select
+from lookup_server.cli.console import show_progress
 
 PARTS = ("decode", "first-token", "concurrency")
 PEERS = tuple(describe_peers("", "", "", "", 1))

@@ -25,7 +25,7 @@ from benchmarks.suite import (
 from lookup import Engine, SamplingParams, StepReport
 from lookup.draft.history import History
 from lookup.engine.params import CPU_MODEL
-from server.bench.tasks import Task, load_tasks, select
+from lookup_server.bench.tasks import Task, load_tasks, select
 
 CLASSIC = ["classic:2", "classic:5", "classic:11", "classic:17"]
 AT_ONCE = 16

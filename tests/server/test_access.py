@@ -48,7 +48,7 @@ def test_only_the_allowed_origin_gets_in(guarded):
 
 
 def test_a_request_has_an_id_and_one_log_line_with_no_text_or_key(guarded, caplog):
-    caplog.set_level(logging.INFO, "server")
+    caplog.set_level(logging.INFO, "lookup_server")
     assert exchange(guarded, "POST", CHAT, BODY, {**KEY, "X-Request-Id": "mine-1"}).headers["X-Request-Id"] == "mine-1"
     made = exchange(guarded, "POST", CHAT, BODY, {"X-Request-Id": "two words"}).headers["X-Request-Id"]
     guarded.wait_until_idle()

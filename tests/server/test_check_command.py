@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from lookup.runners.cpu.runner import CpuRunner
-from server.cli import app
+from lookup_server.cli.main import app
 from tests.support.servers import run_lookup
 
 
@@ -15,7 +15,7 @@ def check(*arguments):
 
 @pytest.fixture(autouse=True)
 def _logging_left_alone(monkeypatch):
-    monkeypatch.setattr("server.cli.configure_logging", lambda: None)
+    monkeypatch.setattr("lookup_server.cli.main.configure_logging", lambda: None)
 
 
 @pytest.mark.parametrize(

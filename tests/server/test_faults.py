@@ -19,8 +19,8 @@ from tests.support.servers import serving, wait_until
 ENDLESS = {"extra": {"ignore_eos": True}, "max_tokens": 400}
 # The command line, with a runner that fails for good once the server has started.
 FRAGILE = """
-from server.app import create_app
-from server.cli import main
+from lookup_server.app import create_app
+from lookup_server.cli.main import main
 import server.app
 
 def breaking(service, *others):
@@ -79,7 +79,7 @@ def test_preparing_one_request_delays_no_stream(hosted, monkeypatch, work):
 
 
 def test_a_stalled_reader_is_cut_off_and_delays_nobody(hosted, monkeypatch):
-    monkeypatch.setattr("server.generation.MAX_STREAM_BYTES", 2**20)
+    monkeypatch.setattr("lookup_server.api.generation.MAX_STREAM_BYTES", 2**20)
     aborted = hosted.metric("request_success_total", finished_reason="abort")
     body = {"messages": user("Hi"), "stream": True, "ignore_eos": True, "n": 16, "logprobs": True, "top_logprobs": 20}
     with hosted.connect() as connection:
@@ -127,14 +127,14 @@ def test_health_fails_once_the_engine_has_stopped(tiny, monkeypatch):
     async def keep_running(server, counter):
         return server.should_exit
 
-    monkeypatch.setattr("server.listen.HttpServer.on_tick", keep_running)
+    monkeypatch.setattr("lookup_server.http.listen.HttpServer.on_tick", keep_running)
     with hosting(tiny()) as server:
         server.engine.close()
         assert server.request("GET", "/health")[0] == 503
 
 
 def test_the_drain_refuses_new_requests_and_is_bounded(tiny, monkeypatch):
-    monkeypatch.setattr("server.listen.DRAIN_SECONDS", 1)
+    monkeypatch.setattr("lookup_server.http.listen.DRAIN_SECONDS", 1)
     with hosting(tiny()) as server:
         run = server.engine._parts.runner.run
         monkeypatch.setattr(server.engine._parts.runner, "run", lambda *both: time.sleep(0.2) or run(*both))

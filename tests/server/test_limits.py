@@ -91,14 +91,14 @@ def test_too_large_a_body_is_refused_by_its_length_or_as_it_arrives(hosted):
 
 
 def test_too_large_an_answer_is_given_up(hosted, monkeypatch):
-    monkeypatch.setattr("server.generation.MAX_WHOLE_BYTES", 2**12)
+    monkeypatch.setattr("lookup_server.api.generation.MAX_WHOLE_BYTES", 2**12)
     status, text = hosted.request("POST", CHAT, {**GOOD, "max_tokens": 999, "ignore_eos": True})
     assert status == 400 and "Stream it" in text
     hosted.wait_until_idle()
 
 
 def test_bodies_in_hand_are_bounded_together(hosted, monkeypatch):
-    monkeypatch.setattr("server.intake.MAX_INTAKE_BYTES", 2**19)
+    monkeypatch.setattr("lookup_server.api.intake.MAX_INTAKE_BYTES", 2**19)
     with hosted.connect() as connection:
         connection.request("POST", CHAT, b" " * 2**18, {"Content-Length": 2**19})
         wait_until(lambda: hosted.service.intake_bytes == 2**18)
@@ -108,7 +108,7 @@ def test_bodies_in_hand_are_bounded_together(hosted, monkeypatch):
 
 
 def test_a_body_that_never_arrives_times_out(hosted, monkeypatch):
-    monkeypatch.setattr("server.intake.BODY_SECONDS", 0.1)
+    monkeypatch.setattr("lookup_server.api.intake.BODY_SECONDS", 0.1)
     assert hosted.request("POST", CHAT, b"{", {"Content-Length": 9})[0] == 408
 
 

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from lookup import LoadError
 from lookup.offline.rival_rules import PEERS
-from server.cli import app
+from lookup_server.cli.main import app
 from tests.support.asking import create
 from tests.support.servers import serving
 

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from server.commands.serve import _log_exposure
+from lookup_server.cli.serve import _log_exposure
 from tests.support.models import save_tiny_model
 from tests.support.servers import run_lookup, serving
 

@@ -6,10 +6,10 @@ import threading
 
 from lookup import Engine, EngineOptions
 from lookup.engine.engine import tokenizer_of
-from server.app import create_app
-from server.listen import HttpServer, listen
-from server.metrics import Metrics
-from server.service import Service
+from lookup_server.api.service import Service
+from lookup_server.app import create_app
+from lookup_server.http.listen import HttpServer, listen
+from lookup_server.metrics import Metrics
 from tests.conftest import with_cheap_nodes
 from tests.support.servers import Endpoint, wait_until
 

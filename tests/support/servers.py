@@ -14,7 +14,7 @@ from pathlib import Path
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-LOOKUP = [sys.executable, "-m", "server"]
+LOOKUP = [sys.executable, "-m", "lookup_server"]
 
 
 def wait_until(condition, seconds=60):

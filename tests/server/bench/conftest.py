@@ -4,7 +4,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from server.cli import app
+from lookup_server.cli.main import app
 from tests.support.peers import Peer, running
 
 
@@ -18,7 +18,7 @@ def peer():
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     """Runs the command, without its sweeps unless they are asked for. The result has the JSON as `saved`."""
-    monkeypatch.setattr("server.cli.configure_logging", lambda: None)
+    monkeypatch.setattr("lookup_server.cli.main.configure_logging", lambda: None)
     monkeypatch.delenv("LOOKUP_API_KEY", raising=False)
     file = tmp_path / "result.json"
 

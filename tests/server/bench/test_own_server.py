@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from lookup import LoadError
-from server.bench.client import Endpoint
-from server.bench.own_server import base_table_share
+from lookup_server.bench.client import Endpoint
+from lookup_server.bench.own_server import base_table_share
 from tests.support.models import save_tiny_model
 from tests.support.servers import serving
 

@@ -10,11 +10,11 @@ import threading
 import pytest
 
 from lookup import LoadError
-from server.bench.client import Endpoint
-from server.bench.entrant import Entrant, meet
-from server.bench.race import Race, task_rounds
-from server.bench.record import new_results
-from server.bench.tasks import Task, user
+from lookup_server.bench.client import Endpoint
+from lookup_server.bench.entrant import Entrant, meet
+from lookup_server.bench.race import Race, task_rounds
+from lookup_server.bench.record import new_results
+from lookup_server.bench.tasks import Task, user
 from tests.support.peers import OPENAI_FIELDS
 from tests.support.servers import LOOKUP, run_lookup, wait_until
 

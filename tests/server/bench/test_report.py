@@ -3,10 +3,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from server.bench.chart import draw_chart
-from server.bench.figures import rows
-from server.bench.report import print_report, verdict
-from server.bench.results import Part, Results, Sample
+from lookup_server.bench.chart import draw_chart
+from lookup_server.bench.figures import rows
+from lookup_server.bench.report import print_report, verdict
+from lookup_server.bench.results import Part, Results, Sample
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from lookup import LoadError
-from server.bench.tasks import Task, load_tasks, select, user
+from lookup_server.bench.tasks import Task, load_tasks, select, user
 
 SYSTEM, ANSWER = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "Yes."}
 LINES = [

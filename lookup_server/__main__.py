@@ -1,0 +1,3 @@
+from lookup_server.cli.main import main
+
+main()

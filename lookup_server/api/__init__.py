@@ -1,0 +1,1 @@
+"""The APIs that clients speak. Each translates its requests to one Job."""

@@ -1,0 +1,85 @@
+"""What chat completions and completions share: the object around the choices, whole or in chunks."""
+
+import asyncio
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from typing import Any, ClassVar
+
+from starlette.responses import Response
+
+from lookup_server.api.choices import Delta
+from lookup_server.api.generation import Generation
+from lookup_server.api.openai.sampling_schema import ChoicesRequest
+from lookup_server.http.errors import ApiError
+from lookup_server.http.sse import DONE, EventStream, JsonResponse, event
+
+
+def finite(logprob: float | None) -> float:
+    """JSON has no infinity. This is OpenAI's figure for a token that can't occur."""
+    return logprob if logprob is not None and logprob > -9999 else -9999.0
+
+
+class Envelope(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: ChoicesRequest, generation: Generation) -> None:
+        self._body, self._generation, self._tokenizer = body, generation, generation.service.tokenizer
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": generation.service.model_name,
+        }
+
+    @abstractmethod
+    def whole(self, choice: Delta) -> dict[str, Any]:
+        """A choice of an answer that is not streamed."""
+
+    @abstractmethod
+    def chunks(self, delta: Delta) -> list[dict[str, Any]]:
+        """The choice of each chunk that a delta makes."""
+
+    def once(self) -> dict[str, Any]:
+        """Top-level fields of a whole answer, or of the first chunk."""
+        return {}
+
+    async def respond(self) -> Response:
+        if self._body.stream:
+            return EventStream(self._events(), self._generation.close)
+        choices = await self._generation.collect()
+
+        def render() -> Response:
+            whole = [self.whole(choice) for choice in choices]
+            return JsonResponse({**self._head, "choices": whole, **self.once(), **self._totals()})
+
+        large = any(choice.scored or choice.prompt_logprobs for choice in choices)
+        return await asyncio.to_thread(render) if large else render()
+
+    def _token_fields(self, delta: Delta) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if self._body.return_token_ids:
+            fields["token_ids"] = [token.id for token in delta.tokens]
+        if self._body.return_token_sources:
+            fields["token_sources"] = [{"text": token.text, "source": token.source} for token in delta.tokens]
+        return fields
+
+    def _totals(self) -> dict[str, Any]:
+        return {"usage": self._generation.usage(), "metrics": self._generation.speculation_figures()}
+
+    async def _events(self) -> AsyncGenerator[bytes, None]:
+        options, once = self._body.stream_options, self.once()
+        try:
+            async for delta in self._generation.deltas():
+                for choice in self.chunks(delta):
+                    usage = {"usage": self._generation.usage() if options.continuous_usage_stats else None}
+                    yield event({**self._head, "choices": [choice], **once, **(usage if options.include_usage else {})})
+                    once = {}
+            if options.include_usage:
+                yield event({**self._head, "choices": [], **self._totals()})
+        except ApiError as error:
+            yield event(error.envelope())
+        yield DONE

@@ -1,0 +1,157 @@
+"""POST /v1/responses. Nothing is stored."""
+
+import itertools
+import time
+import uuid
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from lookup.chat.reply import Piece
+from lookup_server.api.choices import Delta
+from lookup_server.api.generation import Generation, generate
+from lookup_server.api.openai.responses_schema import ResponseRequest, response_job
+from lookup_server.http.errors import ApiError
+from lookup_server.http.sse import EventStream, JsonResponse, event
+
+router = APIRouter()
+
+Event = dict[str, Any]
+
+# For each kind of piece: its item's type, the prefix of that item's id, and the name in its events.
+_ITEMS = {
+    "reasoning": ("reasoning", "rs", "reasoning_text"),
+    "content": ("message", "msg", "output_text"),
+    "arguments": ("function_call", "fc", "function_call_arguments"),
+}
+
+
+@router.post("/v1/responses")
+async def create_response(request: Request) -> Response:
+    body, generation = await generate(request, ResponseRequest, response_job)
+    writer = _Writer(body, generation)
+    if body.stream:
+        return EventStream(_stream(writer, generation), generation.close)
+    [choice] = await generation.collect()
+    *_, last = writer.events(choice)
+    return JsonResponse(last["response"])
+
+
+async def _stream(writer: "_Writer", generation: Generation) -> AsyncGenerator[bytes, None]:
+    numbers = itertools.count()
+
+    def numbered(content: Event) -> bytes:
+        return event({**content, "sequence_number": next(numbers)}, content["type"])
+
+    for kind in ("response.created", "response.in_progress"):
+        yield numbered({"type": kind, "response": writer.response("in_progress")})
+    try:
+        async for delta in generation.deltas():
+            for content in writer.events(delta):
+                yield numbered(content)
+    except ApiError as error:
+        failure = {"code": "server_error", "message": str(error)}
+        yield numbered({"type": "response.failed", "response": {**writer.response("failed"), "error": failure}})
+
+
+class _Writer:
+    """Builds the response's items, and says so in events. An event must be serialized before the next is taken."""
+
+    def __init__(self, body: ResponseRequest, generation: Generation) -> None:
+        self._generation = generation
+        self._items: list[dict[str, Any]] = []
+        self._kind: str | None = None  # of the pieces that the last item takes, while it is open
+        self._text: list[str] = []
+        choice = body.tool_choice
+        named = choice.mode == "required" and len(choice.names) == 1
+        self._head = {
+            "id": f"resp_{uuid.uuid4().hex}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": generation.service.model_name,
+            **body.model_dump(
+                include={"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
+            ),
+            "reasoning": {"effort": body.reasoning.effort},
+            "text": {
+                "format": body.text.format.model_dump(
+                    by_alias=True, include=None if body.text.format.type == "json_schema" else {"type"}
+                )
+            },
+            "tool_choice": {"type": "function", "name": choice.names[0]} if named else choice.mode,
+            "tools": [{"type": "function", **tool.model_dump()} for tool in body.tools],
+            "store": False,
+        }
+
+    def response(self, status: str) -> dict[str, Any]:
+        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        response = {**self._head, "status": status, "error": None, "incomplete_details": details, "output": self._items}
+        if status == "in_progress":
+            return {**response, "usage": None}
+        usage = self._generation.usage()
+        counts = {
+            "input_tokens": usage["prompt_tokens"],
+            "input_tokens_details": {**usage["prompt_tokens_details"], "cache_write_tokens": 0},
+            "output_tokens": usage["completion_tokens"],
+            "output_tokens_details": usage["completion_tokens_details"],
+            "total_tokens": usage["total_tokens"],
+        }
+        return {**response, "usage": counts, "metrics": self._generation.speculation_figures()}
+
+    def events(self, delta: Delta) -> Iterator[Event]:
+        for piece in delta.pieces:
+            if piece.kind != self._kind:
+                yield from self._close("completed")
+                yield from self._open(piece)
+            if piece.kind != "call":
+                self._text.append(piece.text)
+                yield self._text_event("delta", delta=piece.text)
+        if delta.finish_reason:
+            status = "incomplete" if delta.finish_reason == "length" else "completed"
+            if not self._items:
+                yield from self._open(Piece("content", ""))
+            yield from self._close(status)
+            yield {"type": f"response.{status}", "response": self.response(status)}
+
+    def _open(self, piece: Piece) -> Iterator[Event]:
+        self._kind, self._text = "arguments" if piece.kind == "call" else piece.kind, []
+        kind, prefix, _ = _ITEMS[self._kind]
+        item: dict[str, Any] = {"id": f"{prefix}_{uuid.uuid4().hex}", "type": kind, "status": "in_progress"}
+        if kind == "function_call":
+            item |= {"call_id": f"call_{uuid.uuid4().hex[:24]}", "name": piece.text, "arguments": ""}
+        else:
+            item |= {"role": "assistant", "content": []} if kind == "message" else {"summary": [], "content": []}
+        self._items.append(item)
+        yield {"type": "response.output_item.added", "output_index": len(self._items) - 1, "item": item}
+        if "content" in item:
+            yield self._item_event("content_part.added", part=self._part(""))
+
+    def _close(self, status: str) -> Iterator[Event]:
+        if self._kind is None:
+            return
+        item, text = self._items[-1], "".join(self._text)
+        if self._kind == "arguments":
+            item["arguments"] = text
+            yield self._text_event("done", name=item["name"], arguments=text)
+        else:
+            item["content"] = [self._part(text)]
+            yield self._text_event("done", text=text)
+            yield self._item_event("content_part.done", part=item["content"][0])
+        item["status"], self._kind = status, None
+        yield {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": item}
+
+    def _part(self, text: str) -> dict[str, Any]:
+        if self._kind == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+    def _text_event(self, stage: str, **fields: Any) -> Event:
+        assert self._kind is not None
+        logprobs: dict[str, Any] = {"logprobs": []} if self._kind == "content" else {}
+        return self._item_event(f"{_ITEMS[self._kind][2]}.{stage}", **fields, **logprobs)
+
+    def _item_event(self, name: str, /, **fields: Any) -> Event:
+        place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
+        part = {} if self._kind == "arguments" else {"content_index": 0}
+        return {"type": f"response.{name}", **place, **part, **fields}

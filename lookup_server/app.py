@@ -1,0 +1,37 @@
+"""The FastAPI application."""
+
+from collections.abc import Sequence
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+
+from lookup_server import playground
+from lookup_server.api import operations
+from lookup_server.api.openai import chat, completions, models, responses, tokens
+from lookup_server.api.service import Service
+from lookup_server.http.access import RefuseForeignOrigins, RequireKey
+from lookup_server.http.errors import HANDLED, handle_error
+from lookup_server.http.middleware import Observe
+
+
+def create_app(service: Service, api_keys: Sequence[str] = (), cors_origins: Sequence[str] = ()) -> FastAPI:
+    app = FastAPI(title="lookup-server", openapi_url=None)
+    app.state.service = service
+    for routes in (chat, completions, responses, tokens, models, operations, playground):
+        app.include_router(routes.router)
+    for kind in HANDLED:
+        app.add_exception_handler(kind, handle_error)
+
+    # The last added is the first to see a request. A browser's preflight has no key.
+    app.add_middleware(RequireKey, api_keys)
+    if cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id", "Retry-After"],
+        )
+    app.add_middleware(RefuseForeignOrigins, cors_origins)
+    app.add_middleware(Observe, service.metrics)
+    return app

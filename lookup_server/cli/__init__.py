@@ -1,0 +1,1 @@
+"""The `lookup` command, with a file for each subcommand."""

@@ -1,0 +1,38 @@
+"""`lookup check`."""
+
+import sys
+
+from lookup import EngineOptions
+from lookup_server.cli import options
+from lookup_server.cli.console import show_progress
+
+_SEQUENCES = 2  # as many as the check runs, which keeps the KV pool small
+
+
+def check(
+    model: options.Model = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    runner: options.Runner = "auto",
+    threads: options.Threads = None,
+) -> None:
+    """Compare a runner with transformers on this device, and time its steps."""
+    from lookup.engine.checkup import check_runner
+
+    chosen = EngineOptions(device=device.lower(), dtype=dtype, runner=runner, threads=threads, max_num_seqs=_SEQUENCES)
+    with show_progress() as progress:
+        found = check_runner(model, chosen, progress)
+
+    ours, theirs = (str(each).removeprefix("torch.") for each in (found.dtype, found.reference_dtype))
+    result = found.comparison
+    print(f"{found.model}: the {found.runner} runner on {found.device}, in {ours}\n")
+    print("tokens   step ms   x one token")
+    for size, seconds in found.step_seconds.items():
+        print(f"{size:6} {seconds * 1e3:9.2f} {seconds / found.step_seconds[1]:13.2f}")
+    print(f"\nAgainst transformers in {theirs}, at {result.nodes} tokens:")
+    print(f"  the same likeliest token at {result.same_choice}")
+    print(f"  the logits differ by at most {result.error:.2g} of their spread; {result.tolerance:g} is allowed")
+    if not result.passed:
+        remedy = "a wider --dtype" if found.runner == "transformers" else "--runner transformers"
+        sys.exit(f"lookup: The {found.runner} runner does not match transformers here. Serve with {remedy}.")
+    print("OK")

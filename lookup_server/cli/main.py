@@ -1,0 +1,29 @@
+"""The `lookup` command. Subcommands import torch only once they run, so that help and usage errors are instant."""
+
+import sys
+
+import typer
+
+from lookup import LoadError
+from lookup_server.cli import bench, check, corpus, replay, serve
+from lookup_server.cli.console import configure_logging
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings={"auto_envvar_prefix": "LOOKUP"})(serve.serve)
+app.command(context_settings={"auto_envvar_prefix": "LOOKUP"})(check.check)
+app.command()(bench.bench)
+app.command()(replay.replay)
+app.add_typer(corpus.app, name="corpus")
+
+
+@app.callback()
+def lookup() -> None:
+    """An OpenAI-compatible inference server with prompt-lookup speculation."""
+    configure_logging()
+
+
+def main() -> None:
+    try:
+        app(prog_name="lookup")
+    except LoadError as error:
+        sys.exit(f"lookup: {error}")

@@ -1,0 +1,1 @@
+"""HTTP itself: access, bodies, errors, events and the listening socket."""

@@ -1,0 +1,66 @@
+"""Who may use the server: API keys and web origins."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from lookup_server.http.errors import ApiError
+
+OPEN_PATHS = ("/", "/health", "/metrics")
+
+
+class RequireKey:
+    """With no keys, everyone is let in, and whatever key they send is ignored."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._digests = app, [_digest(key.encode(errors="surrogateescape")) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and self._digests and scope["path"] not in OPEN_PATHS:
+            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+            digest = _digest(key.strip(" \t").encode("latin-1"))
+            # Digests have one length, and every one is compared, so the time taken says nothing of a key.
+            if not sum(hmac.compare_digest(digest, known) for known in self._digests) or scheme.lower() != "bearer":
+                message = "The API key is missing or wrong. Send it as the header `Authorization: Bearer KEY`."
+                refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+                await refusal.response()(scope, receive, send)
+                return
+            scope["state"]["key_digest"] = digest
+        await self._app(scope, receive, send)
+
+
+def pool_of(request: Request, cache_salt: str) -> str:
+    """The engine's salt. It is saved with the history, so it must not vary between runs. A digest holds no colon."""
+    return f"{getattr(request.state, 'key_digest', '')}:{cache_salt}"
+
+
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()
+
+
+class RefuseForeignOrigins:
+    """Bodies are read whatever their content type, so without this any web page could post to the server."""
+
+    def __init__(self, app: ASGIApp, allowed: Sequence[str]) -> None:
+        self._app, self._allowed = app, allowed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope) if scope["type"] == "http" else Headers()
+        origin = headers.get("origin")
+        if origin is None or {"*", origin} & {*self._allowed} or _host_of(origin) == headers.get("host", "").lower():
+            await self._app(scope, receive, send)
+        else:
+            message = f"Requests from the web origin {origin[:200]!r} are not allowed. See --cors-origin."
+            await ApiError(403, message, code="origin").response()(scope, receive, send)
+
+
+def _host_of(origin: str) -> str | None:
+    try:
+        return urlsplit(origin).netloc.lower() or None
+    except ValueError:
+        return None

@@ -1,0 +1,104 @@
+"""Reads a request's JSON body into a schema."""
+
+import json
+import math
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from lookup_server.http.errors import ApiError
+
+MAX_DEPTH = 128
+MAX_OBJECTS = 100_000
+MAX_VALUES = 2**21
+
+lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Schema(BaseModel):
+    """Types are strict, but 4.0 is an integer. Unknown fields are ignored, and a null field is an absent one."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: int(value) if isinstance(value, float) and value.is_integer() else value
+            for key, value in data.items()
+            if value is not None
+        }
+
+
+class RequestBody(Schema):
+    # Fields that would change the answer and are not implemented, each with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: dict[str, Any]) -> Any:
+        for name, neutral in cls.unsupported.items():
+            if data.get(name) is not None and data[name] not in neutral:
+                raise ApiError(400, f"{name} is not supported by this server.", name, "unsupported_parameter")
+        return data
+
+
+Body = TypeVar("Body", bound=RequestBody)
+
+
+def parse(body: bytes | bytearray, schema: type[Body]) -> Body:
+    """The content type is not consulted, since `curl -d` sends a wrong one. A BOM and UTF-16 are understood."""
+    # Estimated beforehand, because decoding holds the interpreter's lock and takes many times the body's memory.
+    if sum(map(body.count, b",[{")) > MAX_VALUES:
+        raise ApiError(400, f"The request body may hold at most {MAX_VALUES} JSON values.")
+    try:
+        data = json.loads(body)
+    except RecursionError:
+        raise _too_deep(None) from None
+    except ValueError as error:
+        raise ApiError(400, f"The request body is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise ApiError(400, "The request body must be a JSON object.")
+    check_fields(data)
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        param = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:100]}" for part in problem["loc"])[1:]
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise ApiError(400, f"{param}: {reason}." if param else f"{reason}.", param or None) from None
+
+
+def check_fields(fields: dict[str, Any]) -> None:
+    """Refuse what Python's decoder lets through, and JSON or the parts behind this one can't take."""
+    objects = 0
+
+    def check(value: object, param: str, depth: int) -> None:
+        nonlocal objects
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ApiError(400, f"{param} must hold finite numbers, not {value}.", param)
+        if isinstance(value, str) and not value.isascii():
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                raise ApiError(400, f"{param} holds a lone surrogate, which is not valid Unicode.", param) from None
+        if isinstance(value, dict | list):
+            objects += 1
+            if depth > MAX_DEPTH:
+                raise _too_deep(param)
+            if objects > MAX_OBJECTS:
+                raise ApiError(400, f"The request body may hold at most {MAX_OBJECTS} objects and arrays.", param)
+            for item in (*value, *value.values()) if isinstance(value, dict) else value:
+                if not isinstance(item, int):
+                    check(item, param, depth + 1)
+
+    for name, value in fields.items():
+        check(value, name[:100], 2)
+
+
+def _too_deep(param: str | None) -> ApiError:
+    return ApiError(400, f"The request body may be nested at most {MAX_DEPTH} levels deep.", param)

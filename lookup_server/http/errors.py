@@ -1,0 +1,59 @@
+"""OpenAI's error envelope. A client's mistake is never a 5xx, because the SDK would retry it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from lookup import EngineError, QueueFullError, RequestError
+from lookup_server.http.sse import JsonResponse
+
+CLIENT_CLOSED = 499  # nginx's status for a client that hung up. Only the metrics see it.
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code, self.headers = status, param, code, headers
+
+    def envelope(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return JsonResponse(self.envelope(), self.status, self.headers)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case RequestError():
+            return ApiError(400, str(error), error.param, error.code)
+        case QueueFullError():
+            return ApiError(429, f"{error} Try again shortly.", code="queue_full", headers={"Retry-After": "1"})
+        case EngineError():
+            return ApiError(500, str(error))
+        case ClientDisconnect():
+            return ApiError(CLIENT_CLOSED, "The client hung up.")
+    return ApiError(500, "The server failed on this request. Its log has the cause.")
+
+
+async def handle_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.url.path[:200]}"
+        error = ApiError(error.status_code, message, headers=error.headers)
+    return as_api_error(error).response()
+
+
+HANDLED = (ApiError, RequestError, EngineError, ClientDisconnect, HTTPException)

@@ -1,0 +1,95 @@
+"""The listening socket, and the server's life on it."""
+
+import asyncio
+import errno
+import json
+import logging
+import shlex
+import socket
+import time
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import uvicorn
+from fastapi import FastAPI
+
+from lookup import LoadError
+
+if TYPE_CHECKING:
+    from lookup_server.api.service import Service
+
+logger = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 25
+STALL_SECONDS = 60  # A client that takes no data for this long is dropped, with what is buffered for it.
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise LoadError(f"Port {port} is in use on {host}. Stop what uses it, or pass another --port.") from error
+        raise LoadError(f"Can't listen on {host} port {port}: {error}. Check --host and --port.") from error
+    # Connections inherit these.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALL_SECONDS * 1000)
+    return listener
+
+
+class HttpServer(uvicorn.Server):
+    """Runs until a signal has drained it or the engine has died, and then closes the engine.
+
+    uvicorn's own way would stop listening at once, leaving /health unanswered, and end by raising the signal again.
+    """
+
+    def __init__(self, app: FastAPI, service: "Service", greeting: str) -> None:
+        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
+        self._service, self._greeting = service, greeting
+        self._deadline = 0.0
+        self.engine_died = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        print(self._greeting, flush=True)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal ends the wait."""
+        self._deadline = time.monotonic() + (0 if self._service.draining else DRAIN_SECONDS)
+        self._service.draining = True
+
+    async def main_loop(self) -> None:
+        await super().main_loop()
+        self.engine_died = not self._service.engine.status().alive
+        if self._service.draining and (requests := self.server_state.tasks):
+            logger.info("Finishing %d requests, for up to %d s. Ctrl-C stops now.", len(requests), DRAIN_SECONDS)
+            while requests and time.monotonic() < self._deadline:
+                await asyncio.sleep(0.05)
+        await asyncio.to_thread(self._service.engine.close)  # What is unfinished gets an error, not a cut connection.
+
+    async def on_tick(self, counter: int) -> bool:
+        dead = counter % 10 == 0 and not self._service.engine.status().alive
+        return await super().on_tick(counter) or dead or self._service.draining
+
+
+def banner(service: "Service", listener: socket.socket, needs_key: bool) -> str:
+    status = service.engine.status()
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    body = json.dumps({"model": service.model_name, "messages": [{"role": "user", "content": "Say hello."}]})
+    key = ' -H "Authorization: Bearer $LOOKUP_API_KEY"' if needs_key else ""
+    return f"""
+Serving {service.model_name} at {url}/v1
+
+  device       {status.device}
+  runner       {status.runner}, {status.dtype} weights
+  KV capacity  {status.kv_slots:,} tokens ({status.kv_bytes / 2**30:.1f} GiB)
+  context      {status.max_model_len:,} tokens
+  speculation  {status.speculation}
+  metrics      {url}/metrics
+
+curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}
+"""

@@ -1,0 +1,61 @@
+"""What happens around every HTTP request."""
+
+import logging
+import re
+import time
+import uuid
+from urllib.parse import quote
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lookup_server.http.errors import as_api_error
+from lookup_server.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_POLLED = ("/health", "/metrics")
+
+
+class Observe:
+    """Gives a request its id and its log line, and counts it by the route's pattern, so that labels stay few."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        state = scope.setdefault("state", {})
+        state["arrived"] = time.perf_counter()
+        given = Headers(scope=scope).get("x-request-id", "")
+        request_id = given if _REQUEST_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}"
+        status = 0
+
+        async def observed_send(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                MutableHeaders(scope=message)["X-Request-Id"] = request_id
+                self._metrics.record_response(getattr(scope.get("route"), "path", "other"), status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, observed_send)
+        except Exception as error:
+            logger.exception("Request %s failed", request_id)
+            if not status:
+                await as_api_error(error).response()(scope, receive, observed_send)
+        finally:
+            logger.log(
+                logging.DEBUG if status == 200 and scope["path"] in _POLLED else logging.INFO,
+                "%s %s %d %.3fs id=%s%s",
+                scope["method"],
+                quote(scope["path"][:200], errors="replace"),
+                status,
+                time.perf_counter() - state["arrived"],
+                request_id,
+                "".join(f" {name}={value}" for name, value in state.get("outcome", {}).items()),
+            )

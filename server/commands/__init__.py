@@ -1,1 +1,0 @@
-"""The subcommands of `lookup`, one to a file."""

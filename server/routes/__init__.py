@@ -1,1 +1,0 @@
-"""The HTTP routes, one API to a file."""

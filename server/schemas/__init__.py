@@ -1,1 +1,0 @@
-"""The bodies of requests, and their translation to a Job."""
