@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.suite import Run, print_table, run, tokens_per_step, wait_for_base_table
 from lookup import Engine, SamplingParams, StepReport
 from lookup.draft.corpus import open_corpus
-from lookup.draft.drafter import Knowledge
+from lookup.draft.drafter import DraftTables
 from lookup.draft.history import History
 from lookup.engine.params import CPU_MODEL
 from lookup.offline.replay import Auto, Recording, modelled_costs, replay
@@ -39,10 +39,10 @@ def main() -> None:
 
     def ours(history: bool, base: bool = False, corpus: Path | None = None) -> Rule:
         index = open_corpus(corpus).index if corpus else None
-        knowledge = Knowledge(drafter.knowledge.vocab_size, History() if history else None, index)
+        tables = DraftTables(drafter.tables.vocab_size, History() if history else None, index)
         if base:
-            knowledge.base = drafter.knowledge.base
-        return Auto(knowledge, costs)
+            tables.base = drafter.tables.base
+        return Auto(tables, costs)
 
     rules = {name: make() for name, make in PEERS.items()}
     rules |= {"auto: context": ours(False), "+ history": ours(True), "+ base table": ours(True, base=True)}
@@ -59,7 +59,7 @@ def main() -> None:
     }
     print_table(["tokens per step", *runs], ([name, *row] for name, row in cells.items()))
     print("Accepted by source:", dict(sum((Counter(step.accepted) for step in steps), Counter[str]())))
-    print("The calibration's weights at the end:", drafter.knowledge.weights[False].astype(float).round(1).tolist())
+    print("The calibration's weights at the end:", drafter.tables.weights[False].astype(float).round(1).tolist())
 
 
 if __name__ == "__main__":

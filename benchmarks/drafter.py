@@ -13,7 +13,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from benchmarks.suite import print_table
 from lookup.draft.corpus import open_corpus
-from lookup.draft.drafter import Guesser, Knowledge
+from lookup.draft.drafter import Drafter, DraftTables
 from lookup.draft.history import History
 from lookup.draft.tree import Draft, Source
 from lookup.engine.params import CPU_MODEL
@@ -25,26 +25,26 @@ STEPS, NODES, ROUNDS = 400, 10, 7
 HISTORY_TOKENS = 100_000
 
 
-def warm_knowledge(text: np.ndarray, vocab_size: int, corpus: Path | None) -> Knowledge:
+def warm_knowledge(text: np.ndarray, vocab_size: int, corpus: Path | None) -> DraftTables:
     """Every source is in use. The text's own next tokens stand in for a model's logits."""
-    knowledge = Knowledge(vocab_size, History(), open_corpus(corpus).index if corpus else None)
+    tables = DraftTables(vocab_size, History(), open_corpus(corpus).index if corpus else None)
     logprobs = np.tile(np.log(0.5 ** np.arange(1, 9, dtype=np.float32)), (51, 1))
     following = np.lib.stride_tricks.sliding_window_view(text[1:], 8).astype(np.int64)
     for start in range(0, HISTORY_TOKENS, 50):
-        guesser, answer = Guesser(knowledge, text[start : start + 1]), text[start + 1 : start + 51]
-        guesser.accept(answer)
-        guesser.recycle(text[: start + 1], Draft.chain(answer, Source.CONTEXT), following[start : start + 51], logprobs)
-        guesser.finish()
+        drafter, answer = Drafter(tables, text[start : start + 1]), text[start + 1 : start + 51]
+        drafter.accept(answer)
+        drafter.recycle(text[: start + 1], Draft.chain(answer, Source.CONTEXT), following[start : start + 51], logprobs)
+        drafter.finish()
     seen = text[:HISTORY_TOKENS]
-    knowledge.base["tokens"][seen], knowledge.base["shares"][seen] = following[:HISTORY_TOKENS], np.exp(logprobs[0])
-    return knowledge
+    tables.base["tokens"][seen], tables.base["shares"][seen] = following[:HISTORY_TOKENS], np.exp(logprobs[0])
+    return tables
 
 
-def ours(knowledge: Knowledge, text: np.ndarray, start: int, end: int) -> float:
-    guesser, drafted, began = Guesser(knowledge, text[start:end]), 0, time.perf_counter()
+def ours(tables: DraftTables, text: np.ndarray, start: int, end: int) -> float:
+    drafter, drafted, began = Drafter(tables, text[start:end]), 0, time.perf_counter()
     for position in range(end, end + STEPS):
-        guesser.accept(text[position : position + 1])
-        drafted += len((proposal := guesser.propose(NODES, NODES, 0.0)).first(len(proposal.chances)))
+        drafter.accept(text[position : position + 1])
+        drafted += len((proposal := drafter.propose(NODES, NODES, 0.0)).first(len(proposal.chances)))
     return (time.perf_counter() - began) / drafted * NODES * 1e6
 
 
@@ -69,7 +69,7 @@ def main() -> None:
     for turn, row in np.ndindex(ROUNDS, len(CONTEXTS)):
         end = HISTORY_TOKENS + max(CONTEXTS) + 5000 * turn
         start = end - CONTEXTS[row]
-        times[turn, row] = [theirs(text, start, end), *(ours(knowledge, text, start, end) for knowledge in kinds)]
+        times[turn, row] = [theirs(text, start, end), *(ours(tables, text, start, end) for tables in kinds)]
     rows = [
         [f"{context:,}", f"{peer:.0f}", *(f"{each:.1f} ({each / NODES:.2f} a token)" for each in own)]
         for context, (peer, *own) in zip(CONTEXTS, np.median(times, axis=0), strict=True)

@@ -51,8 +51,8 @@ def fresh() -> str:
 
 def forget(engine: Engine) -> None:
     """Empty the history and the recycled logits, and keep the prefix cache."""
-    knowledge = engine._parts.loop.drafter.knowledge
-    knowledge.history, knowledge.recycled[:] = History(), 0
+    tables = engine._parts.loop.drafter.tables
+    tables.history, tables.recycled[:] = History(), 0
 
 
 def race(

@@ -14,8 +14,8 @@ from lookup.engine.probe import run_chain
 from lookup.runners.base import Batch
 from lookup.runners.cuda.backend import Backend, open_backend
 from lookup.runners.cuda.runner import CudaRunner
-from lookup.runners.sampler import Recipe, Sampling
-from lookup.runners.trial import Part, bushy_draft, make_batch
+from lookup.runners.sampler import SamplerVariant, Sampling
+from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch
 
 _CHAIN = 32
 
@@ -63,12 +63,12 @@ def report_ties(runner: CudaRunner, plan: Plan) -> None:
 def device_seconds(runner: CudaRunner, requests: int, context: int, repeats: int) -> float:
     """The device's own time for a plain step: its graphs replayed back to back, with no host in between."""
     slots = np.arange(requests * (context + 1)).reshape(requests, -1) % runner.capacity
-    batch = make_batch([Part(own[:-1], 1) for own in slots], slots[:, -1], runner.vocab_size)
+    batch = make_batch([SegmentPlan(own[:-1], 1) for own in slots], slots[:, -1], runner.vocab_size)
     sampling, bucket = Sampling.greedy(requests), runner.step.feed.limits.bucket(requests)
     runner.run(batch, sampling)
-    recipe = Recipe.of(sampling)
-    assert recipe is not None
-    forward, draw = runner.graphs.forward[bucket], runner.graphs.draw[bucket, recipe]
+    variant = SamplerVariant.of(sampling)
+    assert variant is not None
+    forward, draw = runner.graphs.forward[bucket], runner.graphs.draw[bucket, variant]
     with torch.inference_mode():
         seconds = _back_to_back(runner.backend, lambda: (forward(), draw()), repeats)
     _release(runner, batch)
@@ -96,7 +96,7 @@ def _prefill(runner: CudaRunner, context: int) -> float:
 def _step_seconds(runner: CudaRunner, context: int, nodes: int, repeats: int) -> float:
     """From the batch to the draws. A drafted step also reports each node's likeliest tokens, as `auto` asks."""
     slots = np.arange(context + 1 + nodes)
-    batch = make_batch([Part(slots[:context], 1, bushy_draft(nodes))], slots[context:], runner.vocab_size)
+    batch = make_batch([SegmentPlan(slots[:context], 1, bushy_draft(nodes))], slots[context:], runner.vocab_size)
     sampling, times = Sampling.greedy(1 + nodes, WIDTH if nodes else 0), []
     for _ in range(1 + repeats):
         start = time.perf_counter()

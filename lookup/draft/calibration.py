@@ -38,10 +38,10 @@ _MAX_CANDIDATES, _MAX_EVIDENCE = 256, 2048  # above what the sources can offer
 _CANDIDATE = np.dtype(
     [
         ("token", "i4"),
-        ("cell", "i4"),  # in `Ballot.cells`
+        ("cell", "i4"),  # in `CandidatePool.cells`
         ("source", "i4"),  # the one with the strongest claim to it
         ("claim", "f4"),
-        ("score", "f4"),  # and after `tally`, its chance
+        ("score", "f4"),  # and after `score_candidates`, its chance
     ],
     align=True,
 )
@@ -53,7 +53,7 @@ def prior_weights() -> np.ndarray:
     return np.array([*np.ravel(_TEXT_PRIORS), *np.ravel(_TABLE_PRIORS), _REST_PRIOR, _FAMILIAR_PRIOR], np.float32)
 
 
-def new_doubt(temperature: float) -> np.ndarray:
+def new_miss_bias(temperature: float) -> np.ndarray:
     """What one sequence adds to the score of candidate 0, and the certainty of that. It learns within an answer.
 
     Above a temperature of 1, the vocabulary's long tail soon takes most draws.
@@ -61,7 +61,7 @@ def new_doubt(temperature: float) -> np.ndarray:
     return np.array([3 * max(temperature - 1, 0), _FIRST_CERTAINTY], np.float32)
 
 
-class Ballot(NamedTuple):
+class CandidatePool(NamedTuple):
     """The candidates for one token."""
 
     candidates: np.ndarray
@@ -70,58 +70,58 @@ class Ballot(NamedTuple):
     counts: np.ndarray
 
 
-def new_ballot() -> Ballot:
+def new_candidate_pool() -> CandidatePool:
     candidates, evidence = np.zeros(_MAX_CANDIDATES, _CANDIDATE), np.zeros(_MAX_EVIDENCE, _EVIDENCE)
-    return Ballot(candidates, evidence, np.zeros(2 * _MAX_CANDIDATES, np.int32), np.zeros(2, np.int32))
+    return CandidatePool(candidates, evidence, np.zeros(2 * _MAX_CANDIDATES, np.int32), np.zeros(2, np.int32))
 
 
 @kernel
-def clear(ballot: Ballot) -> None:
-    for candidate in range(1, ballot.counts[_CANDIDATES]):
-        ballot.cells[ballot.candidates[candidate]["cell"]] = 0
-    ballot.counts[_CANDIDATES], ballot.counts[_PIECES] = 1, 0
-    ballot.candidates[REST]["score"] = 0
-    support(ballot, REST, REST_FEATURE, 1.0)
+def clear(pool: CandidatePool) -> None:
+    for candidate in range(1, pool.counts[_CANDIDATES]):
+        pool.cells[pool.candidates[candidate]["cell"]] = 0
+    pool.counts[_CANDIDATES], pool.counts[_PIECES] = 1, 0
+    pool.candidates[REST]["score"] = 0
+    support(pool, REST, REST_FEATURE, 1.0)
 
 
 @kernel
-def nominate(ballot: Ballot, token: int, source: int, claim: float) -> int:
+def nominate(pool: CandidatePool, token: int, source: int, claim: float) -> int:
     """The token's candidate. The source with the highest `claim` is credited with it."""
     cell = token & 2 * _MAX_CANDIDATES - 1
-    while ballot.cells[cell] and ballot.candidates[ballot.cells[cell]]["token"] != token:
+    while pool.cells[cell] and pool.candidates[pool.cells[cell]]["token"] != token:
         cell = cell + 1 & 2 * _MAX_CANDIDATES - 1
-    number = ballot.cells[cell]
+    number = pool.cells[cell]
     if not number:
-        number = ballot.cells[cell] = ballot.counts[_CANDIDATES]
-        ballot.counts[_CANDIDATES] += 1
-        fresh = ballot.candidates[number]
+        number = pool.cells[cell] = pool.counts[_CANDIDATES]
+        pool.counts[_CANDIDATES] += 1
+        fresh = pool.candidates[number]
         fresh["token"], fresh["cell"], fresh["claim"], fresh["score"] = token, cell, -1, 0
-    candidate = ballot.candidates[number]
+    candidate = pool.candidates[number]
     if claim > candidate["claim"]:
         candidate["source"], candidate["claim"] = source, claim
     return int(number)
 
 
 @kernel
-def support(ballot: Ballot, candidate: int, feature: int, value: float) -> None:
-    piece = ballot.evidence[ballot.counts[_PIECES]]
+def support(pool: CandidatePool, candidate: int, feature: int, value: float) -> None:
+    piece = pool.evidence[pool.counts[_PIECES]]
     piece["candidate"], piece["feature"], piece["value"] = candidate, feature, value
-    ballot.counts[_PIECES] += 1
+    pool.counts[_PIECES] += 1
 
 
 @kernel
-def candidate_count(ballot: Ballot) -> int:
-    return int(ballot.counts[_CANDIDATES])
+def candidate_count(pool: CandidatePool) -> int:
+    return int(pool.counts[_CANDIDATES])
 
 
 @kernel
-def tally(ballot: Ballot, weights: np.ndarray, doubt: np.ndarray) -> int:
+def score_candidates(pool: CandidatePool, weights: np.ndarray, miss_bias: np.ndarray) -> int:
     """Turn the scores into chances, and return the number of candidates."""
-    candidates, count = ballot.candidates, ballot.counts[_CANDIDATES]
-    for index in range(ballot.counts[_PIECES]):
-        piece = ballot.evidence[index]
+    candidates, count = pool.candidates, pool.counts[_CANDIDATES]
+    for index in range(pool.counts[_PIECES]):
+        piece = pool.evidence[index]
         candidates[piece["candidate"]]["score"] += weights[piece["feature"]] * piece["value"]
-    candidates[REST]["score"] += doubt[0]
+    candidates[REST]["score"] += miss_bias[0]
     rest, total = candidates[REST]["score"], np.float32(0)
     for number in range(count):
         odds = np.exp(min(candidates[number]["score"] - rest, np.float32(40)))
@@ -133,16 +133,16 @@ def tally(ballot: Ballot, weights: np.ndarray, doubt: np.ndarray) -> int:
 
 
 @kernel
-def correct(ballot: Ballot, weights: np.ndarray, doubt: np.ndarray, drawn: int) -> None:
-    """One step of gradient descent, on a tallied ballot. Every candidate teaches, drafted or not."""
+def correct(pool: CandidatePool, weights: np.ndarray, miss_bias: np.ndarray, drawn: int) -> None:
+    """One step of gradient descent, on scored candidates. Every candidate teaches, drafted or not."""
     winner = REST
-    for number in range(1, ballot.counts[_CANDIDATES]):
-        if ballot.candidates[number]["token"] == drawn:
+    for number in range(1, pool.counts[_CANDIDATES]):
+        if pool.candidates[number]["token"] == drawn:
             winner = number
-    rest = ballot.candidates[REST]["score"]
-    doubt[1] = max(doubt[1] * _FORGETTING, _FIRST_CERTAINTY) + rest * (1 - rest)
-    doubt[0] = doubt[0] * _FADING + ((winner == REST) - rest) / doubt[1]  # Newton's step
-    for index in range(ballot.counts[_PIECES]):
-        piece = ballot.evidence[index]
-        error = (piece["candidate"] == winner) - ballot.candidates[piece["candidate"]]["score"]
+    rest = pool.candidates[REST]["score"]
+    miss_bias[1] = max(miss_bias[1] * _FORGETTING, _FIRST_CERTAINTY) + rest * (1 - rest)
+    miss_bias[0] = miss_bias[0] * _FADING + ((winner == REST) - rest) / miss_bias[1]  # Newton's step
+    for index in range(pool.counts[_PIECES]):
+        piece = pool.evidence[index]
+        error = (piece["candidate"] == winner) - pool.candidates[piece["candidate"]]["score"]
         weights[piece["feature"]] += LEARNING_RATE * error * piece["value"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lookup.draft import recycled
-from lookup.draft.calibration import new_doubt, prior_weights
+from lookup.draft.calibration import new_miss_bias, prior_weights
 from lookup.draft.grow import Sources, grow, learn, new_workspace
 from lookup.draft.history import History
 from lookup.draft.index import CAPACITY, LENGTH, index_of, new_index, tokens_of
@@ -27,7 +27,7 @@ def tenant_id(salt: str) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-class Knowledge:
+class DraftTables:
     """What outlives a request. Its size is fixed, however many tenants there are. One thread uses it.
 
     Without a `history`, no request drafts from another's text, and so recycled logits stay with their request too.
@@ -58,12 +58,12 @@ class Proposal:
         return Draft(nodes[0, :count], nodes[1, :count], nodes[2, :count], nodes[3, :count])
 
 
-class Guesser:
+class Drafter:
     """Drafts for one sequence. `prediction` is an index."""
 
     def __init__(
         self,
-        knowledge: Knowledge,
+        tables: DraftTables,
         prompt: np.ndarray,
         *,
         salt: str = "",
@@ -71,23 +71,23 @@ class Guesser:
         stop_ids: Iterable[int] = (),
         temperature: float = 0.0,
     ) -> None:
-        self._knowledge, self._work, tenant = knowledge, knowledge.workspace, tenant_id(salt)
+        self._tables, self._work, tenant = tables, tables.workspace, tenant_id(salt)
         self._stop_ids = np.fromiter(stop_ids, np.int32)
         self._sources = Sources(
             context=index_of(prompt, _SPARE_TOKENS),
             prediction=new_index(0) if prediction is None else prediction,
-            history=knowledge.history.index,
-            corpus=knowledge.corpus,
-            owners=knowledge.history.owners,
-            base=knowledge.base,
-            recycled=knowledge.recycled,
-            weights=knowledge.weights[temperature > 0],
-            doubt=new_doubt(temperature),
+            history=tables.history.index,
+            corpus=tables.corpus,
+            owners=tables.history.owners,
+            base=tables.base,
+            recycled=tables.recycled,
+            weights=tables.weights[temperature > 0],
+            miss_bias=new_miss_bias(temperature),
             cursors=np.array([[0, NO_CURSOR], [0, len(prompt)]], np.int64),
             tenant=tenant,
-            recycling_key=tenant ^ knowledge.secret if knowledge.shares_text else secrets.randbits(63),
+            recycling_key=tenant ^ tables.secret if tables.shares_text else secrets.randbits(63),
             answer_start=len(prompt),
-            vocab_size=knowledge.vocab_size,
+            vocab_size=tables.vocab_size,
         )
         self._room = _SPARE_TOKENS
 
@@ -121,4 +121,4 @@ class Guesser:
         """Add the answer to the tenant's history."""
         sources = self._sources
         answer = tokens_of(sources.context)[max(sources.answer_start - _LEAD_IN, 0) :]
-        self._knowledge.history.add(sources.tenant, answer)
+        self._tables.history.add(sources.tenant, answer)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lookup.draft.calibration import Ballot, clear, correct, new_ballot, tally
+from lookup.draft.calibration import CandidatePool, clear, correct, new_candidate_pool, score_candidates
 from lookup.draft.index import LENGTH, TOKENS, append
 from lookup.draft.matches import (
     NO_TOKEN,
@@ -38,7 +38,7 @@ class Sources(NamedTuple):
     base: np.ndarray
     recycled: np.ndarray
     weights: np.ndarray
-    doubt: np.ndarray
+    miss_bias: np.ndarray
     cursors: np.ndarray  # into the context and the prediction
     tenant: int
     recycling_key: int
@@ -47,27 +47,27 @@ class Sources(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    ballot: Ballot
+    pool: CandidatePool
     matches: np.ndarray
     tails: np.ndarray  # [1 + node, TAIL]: the latest tokens at the root and at each node, newest first
     frontier: np.ndarray  # a heap of the nodes that could be added next
 
 
 def new_workspace() -> Workspace:
-    ballot, tails = new_ballot(), np.zeros((1 + MAX_DRAFT_NODES, TAIL), np.int32)
-    return Workspace(ballot, new_matches(), tails, np.zeros(len(tails) * len(ballot.candidates), np.int64))
+    pool, tails = new_candidate_pool(), np.zeros((1 + MAX_DRAFT_NODES, TAIL), np.int32)
+    return Workspace(pool, new_matches(), tails, np.zeros(len(tails) * len(pool.candidates), np.int64))
 
 
 @kernel
 def _poll(sources: Sources, work: Workspace, tail: np.ndarray, depth: int, drawn: int) -> int:
-    """Fill the ballot for the token after `tail`, `depth` tokens past the context. With `drawn`, move the cursors."""
-    ballot, matches, length = work.ballot, work.matches, sources.context[LENGTH]
+    """Fill the pool for the token after `tail`, `depth` tokens past the context. With `drawn`, move the cursors."""
+    pool, matches, length = work.pool, work.matches, sources.context[LENGTH]
     nobody, vocab_size = sources.owners[:0], sources.vocab_size
     # The large sources are far from the cache. They are asked first, and answer while the near ones are searched.
     prefetch_successors(sources.base, sources.recycled, sources.recycling_key, tail)
     prefetch_heads(sources.history, tail, sources.tenant)
     prefetch_heads(sources.corpus, tail, 0)
-    clear(ballot)
+    clear(pool)
     for source in (Source.CONTEXT.value, Source.PREDICTION.value):
         index = sources.context if source == Source.CONTEXT.value else sources.prediction
         if index[LENGTH]:
@@ -75,18 +75,18 @@ def _poll(sources: Sources, work: Workspace, tail: np.ndarray, depth: int, drawn
             found = find_near(matches, index, tail, cursor[PLACE], length + depth - cursor[WHEN])
             found = find(matches, found, index, tail, nobody, 0)
             answer_start = sources.answer_start if source == Source.CONTEXT.value else _NEVER
-            offer(ballot, matches, found, source, answer_start, vocab_size)
+            offer(pool, matches, found, source, answer_start, vocab_size)
             if drawn >= 0:
                 move_cursor(cursor, matches, found, drawn, length)
     if sources.history[LENGTH]:
         found = find(matches, 0, sources.history, tail, sources.owners, sources.tenant)
-        offer(ballot, matches, found, Source.HISTORY.value, _NEVER, vocab_size)
+        offer(pool, matches, found, Source.HISTORY.value, _NEVER, vocab_size)
     if sources.corpus[LENGTH]:
         found = find(matches, 0, sources.corpus, tail, nobody, 0)
-        offer(ballot, matches, found, Source.CORPUS.value, _NEVER, vocab_size)
-    offer_successors(ballot, sources.base, sources.recycled, sources.recycling_key, tail)
-    favour_familiar(ballot, sources.context)
-    return tally(ballot, sources.weights, sources.doubt)
+        offer(pool, matches, found, Source.CORPUS.value, _NEVER, vocab_size)
+    offer_successors(pool, sources.base, sources.recycled, sources.recycling_key, tail)
+    favour_familiar(pool, sources.context)
+    return score_candidates(pool, sources.weights, sources.miss_bias)
 
 
 @typed_once
@@ -96,7 +96,7 @@ def learn(sources: Sources, work: Workspace, drawn: np.ndarray) -> None:
     for token in drawn:
         _read_tail(work.tails[0], sources.context)
         _poll(sources, work, work.tails[0], 0, np.int64(token))  # type: ignore[arg-type]
-        correct(work.ballot, sources.weights, sources.doubt, token)
+        correct(work.pool, sources.weights, sources.miss_bias, token)
         append(sources.context, token, 0)
 
 
@@ -117,7 +117,7 @@ def grow(
 
     A node's chance is the product along its path, so any first few nodes form a tree, and the best of that size.
     """
-    tails, frontier, candidates = work.tails, work.frontier, work.ballot.candidates
+    tails, frontier, candidates = work.tails, work.frontier, work.pool.candidates
     _read_tail(tails[0], sources.context)
     size = waiting = depth = 0
     chance = 1.0

@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from lookup.draft.calibration import FAMILIAR_FEATURE, REST, TEXT_FEATURES, Ballot, candidate_count, nominate, support
+from lookup.draft.calibration import (
+    FAMILIAR_FEATURE,
+    REST,
+    TEXT_FEATURES,
+    CandidatePool,
+    candidate_count,
+    nominate,
+    support,
+)
 from lookup.draft.index import LENGTH, ORDERS, TOKENS, head_at, link_at, mix
 from lookup.draft.tree import Source
 from lookup.jit import kernel, prefetch
@@ -99,13 +107,15 @@ def _note(
 
 
 @kernel
-def offer(ballot: Ballot, matches: np.ndarray, found: int, source: int, answer_start: int, vocab_size: int) -> None:
+def offer(
+    pool: CandidatePool, matches: np.ndarray, found: int, source: int, answer_start: int, vocab_size: int
+) -> None:
     """Nominate each token that follows a match, with the evidence for it."""
     base, longest = source * TEXT_FEATURES, 0
     for number in range(found):
         longest = max(longest, matches[number]["length"])
     if longest > 1:
-        support(ballot, REST, base + REST_LOG_LENGTH, _LOG[longest] / 2)
+        support(pool, REST, base + REST_LOG_LENGTH, _LOG[longest] / 2)
     seen = 0  # a bit for each match whose token is done
     for first in range(found):
         token = matches[first]["token"]
@@ -120,31 +130,31 @@ def offer(ballot: Ballot, matches: np.ndarray, found: int, source: int, answer_s
                 relations |= 1 << match["relation"] | (match["position"] >= answer_start) << IN_ANSWER
         # On equal lengths, a text followed by its cursor is credited; then the prediction, which the client counts.
         claim = length + (relations >> ALIGNED & 1) + 0.5 * (source == Source.PREDICTION.value)
-        candidate = nominate(ballot, token, source, claim)
+        candidate = nominate(pool, token, source, claim)
         if count:
-            support(ballot, candidate, base + OFFERED, 1.0)
-            support(ballot, candidate, base + SHARE, count / found)
+            support(pool, candidate, base + OFFERED, 1.0)
+            support(pool, candidate, base + SHARE, count / found)
         if length > 1:
-            support(ballot, candidate, base + LOG_LENGTH, _LOG[length] / 2)
+            support(pool, candidate, base + LOG_LENGTH, _LOG[length] / 2)
         if length == TAIL:
-            support(ballot, candidate, base + LONG, 1.0)
+            support(pool, candidate, base + LONG, 1.0)
         if length == longest > 0:
-            support(ballot, candidate, base + LONGEST, 1.0)
+            support(pool, candidate, base + LONGEST, 1.0)
         if count > 1:
-            support(ballot, candidate, base + LOG_COUNT, _LOG[count] / 2)
+            support(pool, candidate, base + LOG_COUNT, _LOG[count] / 2)
         for feature in range(IN_ANSWER, NEAR + 1):
             if relations >> feature & 1:
-                support(ballot, candidate, base + feature, 1.0)
+                support(pool, candidate, base + feature, 1.0)
 
 
 @kernel
-def favour_familiar(ballot: Ballot, context: np.ndarray) -> None:
+def favour_familiar(pool: CandidatePool, context: np.ndarray) -> None:
     """Whichever source offered it, a token that is already in the context is likelier to come."""
-    for number in range(1, candidate_count(ballot)):
-        token = ballot.candidates[number]["token"]
+    for number in range(1, candidate_count(pool)):
+        token = pool.candidates[number]["token"]
         position = context[head_at(context, 0, mix(0, token))]
         if position and context[TOKENS + position - 1] == token:
-            support(ballot, number, FAMILIAR_FEATURE, 1.0)
+            support(pool, number, FAMILIAR_FEATURE, 1.0)
 
 
 @kernel

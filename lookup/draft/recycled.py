@@ -6,7 +6,7 @@ under keys that include the tenant. The base table has the same rows, one for ea
 
 import numpy as np
 
-from lookup.draft.calibration import FIRST_TABLE_FEATURE, REST, TABLE_FEATURES, Ballot, nominate, support
+from lookup.draft.calibration import FIRST_TABLE_FEATURE, REST, TABLE_FEATURES, CandidatePool, nominate, support
 from lookup.draft.index import mix
 from lookup.draft.tree import Source
 from lookup.jit import entry_point, kernel, prefetch
@@ -37,32 +37,32 @@ def prefetch_successors(base: np.ndarray, table: np.ndarray, tenant: int, tail: 
 
 
 @kernel
-def offer_successors(ballot: Ballot, base: np.ndarray, table: np.ndarray, tenant: int, tail: np.ndarray) -> None:
+def offer_successors(pool: CandidatePool, base: np.ndarray, table: np.ndarray, tenant: int, tail: np.ndarray) -> None:
     if tail[0] < len(base):
-        _offer_row(ballot, base[tail[0]], 0)
+        _offer_row(pool, base[tail[0]], 0)
     key = tenant
     for depth in range(DEPTH):
         key = mix(key, tail[depth])
         row = table[_place(table, key)]
         if row["key"] == key:
-            _offer_row(ballot, row, 1 + depth)
+            _offer_row(pool, row, 1 + depth)
 
 
 @kernel
-def _offer_row(ballot: Ballot, row: np.void, depth: int) -> None:
+def _offer_row(pool: CandidatePool, row: np.void, depth: int) -> None:
     features, mass = FIRST_TABLE_FEATURE + depth * TABLE_FEATURES, 0.0
     for rank in range(WIDTH):
         share = row["shares"][rank]
         if share < _NEGLIGIBLE:
             break
         mass += share
-        candidate = nominate(ballot, row["tokens"][rank], Source.RECYCLED.value, (1 + depth) * share)
-        support(ballot, candidate, features + OFFERED, 1.0)
-        support(ballot, candidate, features + ROOT_SHARE, 2 * np.sqrt(share))
-        support(ballot, candidate, features + SHARE, 2 * share)
+        candidate = nominate(pool, row["tokens"][rank], Source.RECYCLED.value, (1 + depth) * share)
+        support(pool, candidate, features + OFFERED, 1.0)
+        support(pool, candidate, features + ROOT_SHARE, 2 * np.sqrt(share))
+        support(pool, candidate, features + SHARE, 2 * share)
     if mass:
-        support(ballot, REST, features + REST_KNOWN, 1.0)
-        support(ballot, REST, features + REST_MASS, mass)
+        support(pool, REST, features + REST_KNOWN, 1.0)
+        support(pool, REST, features + REST_MASS, mass)
 
 
 @entry_point

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lookup.draft.corpus import open_corpus
-from lookup.draft.drafter import Knowledge
+from lookup.draft.drafter import DraftTables
 from lookup.draft.files import Vocabulary
 from lookup.draft.history import History, HistoryFile
 from lookup.engine.defaults import ModelDefaults
@@ -21,7 +21,7 @@ from lookup.engine.probe import measure_costs, probe
 from lookup.engine.scheduler import Scheduler
 from lookup.engine.speculation.base_table import LEAD_IN, BaseTable, cache_file
 from lookup.engine.speculation.costs import StepCosts
-from lookup.engine.speculation.drafting import Drafter
+from lookup.engine.speculation.drafting import BatchDrafter
 from lookup.errors import LoadError
 from lookup.host import usable_cores
 from lookup.models.checkpoint import Checkpoint
@@ -91,11 +91,11 @@ def assemble(
     defaults = ModelDefaults(checkpoint.generation_config, eos_ids, runner.vocab_size, context, speculation)
     grammars = Grammars(tokenizer.to_json, runner.vocab_size, defaults.eos_ids)
     costs = measure_costs(runner, budget, context) if runner.rewinds else StepCosts(np.ones(budget + 1), learns=False)
-    drafter = Drafter(Knowledge(runner.vocab_size, history, corpus), costs, runner.branches)
+    drafter = BatchDrafter(DraftTables(runner.vocab_size, history, corpus), costs, runner.branches)
     drafter.warm_up()
     lead_in, base_table = tokenizer.encode_fragment(LEAD_IN), None
     if speculation == "auto" and len(lead_in) < context:
-        base_table = BaseTable(drafter.knowledge.base, cache_file(checkpoint), lead_in, runner, pool)
+        base_table = BaseTable(drafter.tables.base, cache_file(checkpoint), lead_in, runner, pool)
     loop = DecodeLoop(runner, scheduler, drafter, on_step)
     return Parts(
         checkpoint.name, context, speculation, tokenizer, defaults, grammars, runner, loop, base_table, history_file

@@ -1,20 +1,19 @@
-"""Turns a step's draws into a sequence's new tokens."""
+"""Verifies a draft against a step's draws, and turns them into a sequence's new tokens."""
 
 import time
 
 import numpy as np
 
-from lookup.draft.tree import Source
+from lookup.draft.tree import Draft, Source
 from lookup.engine.batching import Rows
-from lookup.engine.events import Output, Token
+from lookup.engine.events import Output, StepCounts, Token
 from lookup.engine.scheduler import Work
-from lookup.engine.tally import Tally
 from lookup.runners.sampler import Draws
 
 _LABELS = [source.label for source in Source]
 
 
-def commit(work: Work, rows: Rows, draws: Draws, path: list[int], tally: Tally) -> Output | None:
+def commit(work: Work, rows: Rows, draws: Draws, path: list[int], counts: StepCounts) -> Output | None:
     """Advance the work's sequence. Accepted nodes pass their slots to it; the rest stay in `work.draft_slots`."""
     sequence, request = work.sequence, work.sequence.request
     for row in range(rows.start, rows.root):
@@ -27,7 +26,7 @@ def commit(work: Work, rows: Rows, draws: Draws, path: list[int], tally: Tally) 
 
     if first:
         sequence.first_token_at = time.perf_counter()
-        tally.prompt_tokens += sequence.prompt_length if sequence.choice == 0 else 0
+        counts.prompt_tokens += sequence.prompt_length if sequence.choice == 0 else 0
     if sequence.remaining == 0:
         sequence.finish_reason = "length"
 
@@ -40,12 +39,12 @@ def commit(work: Work, rows: Rows, draws: Draws, path: list[int], tally: Tally) 
         token, source = int(draws.tokens[row]), None if node is None else _LABELS[work.draft.sources[node]]
         tokens.append(_token(token, sequence.append(token), source, draws, row, request.params.logprobs))
 
-    tally.generated_tokens += len(tokens)
+    counts.generated_tokens += len(tokens)
     if not first:
         sequence.decode_steps += 1
-        tally.decode_steps += 1
+        counts.decode_steps += 1
     if len(work.draft):
-        _keep_accepted(work, path[: len(tokens)], tally)
+        _keep_accepted(work, path[: len(tokens)], counts)
     return Output(
         choice=sequence.choice,
         tokens=tuple(tokens),
@@ -55,7 +54,7 @@ def commit(work: Work, rows: Rows, draws: Draws, path: list[int], tally: Tally) 
     )
 
 
-def _keep_accepted(work: Work, path: list[int], tally: Tally) -> None:
+def _keep_accepted(work: Work, path: list[int], counts: StepCounts) -> None:
     sequence, draft = work.sequence, work.draft
     sequence.slots[sequence.held : sequence.held + len(path)] = work.draft_slots[path]
     sequence.computed = sequence.held = sequence.held + len(path)
@@ -67,9 +66,9 @@ def _keep_accepted(work: Work, path: list[int], tally: Tally) -> None:
     predicted = draft.sources == Source.PREDICTION
     sequence.predicted_tokens += int(predicted.sum())
     sequence.accepted_prediction_tokens += int(predicted[path].sum())
-    tally.drafted.update(_LABELS[source] for source in draft.sources.tolist())
-    tally.accepted.update(_LABELS[source] for source in draft.sources[path].tolist())
-    tally.accepted_lengths.append(len(path))
+    counts.drafted.update(_LABELS[source] for source in draft.sources.tolist())
+    counts.accepted.update(_LABELS[source] for source in draft.sources[path].tolist())
+    counts.accepted_lengths.append(len(path))
 
 
 def _token(token: int, text: str, source: str | None, draws: Draws, row: int, top: int | None) -> Token:
@@ -81,3 +80,17 @@ def _token(token: int, text: str, source: str | None, draws: Draws, row: int, to
             zip(draws.top_tokens[row, :top].tolist(), draws.top_logprobs[row, :top].tolist(), strict=True)
         )
     return Token(id=token, text=text, source=source, logprob=float(draws.logprobs[row]), top_logprobs=likeliest)
+
+
+def accepted_path(draft: Draft, draws: np.ndarray) -> list[int]:
+    """The draft's nodes that the model itself drew, from the root down.
+
+    `draws[0]` was drawn at the root and `draws[1 + node]` at each node. The answer takes the model's draws and
+    nothing else, so it has the model's distribution exactly. A draft only decides how many of them are at hand.
+    """
+    drawn, path, current = draws.tolist(), [], -1
+    for node, (token, parent) in enumerate(zip(draft.tokens.tolist(), draft.parents.tolist(), strict=True)):
+        if parent == current and token == drawn[1 + current]:
+            path.append(node)
+            current = node
+    return path

@@ -5,8 +5,7 @@ import contextlib
 import functools
 import itertools
 import queue
-from collections.abc import Callable, Generator, Mapping
-from collections.abc import Sequence as SequenceOf
+from collections.abc import Callable, Generator, Mapping, Sequence
 from os import PathLike
 from types import TracebackType
 from typing import Any, Self
@@ -17,7 +16,7 @@ from lookup.draft.index import index_of
 from lookup.engine.assembly import assemble
 from lookup.engine.events import Event, Failure, Output, Status, StepReport
 from lookup.engine.params import EngineOptions, SamplingParams
-from lookup.engine.request import Request, Sequence
+from lookup.engine.request import Request, SequenceState
 from lookup.engine.worker import Worker
 from lookup.errors import EngineError, RequestError
 from lookup.progress import Progress, silent
@@ -49,7 +48,7 @@ class Engine:
             parts.history_file.start()
         atexit.register(self.close)  # An interpreter that exits in the middle of a step can crash.
 
-    def render(self, messages: SequenceOf[Mapping[str, Any]], **template_variables: Any) -> list[int]:
+    def render(self, messages: Sequence[Mapping[str, Any]], **template_variables: Any) -> list[int]:
         """A conversation as token ids, through the chat template. Raises RequestError."""
         return self._parts.tokenizer.render(messages, template_variables)
 
@@ -57,11 +56,11 @@ class Engine:
         """Plain text as token ids, with no chat template."""
         return self._parts.tokenizer.encode(text)
 
-    def decode(self, token_ids: SequenceOf[int]) -> str:
+    def decode(self, token_ids: Sequence[int]) -> str:
         return self._parts.tokenizer.decode(token_ids)
 
     def submit(
-        self, prompt: SequenceOf[int] | np.ndarray, params: SamplingParams, on_event: Callable[[Event], object]
+        self, prompt: Sequence[int] | np.ndarray, params: SamplingParams, on_event: Callable[[Event], object]
     ) -> int:
         """Start a request and return its id. Raises RequestError, QueueFullError, or EngineError once closed.
 
@@ -81,7 +80,7 @@ class Engine:
         choices = []
         for choice in range(params.n):
             text = parts.tokenizer.stream(tokens, params.stop_strings, params.skip_special_tokens)
-            choices.append(Sequence(request, choice, text, matcher.copy() if matcher and choice else matcher))
+            choices.append(SequenceState(request, choice, text, matcher.copy() if matcher and choice else matcher))
         self._worker.submit(choices, on_event)
         return request_id
 
@@ -90,7 +89,7 @@ class Engine:
         self._worker.cancel(request_id)
 
     def generate(
-        self, prompt: SequenceOf[int] | np.ndarray, params: SamplingParams = _DEFAULT_PARAMS
+        self, prompt: Sequence[int] | np.ndarray, params: SamplingParams = _DEFAULT_PARAMS
     ) -> Generator[Output, None, None]:
         """`submit` as an iterator, which raises EngineError for a Failure. Closing it cancels the request."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()

@@ -1,7 +1,9 @@
 """What the engine tells its callers."""
 
+import time
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -94,3 +96,41 @@ class Status:
     kv_slots_used: int  # by running choices; the prefix cache gives way to them
     device_memory_bytes: int  # on a CPU, the process's resident memory
     base_table_filled: float  # 0 to 1. Below 1, the engine computes it when idle.
+
+
+@dataclass(slots=True)
+class StepCounts:
+    seconds: dict[str, float] = field(default_factory=dict)
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    decode_steps: int = 0
+    drafted: Counter[str] = field(default_factory=Counter)
+    accepted: Counter[str] = field(default_factory=Counter)
+    accepted_lengths: list[int] = field(default_factory=list)
+    preemptions: int = 0
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+    _mark: float = field(default_factory=time.perf_counter)
+
+    def lap(self, phase: str) -> None:
+        """Charge the time since the last lap to `phase`."""
+        now = time.perf_counter()
+        self.seconds[phase], self._mark = now - self._mark, now
+
+    def elapsed(self) -> float:
+        return sum(self.seconds.values()) + time.perf_counter() - self._mark
+
+    def report(self) -> StepReport:
+        return StepReport(
+            seconds=self.seconds,
+            prompt_tokens=self.prompt_tokens,
+            generated_tokens=self.generated_tokens,
+            decode_steps=self.decode_steps,
+            drafts=len(self.accepted_lengths),
+            drafted=self.drafted,
+            accepted=self.accepted,
+            accepted_lengths=tuple(self.accepted_lengths),
+            preemptions=self.preemptions,
+            prefix_queries=self.prefix_queries,
+            prefix_hits=self.prefix_hits,
+        )

@@ -5,14 +5,12 @@ from collections.abc import Callable
 
 from lookup.engine.adjustments import constrain
 from lookup.engine.batching import build_batch
-from lookup.engine.commit import commit
-from lookup.engine.events import Failure, Output, StepReport
+from lookup.engine.commit import accepted_path, commit
+from lookup.engine.events import Failure, Output, StepCounts, StepReport
 from lookup.engine.probe import probe
-from lookup.engine.request import Sequence
+from lookup.engine.request import SequenceState
 from lookup.engine.scheduler import Scheduler, Work
-from lookup.engine.speculation.drafting import Drafter, step_size
-from lookup.engine.tally import Tally
-from lookup.engine.verify import accepted_path
+from lookup.engine.speculation.drafting import BatchDrafter, step_size
 from lookup.errors import first_line
 from lookup.runners.base import Runner
 
@@ -24,12 +22,12 @@ class DecodeLoop:
         self,
         runner: Runner,
         scheduler: Scheduler,
-        drafter: Drafter,
+        drafter: BatchDrafter,
         on_step: Callable[[StepReport], object] | None = None,
     ) -> None:
         self.scheduler, self.drafter = scheduler, drafter
         self._runner, self._on_step = runner, on_step
-        self._live: dict[int, list[Sequence]] = {}  # each request's unfinished choices
+        self._live: dict[int, list[SequenceState]] = {}  # each request's unfinished choices
 
     @property
     def idle(self) -> bool:
@@ -37,11 +35,11 @@ class DecodeLoop:
 
     def step(self) -> None:
         """Run one step. An error in it fails its requests, and is raised only if the runner no longer works."""
-        tally = Tally()
-        plan = self.scheduler.schedule(tally)
-        tally.lap("schedule")
+        counts = StepCounts()
+        plan = self.scheduler.schedule(counts)
+        counts.lap("schedule")
         try:
-            outputs = self._advance(plan, tally)
+            outputs = self._advance(plan, counts)
         except Exception as error:
             logger.exception("A step failed")
             for work in plan:
@@ -53,10 +51,10 @@ class DecodeLoop:
                 self._retire(work.sequence)
             elif output and work.sequence.decode_steps == 0:
                 self.scheduler.remember(work.sequence)
-        tally.lap("commit")
+        counts.lap("commit")
         # Figures go out before the events, so that they are complete by the time a caller has its answer.
         if self._on_step:
-            self._on_step(tally.report())
+            self._on_step(counts.report())
         for work, output in zip(plan, outputs, strict=True):
             if output:
                 work.sequence.request.on_event(output)
@@ -64,7 +62,7 @@ class DecodeLoop:
             if sequence.matcher and not sequence.finish_reason and (problem := sequence.matcher.error()):
                 self.fail(sequence.request.id, f"The grammar could not be followed: {problem}", "grammar")
 
-    def _advance(self, plan: list[Work], tally: Tally) -> list[Output | None]:
+    def _advance(self, plan: list[Work], counts: StepCounts) -> list[Output | None]:
         pool = self.scheduler.pool
         try:
             self.drafter.draft(plan, self.scheduler.draft_room(plan) if self._runner.rewinds else 0)
@@ -73,28 +71,28 @@ class DecodeLoop:
                 if len(work.draft):
                     work.draft_slots = pool.allocate(len(work.draft))
             size = step_size(plan)
-            tally.lap("draft")
+            counts.lap("draft")
 
             batch, sampling, rows = build_batch(plan)
             draws = self._runner.run(batch, sampling)
-            tally.lap("forward")
+            counts.lap("forward")
 
             spans = list(zip(plan, rows, strict=True))
             paths = [accepted_path(work.draft, draws.tokens[span.root : span.stop]) for work, span in spans]
-            tally.lap("verify")
+            counts.lap("verify")
 
-            outputs = [commit(work, span, draws, path, tally) for (work, span), path in zip(spans, paths, strict=True)]
+            outputs = [commit(work, span, draws, path, counts) for (work, span), path in zip(spans, paths, strict=True)]
             for (work, span), output in zip(spans, outputs, strict=True):
                 self.drafter.learn(work, span, draws, len(output.tokens) if output else 0)
             if len(batch.outputs) == len(batch.tokens):  # A prompt's nodes need no logits, and so cost less.
-                self.drafter.costs.observe(*size, tally.elapsed())
+                self.drafter.costs.observe(*size, counts.elapsed())
             return outputs
         finally:
             for work in reversed(plan):
                 if len(work.draft_slots):
                     pool.release(work.draft_slots)
 
-    def add(self, choices: list[Sequence]) -> None:
+    def add(self, choices: list[SequenceState]) -> None:
         self._live[choices[0].request.id] = list(choices)
         self.scheduler.waiting.extend(choices)
 
@@ -107,13 +105,13 @@ class DecodeLoop:
         if choices := self._withdraw(request_id):
             choices[0].request.on_event(Failure(message=message, param=param))
 
-    def _withdraw(self, request_id: int) -> list[Sequence]:
+    def _withdraw(self, request_id: int) -> list[SequenceState]:
         choices = list(self._live.get(request_id, ()))
         for sequence in choices:
             self._retire(sequence)
         return choices
 
-    def _retire(self, sequence: Sequence) -> None:
+    def _retire(self, sequence: SequenceState) -> None:
         self.scheduler.remove(sequence)
         choices = self._live[sequence.request.id]
         choices.remove(sequence)

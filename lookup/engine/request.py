@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from lookup.draft.drafter import Guesser
+from lookup.draft.drafter import Drafter
 from lookup.engine.events import Event, FinishReason, Summary, Token
 from lookup.engine.params import SamplingParams, Speculation
 from lookup.text.grammar import Matcher
@@ -48,7 +48,7 @@ class Request:
         return self.params.prompt_logprobs and len(self.prompt_logprobs) < len(self.prompt) - 1
 
 
-class Sequence:
+class SequenceState:
     """One choice of a request: its tokens, and three cursors into them.
 
     tokens   | prompt            | answer    |
@@ -63,7 +63,7 @@ class Sequence:
         self.tokens = np.empty(self.length + request.rules.max_tokens, np.int32)
         self.tokens[: self.length] = request.prompt
         self.slots = np.empty_like(self.tokens)
-        self.guesser: Guesser | None = None  # under `auto`, from the first token on
+        self.drafter: Drafter | None = None  # under `auto`, from the first token on
         self.key = -1  # for the runner; new at each admission
         digest = hashlib.blake2b(f"{request.rules.seed} {choice}".encode(), digest_size=8).digest()
         self.randomness = int.from_bytes(digest, "little")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from lookup.engine.events import Event, Failure
 from lookup.engine.loop import DecodeLoop
-from lookup.engine.request import Sequence
+from lookup.engine.request import SequenceState
 from lookup.engine.speculation.base_table import BaseTable
 from lookup.errors import EngineError, QueueFullError, first_line
 from lookup.runners.base import Runner
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 QUIET_SECONDS = 2.0  # without a message, before idle work starts
 
-Message = list[Sequence] | int | None  # a new request's choices, a request to cancel, or the order to stop
+Command = list[SequenceState] | int | None  # a new request's choices, a request to cancel, or the order to stop
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class Worker:
     ) -> None:
         self._base_table = base_table
         self._loop, self._runner, self._max_requests = loop, runner, max_requests
-        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._listeners: dict[int, _Listener] = {}
         self._stopped: str | None = None  # why it takes no more requests
@@ -51,7 +51,7 @@ class Worker:
         table = self._base_table
         return table.filled if table else 1.0
 
-    def submit(self, choices: list[Sequence], on_event: Callable[[Event], object]) -> None:
+    def submit(self, choices: list[SequenceState], on_event: Callable[[Event], object]) -> None:
         with self._lock:
             if self._stopped:
                 raise EngineError(self._stopped)
@@ -103,7 +103,7 @@ class Worker:
     def _read_inbox(self) -> bool:
         """Act on every message, waiting for one if there is nothing else to do. False means stop."""
         while self._loop.idle or not self._inbox.empty():
-            message = self._next_message()
+            message = self._next_command()
             if message is None:
                 return False
             if isinstance(message, list):
@@ -112,7 +112,7 @@ class Worker:
                 self._loop.cancel(message)
         return True
 
-    def _next_message(self) -> Message:
+    def _next_command(self) -> Command:
         """Wait for a message, and use any long wait to fill the base table."""
         if self._base_table and not self._base_table.complete:
             with contextlib.suppress(queue.Empty):

@@ -60,7 +60,7 @@ def read_text(path: Path) -> str | None:
 
 
 @dataclass(frozen=True)
-class Chat:
+class RecordedChat:
     """One line of a JSON Lines file."""
 
     line: int
@@ -69,7 +69,7 @@ class Chat:
     fields: dict[str, Any]  # all of the line, with its keys in lower case
 
 
-def parse_chats(text: str, path: Path) -> Iterator[Chat]:
+def parse_chats(text: str, path: Path) -> Iterator[RecordedChat]:
     """Each line has `messages`, `conversations`, `prompt`, `turns` or `text`, and may have an `answer` after them."""
     for number, line in enumerate(text.split("\n"), 1):
         line = line.strip().removeprefix("\ufeff")  # Joined files have a BOM at each seam.
@@ -78,7 +78,7 @@ def parse_chats(text: str, path: Path) -> Iterator[Chat]:
         try:
             record = _fields(json.loads(line))
             bucket = str(record.get("bucket") or record.get("category") or "all")
-            yield Chat(number, _messages(record), bucket, record)
+            yield RecordedChat(number, _messages(record), bucket, record)
         except (ValueError, RecursionError) as error:
             reason = f"it is not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
             raise LoadError(f"{path}, line {number}: {reason}.") from None

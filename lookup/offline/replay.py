@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lookup.draft.drafter import Guesser, Knowledge
+from lookup.draft.drafter import Drafter, DraftTables
 from lookup.draft.tree import MAX_DRAFT_NODES, Draft
+from lookup.engine.commit import accepted_path
 from lookup.engine.speculation.budget import Budget
 from lookup.engine.speculation.costs import StepCosts
-from lookup.engine.verify import accepted_path
 from lookup.errors import LoadError, RequestError
 from lookup.offline.reading import parse_chats, read_text
 from lookup.offline.rival_rules import Rule
@@ -49,11 +49,11 @@ class Score:
 class Auto(Rule):
     """Our drafter and its budget. With no model there are no logits to recycle, so the real one does better."""
 
-    def __init__(self, knowledge: Knowledge, costs: StepCosts) -> None:
-        self._knowledge, self._budget = knowledge, Budget(costs, 1, 0, 0, MAX_DRAFT_NODES)
+    def __init__(self, tables: DraftTables, costs: StepCosts) -> None:
+        self._tables, self._budget = tables, Budget(costs, 1, 0, 0, MAX_DRAFT_NODES)
 
     def start(self, prompt: list[int]) -> None:
-        self._guesser = Guesser(self._knowledge, np.array(prompt, np.int32))
+        self._guesser = Drafter(self._tables, np.array(prompt, np.int32))
 
     def accept(self, tokens: list[int]) -> None:
         self._guesser.accept(np.array(tokens, np.int32))

@@ -9,7 +9,7 @@ import torch
 
 from lookup.errors import LoadError
 from lookup.runners.base import Runner
-from lookup.runners.trial import Part, bushy_draft, lineage, make_batch, relative_error
+from lookup.runners.trial import SegmentPlan, bushy_draft, lineage, make_batch, relative_error
 
 SLOTS_NEEDED = 96
 _DRAFT_NODES = 12
@@ -45,7 +45,7 @@ def trace(runner: Runner) -> Trace:
     found: Trace = {}
     steps: list[list[tuple[int, Sequence[int]]]] = [[(41, ()), (19, ())], [(1, draft), (7, ())], [(1, ()), (1, ())]]
     for step, shapes in enumerate(steps):
-        parts = [Part(context, *shape) for context, shape in zip(contexts, shapes, strict=True)]
+        parts = [SegmentPlan(context, *shape) for context, shape in zip(contexts, shapes, strict=True)]
         batch = make_batch(parts, free, runner.vocab_size, seed=step)
         logits, free = runner.logits(batch).float().cpu().clone(), free[len(batch.tokens) :]
         for key, segment in enumerate(batch.segments):

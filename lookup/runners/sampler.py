@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 GREEDY_BELOW = 1e-5
-RECIPE_TOP = 8  # the largest `Sampling.top` that a recipe serves
+VARIANT_TOP = 8  # the largest `Sampling.top` that a variant serves
 _RECIPE_TOP_K = 128
 _SHORTLIST = 256
 _BLOCK = 128
@@ -81,8 +81,8 @@ class Sampling:
         return Sampling(temperature, top_p, top_k, min_p, keys, penalties, biases, masks, self.top, scored)
 
 
-class Recipe(NamedTuple):
-    """Which stages some row needs. A recipe's operations don't depend on the data, so a graph can hold them."""
+class SamplerVariant(NamedTuple):
+    """Which stages some row needs. A variant's operations don't depend on the data, so a graph can hold them."""
 
     random: bool
     top_k: bool
@@ -90,9 +90,9 @@ class Recipe(NamedTuple):
     reports: bool  # logprobs and the likeliest tokens
 
     @classmethod
-    def of(cls, sampling: Sampling) -> "Recipe | None":
+    def of(cls, sampling: Sampling) -> "SamplerVariant | None":
         """None if the rows need `sample`."""
-        if sampling.penalties or sampling.biases or sampling.masks or sampling.top > RECIPE_TOP:
+        if sampling.penalties or sampling.biases or sampling.masks or sampling.top > VARIANT_TOP:
             return None
         random, reports = sampling.temperature >= GREEDY_BELOW, sampling.top > 0 or sampling.scored is not None
         if not random.any():
@@ -102,8 +102,8 @@ class Recipe(NamedTuple):
         return cls(True, top_k > 0, bool(sampling.top_p[random].min() < 1), reports)
 
 
-RECIPES = tuple(  # the one that needs most memory first
-    Recipe(random, top_k, top_p, reports)
+VARIANTS = tuple(  # the one that needs most memory first
+    SamplerVariant(random, top_k, top_p, reports)
     for random, top_k, top_p, reports in itertools.product((True, False), repeat=4)
     if random or not (top_k or top_p)
 )
@@ -148,9 +148,9 @@ def sample_in_parts(logits: Callable[[int, int], torch.Tensor], sampling: Sampli
     return Draws(**{name: np.concatenate(arrays) for name, arrays in fields.items() if arrays[0] is not None})
 
 
-def draw_by_recipe(
+def draw_by_variant(
     logits: torch.Tensor,
-    recipe: Recipe,
+    variant: SamplerVariant,
     temperature: torch.Tensor,
     top_k: torch.Tensor,
     top_p: torch.Tensor,
@@ -160,19 +160,19 @@ def draw_by_recipe(
 ) -> tuple[torch.Tensor, ...]:
     """The draws of `sample`, as the fields of `Draws`, without a word to the host. The four rules are [row, 1]."""
     logits = scores = logits.float()
-    if recipe.random:  # Every row takes every stage. Greedy rows then go back to their logits.
+    if variant.random:  # Every row takes every stage. Greedy rows then go back to their logits.
         scores = _cool(logits, temperature.clamp(min=GREEDY_BELOW))
-        if recipe.top_k:
+        if variant.top_k:
             _keep_top_k(scores, top_k, _RECIPE_TOP_K)
-        if recipe.top_p:
+        if variant.top_p:
             _keep_nucleus(scores, top_p.masked_fill(top_p >= 1, torch.inf), shortlist=False)
         _keep_min_p(scores, min_p)
         scores = torch.where(temperature >= GREEDY_BELOW, scores.add_(_gumbel(keys, logits.shape[1])), logits)
     tokens = scores.argmax(-1)
-    if not recipe.reports:
+    if not variant.reports:
         return (tokens,)
     logprobs = logits.log_softmax(-1)
-    top_logprobs, top_tokens = logprobs.topk(min(RECIPE_TOP, logits.shape[1]))
+    top_logprobs, top_tokens = logprobs.topk(min(VARIANT_TOP, logits.shape[1]))
     return tokens, _score(logprobs, tokens, scored), top_tokens, top_logprobs
 
 

@@ -10,7 +10,7 @@ from lookup.runners.base import Batch, Segment
 
 
 @dataclass(frozen=True)
-class Part:
+class SegmentPlan:
     """A segment to be: `trunk` nodes in a chain, then a draft. `draft` holds its parents, with -1 for the root."""
 
     context: np.ndarray
@@ -27,7 +27,7 @@ def bushy_draft(nodes: int) -> list[int]:
     return [node // 2 - 1 for node in range(nodes)]
 
 
-def make_batch(parts: Sequence[Part], slots: np.ndarray, vocab_size: int, seed: int = 0) -> Batch:
+def make_batch(parts: Sequence[SegmentPlan], slots: np.ndarray, vocab_size: int, seed: int = 0) -> Batch:
     """Random tokens in the first of `slots`. Every node is an output, and a segment's key is its index."""
     positions: list[int] = []
     segments = []

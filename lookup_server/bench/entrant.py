@@ -9,7 +9,7 @@ from lookup import LoadError
 from lookup.errors import first_line
 from lookup.progress import Progress
 from lookup_server.bench.client import Endpoint, RefusedError, Stream
-from lookup_server.bench.tasks import Message, user
+from lookup_server.bench.tasks import PlainMessage, user
 
 CountTokens = Callable[[str], int]
 
@@ -26,7 +26,7 @@ class Entrant:
     remembers: bool = True  # It may have a prefix cache that no `cache_salt` separates.
     takes_stream_options: bool = True
 
-    def request(self, messages: list[Message], max_tokens: int, salt: str, **fields: Any) -> dict[str, Any]:
+    def request(self, messages: list[PlainMessage], max_tokens: int, salt: str, **fields: Any) -> dict[str, Any]:
         """Other servers get only OpenAI's fields, because some refuse the rest."""
         return {
             "temperature": 0,

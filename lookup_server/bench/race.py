@@ -17,7 +17,7 @@ from typing import Any
 from lookup_server.bench.client import RefusedError, Stream, UnreachableError
 from lookup_server.bench.entrant import CountTokens, Entrant, count_tokens, first_chunk_tokens
 from lookup_server.bench.results import Part, Results, Sample
-from lookup_server.bench.tasks import Message, Task, user
+from lookup_server.bench.tasks import PlainMessage, Task, user
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Race:
         salts = [secrets.token_hex(16) for _ in round_.tasks]
         fields = entrant.to_the_limit if round_.part in (Part.CONCURRENCY, Part.CONTEXT) else {}
 
-        def ask(part: Part, chats: Sequence[list[Message]], turn: int = 1) -> Sample:
+        def ask(part: Part, chats: Sequence[list[PlainMessage]], turn: int = 1) -> Sample:
             limits = (task.max_tokens for task in round_.tasks)
             bodies = [entrant.request(*each, **fields) for each in zip(chats, limits, salts, strict=True)]
             prompt = f"{round_.tasks[0].id}, turn {turn}, repeat {round_.repeat + 1}"

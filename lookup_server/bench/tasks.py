@@ -10,11 +10,11 @@ from importlib import resources
 from pathlib import Path
 
 from lookup import LoadError
-from lookup.offline.reading import CHAT_SUFFIXES, Chat, parse_chats, read_text, walk
+from lookup.offline.reading import CHAT_SUFFIXES, RecordedChat, parse_chats, read_text, walk
 
 logger = logging.getLogger(__name__)
 
-Message = dict[str, str]
+PlainMessage = dict[str, str]
 
 DEFAULT_MAX_TOKENS = 128
 _EDIT_MAX_TOKENS = 256
@@ -24,12 +24,12 @@ _EDIT_MAX_TOKENS = 256
 class Task:
     id: str
     bucket: str
-    messages: list[Message]  # of the first request
+    messages: list[PlainMessage]  # of the first request
     later_turns: Sequence[str] = ()  # what the user says after each answer
     max_tokens: int = DEFAULT_MAX_TOKENS
 
 
-def user(text: str) -> Message:
+def user(text: str) -> PlainMessage:
     return {"role": "user", "content": text}
 
 
@@ -97,7 +97,7 @@ def _read_file(path: Path, bucket: str, name: str, in_folder: bool = False) -> l
     return [Task(name, bucket, [user(text.strip())])] if text.strip() else []
 
 
-def _from_chat(chat: Chat, path: Path, bucket: str, name: str) -> Task:
+def _from_chat(chat: RecordedChat, path: Path, bucket: str, name: str) -> Task:
     fields, messages = chat.fields, list(chat.messages)
     while messages and messages[-1]["role"] == "assistant":  # a recorded answer
         messages.pop()

@@ -25,7 +25,7 @@ def replay(
 ) -> None:
     """Score our drafter and other systems' on recorded answers, with only a tokenizer."""
     from lookup.draft.corpus import open_corpus
-    from lookup.draft.drafter import Knowledge
+    from lookup.draft.drafter import DraftTables
     from lookup.draft.history import History
     from lookup.offline import replay as offline
     from lookup.offline.rival_rules import PEERS
@@ -43,8 +43,8 @@ def replay(
         for done, name in enumerate(names):
             progress("Replaying", done, len(names))
             if name == "auto":
-                knowledge = Knowledge(backend_of(tokenizer).get_vocab_size(), None if no_history else History(), index)
-                scores[name] = offline.replay(offline.Auto(knowledge, costs), records, costs)
+                tables = DraftTables(backend_of(tokenizer).get_vocab_size(), None if no_history else History(), index)
+                scores[name] = offline.replay(offline.Auto(tables, costs), records, costs)
             else:
                 scores[name] = offline.replay(PEERS[name](), records, costs)
 

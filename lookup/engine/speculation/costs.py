@@ -13,7 +13,7 @@ import numpy as np
 _KNOTS = np.log([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16, 20, 24, 32, 48, 64, 128, 256, 1024])
 _SPEED, _PER_CONTEXT, _PER_PAIR, _RISES = 0, 1, 2, slice(3, None)
 # Variances: at the start, and what each step adds.
-_DOUBT = np.array([10, 0.2, 0.2, *(0.04 * np.diff(_KNOTS))])
+_FIRST_VARIANCES = np.array([10, 0.2, 0.2, *(0.04 * np.diff(_KNOTS))])
 _DRIFT = np.array([1e-3, 1e-4, 1e-4, *(1e-5 * np.diff(_KNOTS))])
 _NOISE = 0.1**2
 _STEPS_PER_DRAW = 8
@@ -27,7 +27,7 @@ class StepCosts:
         self._first, self._learns, self._steps = (self.curve, per_context, per_pair), learns, 0
         sizes = np.log(np.maximum(np.arange(len(curve)), 1))
         self._climbed = np.clip((sizes[:, None] - _KNOTS[:-1]) / np.diff(_KNOTS), 0, 1)  # [nodes, rise]
-        self._state, self._covariance = np.zeros(len(_DOUBT)), np.diag(_DOUBT)
+        self._state, self._covariance = np.zeros(len(_FIRST_VARIANCES)), np.diag(_FIRST_VARIANCES)
         self._random = np.random.default_rng(0)
 
     @classmethod
@@ -55,9 +55,9 @@ class StepCosts:
 
     def _draw(self) -> None:
         """The machine's speed is left out: it changes no choice."""
-        doubt = self._covariance.diagonal()
-        self._covariance += np.diag(np.where(doubt < _DOUBT, _STEPS_PER_DRAW * _DRIFT, 0))
-        drawn = self._state + np.linalg.cholesky(self._covariance) @ self._random.standard_normal(len(doubt))
+        variances = self._covariance.diagonal()
+        self._covariance += np.diag(np.where(variances < _FIRST_VARIANCES, _STEPS_PER_DRAW * _DRIFT, 0))
+        drawn = self._state + np.linalg.cholesky(self._covariance) @ self._random.standard_normal(len(variances))
         curve, per_context, per_pair = self._first
         self.curve = _rising(curve * np.exp(self._climbed @ drawn[_RISES]))
         self.per_context = per_context * math.exp(self._state[_PER_CONTEXT])

@@ -5,12 +5,12 @@ import mmap
 import numpy as np
 
 from lookup.draft.classic import PromptLookup
-from lookup.draft.drafter import NO_TOKENS, Guesser, Knowledge
+from lookup.draft.drafter import NO_TOKENS, Drafter, DraftTables
 from lookup.draft.index import index_of
 from lookup.draft.recycled import WIDTH
 from lookup.draft.tree import MAX_DRAFT_NODES, NO_DRAFT, Draft, Source
 from lookup.engine.batching import Rows
-from lookup.engine.request import Sequence
+from lookup.engine.request import SequenceState
 from lookup.engine.scheduler import Work
 from lookup.engine.speculation.budget import Budget
 from lookup.engine.speculation.costs import StepCosts
@@ -28,19 +28,19 @@ def step_size(plan: list[Work]) -> tuple[int, int, int]:
     return nodes, context, pairs
 
 
-class Drafter:
-    def __init__(self, knowledge: Knowledge, costs: StepCosts, branches: bool) -> None:
-        self.knowledge, self.costs, self._branches = knowledge, costs, branches
+class BatchDrafter:
+    def __init__(self, tables: DraftTables, costs: StepCosts, branches: bool) -> None:
+        self.tables, self.costs, self._branches = tables, costs, branches
 
     def warm_up(self) -> None:
         """Compile or load everything that a request will call, and touch the memory that it will write."""
-        for table in (self.knowledge.recycled, self.knowledge.history.index, self.knowledge.history.owners):
+        for table in (self.tables.recycled, self.tables.history.index, self.tables.history.owners):
             table.view(np.uint8)[:: mmap.PAGESIZE] += 0
         tokens = np.zeros(2, np.int32)
-        guesser = Guesser(Knowledge(1, None), tokens, prediction=index_of(tokens))
-        guesser.accept(tokens)
-        guesser.propose(1, 1, 0.5)
-        guesser.recycle(tokens, NO_DRAFT, np.zeros((1, WIDTH), np.int64), np.zeros((1, WIDTH), np.float32))
+        drafter = Drafter(DraftTables(1, None), tokens, prediction=index_of(tokens))
+        drafter.accept(tokens)
+        drafter.propose(1, 1, 0.5)
+        drafter.recycle(tokens, NO_DRAFT, np.zeros((1, WIDTH), np.int64), np.zeros((1, WIDTH), np.float32))
 
     def draft(self, plan: list[Work], room: int) -> None:
         """Set each work's draft, with at most `room` nodes in all."""
@@ -54,7 +54,7 @@ class Drafter:
                 guess = PromptLookup(wanted.max_ngram_size, size, match=wanted.match)
                 work.draft = Draft.chain(guess(sequence.tokens[: sequence.length]), Source.CONTEXT)
                 room -= len(work.draft)
-            elif sequence.guesser:
+            elif sequence.drafter:
                 automatic.append(work)
         if automatic:
             self._draft_within(Budget(self.costs, *step_size(plan), room), automatic)
@@ -62,9 +62,9 @@ class Drafter:
     def _draft_within(self, budget: Budget, works: list[Work]) -> None:
         floor, size, proposals = budget.floor(), min(budget.room, MAX_DRAFT_NODES), []
         for sequence in (work.sequence for work in works):
-            assert sequence.guesser
+            assert sequence.drafter
             forced = np.array(sequence.matcher.forced(), np.int32) if sequence.matcher else NO_TOKENS
-            proposals.append(sequence.guesser.propose(size, sequence.remaining - 1, floor, self._branches, forced))
+            proposals.append(sequence.drafter.propose(size, sequence.remaining - 1, floor, self._branches, forced))
         counts = budget.divide([each.chances for each in proposals], [work.sequence.computed for work in works])
         for work, proposal, count in zip(works, proposals, counts, strict=True):
             work.draft = proposal.first(count)
@@ -75,22 +75,22 @@ class Drafter:
         sequence = work.sequence
         if sequence.request.rules.speculation.mode != "auto" or not drawn:
             return
-        guesser = sequence.guesser = sequence.guesser or self._new_guesser(sequence)
+        drafter = sequence.drafter = sequence.drafter or self._new_drafter(sequence)
         before = sequence.length - drawn
-        guesser.accept(sequence.tokens[before : sequence.length])
+        drafter.accept(sequence.tokens[before : sequence.length])
         if work.top and draws.top_tokens is not None and draws.top_logprobs is not None:
             span = slice(rows.root, rows.stop)
             top_tokens = np.ascontiguousarray(draws.top_tokens[span], np.int64)
             top_logprobs = np.ascontiguousarray(draws.top_logprobs[span], np.float32)
-            guesser.recycle(sequence.tokens[:before], work.draft, top_tokens, top_logprobs)
+            drafter.recycle(sequence.tokens[:before], work.draft, top_tokens, top_logprobs)
         if sequence.finish_reason:
-            guesser.finish()
-            sequence.guesser = None
+            drafter.finish()
+            sequence.drafter = None
 
-    def _new_guesser(self, sequence: Sequence) -> Guesser:
+    def _new_drafter(self, sequence: SequenceState) -> Drafter:
         request = sequence.request
-        return Guesser(
-            self.knowledge,
+        return Drafter(
+            self.tables,
             request.prompt,
             salt=request.params.cache_salt,
             prediction=request.prediction,

@@ -9,7 +9,7 @@ import torch
 from lookup.host import cache_folder
 from lookup.runners.families import UnsupportedError
 
-Work = Callable[[], None]
+Launch = Callable[[], None]
 
 
 class Backend:
@@ -28,11 +28,11 @@ class Backend:
     def free_unused(self) -> None:
         pass
 
-    def working_memory(self, work: Work) -> int:
+    def working_memory(self, work: Launch) -> int:
         """The bytes that `work` needs beyond those in use."""
         return 0
 
-    def capture(self, work: Work) -> Work:
+    def capture(self, work: Launch) -> Launch:
         """Something that repeats the device's part of `work`, on the same memory."""
         return work
 
@@ -62,7 +62,7 @@ class Gpu(Backend):
         with contextlib.suppress(RuntimeError):  # After a fault, every CUDA call raises.
             torch.cuda.empty_cache()
 
-    def working_memory(self, work: Work) -> int:
+    def working_memory(self, work: Launch) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -70,7 +70,7 @@ class Gpu(Backend):
         self.wait()
         return torch.cuda.max_memory_reserved() - before  # with the gaps that the allocator leaves
 
-    def capture(self, work: Work) -> Work:
+    def capture(self, work: Launch) -> Launch:
         # Graphs share their working memory. That is safe in any order, since each leaves its results outside it.
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())

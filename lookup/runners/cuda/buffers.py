@@ -9,7 +9,7 @@ import torch
 _ALIGNMENT = 256  # Triton compiles a kernel anew for a pointer that is aligned differently
 
 
-class Mirror:
+class StagingBuffer:
     """Named arrays that lie in one block on the host and one on the device, so that one copy moves them all."""
 
     def __init__(self, fields: Mapping[str, tuple[torch.dtype, tuple[int, ...]]], device: torch.device) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from lookup.runners.base import Batch
-from lookup.runners.cuda.buffers import Mirror
+from lookup.runners.cuda.buffers import StagingBuffer
 from lookup.runners.cuda.tables import CATCH_UP, SlotTables
 from lookup.runners.cuda.tiling import Limits, Tiling
 from lookup.runners.families import Architecture
@@ -14,7 +14,7 @@ DRAW_ROWS = 256  # rows of logits that exist at once
 _DRAFT_BITS = 64
 
 
-class Feed(Mirror):
+class Feed(StagingBuffer):
     """Padding is a node with the slot -1, and an item with the segment -1. Anything else in it is left stale."""
 
     def __init__(self, architecture: Architecture, limits: Limits, device: torch.device) -> None:

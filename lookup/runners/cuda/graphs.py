@@ -5,16 +5,16 @@ import gc
 from dataclasses import dataclass
 
 from lookup.progress import Progress
-from lookup.runners.cuda.backend import Backend, Work
+from lookup.runners.cuda.backend import Backend, Launch
 from lookup.runners.cuda.feed import DRAW_ROWS
 from lookup.runners.cuda.step import Step
-from lookup.runners.sampler import RECIPES, Recipe
+from lookup.runners.sampler import VARIANTS, SamplerVariant
 
 
 @dataclass(frozen=True)
 class Graphs:
-    forward: dict[int, Work]
-    draw: dict[tuple[int, Recipe], Work]
+    forward: dict[int, Launch]
+    draw: dict[tuple[int, SamplerVariant], Launch]
 
 
 def capture_graphs(step: Step, backend: Backend, progress: Progress) -> Graphs:
@@ -26,7 +26,7 @@ def capture_graphs(step: Step, backend: Backend, progress: Progress) -> Graphs:
     for done, bucket in enumerate(buckets):
         progress("Capturing graphs", done, len(buckets))
         graphs.forward[bucket] = backend.capture(functools.partial(step.forward, bucket))
-        for recipe in RECIPES if bucket <= DRAW_ROWS else ():
-            graphs.draw[bucket, recipe] = backend.capture(functools.partial(step.draw, bucket, recipe))
+        for variant in VARIANTS if bucket <= DRAW_ROWS else ():
+            graphs.draw[bucket, variant] = backend.capture(functools.partial(step.draw, bucket, variant))
     backend.wait()
     return graphs

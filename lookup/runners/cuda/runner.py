@@ -14,7 +14,7 @@ from lookup.runners.cuda.tiling import Limits
 from lookup.runners.cuda.weights import load_model
 from lookup.runners.families import Architecture, UnsupportedError
 from lookup.runners.memory import GIB, kv_capacity, require_room
-from lookup.runners.sampler import RECIPES, Draws, Recipe, Sampling, sample_in_parts
+from lookup.runners.sampler import VARIANTS, Draws, SamplerVariant, Sampling, sample_in_parts
 
 _DRIVER_BYTES = GIB // 2  # for the graphs themselves, and for kernels that load on first use
 
@@ -67,12 +67,12 @@ class CudaRunner(Runner):
     @torch.inference_mode()
     def run(self, batch: Batch, sampling: Sampling) -> Draws:
         step, rows = self.step, len(batch.outputs)
-        recipe = Recipe.of(sampling) if rows <= DRAW_ROWS else None
-        self._forward(batch, sampling if recipe else None)
-        if recipe is None:  # These launches overlap with the layers, which the device is still running.
+        variant = SamplerVariant.of(sampling) if rows <= DRAW_ROWS else None
+        self._forward(batch, sampling if variant else None)
+        if variant is None:  # These launches overlap with the layers, which the device is still running.
             return sample_in_parts(step.logits, sampling, DRAW_ROWS)
         if rows:
-            self.graphs.draw[step.feed.limits.bucket(rows), recipe]()
+            self.graphs.draw[step.feed.limits.bucket(rows), variant]()
         return step.read_draws(sampling)
 
     def bind_thread(self) -> None:
@@ -106,4 +106,4 @@ class CudaRunner(Runner):
         step.feed.write_nothing()
         step.feed.upload()
         step.forward(self.token_budget)
-        step.draw(min(DRAW_ROWS, self.token_budget), RECIPES[0])
+        step.draw(min(DRAW_ROWS, self.token_budget), VARIANTS[0])

@@ -13,8 +13,8 @@ from lookup.runners.cuda.attention import attend
 from lookup.runners.cuda.graphs import Graphs
 from lookup.runners.cuda.layers import add_norm, gate, place_heads
 from lookup.runners.cuda.step import Step
-from lookup.runners.sampler import RECIPE_TOP, RECIPES, Recipe, Sampling, sample
-from lookup.runners.trial import Part, bushy_draft, make_batch, relative_error
+from lookup.runners.sampler import VARIANT_TOP, VARIANTS, SamplerVariant, Sampling, sample
+from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch, relative_error
 
 CONTEXT, SLOTS = 200, 800  # what the checks need room for
 _TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.004, torch.float32: 0.0002}  # several roundings
@@ -83,24 +83,28 @@ def check_graphs(step: Step, graphs: Graphs) -> None:
             _expect(f"The graph for {bucket} tokens", "the eager step", replayed, step.hidden[:nodes], tolerance)
     used.zero_()
 
-    for recipe in RECIPES:  # on the last batch's outputs
-        sampling = _sampling(recipe)
+    for variant in VARIANTS:  # on the last batch's outputs
+        sampling = _sampling(variant)
         step.feed.write_sampling(sampling)
         step.feed.upload()
-        graphs.draw[_ROWS, recipe]()
+        graphs.draw[_ROWS, variant]()
         actual, expected = step.read_draws(sampling), sample(step.logits(0, _ROWS), sampling)
         figures = ((actual.logprobs, expected.logprobs), (actual.top_logprobs, expected.top_logprobs))
         close = all(ours is None or theirs is None or np.allclose(ours, theirs, atol=1e-3) for ours, theirs in figures)
         if not close or not np.array_equal(actual.tokens, expected.tokens):
-            raise SelfCheckError(f"The sampler's graph for {recipe} differs from the eager sampler.")
+            raise SelfCheckError(f"The sampler's graph for {variant} differs from the eager sampler.")
 
 
 def _batches(step: Step) -> Iterator[Batch]:
     """One for each size of tile: a plain step, ragged drafts, and those beside a long prompt."""
     slots = np.random.default_rng(0).permutation(SLOTS)
     context, free = slots[:CONTEXT], slots[CONTEXT:]
-    drafts = [Part(context[:150], 1, bushy_draft(64)), Part(context[:3], 2, bushy_draft(3)), Part(context[:0], 4)]
-    for seed, parts in enumerate([[Part(context, 1)], drafts, [*drafts, Part(context[:70], 450)]]):
+    drafts = [
+        SegmentPlan(context[:150], 1, bushy_draft(64)),
+        SegmentPlan(context[:3], 2, bushy_draft(3)),
+        SegmentPlan(context[:0], 4),
+    ]
+    for seed, parts in enumerate([[SegmentPlan(context, 1)], drafts, [*drafts, SegmentPlan(context[:70], 450)]]):
         batch = make_batch(parts, free, step.architecture.vocab_size, seed)
         if len(batch.tokens) <= step.feed.limits.nodes:
             yield batch
@@ -115,16 +119,16 @@ def _fed(step: Step, batch: Batch) -> Iterator[int]:
         step.feed.tables.release(segment.key)
 
 
-def _sampling(recipe: Recipe) -> Sampling:
+def _sampling(variant: SamplerVariant) -> Sampling:
     """Every other row is greedy."""
     odd = np.arange(_ROWS) % 2
     return dataclasses.replace(
-        Sampling.greedy(_ROWS, RECIPE_TOP * recipe.reports),
-        temperature=(1.5 * odd * recipe.random).astype(np.float32),
-        top_k=5 * odd * recipe.top_k,
-        top_p=(1 - 0.5 * odd * recipe.top_p).astype(np.float32),
+        Sampling.greedy(_ROWS, VARIANT_TOP * variant.reports),
+        temperature=(1.5 * odd * variant.random).astype(np.float32),
+        top_k=5 * odd * variant.top_k,
+        top_p=(1 - 0.5 * odd * variant.top_p).astype(np.float32),
         keys=np.random.default_rng(0).integers(2**31, size=(_ROWS, 2), dtype=np.int32),
-        scored=np.where(odd, -1, 0) if recipe.reports else None,
+        scored=np.where(odd, -1, 0) if variant.reports else None,
     )
 
 

@@ -4,14 +4,14 @@ import torch
 from torch.nn import functional
 
 from lookup.runners.cuda.attention import attend
-from lookup.runners.cuda.buffers import Mirror
+from lookup.runners.cuda.buffers import StagingBuffer
 from lookup.runners.cuda.feed import DRAW_ROWS, Feed
 from lookup.runners.cuda.layers import add_norm, gate, place_heads
 from lookup.runners.cuda.tables import CATCH_UP
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.cuda.weights import Model
 from lookup.runners.families import Architecture, Linear
-from lookup.runners.sampler import RECIPE_TOP, Draws, Recipe, Sampling, draw_by_recipe
+from lookup.runners.sampler import VARIANT_TOP, Draws, SamplerVariant, Sampling, draw_by_variant
 
 
 class Step:
@@ -21,14 +21,14 @@ class Step:
         self.hidden = model.head.new_zeros(limits.nodes, architecture.hidden)  # passes from `forward` to `draw`
         self.kv = model.head.new_empty(0)  # [layer, 2, slot, KV head, head_dim]
         self._frequencies = torch.tensor(architecture.rope.frequencies).to(device)
-        self._top = min(RECIPE_TOP, architecture.vocab_size)
+        self._top = min(VARIANT_TOP, architecture.vocab_size)
         fields = {
             "tokens": (torch.int64, (DRAW_ROWS,)),
             "logprobs": (torch.float32, (DRAW_ROWS,)),
             "top_tokens": (torch.int64, (DRAW_ROWS, self._top)),
             "top_logprobs": (torch.float32, (DRAW_ROWS, self._top)),
         }
-        self._draws = Mirror(fields, device)
+        self._draws = StagingBuffer(fields, device)
 
     def allocate(self, slots: int) -> None:
         """Replace the KV pool. It starts as zeros, so that a slot that was never written holds no NaN."""
@@ -62,10 +62,10 @@ class Step:
         """For these of the batch's outputs, after `forward`."""
         return functional.linear(self.hidden.index_select(0, self.feed.device.outputs[start:stop]), self.model.head)
 
-    def draw(self, rows: int, recipe: Recipe) -> None:
+    def draw(self, rows: int, variant: SamplerVariant) -> None:
         inputs, out = self.feed.device, self._draws.device
         rules = (inputs.temperature, inputs.top_k, inputs.top_p, inputs.min_p, inputs.keys, inputs.scored)
-        results = draw_by_recipe(self.logits(0, rows), recipe, *(rule[:rows] for rule in rules))
+        results = draw_by_variant(self.logits(0, rows), variant, *(rule[:rows] for rule in rules))
         for target, result in zip((out.tokens, out.logprobs, out.top_tokens, out.top_logprobs), results, strict=False):
             target[:rows].copy_(result)
 

@@ -14,7 +14,7 @@ from lookup_server.api.openai.conversation_schema import (
     FormatType,
     Function,
     JsonSchema,
-    Message,
+    MessageBody,
     only_functions,
     schema_of,
 )
@@ -43,7 +43,7 @@ class ChatRequest(ConversationRequest, ChoicesRequest):
         "web_search_options": (),
     }
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[MessageBody] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Annotated[FunctionTool, only_functions]] = Field(default=[], max_length=MAX_TOOLS)
     response_format: ResponseFormat = ResponseFormat(type="text")
     max_completion_tokens: int | None = Field(default=None, ge=1)

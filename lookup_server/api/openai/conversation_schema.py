@@ -46,7 +46,7 @@ class ToolCall(Schema):
     function: FunctionCall
 
 
-class Message(Schema):
+class MessageBody(Schema):
     role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], lower]
     content: Content = []
     name: str | None = None
@@ -63,7 +63,7 @@ class Message(Schema):
         return data
 
     @model_validator(mode="after")
-    def _fits_the_role(self) -> "Message":
+    def _fits_the_role(self) -> "MessageBody":
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError("content is required")
         if self.role != "assistant" and self.tool_calls:
@@ -139,7 +139,7 @@ class ConversationRequest(SamplingRequest):
 
     def chat(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[MessageBody],
         functions: Sequence[Function],
         schema: Mapping[str, Any] | None = None,
         **variables: Any,

@@ -13,7 +13,7 @@ from lookup_server.api.openai.conversation_schema import (
     Function,
     FunctionCall,
     JsonSchema,
-    Message,
+    MessageBody,
     ToolCall,
     joined,
     only_functions,
@@ -84,14 +84,14 @@ class ResponseRequest(ConversationRequest):
                 raise ApiError(400, message, name, "unsupported_parameter")
         return data
 
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[MessageBody]:
         """The reasoning, text and calls of one answer are several items, and one message."""
-        messages = [Message(role="system", content=[TextPart(text=self.instructions)])] if self.instructions else []
+        messages = [MessageBody(role="system", content=[TextPart(text=self.instructions)])] if self.instructions else []
         answer: dict[str, Any] = {}
         for item in self.input:
             is_text = item.type == "message" and item.role == "assistant"
             if answer and item.type != "function_call" and not (is_text and "content" not in answer):
-                messages.append(Message(role="assistant", **answer))
+                messages.append(MessageBody(role="assistant", **answer))
                 answer = {}
             if is_text:
                 answer["content"] = item.content
@@ -101,10 +101,10 @@ class ResponseRequest(ConversationRequest):
                 function = FunctionCall(name=item.name, arguments=item.arguments)
                 answer.setdefault("tool_calls", []).append(ToolCall(id=item.call_id, function=function))
             elif item.type == "function_call_output":
-                messages.append(Message(role="tool", content=item.output, tool_call_id=item.call_id))
+                messages.append(MessageBody(role="tool", content=item.output, tool_call_id=item.call_id))
             else:
-                messages.append(Message(role=item.role, content=item.content))
-        return [*messages, Message(role="assistant", **answer)] if answer else messages
+                messages.append(MessageBody(role=item.role, content=item.content))
+        return [*messages, MessageBody(role="assistant", **answer)] if answer else messages
 
 
 def response_job(service: Service, body: ResponseRequest) -> Job:

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from lookup_server.api.intake import take_in
 from lookup_server.api.openai.chat_schema import ChatRequest
-from lookup_server.api.openai.conversation_schema import MAX_MESSAGES, Message
+from lookup_server.api.openai.conversation_schema import MAX_MESSAGES, MessageBody
 from lookup_server.api.openai.sampling_schema import TokenIds
 from lookup_server.api.service import service_of
 from lookup_server.http.body import RequestBody
@@ -16,7 +16,7 @@ router = APIRouter()
 
 
 class TokenizeRequest(ChatRequest):
-    messages: list[Message] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[MessageBody] = Field(default=[], max_length=MAX_MESSAGES, fail_fast=True)
     prompt: str | None = None
     add_special_tokens: bool = True
 

@@ -8,7 +8,7 @@ import pytest
 
 from lookup import LoadError
 from lookup.draft.corpus import open_corpus, write_corpus
-from lookup.draft.drafter import Guesser, Knowledge, tenant_id
+from lookup.draft.drafter import Drafter, DraftTables, tenant_id
 from lookup.draft.files import Vocabulary
 from lookup.draft.history import History, HistoryFile
 from lookup.draft.index import TOKENS
@@ -46,8 +46,8 @@ HARMS = {
 }
 
 
-def drafted(knowledge):
-    proposal = Guesser(knowledge, TEXT[:9], salt="salt").propose(5, 5, 1e-4, branches=False)
+def drafted(tables):
+    proposal = Drafter(tables, TEXT[:9], salt="salt").propose(5, 5, 1e-4, branches=False)
     return proposal.first(len(proposal.chances)).tokens.tolist()
 
 
@@ -85,7 +85,7 @@ def test_noise_inside_a_corpus_yields_only_valid_tokens(tmp_path):
         noisy = index.copy()
         places = rng.integers(TOKENS, len(index), 60)
         noisy[places] = rng.choice([-(2**31), -3, 0, 7, 39, 41, 5000, 2**31 - 1], 60)
-        assert all(0 <= token < 200 for token in drafted(Knowledge(200, None, noisy)))
+        assert all(0 <= token < 200 for token in drafted(DraftTables(200, None, noisy)))
 
 
 def test_a_kill_during_a_save_leaves_the_last_good_file(tmp_path):
@@ -103,7 +103,7 @@ file.close()
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -9
     assert path.read_bytes() == before
-    assert drafted(Knowledge(200, read_history(path, OURS))) == TEXT[9:14].tolist()
+    assert drafted(DraftTables(200, read_history(path, OURS))) == TEXT[9:14].tolist()
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -112,4 +112,4 @@ def test_files_of_format_1_still_open_and_draft(tiny, tmp_path):
     _, vocabulary = open_tokenizer(str(tiny()), silent)
     corpus = open_corpus(DATA / "format-1.corpus", vocabulary)
     history = read_history(Path(shutil.copy(DATA / "format-1.history", tmp_path)), vocabulary)
-    assert drafted(Knowledge(259, None, corpus.index)) == drafted(Knowledge(259, history)) == TEXT[9:14].tolist()
+    assert drafted(DraftTables(259, None, corpus.index)) == drafted(DraftTables(259, history)) == TEXT[9:14].tolist()

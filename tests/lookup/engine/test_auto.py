@@ -134,7 +134,7 @@ def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, mo
         plain = ask(engine, "off")
         wait_until(lambda: engine._parts.base_table.complete)
         assert ask(engine).ids == plain.ids  # from the prefix cache, beside the slots that were borrowed
-        rows = engine._parts.loop.drafter.knowledge.base
+        rows = engine._parts.loop.drafter.tables.base
         expected = (
             reference_logits(reference_model(tiny(model)), [*engine.encode(LEAD_IN), 258])[-1].softmax(-1).topk(8)
         )
@@ -142,7 +142,7 @@ def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, mo
         np.testing.assert_allclose(rows[258]["shares"], expected.values, rtol=1e-3)
 
     monkeypatch.setattr(worker, "QUIET_SECONDS", 1000)
-    assert np.array_equal(start_engine(model)._parts.loop.drafter.knowledge.base, rows)
+    assert np.array_equal(start_engine(model)._parts.loop.drafter.tables.base, rows)
     [cached] = (tmp_path / "cache").rglob("*.npy")
     cached.write_bytes(cached.read_bytes()[:-9])
     assert not start_engine(model)._parts.base_table.complete

@@ -6,7 +6,7 @@ import torch
 
 from lookup import Speculation
 from lookup.draft.tree import Draft
-from lookup.engine.speculation.drafting import Drafter
+from lookup.engine.speculation.drafting import BatchDrafter
 from lookup.runners.cpu.runner import CpuRunner
 from tests.support.answers import MODES, REPETITIVE, Pending, answer, answers_together, params
 from tests.support.batches import random_tokens
@@ -91,7 +91,7 @@ def test_a_branching_draft_gives_the_same_answer(start_engine, monkeypatch, sett
                 depths = np.arange(len(tokens), dtype=np.int32) // 2 + 1
                 work.draft = Draft(np.array(tokens, np.int32), 2 * depths - 3, depths, np.zeros_like(depths))
 
-    monkeypatch.setattr(Drafter, "draft", decoys_then_truth)
+    monkeypatch.setattr(BatchDrafter, "draft", decoys_then_truth)
     drafted = answer(engine, PROMPT, "classic", logprobs=3, **settings)
     assert exact(drafted) == exact(plain)
     assert drafted.summary.accepted_tokens * 2 == drafted.summary.draft_tokens > 0

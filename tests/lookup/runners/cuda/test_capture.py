@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from lookup.runners.cuda import step as step_module
-from lookup.runners.sampler import RECIPES
+from lookup.runners.sampler import VARIANTS
 from tests.support.shapes import make_step
 
 pytestmark = pytest.mark.triton
@@ -52,9 +52,9 @@ def test_the_layers_never_wait_for_the_host(capture, kind):
         assert set(capture(step.forward, bucket)) >= {"_add_norm", "_place_heads", "_attend", "_gate"}
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_the_sampler_never_waits_for_the_host(capture, recipe):
-    assert capture(make_step("llama", torch.bfloat16, "meta").draw, 8, recipe) == []
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_sampler_never_waits_for_the_host(capture, variant):
+    assert capture(make_step("llama", torch.bfloat16, "meta").draw, 8, variant) == []
 
 
 @pytest.mark.parametrize(

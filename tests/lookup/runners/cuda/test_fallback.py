@@ -99,8 +99,8 @@ def test_a_graph_that_froze_a_value_of_the_host_is_caught(refusal, graphs_only, 
 
 
 def test_a_wrong_sampler_is_caught(refusal, graphs_only, monkeypatch):
-    draw = step_module.draw_by_recipe
-    monkeypatch.setattr(step_module, "draw_by_recipe", lambda logits, *rules: draw(logits.roll(1, 1), *rules))
+    draw = step_module.draw_by_variant
+    monkeypatch.setattr(step_module, "draw_by_variant", lambda logits, *rules: draw(logits.roll(1, 1), *rules))
     assert "The sampler's graph" in refusal()
 
 

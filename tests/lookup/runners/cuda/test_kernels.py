@@ -8,7 +8,7 @@ from lookup.runners.cuda import selfcheck
 from lookup.runners.cuda.attention import attend
 from lookup.runners.cuda.layers import place_heads
 from lookup.runners.cuda.tiling import Limits
-from lookup.runners.trial import Part, bushy_draft, make_batch
+from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch
 from tests.support.shapes import make_step
 
 SLOTS = np.random.default_rng(0).permutation(800)
@@ -33,7 +33,7 @@ def small_step(device, heads, kv_heads, head_dim, kind="mistral"):
     ],
 )
 def test_the_kernels_match_plain_torch(device, heads, kv_heads, head_dim, kind, parts):
-    parts = [Part(SLOTS[::-1][:context], trunk, bushy_draft(draft)) for context, trunk, draft in parts]
+    parts = [SegmentPlan(SLOTS[::-1][:context], trunk, bushy_draft(draft)) for context, trunk, draft in parts]
     selfcheck.check_batch(small_step(device, heads, kv_heads, head_dim, kind), make_batch(parts, SLOTS, 50), window=37)
 
 
@@ -41,7 +41,7 @@ def test_slots_beyond_two_to_the_31_elements_are_addressed(device):
     step, slot = small_step(device, 1, 1, 128), 2**24 + 1
     pool = torch.empty(slot + 2, 1, 128, dtype=torch.float16, device=device)  # The host touches only two slots of it.
     kv = (pool[:-1], pool[1:])
-    step.feed.write_batch(make_batch([Part([], 1)], np.array([slot]), 50))
+    step.feed.write_batch(make_batch([SegmentPlan([], 1)], np.array([slot]), 50))
     step.feed.upload()
     step.write_tables(1)
     qkv = torch.randn(1, 3 * 128).to(pool)
@@ -58,7 +58,7 @@ def test_slots_beyond_two_to_the_31_elements_are_addressed(device):
 def test_every_batch_fits_the_launch_of_its_bucket(heads, segments):
     shape = {"hidden_size": 128 * heads[0], "num_attention_heads": heads[0], "num_key_value_heads": heads[1]}
     step = make_step("llama", torch.float16, "meta", **shape)
-    batch = make_batch([Part(np.zeros(context), size) for context, size in segments], np.arange(2048), 50)
+    batch = make_batch([SegmentPlan(np.zeros(context), size) for context, size in segments], np.arange(2048), 50)
     tiling = step.feed.tilings[step.feed.limits.bucket(len(batch.tokens))]
     work = list(zip(tiling.splits(batch.segments), (size for _, size in segments), strict=True))
     assert sum(splits * -(-size // tiling.nodes) for splits, size in work) <= tiling.items

@@ -14,9 +14,9 @@ from lookup.engine.speculation.base_table import LEAD_IN
 from lookup.engine.speculation.costs import StepCosts
 from lookup.runners.comparison import compare, trace
 from lookup.runners.cuda import runner as cuda_runner
-from lookup.runners.cuda.buffers import Mirror
+from lookup.runners.cuda.buffers import StagingBuffer
 from lookup.runners.sampler import Sampling
-from lookup.runners.trial import Part, bushy_draft, make_batch
+from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch
 from tests.support.answers import REPETITIVE, Pending, answer, answers_together, params
 from tests.support.batches import Driver, open_runner, random_tokens
 from tests.support.models import NATIVE, VOCAB_SIZE, reference_logits, reference_model
@@ -93,12 +93,12 @@ def test_poisoned_slots_and_probes_leave_later_answers_alone(tiny, runner, devic
 
 
 def test_a_drafted_step_with_top_8_and_filters_makes_one_upload_and_one_read_back(runner, monkeypatch):
-    batch, copies = make_batch([Part(np.arange(20), 1, bushy_draft(4))], np.arange(20, 30), VOCAB_SIZE), []
+    batch, copies = make_batch([SegmentPlan(np.arange(20), 1, bushy_draft(4))], np.arange(20, 30), VOCAB_SIZE), []
     sampling = Sampling.greedy(5, top=WIDTH)
     sampling.temperature[:], sampling.top_k[:], sampling.top_p[:] = 0.7, 40, 0.9
     for name in ("upload", "download"):
-        copy = getattr(Mirror, name)
-        monkeypatch.setattr(Mirror, name, lambda self, name=name, copy=copy: copies.append(name) or copy(self))
+        copy = getattr(StagingBuffer, name)
+        monkeypatch.setattr(StagingBuffer, name, lambda self, name=name, copy=copy: copies.append(name) or copy(self))
     monkeypatch.delattr(cuda_runner, "sample_in_parts")
     assert runner.run(batch, sampling).top_tokens.shape == (5, 8)
     assert copies == ["upload", "download"]
@@ -107,10 +107,10 @@ def test_a_drafted_step_with_top_8_and_filters_makes_one_upload_and_one_read_bac
 @pytest.mark.parametrize(
     ("parts", "first_slot", "message"),
     [
-        ([Part([], 1)], 10**8, "outside the KV pool"),
-        ([Part([], 1)] * 65, 0, "of 64 sequences"),
-        ([Part([], 1, bushy_draft(65))], 0, "64 nodes"),
-        ([Part([0] * 3000, 1)], 0, "longer than the runner's context"),
+        ([SegmentPlan([], 1)], 10**8, "outside the KV pool"),
+        ([SegmentPlan([], 1)] * 65, 0, "of 64 sequences"),
+        ([SegmentPlan([], 1, bushy_draft(65))], 0, "64 nodes"),
+        ([SegmentPlan([0] * 3000, 1)], 0, "longer than the runner's context"),
     ],
 )
 def test_a_batch_that_would_write_out_of_bounds_is_refused(runner, parts, first_slot, message):
@@ -119,7 +119,7 @@ def test_a_batch_that_would_write_out_of_bounds_is_refused(runner, parts, first_
 
 
 def test_a_token_outside_the_vocabulary_is_refused(runner):
-    batch = make_batch([Part([], 1)], np.arange(1), VOCAB_SIZE)
+    batch = make_batch([SegmentPlan([], 1)], np.arange(1), VOCAB_SIZE)
     batch.tokens[0] = VOCAB_SIZE
     with pytest.raises(ValueError, match="vocabulary"):
         runner.logits(batch)
@@ -138,13 +138,13 @@ def test_auto_measures_costs_and_fills_its_base_table(tiny, engine, settings, un
     options = EngineOptions(runner="cuda", **{**settings, "max_num_seqs": 1, "max_model_len": 48})
     with Engine(tiny(), options) as ours:
         drafter, deadline = ours._parts.loop.drafter, time.monotonic() + 300
-        while not drafter.knowledge.base["reports"].all() and time.monotonic() < deadline:
+        while not drafter.tables.base["reports"].all() and time.monotonic() < deadline:
             time.sleep(0.1)
         drafter.costs = FREE_NODES
         reply = answer(ours, REPETITIVE[:8], "auto", max_tokens=4)
     assert reply.ids == answer(engine, REPETITIVE[:8], max_tokens=4).ids and reply.summary.draft_tokens > 0
     wanted = reference_logits(reference_model(tiny()), [*ours.encode(LEAD_IN), 0])[-1]
-    assert drafter.knowledge.base["tokens"][0].tolist() == wanted.topk(WIDTH).indices.tolist()
+    assert drafter.tables.base["tokens"][0].tolist() == wanted.topk(WIDTH).indices.tolist()
 
 
 def test_autos_largest_trees_are_verified(start, engine):
