@@ -23,8 +23,8 @@ _STOP_SECONDS = 30
 def start_server(flags: Sequence[str]) -> Iterator[tuple[Endpoint, int]]:
     """`lookup serve` on a free port of the loopback, and its process id."""
     environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-    # The same code as this process runs, even if the working folder has a `server` of its own.
-    program = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import server.__main__"
+    # The same code as this process runs, even if the working folder has a `lookup_server` of its own.
+    program = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import lookup_server.__main__"
     command = [sys.executable, "-P", "-c", program, "serve", "--host", "127.0.0.1", "--port", "0", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment) as process:
         assert process.stdout
