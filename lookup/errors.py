@@ -5,6 +5,10 @@ class LoadError(Exception):
     """The engine can't start. The message gives the cause and the remedy."""
 
 
+class UnsupportedError(Exception):
+    """The native runners do not implement something in this model. The message says what."""
+
+
 class RequestError(ValueError):
     """A request is invalid. `param` names the field at fault, and `code` the kind of fault."""
 

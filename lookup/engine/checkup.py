@@ -68,14 +68,12 @@ def _step_seconds(runner: Runner, context: int, progress: Progress) -> dict[int,
 
 
 def _reference(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
-    from transformers import AutoModelForCausalLM
+    from lookup.runners.transformers.load import load_module
 
     require_room(checkpoint, dtype, device)
-    module = AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder, config=checkpoint.config, dtype=dtype, trust_remote_code=False
-    )
+    module = load_module(checkpoint, dtype)
     try:
-        return module.to(device).eval()
+        return module.to(device)
     except torch.OutOfMemoryError as error:
         raise LoadError(
             f"transformers' copy of {checkpoint.name} doesn't fit on {device}. Free some memory."

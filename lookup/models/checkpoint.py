@@ -3,27 +3,23 @@
 import json
 import logging
 import math
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from transformers import AutoConfig
 
-from lookup.errors import LoadError, first_line
+from lookup.errors import LoadError, UnsupportedError, first_line
+from lookup.models.download import WEIGHT_FILES
+from lookup.models.families import describe
+from lookup.models.safetensor_files import FLOAT_TYPES, SafetensorSource, list_tensors
+from lookup.models.spec import Model
+from lookup.models.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 _UNSTATED_CONTEXT = 8192
-
-
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str  # as safetensors names it
 
 
 class Checkpoint:
@@ -31,6 +27,12 @@ class Checkpoint:
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
+        has_weights = any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)
+        if (folder / "adapter_config.json").is_file() and not has_weights:
+            raise LoadError(
+                f"{name} is a LoRA adapter, not a whole model, and adapters are not served. Merge it into its base "
+                "model with peft's merge_and_unload(), save that with save_pretrained(), and name the new folder."
+            )
         if not (folder / "config.json").is_file():
             raise LoadError(f"{name} has no config.json. Name a model in transformers' format (GGUF is not read).")
         try:
@@ -40,9 +42,13 @@ class Checkpoint:
                 f"transformers can't read the config.json of {name}: {first_line(error)} "
                 "Models that need their own code are not run; a newer transformers may know this one."
             ) from error
+        self.text_config: Any = self.config.get_text_config(decoder=True)
+        if self.text_config is not self.config:  # The wrapper owns the head, and so says whether it is tied.
+            tied = (getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text_config))
+            self.text_config.tie_word_embeddings = any(tied)
         try:
             self.generation_config = self._json("generation_config.json")
-            self.tensors = self._list_tensors()
+            self.tensors = list_tensors(folder)
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise LoadError(
                 f"A file of {name} is damaged or missing: {first_line(error)} Download it again."
@@ -52,29 +58,35 @@ class Checkpoint:
     def dtype(self) -> torch.dtype:
         """The narrowest type that holds every matrix exactly."""
         kinds = {tensor.dtype for tensor in self.tensors.values() if len(tensor.shape) > 1}
-        return _DTYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
+        return FLOAT_TYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
+
+    @property
+    def quantized(self) -> bool:
+        return any(getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
 
     @property
     def eos_ids(self) -> list[int]:
-        config = self.config.get_text_config(decoder=True)
-        ids = self.generation_config.get("eos_token_id", getattr(config, "eos_token_id", None))
+        stated = (getattr(config, "eos_token_id", None) for config in (self.config, self.text_config))
+        ids = self.generation_config.get("eos_token_id", next((each for each in stated if each is not None), None))
         return [ids] if isinstance(ids, int) else list(ids or ())
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        if not self.tensors or getattr(self.config, "quantization_config", None):
+        if not self.tensors or self.quantized:
             files = {tensor.file for tensor in self.tensors.values()} or self.folder.glob("pytorch_model*.bin")
             return sum(file.stat().st_size for file in files)
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values()) * dtype.itemsize
 
-    def read(self, name: str) -> torch.Tensor:
-        # A mapping of its own for each tensor: its pages leave the process as soon as the tensor is dropped.
-        with safe_open(self.tensors[name].file, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        return tensor
+    def describe(self) -> Model:
+        """The model as the native runners know it. Raises UnsupportedError, or LoadError for a wrong tensor."""
+        if self.quantized:
+            raise UnsupportedError("quantized weights")
+        if not self.tensors:
+            raise UnsupportedError("weights that are not in safetensors files")
+        return describe(self.text_config, Tensors(SafetensorSource(self.name, self.tensors)))
 
     def fit_context(self, wanted: int | None) -> int:
         """The context to serve. This pins LongRoPE, whose angles would otherwise depend on what a batch holds."""
-        config = self.config.get_text_config(decoder=True)
+        config = self.text_config
         stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         limit: int = stated if stated and stated > 0 else wanted or _UNSTATED_CONTEXT
         if wanted and wanted > limit:
@@ -94,16 +106,3 @@ class Checkpoint:
     def _json(self, name: str) -> dict[str, Any]:
         file = self.folder / name
         return dict(json.loads(file.read_bytes())) if file.is_file() else {}
-
-    def _list_tensors(self) -> dict[str, StoredTensor]:
-        if (self.folder / "model.safetensors").is_file():
-            files = {"model.safetensors"}
-        else:
-            files = set(self._json("model.safetensors.index.json").get("weight_map", {}).values())
-        tensors = {}
-        for path in (self.folder / file for file in sorted(files)):
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    view = file.get_slice(name)
-                    tensors[name] = StoredTensor(path, tuple(view.get_shape()), view.get_dtype())
-        return tensors

@@ -9,7 +9,7 @@ from lookup.errors import LoadError, first_line
 from lookup.progress import Progress
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-_WEIGHT_FORMATS = ("model*.safetensors", "pytorch_model*.bin")
+WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def fetch(model: str, progress: Progress, *, weights: bool = True) -> Path:
@@ -21,7 +21,7 @@ def fetch(model: str, progress: Progress, *, weights: bool = True) -> Path:
         raise LoadError(f"{model} is a file. Name the folder that holds config.json and the weights.")
     progress(f"Fetching {model}", 0, None)
     try:
-        for pattern in _WEIGHT_FORMATS:
+        for pattern in WEIGHT_FILES:
             wanted = [*_SMALL_FILES, pattern] if weights else _SMALL_FILES
             folder = Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["onnx/*", "original/*"]))
             if not weights or any(folder.glob(pattern)):

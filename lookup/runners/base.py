@@ -12,6 +12,23 @@ from lookup.runners.sampler import Draws, Sampling, sample
 MIN_SEGMENTS = 64  # that a batch may hold, however low `max_num_seqs` is
 
 
+NO_STATE = -1
+
+
+@dataclass(frozen=True, slots=True)
+class StateMove:
+    """What a segment does with a recurrent state. States are numbered, as slots are.
+
+    The runner reads `source`, folds `accepted` in, runs the trunk, and writes the result to `target`. The draft is
+    verified against that result, and changes no state. The runner keeps what it needs to fold draft nodes in only
+    until its next batch. So a state lags behind its sequence by the last accepted path, and is never half advanced.
+    """
+
+    source: int  # NO_STATE: a sequence's start. Several segments may read one state, if none of them writes it.
+    target: int  # may be `source`. NO_STATE: keep nothing.
+    accepted: tuple[int, ...] = ()  # the path of draft nodes since `source`, by their numbers in the previous batch
+
+
 @dataclass(frozen=True, slots=True)
 class Segment:
     """One sequence's part of a batch: the nodes `start` to `stop`, which follow its context.
@@ -25,6 +42,10 @@ class Segment:
     start: int
     stop: int
     trunk: int
+    # As `context`, for the layers that use window slots. An entry that lies outside the window of every node is some
+    # valid window slot, whose contents must not matter. None: they have the same numbers as the slots.
+    window_context: np.ndarray | None = None
+    state: StateMove = StateMove(NO_STATE, NO_STATE)
 
     @property
     def size(self) -> int:
@@ -41,6 +62,7 @@ class Batch:
     parents: np.ndarray  # counted from the segment's start; -1 for its first node
     segments: tuple[Segment, ...]
     outputs: np.ndarray  # the nodes to draw from, in rising order
+    window_slots: np.ndarray | None = None  # as `slots`, for the layers that use window slots. None: the same numbers
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +73,32 @@ class RunnerOptions:
     max_model_len: int
     max_num_seqs: int
     kv_cache_bytes: int | None  # None: sized from the free memory
+    kv_dtype: torch.dtype | None = None  # None: the runner's choice
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """The bytes that a model keeps of the past."""
+
+    slot_bytes: int  # for a token, in the layers that see the whole context
+    window_slot_bytes: int = 0  # for a token, in the layers whose window is shorter than the context
+    window: int = 0  # the longest of those windows
+    state_bytes: int = 0  # for a sequence, in the recurrent layers
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSize:
+    footprint: Footprint
+    slots: int
+    window_slots: int = 0
+    states: int = 0
+
+    @property
+    def bytes(self) -> int:
+        each = self.footprint
+        return (
+            self.slots * each.slot_bytes + self.window_slots * each.window_slot_bytes + self.states * each.state_bytes
+        )
 
 
 class Runner(ABC):
@@ -60,10 +108,24 @@ class Runner(ABC):
     device: torch.device
     dtype: torch.dtype
     vocab_size: int
-    capacity: int  # slots in the pool
-    slot_bytes: int
+    pool_size: PoolSize
     branches = True  # whether a draft may be a tree, and not only a chain
-    rewinds = True  # whether all state lies in slots, which drafts and shared prefixes need
+    rewinds = True  # whether all that it keeps lies in slots and numbered states, as drafts and shared prefixes need
+
+    @property
+    def capacity(self) -> int:
+        """Slots in the pool."""
+        return self.pool_size.slots
+
+    @property
+    def slot_bytes(self) -> int:
+        """What a token takes in all layers."""
+        return self.pool_size.footprint.slot_bytes + self.pool_size.footprint.window_slot_bytes
+
+    @property
+    def draft_budget(self) -> int:
+        """Draft nodes in a step, of all its segments together."""
+        return self.token_budget
 
     @property
     def token_budget(self) -> int:
@@ -72,7 +134,7 @@ class Runner(ABC):
 
     @abstractmethod
     def logits(self, batch: Batch) -> torch.Tensor:
-        """Write every node's keys and values, and return [output, vocabulary] on the device."""
+        """Write every node's keys and values, and return [output, vocabulary], which the next step may overwrite."""
 
     @torch.inference_mode()
     def run(self, batch: Batch, sampling: Sampling) -> Draws:

@@ -8,14 +8,10 @@ import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from lookup.errors import LoadError
+from lookup.errors import LoadError, UnsupportedError
 from lookup.models.checkpoint import Checkpoint
 
 Config = Any  # a transformers config, whose attributes depend on the model
-
-
-class UnsupportedError(Exception):
-    """The native runners do not implement something in this model. The message says what."""
 
 
 def _no_window(config: Config, layer: int) -> int | None:
@@ -226,4 +222,4 @@ class Weights:
                 f"The weights of {self._checkpoint.name} don't match its config.json: {name} {found}. "
                 "Download the model again, or try --runner transformers."
             )
-        return self._place(self._checkpoint.read(name))
+        return self._place(stored.read())

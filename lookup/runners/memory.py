@@ -5,7 +5,8 @@ import torch
 from lookup.errors import LoadError
 from lookup.host import available_memory
 from lookup.models.checkpoint import Checkpoint
-from lookup.runners.base import RunnerOptions
+from lookup.models.spec import KeyValues
+from lookup.runners.base import Footprint, PoolSize, RunnerOptions
 
 GIB = 2**30
 _CPU_POOL_BYTES = 4 * GIB
@@ -29,8 +30,18 @@ def require_room(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
         )
 
 
-def kv_capacity(slot_bytes: int, options: RunnerOptions, reserve: int | None = None) -> int:
-    """The slots of the pool. Call it once the weights are in memory. `reserve` is what steps need, if it is known."""
+def uses_window_slots(kv: KeyValues, options: RunnerOptions) -> bool:
+    return kv.window is not None and kv.window < options.max_model_len
+
+
+def size_pool(footprint: Footprint, options: RunnerOptions, reserve: int | None = None) -> PoolSize:
+    """Call it once the weights are in memory. `reserve` is what steps need, if it is known."""
+    slots = _slots(footprint.slot_bytes + footprint.window_slot_bytes, options, reserve)
+    states = 2 * options.max_num_seqs if footprint.state_bytes else 0
+    return PoolSize(footprint, slots, slots if footprint.window_slot_bytes else 0, states)
+
+
+def _slots(slot_bytes: int, options: RunnerOptions, reserve: int | None) -> int:
     free, size = max(0, free_memory(options.device) - (reserve or 0)), options.kv_cache_bytes
     if size is None:
         size = options.max_num_seqs * options.max_model_len * slot_bytes

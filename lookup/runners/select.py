@@ -6,11 +6,12 @@ import os
 
 import torch
 
-from lookup.errors import LoadError, first_line
+from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.checkpoint import Checkpoint
+from lookup.models.spec import Model
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
-from lookup.runners.families import Architecture, UnsupportedError, describe
+from lookup.runners.families import describe
 
 logger = logging.getLogger(__name__)
 
@@ -60,10 +61,7 @@ def _load_native(name: str, checkpoint: Checkpoint, options: RunnerOptions, prog
     if (load := NATIVE.get(options.device.type if name == "auto" else name)) is None:
         return None
     try:
-        architecture = describe(checkpoint.config)
-        if not checkpoint.tensors:
-            raise UnsupportedError("weights that are not in safetensors files")
-        return load(checkpoint, architecture, options, progress)
+        return load(checkpoint, checkpoint.describe(), options, progress)
     except UnsupportedError as error:
         if name != "auto":
             raise LoadError(f"The {name} runner does not implement {error}. Try --runner transformers.") from error
@@ -75,19 +73,17 @@ def _load_native(name: str, checkpoint: Checkpoint, options: RunnerOptions, prog
     return None
 
 
-def _load_cpu(checkpoint: Checkpoint, architecture: Architecture, options: RunnerOptions, progress: Progress) -> Runner:
+def _load_cpu(checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> Runner:
     from lookup.runners.cpu.runner import CpuRunner
 
-    return CpuRunner(checkpoint, architecture, options, progress)
+    return CpuRunner(checkpoint, describe(checkpoint.config), options, progress)
 
 
-def _load_cuda(
-    checkpoint: Checkpoint, architecture: Architecture, options: RunnerOptions, progress: Progress
-) -> Runner:
+def _load_cuda(checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> Runner:
     try:
         from lookup.runners.cuda.runner import CudaRunner
 
-        return CudaRunner(checkpoint, architecture, options, progress)
+        return CudaRunner(checkpoint, describe(checkpoint.config), options, progress)
     except (LoadError, UnsupportedError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Triton, its C compiler and CUDA raise many types.

@@ -1,8 +1,10 @@
 """Tiny models with random weights, saved as real checkpoints."""
 
+import copy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 259  # three control tokens and the bytes; no multiple of any tile
@@ -62,13 +64,101 @@ NATIVE = {
     "phi3": ("phi3", {**DENSE, "sliding_window": WINDOW, **_rope("default", partial_rotary_factor=0.5)}),
     "phi3-longrope": ("phi3", {**DENSE, "original_max_position_embeddings": 128, "rope_parameters": LONGROPE}),
 }
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 2.0}
+_GEMMA3 = {
+    **DENSE,
+    "head_dim": 16,
+    "sliding_window": WINDOW,
+    "query_pre_attn_scalar": 20,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
+    },
+}
+_GEMMA4 = {
+    **DENSE,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 3.0,
+    "hidden_size_per_layer_input": 0,
+}
+_GEMMA4_SMALL = {
+    **_GEMMA4,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24}
+_YARN = {"factor": 32.0, "original_max_position_embeddings": 16}
+_QWEN3_VL = {**DENSE, "head_dim": 16, **_rope("default", mrope_section=[4, 2, 2], mrope_interleaved=True)}
+_QWEN3_5 = {
+    **DENSE,
+    "num_hidden_layers": 3,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    **_rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True),
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
+
+# Experts, and attention beyond Llama's.
+MODERN = {
+    "mixtral": ("mixtral", {**DENSE, **_EXPERTS, "sliding_window": WINDOW}),
+    "qwen3-moe": ("qwen3_moe", {**DENSE, **_QWEN_EXPERTS, "mlp_only_layers": [0], "norm_topk_prob": False}),
+    "granite": ("granite", {**DENSE, **_GRANITE}),
+    "granite-moe": ("granitemoe", {**DENSE, **_GRANITE, **_EXPERTS, "tie_word_embeddings": True}),
+    "gpt-oss": (
+        "gpt_oss",
+        {**DENSE, **_EXPERTS, "head_dim": 16, "sliding_window": WINDOW, "swiglu_limit": 1.5}
+        | _rope("yarn", **_YARN, truncate=False),
+    ),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma3-text": ("gemma3_text", {**_GEMMA3, "final_logit_softcapping": 3.0}),
+    "gemma4": ("gemma4_text", _GEMMA4_SMALL),
+    "gemma4-moe": ("gemma4_text", {**_GEMMA4, **_KEYS_AS_VALUES, **_GEMMA4_EXPERTS}),
+    "gemma4-unified": ("gemma4_unified_text", {**_GEMMA4, **_KEYS_AS_VALUES}),
+    "ministral3": ("ministral3", {**DENSE, "head_dim": 16, **_rope("yarn", **_YARN, llama_4_scaling_beta=0.5)}),
+    "qwen3-vl": ("qwen3_vl_text", _QWEN3_VL),
+    "qwen3-vl-moe": ("qwen3_vl_moe_text", {**_QWEN3_VL, **_QWEN_EXPERTS}),
+}
+HYBRID = {
+    "qwen3.5": ("qwen3_5_text", _QWEN3_5),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {**_QWEN3_5, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 56}),
+    "lfm2": (
+        "lfm2",
+        {**DENSE, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True}
+        | {"block_multiple_of": 32},
+    ),
+}
+FAMILY_MODELS = NATIVE | MODERN | HYBRID
+# Those that are published inside a multimodal model: its type, its vision tower, and its own settings.
+WRAPPED = {
+    "gemma3": ("gemma3", {**_TOWER, "image_size": 8, "patch_size": 4}, {"mm_tokens_per_image": 4}),
+    "gemma4": ("gemma4", {**_TOWER, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}, {}),
+    "ministral3": ("mistral3", {**_TOWER, "model_type": "pixtral", "image_size": 32}, {"tie_word_embeddings": False}),
+    "qwen3-vl": ("qwen3_vl", {**_QWEN_TOWER, "deepstack_visual_indexes": []}, {"tie_word_embeddings": True}),
+    "qwen3-vl-moe": ("qwen3_vl_moe", {**_QWEN_TOWER, "deepstack_visual_indexes": []}, {}),
+    "qwen3.5": ("qwen3_5", _QWEN_TOWER, {}),
+}
 OTHER = {
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512, "initializer_range": 0.15}),
     "gemma2": ("gemma2", {**DENSE, "head_dim": 16, "sliding_window": WINDOW}),
     "bloom": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15}),
     "llama-gelu": ("llama", {**DENSE, "hidden_act": "gelu"}),
     "mamba": ("mamba", {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.5}),
-    "lfm2": ("lfm2", {**DENSE, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
 }
 
 
@@ -82,22 +172,39 @@ def byte_tokenizer(template=TEMPLATE):
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=control[EOS], chat_template=template)
 
 
-def save_tiny_model(folder, name, dtype=torch.bfloat16, template=TEMPLATE, settings=None, **save_options):
-    kind, family = {**NATIVE, **OTHER}[name]
+def tiny_config(name, settings=None, wrapped=True):
+    kind, family = {**FAMILY_MODELS, **OTHER}[name]
     ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
+    config = AutoConfig.for_model(kind, **copy.deepcopy({**ids, **family, **(settings or {})}))
+    if name not in WRAPPED or not wrapped:
+        return config
+    wrapper, tower, own = WRAPPED[name]
+    return AutoConfig.for_model(wrapper, text_config=config, vision_config=dict(tower), **own)
+
+
+def _auto_class(config):
+    return AutoModelForCausalLM if config.get_text_config() is config else AutoModelForImageTextToText
+
+
+def save_tiny_model(folder, name, dtype=torch.bfloat16, template=TEMPLATE, settings=None, **save_options):
+    config = tiny_config(name, settings)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**ids, **family, **(settings or {})}))
+    model = _auto_class(config).from_config(config)
     with torch.no_grad():  # Biases start as zeros and norms as ones, which would hide one that is left out.
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter += 0.2 * torch.randn_like(parameter)
+        for key, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            if key.endswith("A_log"):  # Slow decays, so that a wrong old state still shows many tokens later.
+                tensor.uniform_(-6, -3)
+            elif (tensor.ndim == 1 and tensor.requires_grad) or key.endswith(("proj_bias", "layer_scalar")):
+                tensor += 0.2 * torch.randn_like(tensor)
+            elif name not in NATIVE and key.endswith(("router.weight", "gate.weight", "conv1d.weight")):
+                tensor.normal_(std=0.3)
     model.to(dtype).save_pretrained(folder, **save_options)
     byte_tokenizer(template).save_pretrained(folder)
     return folder
 
 
 def reference_model(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    return _auto_class(AutoConfig.from_pretrained(model)).from_pretrained(model, dtype=torch.float32).eval()
 
 
 @torch.inference_mode()

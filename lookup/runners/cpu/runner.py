@@ -8,7 +8,7 @@ import torch
 
 from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
-from lookup.runners.base import Batch, Runner, RunnerOptions
+from lookup.runners.base import Batch, Footprint, Runner, RunnerOptions
 from lookup.runners.cpu.attention import MOST_KEYS, QUERIES, plan_tasks
 from lookup.runners.cpu.layout import Activations, Nodes, Scratch
 from lookup.runners.cpu.matmul import BLOCK
@@ -20,7 +20,7 @@ from lookup.runners.cpu.team import new_board
 from lookup.runners.cpu.tiles import PANEL, TILE_ROWS
 from lookup.runners.cpu.weights import aligned_zeros, embed, load_model, padded
 from lookup.runners.families import Architecture
-from lookup.runners.memory import kv_capacity, require_room
+from lookup.runners.memory import require_room, size_pool
 from lookup.runners.sampler import Draws, Sampling, sample
 
 
@@ -40,8 +40,8 @@ class CpuRunner(Runner):
         self._model, self._embedding = load_model(checkpoint, a, self.dtype, progress)
 
         head_dim = padded(a.head_dim, PANEL)
-        self.slot_bytes = a.layers * 2 * a.kv_heads * head_dim * 4
-        self.capacity = kv_capacity(self.slot_bytes, options)
+        slot_bytes = a.layers * 2 * a.kv_heads * head_dim * 4
+        self.pool_size = size_pool(Footprint(slot_bytes), options)
         self._pool = Pool(self.capacity, a.layers, a.kv_heads, head_dim)
         self._scratch = [
             Scratch(

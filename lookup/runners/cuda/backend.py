@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from lookup.errors import UnsupportedError
 from lookup.host import cache_folder
-from lookup.runners.families import UnsupportedError
 
 Launch = Callable[[], None]
 

@@ -2,9 +2,10 @@
 
 import torch
 
+from lookup.errors import UnsupportedError
 from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
-from lookup.runners.base import MIN_SEGMENTS, Batch, Runner, RunnerOptions
+from lookup.runners.base import MIN_SEGMENTS, Batch, Footprint, Runner, RunnerOptions
 from lookup.runners.cuda import selfcheck
 from lookup.runners.cuda.backend import open_backend
 from lookup.runners.cuda.feed import DRAW_ROWS
@@ -12,8 +13,8 @@ from lookup.runners.cuda.graphs import capture_graphs
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.cuda.weights import load_model
-from lookup.runners.families import Architecture, UnsupportedError
-from lookup.runners.memory import GIB, kv_capacity, require_room
+from lookup.runners.families import Architecture
+from lookup.runners.memory import GIB, require_room, size_pool
 from lookup.runners.sampler import VARIANTS, Draws, SamplerVariant, Sampling, sample_in_parts
 
 _DRIVER_BYTES = GIB // 2  # for the graphs themselves, and for kernels that load on first use
@@ -48,8 +49,8 @@ class CudaRunner(Runner):
         # The graphs keep one working memory to themselves, and a step that samples eagerly needs another.
         reserve = 2 * backend.working_memory(self._run_largest_step) + _DRIVER_BYTES
         step.allocate(0)
-        self.slot_bytes = a.layers * 2 * a.kv_heads * a.head_dim * self.dtype.itemsize
-        self.capacity = kv_capacity(self.slot_bytes, options, reserve)
+        slot_bytes = a.layers * 2 * a.kv_heads * a.head_dim * self.dtype.itemsize
+        self.pool_size = size_pool(Footprint(slot_bytes), options, reserve)
         step.allocate(max(self.capacity, selfcheck.SLOTS))
 
         self.graphs = capture_graphs(step, backend, progress)

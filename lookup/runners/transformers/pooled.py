@@ -15,8 +15,8 @@ import torch
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from lookup.runners.base import Batch, Runner, RunnerOptions, Segment
-from lookup.runners.memory import kv_capacity
+from lookup.runners.base import Batch, Footprint, Runner, RunnerOptions, Segment
+from lookup.runners.memory import size_pool
 from lookup.runners.transformers.model import CausalModel
 
 _KV_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
@@ -63,8 +63,8 @@ class PooledRunner(Runner):
     def __init__(self, model: CausalModel, sample_cache: Any, options: RunnerOptions) -> None:
         self._model = model
         samples = [() if layer.keys is None else (layer.keys, layer.values) for layer in sample_cache.layers]
-        self.slot_bytes = sum(part[0, :, 0].nbytes for pair in samples for part in pair)
-        self.capacity = kv_capacity(self.slot_bytes, options)
+        slot_bytes = sum(part[0, :, 0].nbytes for pair in samples for part in pair)
+        self.pool_size = size_pool(Footprint(slot_bytes), options)
         # Two extra slots serve the padding: one stays zero and is read, and the other takes what padded nodes write.
         self._blank, self._sink = self.capacity, self.capacity + 1
         self._storage = [(self._allocate(pair[0]), self._allocate(pair[1])) if pair else None for pair in samples]

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from lookup.runners.base import Batch, Runner, RunnerOptions
-from lookup.runners.memory import kv_capacity
+from lookup.runners.base import Batch, Footprint, PoolSize, Runner, RunnerOptions
+from lookup.runners.memory import size_pool
 from lookup.runners.transformers.model import CausalModel
 
 
@@ -30,9 +30,9 @@ class StatefulRunner(Runner):
         parts = (
             getattr(layer, name, None) for layer in getattr(sample_cache, "layers", ()) for name in ("keys", "values")
         )
-        self.slot_bytes = sum(part.nbytes // part.shape[-2] for part in parts if part is not None and part.ndim == 4)
+        slot_bytes = sum(part.nbytes // part.shape[-2] for part in parts if part is not None and part.ndim == 4)
         unbounded = options.max_num_seqs * options.max_model_len
-        self.capacity = kv_capacity(self.slot_bytes, options) if self.slot_bytes else unbounded
+        self.pool_size = size_pool(Footprint(slot_bytes), options) if slot_bytes else PoolSize(Footprint(0), unbounded)
 
     @torch.inference_mode()
     def logits(self, batch: Batch) -> torch.Tensor:

@@ -58,7 +58,7 @@ def test_gpt2_generates_as_transformers_does_in_a_batch_and_from_the_prefix_cach
 
 @pytest.mark.parametrize("name", ["mamba", "lfm2"])
 def test_a_recurrent_model_is_served_without_speculation_and_the_log_says_so(start_engine, tiny, caplog, name):
-    engine, prompts = start_engine(name), [REPETITIVE, random_tokens(150), REPETITIVE]
+    engine, prompts = start_engine(name, runner="transformers"), [REPETITIVE, random_tokens(150), REPETITIVE]
     assert "Speculation and the prefix cache are off" in caplog.text
     answers = answers_together(engine, [(prompt, params("classic", max_tokens=8)) for prompt in prompts])
     assert [each.ids for each in answers] == [greedy_reference(tiny(name), prompt, 8) for prompt in prompts]

@@ -1,0 +1,42 @@
+"""Gemma 3: norms of the form 1 + w before and after each part, and a RoPE for each type of layer."""
+
+import dataclasses
+
+from lookup.errors import UnsupportedError
+from lookup.models.families import parts
+from lookup.models.families.parts import Config
+from lookup.models.spec import (
+    Block,
+    Branch,
+    Layer,
+    Model,
+    Norm,
+)
+from lookup.models.tensors import Tensors
+
+
+def describe(config: Config, tensors: Tensors) -> Model:
+    if config.use_bidirectional_attention:
+        raise UnsupportedError("attention that is not causal")
+    if config.attn_logit_softcapping:
+        raise UnsupportedError("a soft cap on attention's scores")
+
+    def norm(own: Tensors, module: str, size: int | None = None) -> Norm:
+        return parts.norm(config, own, module, size, plus=1.0)
+
+    def layer(index: int, own: Tensors) -> Layer:
+        mixer, window = own / "self_attn", parts.window_of(config, index)
+        rope = parts.rope(config, config.layer_types[index])
+        attention = dataclasses.replace(
+            parts.attention(config, mixer, rope, window, config.attention_bias),
+            scale=config.query_pre_attn_scalar**-0.5,
+            query_norm=norm(mixer, "q_norm", config.head_dim),
+            key_norm=norm(mixer, "k_norm", config.head_dim),
+        )
+        mlp = parts.gated(config, own / "mlp", function=parts.activation(config.hidden_activation))
+        first = Block((Branch(norm(own, "input_layernorm"), attention),), norm(own, "post_attention_layernorm"))
+        second = Block((Branch(norm(own, "pre_feedforward_layernorm"), mlp),), norm(own, "post_feedforward_layernorm"))
+        return Layer((first, second))
+
+    model = parts.decoder(config, tensors, layer, norm(tensors, "model.norm"))
+    return dataclasses.replace(model, embedding_scale=config.hidden_size**0.5, logit_cap=config.final_logit_softcapping)

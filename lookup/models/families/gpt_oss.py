@@ -1,0 +1,39 @@
+"""gpt-oss: attention with sinks, and clamped experts whose gate and up rows alternate."""
+
+import dataclasses
+
+from lookup.models.families import parts
+from lookup.models.families.parts import Config
+from lookup.models.spec import (
+    Activation,
+    Experts,
+    Gated,
+    Layer,
+    Linear,
+    Model,
+)
+from lookup.models.tensors import Tensors
+
+
+def describe(config: Config, tensors: Tensors) -> Model:
+    def layer(index: int, own: Tensors) -> Layer:
+        mixer, window = own / "self_attn", parts.window_of(config, index)
+        attention = parts.attention(config, mixer, parts.rope(config), window, config.attention_bias)
+        attention = dataclasses.replace(attention, sinks=mixer.floats("sinks", attention.heads))
+        return parts.plain_layer(config, own, attention, _experts(config, own / "mlp"))
+
+    return parts.decoder(config, tensors, layer)
+
+
+def _experts(config: Config, own: Tensors) -> Experts:
+    count, size, hidden = config.num_local_experts, config.intermediate_size, config.hidden_size
+    matrices = own.matrix("experts.gate_up_proj", count, 2 * size, hidden, transposed=True).split(1, 1)
+    biases = own.floats("experts.gate_up_proj_bias", count, 2 * size).view(-1, 2).T.contiguous()
+    gate, up = map(Linear, matrices, biases)
+    down = Linear(
+        own.matrix("experts.down_proj", count, hidden, size, transposed=True),
+        own.floats("experts.down_proj_bias", count, hidden).flatten(),
+    )
+    function = Activation(slope=getattr(config, "swiglu_alpha", 1.702), limit=float(config.swiglu_limit), shift=1.0)
+    router = own.linear("router", count, hidden, biased=True)
+    return Experts(count, config.num_experts_per_tok, router, Gated(gate, up, down, function))

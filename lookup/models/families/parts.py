@@ -1,0 +1,178 @@
+"""The parts that most families build alike, from the config fields and tensor names that they share."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from lookup.errors import UnsupportedError
+from lookup.models.matrix import Matrix
+from lookup.models.spec import (
+    GELU,
+    SILU,
+    Activation,
+    Attention,
+    Block,
+    Branch,
+    Gated,
+    KeyValues,
+    Layer,
+    Linear,
+    Model,
+    Norm,
+    Part,
+    Rope,
+)
+from lookup.models.tensors import Tensors
+
+Config = Any  # a transformers config, whose attributes depend on the model
+
+_ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU, "gelu_new": GELU}
+# "dynamic" changes only past the model's context, and `Checkpoint.fit_context` pins "longrope".
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+def decoder(
+    config: Config,
+    tensors: Tensors,
+    layer: Callable[[int, Tensors], Layer],
+    final_norm: Norm | None = None,
+    varying: Collection[str] = (),
+) -> Model:
+    """`layer` describes one layer, by its number and its tensors. It heeds `varying` settings that differ by layer."""
+    if getattr(config, "is_heterogeneous", False) and (others := set(config.per_layer_attributes) - set(varying)):
+        raise UnsupportedError(f"layers with a {min(others)} of their own")
+    layers = tuple(layer(index, tensors / "model.layers" / index) for index in range(config.num_hidden_layers))
+    embedding, head = _embedding_and_head(config, tensors)
+    return Model(embedding, layers, final_norm or norm(config, tensors, "model.norm"), head)
+
+
+def plain_layer(config: Config, tensors: Tensors, mixer: Part, feed_forward: Part, multiplier: float = 1.0) -> Layer:
+    """Llama's arrangement: a norm before each of the two parts."""
+    parts = {"input_layernorm": mixer, "post_attention_layernorm": feed_forward}
+    branches = (Branch(norm(config, tensors, name), part) for name, part in parts.items())
+    return Layer(tuple(Block((branch,), multiplier=multiplier) for branch in branches))
+
+
+def norm(config: Config, tensors: Tensors, module: str, size: int | None = None, plus: float = 0.0) -> Norm:
+    return Norm(tensors.floats(f"{module}.weight", size or config.hidden_size) + plus, float(config.rms_norm_eps))
+
+
+def activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(f"the {name} activation")
+    return _ACTIVATIONS[name]
+
+
+def head_dim(config: Config) -> int:
+    size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return size
+
+
+def window_of(config: Config, layer: int) -> int | None:
+    """For a config with `layer_types`."""
+    kind = config.layer_types[layer]
+    if kind not in ("full_attention", "sliding_attention"):
+        raise UnsupportedError(f"layers of type {kind}")
+    return config.sliding_window if kind == "sliding_attention" else None
+
+
+def rope(config: Config, layer_type: str | None = None, partial: bool = False) -> Rope:
+    """`partial` says whether the family can rotate only a head's first dimensions."""
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind, fraction = parameters.get("rope_type"), parameters.get("partial_rotary_factor", 1.0)
+    if kind not in _ROPE_TYPES:
+        raise UnsupportedError(f"RoPE of type {kind}")
+    if fraction != 1 and not partial and kind != "proportional":
+        raise UnsupportedError("partial RoPE in this architecture")
+    if kind == "default":
+        size = int(head_dim(config) * fraction)
+        frequencies, scale = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    return Rope(tuple(frequencies.float().tolist()), float(scale))
+
+
+def attention(
+    config: Config,
+    tensors: Tensors,
+    rope: Rope | None,
+    window: int | None = None,
+    biased: bool = False,
+    output_biased: bool | None = None,
+    output: str = "o_proj",
+) -> Attention:
+    heads, hidden, size = config.num_attention_heads, config.hidden_size, head_dim(config)
+    kv = KeyValues(config.num_key_value_heads, size, window)
+    return Attention(
+        heads=heads,
+        kv=kv,
+        scale=size**-0.5,
+        query=tensors.linear("q_proj", heads * size, hidden, biased),
+        key=tensors.linear("k_proj", kv.heads * size, hidden, biased),
+        value=tensors.linear("v_proj", kv.heads * size, hidden, biased),
+        output=tensors.linear(output, hidden, heads * size, biased if output_biased is None else output_biased),
+        rope=rope,
+    )
+
+
+def gated(
+    config: Config,
+    tensors: Tensors,
+    size: int | None = None,
+    biased: bool = False,
+    names: Sequence[str] = _PROJECTIONS,
+    function: Activation | None = None,
+) -> Gated:
+    """`names` are those of the gate, up and down projections."""
+    function = function or activation(config.hidden_act)
+    shape = size or config.intermediate_size, config.hidden_size
+    gate, up = (tensors.linear(name, *shape, biased) for name in names[:2])
+    return Gated(gate, up, tensors.linear(names[2], shape[1], shape[0], biased), function)
+
+
+def stacked_experts(
+    tensors: Tensors, count: int, size: int, hidden: int, function: Activation, names: Sequence[str] = _PROJECTIONS
+) -> Gated:
+    """From a module for each expert, with these `names`, or from two tensors that hold them all."""
+    if not tensors.has(f"0.{names[0]}.weight") and tensors.has("gate_up_proj"):
+        return fused_experts(tensors, "gate_up_proj", "down_proj", count, size, hidden, function)
+
+    def stack(name: str, *shape: int) -> Linear:
+        each = [tensors.matrix(f"{expert}.{name}.weight", *shape) for expert in range(count)]
+        if not all(each[0].stacks_with(other) for other in each):
+            raise UnsupportedError("experts of one layer that differ in their format")
+        return Linear(Matrix.stack(each))
+
+    return Gated(stack(names[0], size, hidden), stack(names[1], size, hidden), stack(names[2], hidden, size), function)
+
+
+def fused_experts(
+    tensors: Tensors,
+    gate_up: str,
+    down: str,
+    count: int,
+    size: int,
+    hidden: int,
+    function: Activation,
+    transposed: bool = False,
+) -> Gated:
+    gate, up = tensors.matrix(gate_up, count, 2 * size, hidden, transposed=transposed).split(size, size)
+    downs = tensors.matrix(down, count, hidden, size, transposed=transposed)
+    return Gated(Linear(gate), Linear(up), Linear(downs), function)
+
+
+def _embedding_and_head(config: Config, tensors: Tensors) -> tuple[Matrix, Matrix]:
+    """Like transformers, this takes a tied matrix under either name, and unties a stored head that differs."""
+    names, tied = ["model.embed_tokens.weight", "lm_head.weight"], config.tie_word_embeddings
+    if tied:
+        names = [name for name in names if tensors.has(name)] or names
+    embedding, head = (tensors.matrix(name, config.vocab_size, config.hidden_size) for name in (names[0], names[-1]))
+    return embedding, embedding if tied and (len(names) == 1 or _equal(embedding, head)) else head
+
+
+def _equal(one: Matrix, other: Matrix) -> bool:
+    pairs = zip(one.chunks(), other.chunks(), strict=True)
+    return one.stacks_with(other) and all(torch.equal(a.float(), b.float()) for (_, a), (_, b) in pairs)

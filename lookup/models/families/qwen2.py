@@ -1,0 +1,15 @@
+"""Qwen2 and Qwen2.5."""
+
+from lookup.models.families import parts
+from lookup.models.families.parts import Config
+from lookup.models.spec import Layer, Model
+from lookup.models.tensors import Tensors
+
+
+def describe(config: Config, tensors: Tensors) -> Model:
+    def layer(index: int, own: Tensors) -> Layer:
+        rope, window = parts.rope(config), parts.window_of(config, index)
+        attention = parts.attention(config, own / "self_attn", rope, window, biased=True, output_biased=False)
+        return parts.plain_layer(config, own, attention, parts.gated(config, own / "mlp"))
+
+    return parts.decoder(config, tensors, layer)

@@ -1,0 +1,50 @@
+"""Qwen3, Qwen3-MoE, and the text models of Qwen3-VL, whose three-part RoPE is the plain one on text."""
+
+import dataclasses
+
+from lookup.models.families import parts
+from lookup.models.families.parts import Config
+from lookup.models.spec import (
+    Experts,
+    Layer,
+    Model,
+)
+from lookup.models.tensors import Tensors
+
+
+def describe(config: Config, tensors: Tensors) -> Model:
+    def layer(index: int, own: Tensors) -> Layer:
+        mixer, size = own / "self_attn", parts.head_dim(config)
+        attention = dataclasses.replace(
+            parts.attention(config, mixer, parts.rope(config), _window(config, index), config.attention_bias),
+            query_norm=parts.norm(config, mixer, "q_norm", size),
+            key_norm=parts.norm(config, mixer, "k_norm", size),
+        )
+        feed_forward = _experts(config, own / "mlp") if _is_sparse(config, index) else parts.gated(config, own / "mlp")
+        return parts.plain_layer(config, own, attention, feed_forward)
+
+    return parts.decoder(config, tensors, layer)
+
+
+def _window(config: Config, layer: int) -> int | None:
+    if config.model_type == "qwen3":
+        return parts.window_of(config, layer)
+    return config.sliding_window if config.model_type == "qwen3_moe" else None
+
+
+def _is_sparse(config: Config, layer: int) -> bool:
+    if "moe" not in config.model_type or not config.num_experts:
+        return False
+    return layer not in config.mlp_only_layers and not (layer + 1) % config.decoder_sparse_step
+
+
+def _experts(config: Config, own: Tensors) -> Experts:
+    count, hidden = config.num_experts, config.hidden_size
+    shape = count, config.moe_intermediate_size, hidden, parts.activation(config.hidden_act)
+    text_only = config.model_type == "qwen3_moe"
+    if not text_only and own.has("experts.down_proj", count, shape[1], hidden):
+        each = parts.fused_experts(own / "experts", "gate_up_proj", "down_proj", *shape, transposed=True)
+    else:
+        each = parts.stacked_experts(own / "experts", *shape)
+    router = own.linear("gate", count, hidden)
+    return Experts(count, config.num_experts_per_tok, router, each, normalized=not text_only or config.norm_topk_prob)

@@ -1,0 +1,109 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lookup import LoadError
+from lookup.models.checkpoint import Checkpoint
+from lookup.models.families import FAMILIES
+from lookup.models.safetensor_files import StoredTensor
+from tests.support.batches import Driver, open_runner, random_tokens
+from tests.support.models import FAMILY_MODELS, WRAPPED, reference_logits, reference_model, save_tiny_model
+from tests.support.plain_model import PlainModel
+
+CLOSE = {"atol": 3e-4, "rtol": 1e-4}
+
+
+def assert_described_as_transformers_computes(folder):
+    tokens = random_tokens(40)
+    logits = PlainModel(Checkpoint("tiny", folder).describe()).logits(tokens)
+    torch.testing.assert_close(logits, reference_logits(reference_model(folder), tokens), **CLOSE)
+
+
+def rewrite(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "rewritten", {"format": "pt"})
+    (folder / "rewritten").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("name", FAMILY_MODELS)
+def test_a_description_means_what_transformers_computes(tiny, name):
+    assert_described_as_transformers_computes(tiny(name))
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "granite-moe", "gemma3", "qwen3-vl-moe"])
+def test_the_names_that_transformers_uses_in_memory_are_read_too(tmp_path, name):
+    assert_described_as_transformers_computes(save_tiny_model(tmp_path, name, save_original_format=False))
+
+
+def test_every_family_has_a_tiny_model_and_a_row_in_the_docs(tiny, pytestconfig):
+    assert {Checkpoint(name, tiny(name)).text_config.model_type for name in FAMILY_MODELS} == set(FAMILIES)
+    page = (pytestconfig.rootpath / "docs/models.md").read_text()
+    assert [kind for kind in FAMILIES if f"`{kind}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.3.w1.weight"),
+        ("qwen3-moe", "model.layers.1.mlp.experts.3.gate_proj.weight"),
+        ("granite-moe", "model.layers.0.block_sparse_moe.input_linear.weight"),
+        ("gpt-oss", "model.layers.0.mlp.experts.gate_up_proj"),
+        ("gemma3", "language_model.model.layers.0.self_attn.q_proj.weight"),
+        ("ministral3", "language_model.lm_head.weight"),
+        ("gemma4", "model.language_model.embed_tokens_per_layer.weight"),
+        ("qwen3-vl", "model.language_model.layers.0.self_attn.q_norm.weight"),
+        ("qwen3.5", "model.language_model.layers.0.linear_attn.in_proj_qkv.weight"),
+    ],
+)
+def test_the_tiny_models_have_their_published_names(tiny, name, tensor):
+    assert tensor in load_file(tiny(name) / "model.safetensors")
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_the_transformers_runner_serves_a_wrapped_text_model_without_the_other_towers(tiny, tmp_path, name):
+    folder, tokens = shutil.copytree(tiny(name), tmp_path / "model"), random_tokens(20)
+    expected, before = reference_logits(reference_model(folder), tokens), len(load_file(folder / "model.safetensors"))
+    rewrite(folder, lambda tensors: {k: v for k, v in tensors.items() if "vision_tower" not in k and "visual" not in k})
+    assert len(load_file(folder / "model.safetensors")) < before
+    logits, _ = Driver(open_runner(folder, "transformers")).feed(tokens, 20)
+    torch.testing.assert_close(logits, expected, **CLOSE)
+
+
+@pytest.mark.parametrize("runner", ["auto", "transformers"])
+@pytest.mark.parametrize("fault", ["is missing", "has the shape"])
+def test_a_wrong_tensor_in_the_last_layer_is_named_before_any_matrix_is_read(
+    tiny, tmp_path, monkeypatch, runner, fault
+):
+    folder, name = shutil.copytree(tiny("mixtral"), tmp_path / "model"), "model.layers.1.self_attn.o_proj.weight"
+    rewrite(folder, lambda t: {**t, name: t[name][1:]} if "shape" in fault else {k: t[k] for k in t if k != name})
+    read, shapes = StoredTensor.read, []
+    monkeypatch.setattr(StoredTensor, "read", lambda tensor: shapes.append(tensor.shape) or read(tensor))
+    with pytest.raises(LoadError, match=f"{name} {fault}"):
+        open_runner(folder, runner)
+    assert all(len(shape) == 1 for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "feature"),
+    [
+        ("llama", {"hidden_act": "relu"}, "the relu activation"),
+        ("gemma3-text", {"attn_logit_softcapping": 30.0}, "a soft cap on attention's scores"),
+        ("gemma3-text", {"use_bidirectional_attention": True}, "attention that is not causal"),
+        ("gemma4-moe", {"hidden_activation": "gelu"}, "the gelu activation"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "layers with a rms_norm_eps of their own"),
+    ],
+)
+def test_a_feature_that_the_native_runners_lack_is_named(tiny, tmp_path, name, settings, feature):
+    config = shutil.copytree(tiny(name), tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(LoadError, match=f"does not implement {feature}"):
+        open_runner(config.parent, "cpu")
+
+
+def test_a_lora_folder_is_called_that_with_the_remedy(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(LoadError, match=r"is a LoRA adapter.*merge_and_unload"):
+        open_runner(tmp_path, "auto")

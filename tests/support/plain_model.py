@@ -1,0 +1,119 @@
+"""What a `Model` means, in plain torch and fp32, for one sequence with no cache."""
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from lookup.models import spec
+
+
+def norm(x, norm):
+    return x if norm is None else functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+
+
+def activate(f, gate, up):
+    gate, up = gate.clamp(max=f.limit), up.clamp(-f.limit, f.limit)
+    return gate * torch.sigmoid(gate * (f.slope + f.cubic * gate * gate)) * (up + f.shift)
+
+
+def convolve(x, convolution):
+    weight = convolution.weight[:, None]
+    return functional.conv1d(
+        functional.pad(x.T, (weight.shape[2] - 1, 0)), weight, convolution.bias, groups=len(weight)
+    ).T
+
+
+class PlainModel:
+    """`inputs(x, matrix)` and `stored(keys or values)` may round them, as a runner does."""
+
+    def __init__(self, model, inputs=lambda x, matrix: x, stored=lambda x: x):
+        self.model, self._inputs, self._stored = model, inputs, stored
+
+    def logits(self, tokens):
+        model, tokens = self.model, np.array(tokens)
+        x, self._kv = model.embedding.floats(tokens) * model.embedding_scale, {}
+        if each := model.layer_embeddings:
+            shape = len(x), len(model.layers), -1
+            projected = norm(each.projection_scale * self.linear(x, each.projection).view(shape), each.norm)
+            self._entries = each.scale * (projected + each.table_scale * each.table.floats(tokens).view(shape))
+        for layer in model.layers:
+            for block in layer.blocks:
+                total = sum(norm(self.part(b.part, norm(x, b.norm), x), b.post_norm) for b in block.branches)
+                x = x + block.multiplier * norm(total, block.post_norm)
+            x = x * layer.scale
+        logits = model.logit_scale * self.linear(norm(x, model.norm), spec.Linear(model.head))
+        return model.logit_cap * torch.tanh(logits / model.logit_cap) if model.logit_cap else logits
+
+    def linear(self, x, linear):
+        return functional.linear(self._inputs(x, linear.matrix), linear.matrix.floats(), linear.bias)
+
+    def part(self, part, x, residual):
+        match part:
+            case spec.Attention():
+                return self.attention(part, x)
+            case spec.DeltaRule():
+                return self.delta_rule(part, x)
+            case spec.ShortConvolution():
+                b, c, inner = self.linear(x, part.input).chunk(3, -1)
+                return self.linear(c * convolve(b * inner, part.convolution), part.output)
+            case spec.Gated():
+                y = self.linear(
+                    activate(part.activation, self.linear(x, part.gate), self.linear(x, part.up)), part.down
+                )
+                return y * self.linear(x, part.share).sigmoid() if part.share else y
+            case spec.Experts():
+                return self.experts(part, x, norm(residual, part.router_norm) if part.router_norm else x)
+            case spec.LayerEmbedding():
+                gated = activate(part.activation, self.linear(x, part.gate), self._entries[:, part.index])
+                return self.linear(gated, part.down)
+
+    def attention(self, a, x):
+        positions = np.arange(len(x))
+
+        def heads(linear, by=None, rope=None):
+            y = norm(self.linear(x, linear).unflatten(1, (-1, a.kv.head_dim)), by)
+            if rope is None:
+                return y
+            (cos, sin), half = torch.tensor(rope.rotations(positions))[:, :, None].unbind(1), len(rope.frequencies)
+            low, high, rest = y.split([half, half, a.kv.head_dim - 2 * half], -1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
+
+        queries = heads(a.query, a.query_norm, a.rope)
+        if a.growth:
+            queries = queries * (1 + a.growth.rate * torch.tensor(positions // a.growth.period).log1p())[:, None, None]
+        if a.key:
+            self._kv[a.kv] = heads(a.key, a.key_norm, a.rope), heads(a.value or a.key, a.value_norm)
+        keys, values = (self._stored(y).repeat_interleave(a.heads // a.kv.heads, 1) for y in self._kv[a.kv])
+        back = torch.tensor(positions[:, None] - positions)
+        hidden = (back < 0) | (back >= (a.kv.window or len(x)))
+        scores = (torch.einsum("qhd,khd->hqk", queries, keys) * a.scale).masked_fill(hidden, -torch.inf)
+        if a.sinks is not None:
+            scores = torch.cat([scores, a.sinks[:, None, None].expand(-1, len(x), 1)], -1)
+        mixed = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(x)], values).flatten(1)
+        return self.linear(mixed * self.linear(x, a.gate).sigmoid() if a.gate else mixed, a.output)
+
+    def delta_rule(self, d, x):
+        mixed, keys = functional.silu(convolve(self.linear(x, d.qkv), d.convolution)), d.key_heads * d.key_dim
+        q, k = (y.unflatten(1, (-1, d.key_dim)) for y in mixed[:, : 2 * keys].chunk(2, 1))
+        q, k = (y * (y.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for y in (q, k))
+        q, k = (y.repeat_interleave(d.value_heads // d.key_heads, 1) for y in (q * d.key_dim**-0.5, k))
+        v, rates = mixed[:, 2 * keys :].unflatten(1, (-1, d.value_dim)), self.linear(x, d.rate).sigmoid()
+        decays = (d.decay_scale * functional.softplus(self.linear(x, d.decay) + d.decay_bias)).exp()
+        state, read = torch.zeros(d.value_heads, d.key_dim, d.value_dim), []
+        for t in range(len(x)):
+            state = state * decays[t, :, None, None]
+            update = rates[t, :, None] * (v[t] - torch.einsum("hk,hkv->hv", k[t], state))
+            state = state + k[t, :, :, None] * update[:, None]
+            read.append(torch.einsum("hk,hkv->hv", q[t], state))
+        return self.linear(
+            norm(torch.stack(read), d.norm).flatten(1) * functional.silu(self.linear(x, d.gate)), d.output
+        )
+
+    def experts(self, e, x, routed):
+        scores = self.linear(routed, e.router)
+        best, chosen = scores.topk(e.top)
+        weights = best.softmax(-1) if e.normalized else scores.softmax(-1).gather(1, chosen)
+        weights = weights if e.scales is None else weights * e.scales[chosen]
+        gate, up = (self.linear(x, each).unflatten(1, (e.count, -1)) for each in (e.experts.gate, e.experts.up))
+        every = self.linear(activate(e.experts.activation, gate, up), e.experts.down).unflatten(2, (e.count, -1))
+        return (every[torch.arange(len(x))[:, None], chosen, chosen] * weights[..., None]).sum(1)
