@@ -9,14 +9,16 @@ _CONTEXT_TOKENS = 4
 class Detokenizer:
     """Decodes a short window of tokens and returns what the newest added, because a token's text depends on its
     neighbours: a character may span several, and some tokenizers drop a leading space.
+
+    `anchor` is any whole word. It stands in for a prompt that ends with markup, or inside a character.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], anchor: Sequence[int] = ()) -> None:
         self._decode = decode
         self._window = list(prompt[-_CONTEXT_TOKENS:])
-        # A prompt that ends inside a character must not join with the answer's first bytes.
-        if decode(self._window).count(_UNFINISHED):
-            self._window = []
+        # Part of a character in the prompt must not join with the answer's first bytes.
+        if _UNFINISHED in (ending := decode(self._window)) or not ending:
+            self._window = list(anchor) if decode(list(prompt)) else []
         self._settled = len(self._window)  # tokens of the window whose text is out
         self._sent = len(decode(self._window))  # and the length of that text
 
@@ -37,31 +39,76 @@ class Detokenizer:
         return self._decode(self._window)[self._sent :]
 
 
-class TextStream:
-    """Ends the text before the first stop string, and holds back whatever could still become one."""
+class _Reasoning:
+    """Finds where the reasoning at an answer's start ends. An empty `opener` means that the prompt has begun it."""
 
-    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
+    def __init__(self, opener: str, closer: str) -> None:
+        self._opener, self._closer = opener, closer
+        self._state, self._tail = "start", ""
+        self.held = ""  # may yet become the opener
+
+    def split(self, fresh: str) -> tuple[str, str]:
+        """New text, as what is reasoning and what is the answer."""
+        text, self.held = self.held + fresh, ""
+        if self._state == "start":
+            if text.lstrip().startswith(self._opener):
+                self._state = "inside"
+            elif self._opener.startswith(text.lstrip()):
+                self.held, text = text, ""
+            else:
+                self._state = "answer"
+        answer = text
+        if self._state == "inside":
+            seen = self._tail + text
+            _, closed, answer = seen.partition(self._closer)
+            self._state, self._tail = "after" if closed else "inside", seen[-len(self._closer) :]
+        if self._state == "after":
+            answer = answer.lstrip()
+            self._state = "answer" if answer else "after"
+        return text[: len(text) - len(answer)], answer
+
+
+class TextStream:
+    """Ends the text before the first stop string, and holds back whatever could still become one.
+
+    Stop strings don't apply between the `reasoning` markers, if the text starts with them.
+    """
+
+    def __init__(
+        self, detokenizer: Detokenizer, stops: Sequence[str], reasoning: tuple[str, str] | None = None
+    ) -> None:
         self._detokenizer, self._stops = detokenizer, stops
+        self._reasoning = _Reasoning(*reasoning) if reasoning and stops else None
         self._held = ""
-        self.stopped = False
+        self.stop_string: str | None = None  # the one that ended the text
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     def push(self, token: int, may_stop: bool = True) -> str:
-        return self._release(self._detokenizer.push(token), may_stop)
+        fresh = self._detokenizer.push(token)
+        reasoning, answer = self._reasoning.split(fresh) if self._reasoning else ("", fresh)
+        return reasoning + self._release(answer, may_stop)
 
     def flush(self) -> str:
         """The rest of the text, once no token will follow."""
         if self.stopped:
             return ""
-        return self._release(self._detokenizer.flush(), True) + self._held
+        reasoning, answer = "", self._detokenizer.flush()
+        if self._reasoning:
+            reasoning, answer = self._reasoning.split(answer)
+            answer += self._reasoning.held
+        return reasoning + self._release(answer, True) + self._held
 
     def _release(self, fresh: str, may_stop: bool) -> str:
         text, old = self._held + fresh, len(self._held)
         if may_stop:
             # The stop that is completed first wins, so that the cut doesn't depend on how the text is tokenized.
-            starts = ((text.find(stop, max(0, old - len(stop) + 1)), len(stop)) for stop in self._stops)
-            if found := [(start + size, start) for start, size in starts if start >= 0]:
-                self.stopped, self._held = True, ""
-                return text[: min(found)[1]]
+            starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
+            if found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
+                (_, start, self.stop_string), self._held = min(found), ""
+                return text[:start]
         cut = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]

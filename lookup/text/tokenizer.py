@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lookup.errors import LoadError, RequestError, context_exceeded, first_line
+from lookup.text.shield import Shield
 from lookup.text.stream import Detokenizer, TextStream
 
 _TEMPLATE_ARGUMENTS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
@@ -34,7 +35,7 @@ class Tokenizer:
         self._context = context
         self._max_characters = context * max(map(len, vocabulary))
         self._lock = threading.Lock()  # Encoding changes the tokenizer's state.
-        self._decode = _independent_decoder(self._tokenizer)
+        self._encode_unlocked, self._decode = _independent_codec(self._tokenizer)
         self._arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._pieces = {token: piece for piece, token in vocabulary.items()}
         self.size = max(self._pieces) + 1
@@ -64,27 +65,51 @@ class Tokenizer:
     def eos_ids(self) -> list[int]:
         return [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]
 
+    @functools.cached_property
+    def drops_leading_space(self) -> bool:
+        """SentencePiece starts every text with a space, which decoding then takes off."""
+        first = self.encode_fragment("a")[0]
+        return self.token_bytes(first).startswith(b" ") and not self.decode([first]).startswith(" ")
+
+    def shield(self, markers: Iterable[str] = ()) -> Shield:
+        """For the special tokens, the added tokens that the template writes, and those among `markers`."""
+        return Shield([*self._control_tokens, *(marker for marker in markers if marker in self._markers)])
+
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
         """Control tokens in the messages stay text: only the template's own are encoded as such."""
+        self.check_conversation(messages, variables)
+        shield = self.shield()
+        return self.render_marked(shield.mark(messages), shield.mark(variables), shield)
+
+    def check_conversation(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> None:
         if not self.has_chat_template:
             raise RequestError("This model has no chat template. Give it one with --chat-template FILE.", "messages")
         if not messages:
             raise RequestError("messages must not be empty.", "messages")
         if taken := [name for name in variables if name in self._arguments and name not in _TEMPLATE_ARGUMENTS]:
             raise RequestError(f"{taken[0]} can't be used as a template variable.", "chat_template_kwargs")
-        self._check_text([messages, variables], "messages")
-        self._check_keys([messages, variables])
+        self.check_text([messages, variables], "messages")
+
+    def render_marked(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], shield: Shield
+    ) -> list[int]:
+        """For a conversation that has been checked, and in which `shield` has marked the users' text."""
         arguments = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
         try:
-            with self._lock:
-                ids = self._tokenizer.apply_chat_template(
-                    list(messages), tokenize=True, return_dict=False, sanitize_control_tokens=True, **arguments
-                )
+            text = self._tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
         except Exception as error:  # A template is a program, and can fail in any way on what it doesn't expect.
             raise RequestError(
                 f"The chat template rejected the conversation: {first_line(error)}", "messages"
             ) from error
-        return list(ids)
+        return self.encode_marked(text, shield)
+
+    def encode_marked(self, text: str, shield: Shield, continues: bool = False) -> list[int]:
+        """`continues` says that the text follows other text."""
+        first, *others = shield.pieces(text)
+        if len(others) >= self._context:
+            raise context_exceeded(self._context, f"more than {len(others)} tokens")
+        ids = self._encode_continuation(first) if continues else self.encode_fragment(first)
+        return ids + [token for piece in others for token in self._encode_continuation(piece)]
 
     def try_template(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """What the template writes for a conversation, or nothing if it fails."""
@@ -111,8 +136,16 @@ class Tokenizer:
         """The token that stands for a piece of markup, if there is one."""
         return self._markers.get(text)
 
+    def marker_ids(self, texts: Iterable[str]) -> list[int]:
+        """The tokens of those that have one."""
+        return [self._markers[text] for text in texts if text in self._markers]
+
+    def tokens_with(self, character: str) -> list[int]:
+        """The tokens that hold a printable ASCII character."""
+        return [token for token, piece in self._pieces.items() if character in piece]
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        self._check_text(text, "prompt")
+        self.check_text(text, "prompt")
         with self._lock:
             return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
@@ -124,15 +157,42 @@ class Tokenizer:
         with self._lock:
             return list(self._tokenizer.encode(text, add_special_tokens=False))
 
+    def encode_guess(self, text: str) -> list[int]:
+        """A fragment, for the decode loop: it never waits for another thread."""
+        return self._encode_unlocked(text)
+
     def to_json(self) -> str | None:
         """The contents of a tokenizer.json, for a tokenizer that has such a form."""
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         with self._lock:
             return None if backend is None else str(backend.to_str())
 
-    def stream(self, prompt: np.ndarray, stops: Sequence[str], skip_special_tokens: bool) -> TextStream:
+    def stream(
+        self,
+        prompt: np.ndarray,
+        stops: Sequence[str],
+        skip_special_tokens: bool,
+        reasoning: tuple[str, str] | None = None,
+    ) -> TextStream:
         decode = functools.partial(self._decode, skip_special_tokens=skip_special_tokens)
-        return TextStream(Detokenizer(decode, prompt[-16:].tolist()), stops)
+        return TextStream(Detokenizer(decode, prompt[-16:].tolist(), self._anchor), stops, reasoning)
+
+    @functools.cached_property
+    def _control_tokens(self) -> list[str]:
+        named = getattr(self._tokenizer, "chat_control_tokens", None) or ()
+        template = str(self._tokenizer.chat_template)
+        return [
+            entry.content
+            for entry in self._tokenizer.added_tokens_decoder.values()
+            if entry.special or entry.content in named or (entry.content.strip() and entry.content in template)
+        ]
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """A line break before the text takes the space that SentencePiece would add to it."""
+        if not self.drops_leading_space:
+            return self.encode_fragment(text)
+        line_break, ids = self.encode_fragment("\n"), self.encode_fragment("\n" + text)
+        return ids[len(line_break) :] if ids[: len(line_break)] == line_break else self.encode_fragment(text)
 
     def _token_bytes(self, token: int) -> bytes:
         """A token's text as it stands after another, which may be part of a character."""
@@ -144,7 +204,7 @@ class Tokenizer:
                 return bytes(map(_BYTE_OF.__getitem__, piece))
         return text.encode()
 
-    def _check_text(self, value: object, param: str) -> None:
+    def check_text(self, value: object, param: str) -> None:
         """Refuse what is not Unicode, and what can't fit, before any time goes into tokenizing it."""
         characters = 0
         for text in _strings(value):
@@ -156,13 +216,6 @@ class Tokenizer:
         if characters > self._max_characters:
             raise context_exceeded(self._context, f"{characters} characters")
 
-    def _check_keys(self, value: object) -> None:
-        """transformers keeps control tokens as text in values, but not in the keys of arguments and schemas."""
-        keys = "\0".join(set(_keys(value)))
-        for text, token in self._markers.items():
-            if token in self.special_ids and text in keys:
-                raise RequestError(f"A JSON key in the messages or tools holds the control token {text}.", "messages")
-
     def _check_template(self) -> None:
         try:
             self.render([{"role": "user", "content": ""}], {})
@@ -173,12 +226,16 @@ class Tokenizer:
                 ) from cause
 
 
-def _independent_decoder(tokenizer: Any) -> Callable[..., str]:
+def _independent_codec(tokenizer: Any) -> tuple[Callable[[str], list[int]], Callable[..., str]]:
     """A copy for the decode loop, which then never waits while a long prompt is encoded."""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
-        decode: Callable[..., str] = copy.deepcopy(backend).decode
-        return decode
-    return functools.partial(copy.deepcopy(tokenizer).decode, clean_up_tokenization_spaces=False)
+        backend = copy.deepcopy(backend)
+        backend.no_truncation()
+        backend.no_padding()
+        return lambda text: backend.encode(text, add_special_tokens=False).ids, backend.decode
+    spare = copy.deepcopy(tokenizer)
+    encode = functools.partial(spare.encode, add_special_tokens=False)
+    return encode, functools.partial(spare.decode, clean_up_tokenization_spaces=False)
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -189,12 +246,3 @@ def _strings(value: object) -> Iterator[str]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _strings(item)
-
-
-def _keys(value: object) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        yield from map(str, value)
-        yield from _keys(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _keys(item)

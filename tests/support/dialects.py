@@ -1,5 +1,7 @@
 """Tiny models whose templates and tokens treat tools as each family's do."""
 
+from transformers import LlamaTokenizer
+
 from tests.support.models import TEMPLATE, byte_tokenizer, save_tiny_model
 
 _HERMES = (
@@ -47,6 +49,13 @@ DIALECTS = {
     "mistral-named": (_MISTRAL.replace("CALLS", _NAMED), ["[TOOL_CALLS]", "[ARGS]"], []),
     "described": (_HERMES.replace("tool_call>", "invoke>"), ["<invoke>", "</invoke>"], []),
 }
+
+
+def sentencepiece_tokenizer():
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    tokenizer = LlamaTokenizer({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")])
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    return tokenizer
 
 
 def save_dialect(folder, name):

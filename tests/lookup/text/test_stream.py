@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders
@@ -5,14 +6,14 @@ from tokenizers import decoders
 from lookup.text.stream import Detokenizer, TextStream
 
 
-def pieces_of(pieces, prompt=(), stops=()):
+def pieces_of(pieces, prompt=(), stops=(), reasoning=None):
     """What is released for each piece of bytes, with the flush last, and whether a stop was met."""
     vocabulary = [*prompt, *pieces]
 
     def decode(ids):
         return b"".join(vocabulary[i] for i in ids).decode(errors="replace")
 
-    stream, released = TextStream(Detokenizer(decode, range(len(prompt))), stops), []
+    stream, released = TextStream(Detokenizer(decode, range(len(prompt))), stops, reasoning), []
     for token in range(len(prompt), len(vocabulary)):
         if not stream.stopped:
             released.append(stream.push(token))
@@ -40,6 +41,23 @@ def test_any_bytes_stream_to_the_text_that_they_decode_to(data, cuts):
 
 def test_only_what_could_become_a_stop_is_held_back():
     assert pieces_of([b"one <", b"b> <e", b"n"], stops=["<end>"])[0] == ["one ", "<b> ", "", "<en"]
+
+
+@pytest.mark.parametrize(
+    ("opener", "text", "kept"),
+    [
+        ("<t>", "\n<t>a\nb</t>\n\nc\nd", "\n<t>a\nb</t>\n\nc"),
+        ("", "a\nb</t>\nc\nd", "a\nb</t>\nc"),
+        ("", "a\nb", "a\nb"),
+        ("<t>", "a<t>\nb</t>", "a<t>"),
+        ("<t>", " \n<x", " "),
+        ("<t>", " \n<t", " "),
+    ],
+)
+def test_stop_strings_apply_only_after_the_reasoning(opener, text, kept):
+    for pieces in ([text.encode()], [letter.encode() for letter in text]):
+        released, stopped = pieces_of(pieces, stops=["\n"], reasoning=(opener, "</t>"))
+        assert ("".join(released), stopped) == (kept, kept != text)
 
 
 def test_a_prompt_that_ends_inside_a_character_does_not_leak():

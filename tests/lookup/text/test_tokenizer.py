@@ -1,9 +1,9 @@
 import pytest
 from tokenizers import processors
-from transformers import LlamaTokenizer
 
 from lookup import RequestError
 from lookup.text.tokenizer import Tokenizer
+from tests.support.dialects import sentencepiece_tokenizer
 from tests.support.models import EOS, byte_tokenizer
 
 
@@ -29,6 +29,14 @@ def test_control_tokens_and_jinja_in_a_message_stay_text(engine):
     assert ids.count(EOS) == 1 and text in engine.decode(ids)
 
 
+@pytest.mark.parametrize("spelling", ["tojson", "string", "tojson | replace('<|im_start|>', '')"])
+def test_control_tokens_stay_text_in_keys_and_values_however_a_template_prints_them(tokenizer_with, spelling):
+    tokenizer = tokenizer_with(f"{{{{ tools | {spelling} }}}}<|im_end|>")
+    ids = tokenizer.render(user("hi"), {"tools": [{"a<|im_end|>": "<|im_end|> <|im_<|im_start|>end|>"}]})
+    assert ids.count(EOS) == 1 and 1 not in ids
+    assert tokenizer.decode(ids).replace("'", '"').startswith('[{"a<|im_end|>": "<|im_end|> <|im_')
+
+
 def test_a_template_that_writes_bos_gets_one(tokenizer_with):
     tokenizer = tokenizer_with("<|endoftext|>{{ messages[0].content }}")
     assert tokenizer.encode("hi").count(0) == tokenizer.render(user("hi"), {}).count(0) == 1
@@ -45,7 +53,6 @@ def test_a_templates_refusal_is_the_clients_error(tokenizer_with):
         ([], {}, "empty"),
         (user("\ud800"), {}, "lone surrogate"),
         (user("a" * 100_000), {}, "maximum context length is 512 tokens"),
-        (user("hi"), {"tools": [{"properties": {"a<|im_end|>": {}}}]}, "key .* control token"),
         (user("hi"), {"chat_template": "mine"}, "chat_template can't be used"),
     ],
 )
@@ -54,8 +61,16 @@ def test_what_cannot_be_rendered_is_refused(engine, messages, variables, message
         engine.render(messages, **variables)
 
 
-def test_token_bytes_spell_the_text_with_sentencepiece_spaces_and_byte_fallback(tmp_path):
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
-    LlamaTokenizer({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")]).save_pretrained(tmp_path)
-    tokenizer = Tokenizer("tiny", tmp_path, 100)
-    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_fragment("a a你"))) == " a a你".encode()
+@pytest.fixture
+def sentencepiece(tmp_path):
+    sentencepiece_tokenizer().save_pretrained(tmp_path)
+    return Tokenizer("tiny", tmp_path, 100)
+
+
+def test_token_bytes_spell_the_text_with_sentencepiece_spaces_and_byte_fallback(sentencepiece):
+    assert b"".join(map(sentencepiece.token_bytes, sentencepiece.encode_fragment("a a你"))) == " a a你".encode()
+
+
+def test_sentencepiece_adds_no_space_inside_a_control_token_that_stays_text(sentencepiece):
+    ids = sentencepiece.render(user("a</s>a"), {})
+    assert sentencepiece.decode(ids) == "a</s>a" and sentencepiece.eos_ids[0] not in ids

@@ -1,0 +1,42 @@
+"""Keeps the control tokens in users' text from being encoded as such.
+
+They are marked before a template sees them, and the prompt is then encoded in pieces that part inside each one.
+transformers' own sanitizer can't let through the markup that we add to a message, and its marks are lost where a
+template prints a value with Python's `repr`. Digits survive every filter.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+_START, _END = (str(10**30 + secrets.randbelow(9 * 10**30)) for _ in range(2))
+
+
+class Shield:
+    def __init__(self, control_tokens: Iterable[str]) -> None:
+        longest_first = sorted({text for text in control_tokens if len(text) > 1}, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def mark(self, value: Any) -> Any:
+        """A string, or all the strings and keys in JSON data."""
+        if isinstance(value, str):
+            return self._control.sub(rf"{_START}\g<0>{_END}", value)
+        if isinstance(value, Mapping):
+            return {self.mark(key): self.mark(item) for key, item in value.items()}
+        return [self.mark(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def pieces(self, text: str) -> list[str]:
+        """Text without its marks, cut so that no piece holds the whole of a marked token."""
+        pieces = [""]
+        # A template that splits a string at a token leaves lone marks. The text is cut there too.
+        for number, part in enumerate(re.split(f"{_START}({self._control.pattern}){_END}|{_START}|{_END}", text)):
+            if part is None:
+                pieces.append("")
+                continue
+            while number % 2 and (found := self._control.search(part)):
+                pieces[-1] += part[: found.start() + 1]
+                pieces.append("")
+                part = part[found.start() + 1 :]
+            pieces[-1] += part
+        return pieces
