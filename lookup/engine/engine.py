@@ -79,7 +79,9 @@ class Engine:
         matcher = None if params.grammar is None else parts.grammars.compile(params.grammar)
         choices = []
         for choice in range(params.n):
-            text = parts.tokenizer.stream(tokens, params.stop_strings, params.skip_special_tokens)
+            text = parts.tokenizer.stream(
+                tokens, params.stop_strings, params.skip_special_tokens, params.reasoning_markers
+            )
             choices.append(SequenceState(request, choice, text, matcher.copy() if matcher and choice else matcher))
         self._worker.submit(choices, on_event)
         return request_id

@@ -34,6 +34,7 @@ class Summary:
     queue_seconds: float
     prefill_seconds: float
     decode_seconds: float
+    stop_string: str | None = None  # the one that ended the answer
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

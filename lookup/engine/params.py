@@ -70,6 +70,8 @@ class SamplingParams:
     seed: int | None = None
     n: int = 1  # choices, which share the prompt's computation
     stop: str | Sequence[str] = ()
+    # What opens and closes reasoning, in which `stop` does not apply. The first is empty if the prompt has opened it.
+    reasoning_markers: tuple[str, str] | None = None
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     min_tokens: int = 0  # nothing but the length ends an answer sooner
@@ -98,6 +100,8 @@ class SamplingParams:
             _require("logit_bias", bias, -100, 100)
         if len(self.prediction or "") > MAX_PREDICTION_LENGTH:
             raise RequestError(f"prediction may have at most {MAX_PREDICTION_LENGTH} characters.", "prediction")
+        if self.reasoning_markers and not self.reasoning_markers[1]:
+            raise RequestError("The second of reasoning_markers must not be empty.", "reasoning_markers")
         if len(self.stop_strings) > MAX_STOPS:
             raise RequestError(f"stop may hold at most {MAX_STOPS} strings.", "stop")
         if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop_strings):

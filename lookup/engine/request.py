@@ -126,4 +126,5 @@ class SequenceState:
             queue_seconds=admitted - self.request.arrived,
             prefill_seconds=first_token - admitted,
             decode_seconds=now - first_token,
+            stop_string=self.text.stop_string,
         )
