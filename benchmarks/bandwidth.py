@@ -1,18 +1,35 @@
 """The memory-bandwidth limit: the fastest that all threads together can read a buffer."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numba
 import numpy as np
 
 from lookup.jit import prefetch
+from lookup.models.checkpoint import Checkpoint
+from lookup.models.download import fetch
+from lookup.progress import silent
 from lookup.runners.cpu.simd import LANES, lane_sum, load, splat
 from lookup.runners.cpu.weights import aligned_zeros
 
 # Processors differ in what suits them, so every way of reading is tried: (streams at once, floats prefetched ahead).
 WAYS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 256, 1024)]
 STRIDE = 4 * LANES
+_GGUF_SETTINGS_BYTES = 2**16  # A GGUF file starts with the model's settings, before the vocabulary.
+
+
+def bytes_per_token(model: str) -> int | None:
+    """The size of the weights, or None for a model with experts, which reads only some of them for a token."""
+    if (path := Path(model).expanduser()).is_file():
+        with path.open("rb") as file:
+            return None if b".expert_count" in file.read(_GGUF_SETTINGS_BYTES) else path.stat().st_size
+    checkpoint = Checkpoint(model, fetch(model, silent))
+    if any(re.search(r"expert|moe\.", name) for name in checkpoint.tensors):
+        return None
+    return checkpoint.weight_bytes(checkpoint.dtype)
 
 
 @numba.njit(nogil=True)  # type: ignore[untyped-decorator]

@@ -4,17 +4,18 @@ import argparse
 import statistics
 import time
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.bandwidth import Bandwidth
+from benchmarks.bandwidth import Bandwidth, bytes_per_token
+from benchmarks.loops import left_out
 from benchmarks.suite import Run, decode_rate, print_table, run, speculation
 from lookup import Engine, EngineOptions, SamplingParams
 from lookup.host import usable_cores
-from lookup.models.checkpoint import Checkpoint
 from lookup.models.download import fetch
 from lookup.progress import silent
 from lookup_server.bench.tasks import load_tasks, select
@@ -54,24 +55,30 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, help="as for `lookup bench`; else the bundled tasks")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
-    checkpoint, threads = Checkpoint(args.model, fetch(args.model, silent)), usable_cores()
-    size = checkpoint.weight_bytes(checkpoint.dtype)
+    if not (size := bytes_per_token(args.model)):
+        parser.error("A model with experts has no fixed bandwidth limit. Race it with benchmarks.peers.")
+    threads = usable_cores()
     torch.set_num_threads(threads)
-    peer, bandwidth = fastest_transformers(checkpoint.folder), Bandwidth(size, threads)
+    peer, bandwidth = fastest_transformers(fetch(args.model, silent)), Bandwidth(size, threads)
     reads: dict[str, list[float]] = defaultdict(list)
     runs: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
 
     with Engine(args.model, EngineOptions(device="cpu", prefix_cache=False, speculation="off")) as engine:
         for task in select(load_tasks(args.prompts)):
-            prompt, results = engine.render(task.messages), runs[task.bucket]
+            prompt, plain = engine.render(task.messages), SamplingParams(temperature=0, max_tokens=task.max_tokens)
+            answers = {mode: run(engine, prompt, replace(plain, speculation=speculation(mode))) for mode in MODES}
+            assert answers["off"].tokens == answers["classic"].tokens, task.id
+            if left_out(engine, task, answers["off"].tokens):
+                continue
             reads[task.bucket].append(bandwidth.best_seconds())
-            for mode in MODES:
-                params = SamplingParams(temperature=0, max_tokens=task.max_tokens, speculation=speculation(mode))
-                results[mode].append(run(engine, prompt, params))
-            assert results["off"][-1].tokens == results["classic"][-1].tokens, task.id
+            results = runs[task.bucket]
+            for mode, answer in answers.items():
+                results[mode].append(answer)
             torch.set_num_threads(threads)
             results["transformers"].append(run_transformers(peer, prompt, PEER_TOKENS))
 
+    if not runs:
+        raise SystemExit("Every answer looped, so there is nothing to report.")
     # A shared machine's bandwidth comes and goes, so each bucket is held against the reads beside it, and the fastest.
     fastest = min(map(min, reads.values()))
     print(f"{threads} threads; transformers in {peer.dtype}.", end=" ")

@@ -7,6 +7,7 @@ import argparse
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from benchmarks.loops import left_out
 from benchmarks.suite import Run, print_table, run, tokens_per_step, wait_for_base_table
 from lookup import Engine, SamplingParams, StepReport
 from lookup.draft.corpus import open_corpus
@@ -33,9 +34,13 @@ def main() -> None:
         drafter = engine._parts.loop.drafter
         drafter.costs = costs
         for task in select(load_tasks(args.prompts)):
-            prompt = engine.render(task.messages)
-            runs[task.bucket].append(run(engine, prompt, SamplingParams(temperature=0, max_tokens=task.max_tokens)))
-            recordings.append(Recording(task.bucket, prompt, runs[task.bucket][-1].tokens))
+            prompt, earlier = engine.render(task.messages), len(steps)
+            answer = run(engine, prompt, SamplingParams(temperature=0, max_tokens=task.max_tokens))
+            if left_out(engine, task, answer.tokens):
+                del steps[earlier:]
+                continue
+            runs[task.bucket].append(answer)
+            recordings.append(Recording(task.bucket, prompt, answer.tokens))
 
     def ours(history: bool, base: bool = False, corpus: Path | None = None) -> Rule:
         index = open_corpus(corpus).index if corpus else None

@@ -1,6 +1,7 @@
 """Measured decode speed of `auto` against `off` and `classic`. Every answer is checked to be the same.
 
 Variants take turns on each prompt. The history starts empty, and under one salt `auto` sees a prompt only once.
+Prompts whose answer loops are left out.
 """
 
 import argparse
@@ -9,10 +10,11 @@ import json
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.loops import left_out
 from benchmarks.suite import (
     Run,
     decode_rate,
@@ -26,6 +28,8 @@ from lookup import Engine, SamplingParams, StepReport
 from lookup.draft.history import History
 from lookup.engine.params import CPU_MODEL
 from lookup_server.bench.tasks import Task, load_tasks, select
+
+Runs = dict[str, list[Run]]  # by variant
 
 CLASSIC = ["classic:2", "classic:5", "classic:11", "classic:17"]
 AT_ONCE = 16
@@ -55,29 +59,34 @@ def forget(engine: Engine) -> None:
     tables.history, tables.recycled[:] = History(), 0
 
 
-def race(
-    engine: Engine, tasks: list[Task], variants: Callable[[Task], dict[str, SamplingParams]]
-) -> dict[str, list[Run]]:
-    runs: dict[str, list[Run]] = defaultdict(list)
+def race(engine: Engine, tasks: list[Task], variants: Callable[[Task], dict[str, SamplingParams]]) -> dict[str, Runs]:
+    """By bucket, without the prompts whose answer loops."""
+    runs: dict[str, Runs] = defaultdict(lambda: defaultdict(list))
     for turn, task in enumerate(tasks):
-        entries = list(variants(task).items())
-        for name, each in entries[turn % len(entries) :] + entries[: turn % len(entries)]:
-            runs[name].append(run(engine, engine.render(task.messages), each))
-        assert len({tuple(results[-1].tokens) for results in runs.values()}) == 1, f"{task.id}: the answers differ"
+        entries, prompt = list(variants(task).items()), engine.render(task.messages)
+        (first, its_params), *rest = entries[turn % len(entries) :] + entries[: turn % len(entries)]
+        answer = run(engine, prompt, its_params)
+        if left_out(engine, task, answer.tokens):
+            continue
+        for name, each in [(first, answer), *((name, run(engine, prompt, each)) for name, each in rest)]:
+            assert each.tokens == answer.tokens, f"{task.id}: the answers differ"
+            runs[task.bucket][name].append(each)
     return runs
 
 
-def compare(title: str, runs: dict[str, list[Run]], slow: str, fast: str) -> None:
-    before, after = decode_rate(runs[slow]), decode_rate(runs[fast])
-    steps = f"{tokens_per_step(runs[slow]):.2f} and {tokens_per_step(runs[fast]):.2f} tokens per step"
+def compare(title: str, buckets: Collection[Runs], slow: str, fast: str) -> None:
+    theirs, ours = ([each for runs in buckets for each in runs[name]] for name in (slow, fast))
+    if not ours:
+        print(f"{title}: no answer to compare", flush=True)
+        return
+    before, after = decode_rate(theirs), decode_rate(ours)
+    steps = f"{tokens_per_step(theirs):.2f} and {tokens_per_step(ours):.2f} tokens per step"
     print(f"{title}: {slow} {before:.1f} tokens/s, {fast} {after:.1f} ({after / before:.2f}x); {steps}", flush=True)
 
 
 def buckets(engine: Engine, tasks: list[Task]) -> None:
-    salt, names = fresh(), ["off", "auto", *CLASSIC]
-    runs, rows = race(engine, tasks, lambda task: {name: params(task, name, salt) for name in names}), []
-    for bucket in dict.fromkeys(task.bucket for task in tasks):
-        own = {name: [r for r, task in zip(runs[name], tasks, strict=True) if task.bucket == bucket] for name in names}
+    salt, names, rows = fresh(), ["off", "auto", *CLASSIC], []
+    for bucket, own in race(engine, tasks, lambda task: {name: params(task, name, salt) for name in names}).items():
         off = decode_rate(own["off"])
         ratios = [f"{decode_rate(own[name]) / off:.2f}x" for name in names[1:]]
         rows.append([bucket, f"{off:.1f}", *ratios, f"{tokens_per_step(own['auto']):.2f}"])
@@ -89,9 +98,8 @@ def sampled(engine: Engine, tasks: list[Task]) -> None:
     runs = race(
         engine, tasks, lambda t: {name: params(t, name, salt, temperature=0.7, seed=1) for name in ("off", "auto")}
     )
-    for bucket in dict.fromkeys(task.bucket for task in tasks):
-        own = {name: [r for r, task in zip(runs[name], tasks, strict=True) if task.bucket == bucket] for name in runs}
-        compare(f"{bucket} at temperature 0.7", own, "off", "auto")
+    for bucket, own in runs.items():
+        compare(f"{bucket} at temperature 0.7", [own], "off", "auto")
 
 
 def nothing_to_copy(engine: Engine, tasks: list[Task]) -> None:
@@ -99,7 +107,7 @@ def nothing_to_copy(engine: Engine, tasks: list[Task]) -> None:
     noise = {"temperature": 2, "seed": 1, "ignore_eos": True, "max_tokens": 64}
     prompts = [task for task in tasks if task.bucket in OPEN] * 2
     runs = race(engine, prompts, lambda task: {name: params(task, name, fresh(), **noise) for name in ("off", "auto")})
-    compare("nothing to copy", runs, "off", "auto")
+    compare("nothing to copy", runs.values(), "off", "auto")
 
 
 def concurrent(engine: Engine, tasks: list[Task]) -> None:
@@ -108,16 +116,18 @@ def concurrent(engine: Engine, tasks: list[Task]) -> None:
     prompts, salt, length = [engine.render(task.messages) for task in chosen], fresh(), 64
     seconds, answers = defaultdict[str, float](float), set()
 
-    def ask(variant: str, max_tokens: int) -> tuple[tuple[int, ...], ...]:
-        each = params(chosen[0], variant, salt, max_tokens=max_tokens, ignore_eos=True)
+    def ask(variant: str) -> tuple[tuple[int, ...], ...]:
+        each = params(chosen[0], variant, salt, max_tokens=length, ignore_eos=True)
         with ThreadPoolExecutor(len(prompts)) as pool:
             return tuple(pool.map(lambda prompt: tuple(run(engine, prompt, each).tokens), prompts))
 
-    ask("off", 1)
+    first = zip(chosen, prompts, ask("off"), strict=True)
+    if not (prompts := [prompt for task, prompt, answer in first if not left_out(engine, task, answer)]):
+        return
     for variant in ("off", "auto", "auto", "off") * 3:
         forget(engine)
         start = time.perf_counter()
-        answers.add(ask(variant, length))
+        answers.add(ask(variant))
         seconds[variant] += time.perf_counter() - start
     assert len(answers) == 1, "the answers differ"
     off, auto = (6 * len(prompts) * length / seconds[variant] for variant in ("off", "auto"))
@@ -130,15 +140,18 @@ def predictions(engine: Engine, tasks: list[Task]) -> None:
         return {"auto": params(task, "auto", fresh()), "predicted": params(task, "auto", fresh(), prediction=code)}
 
     edits = [task for task in tasks if task.bucket in EDIT and "```" in task.messages[0]["content"]]
-    compare("edit", race(engine, edits * 2, with_original), "auto", "predicted")
-    runs: dict[str, list[Run]] = defaultdict(list)
+    compare("edit", race(engine, edits * 2, with_original).values(), "auto", "predicted")
+    runs: Runs = defaultdict(list)
     for task in (task for task in tasks if task.bucket in OPEN):
         prompt = engine.render(task.messages)
-        runs["off"].append(plain := run(engine, prompt, params(task, "off", fresh())))
+        plain = run(engine, prompt, params(task, "off", fresh()))
+        if left_out(engine, task, plain.tokens):
+            continue
+        runs["off"].append(plain)
         altered = [1000 + (token + 1) % 9000 if i % 20 == 19 else token for i, token in enumerate(plain.tokens)]
         runs["predicted"].append(run(engine, prompt, params(task, "auto", fresh(), prediction=engine.decode(altered))))
         assert runs["predicted"][-1].tokens == plain.tokens, f"{task.id}: the answers differ"
-    compare("open, every 20th predicted token altered", runs, "off", "predicted")
+    compare("open, every 20th predicted token altered", [runs], "off", "predicted")
 
 
 def extraction(engine: Engine, tasks: list[Task]) -> None:
@@ -161,7 +174,7 @@ def extraction(engine: Engine, tasks: list[Task]) -> None:
     runs = race(
         engine, documents, lambda t: {name: params(t, name, fresh(), grammar=grammar) for name in ("off", "auto")}
     )
-    compare("extraction under a schema", runs, "off", "auto")
+    compare("extraction under a schema", runs.values(), "off", "auto")
 
 
 PARTS = {part.__name__: part for part in (buckets, sampled, nothing_to_copy, concurrent, predictions, extraction)}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-from lookup_server.bench.figures import Row
+from lookup_server.bench.figures import Row, loop_counts
 from lookup_server.bench.report import printable
 from lookup_server.bench.results import Part, Results
 
@@ -29,11 +29,13 @@ def draw_chart(results: Results, rows: Sequence[Row]) -> str | None:
         _text(_MARGIN, 32, title, 'font-size="16" font-weight="600"'),
         _text(_MARGIN, 52, "; ".join(filter(None, caption)), f'font-size="12" fill="{_FAINT}"'),
     ]
-    y, group = 58, None
+    y, group, loops = 58, None, loop_counts(results)
     for row, speed in bars:
         if row.group != group:
             group, y = row.group, y + _LINE + 14
             count = f"{row.prompts} prompt{'s' * (row.prompts != 1)}"
+            if (row.part, group) in loops:
+                count += f", without {loops[row.part, group][0]} that looped"
             shapes.append(_text(_MARGIN, y - 8, f"{_short(group)}, {count}", 'font-weight="600"'))
         width, colour = speed * scale, colours[row.entrant]
         ratio = f" ({row.decode_speedup.ratio:.2f}\N{MULTIPLICATION SIGN})" if row.decode_speedup else ""

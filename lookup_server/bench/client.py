@@ -85,6 +85,16 @@ class Endpoint:
         with self._open(f"{self.url}/models") as response:
             return [dict(card) for card in json.load(response)["data"]]
 
+    def is_ready(self) -> bool:
+        """A server may listen while it loads, and answer 503 until then. One with no such route is ready."""
+        try:
+            with self._open(f"{self.url.removesuffix('/v1')}/health"):
+                return True
+        except RefusedError as error:
+            return error.status != 503
+        except UnreachableError:
+            return False
+
     def metrics(self) -> str:
         with self._open(f"{self.url.removesuffix('/v1')}/metrics") as response:
             return response.read().decode()

@@ -25,6 +25,7 @@ class Entrant:
     is_lookup: bool = False
     remembers: bool = True  # It may have a prefix cache that no `cache_salt` separates.
     takes_stream_options: bool = True
+    when_warm: Mapping[str, Any] = field(default_factory=dict)  # the fields that turn on a cache which `body` turns off
 
     def request(self, messages: list[PlainMessage], max_tokens: int, salt: str, **fields: Any) -> dict[str, Any]:
         """Other servers get only OpenAI's fields, because some refuse the rest."""

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -75,22 +76,31 @@ def speedup(samples: Sequence[Sample], baseline: Sequence[Sample], measure: Meas
     return Speedup(ratio(numbers), min(single), max(single), interval, len(numbers))
 
 
-def grouped(results: Results) -> dict[tuple[Part, str], dict[str, list[Sample]]]:
-    """By part and group, then by entrant, each in its order."""
+def grouped(results: Results, *, loops: bool = False) -> dict[tuple[Part, str], dict[str, list[Sample]]]:
+    """By part and group, then by entrant, each in its order. `loops` gives the prompts that are otherwise left out."""
+    left_out = results.left_out
+    chosen = (each for each in results.samples if (each.key in left_out) == loops)
     groups: dict[tuple[Part, str], dict[str, list[Sample]]] = {}
-    for sample in sorted(results.samples, key=lambda each: list(Part).index(each.part)):
+    for sample in sorted(chosen, key=lambda each: list(Part).index(each.part)):
         groups.setdefault((sample.part, sample.group), {name: [] for name in results.names})[sample.entrant] += [sample]
     return groups
 
 
-def rows(results: Results) -> list[Row]:
+def rows(results: Results, *, loops: bool = False) -> list[Row]:
     first = results.names[0]
     return [
         _row(samples, [] if name == first else entrants[first])
-        for entrants in grouped(results).values()
+        for entrants in grouped(results, loops=loops).values()
         for name, samples in entrants.items()
         if samples
     ]
+
+
+def loop_counts(results: Results) -> dict[tuple[Part, str], tuple[int, int]]:
+    """For each part and group that has loops: the prompts (or waves) left out, and all that were asked."""
+    asked = Counter(key[:2] for key in dict.fromkeys(each.key for each in results.samples))
+    left_out = Counter(key[:2] for key in results.left_out)
+    return {where: (left_out[where], count) for where, count in asked.items() if left_out[where]}
 
 
 def _row(samples: list[Sample], baseline: list[Sample]) -> Row:

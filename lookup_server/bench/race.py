@@ -16,6 +16,7 @@ from typing import Any
 
 from lookup_server.bench.client import RefusedError, Stream, UnreachableError
 from lookup_server.bench.entrant import CountTokens, Entrant, count_tokens, first_chunk_tokens
+from lookup_server.bench.loops import answer_loops
 from lookup_server.bench.results import Part, Results, Sample
 from lookup_server.bench.tasks import PlainMessage, Task, user
 
@@ -39,6 +40,7 @@ class Race:
     count: CountTokens | None = None
     fresh_servers: bool = False  # They have seen no prompt yet.
     around_turn: Callable[[Entrant], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    stops_at_loops: bool = False  # Once an answer has looped, the other entrants are spared its prompt.
     _rounds: int = 0
     _asked: set[tuple[str, str]] = field(default_factory=set)  # a cache's URL, and the start of a prompt in it
     _gone: set[str] = field(default_factory=set)
@@ -50,7 +52,7 @@ class Race:
         """The results get a round only once it is whole, so that an interruption favours nobody."""
         entrants = [each for each in self.entrants if not round_.only or each.name in round_.only]
         turns = list(zip(entrants, self._marked(round_, entrants), strict=True))
-        first, samples = self._rounds % len(turns), []  # Nobody is always first, or always last.
+        first, samples = self._rounds % len(turns), list[Sample]()  # Nobody is always first, or always last.
         self._rounds += 1
         for entrant, tasks in turns[first:] + turns[:first]:
             if entrant.endpoint.url in self._gone:
@@ -63,6 +65,8 @@ class Race:
                 self.results.failures.append(f"{entrant.name}, {round_.tasks[0].id}: {error}")
                 if isinstance(error, UnreachableError):
                     self._gone.add(entrant.endpoint.url)
+            if self.stops_at_loops and any(each.loops for each in samples if each.part is round_.part):
+                break
         self.results.samples += samples
 
     def _marked(self, round_: Round, entrants: Sequence[Entrant]) -> Iterator[list[Task]]:
@@ -103,7 +107,8 @@ class Race:
             for turn, text in enumerate(round_.tasks[0].later_turns, 2):
                 chat = [*chat, {"role": "assistant", "content": answer.texts[0]}, user(text)]
                 yield (answer := ask(Part.LATER_TURNS, [chat], turn))
-        if round_.then_warm and (entrant.is_lookup or entrant.remembers):
+        if round_.then_warm and (entrant.is_lookup or entrant.remembers or entrant.when_warm):
+            entrant = replace(entrant, body={**entrant.body, **entrant.when_warm})
             yield ask(Part.CONTEXT_WARM if round_.part is Part.CONTEXT else Part.WARM, chats)
 
     def _sample(self, part: Part, group: str, prompt: str, entrant: Entrant, bodies: list[dict[str, Any]]) -> Sample:
@@ -135,6 +140,9 @@ class Race:
             decode_steps=_total(drafts, "num_decode_steps"),
             draft_tokens=_total(drafts, "num_draft_tokens"),
             accepted_tokens=_total(drafts, "num_accepted_draft_tokens"),
+            looping_answers=sum(
+                answer_loops(stream.text, body["messages"]) for stream, body in zip(streams, bodies, strict=True)
+            ),
         )
 
 

@@ -20,7 +20,7 @@ from lookup_server.bench.entrant import Entrant
 from lookup_server.bench.figures import Row, rows
 from lookup_server.bench.race import Race, Round
 from lookup_server.bench.report import print_report, verdict
-from lookup_server.bench.results import Results
+from lookup_server.bench.results import Part, Results, Sample
 from lookup_server.cli.console import show_progress
 
 FORMAT, VERSION = "lookup bench", 1
@@ -55,6 +55,7 @@ class Output:
             "verdict": verdict(results, figures),
             **more,
             "figures": [dataclasses.asdict(row) for row in figures],
+            "figures_of_loops": [dataclasses.asdict(row) for row in rows(results, loops=True)],
             **dataclasses.asdict(results),
         }
         with _writing(self.json):
@@ -75,6 +76,21 @@ def _writing(file: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise LoadError(f"Can't write {file}: {error.strerror}. Pass another --output.") from error
+
+
+def read_results(file: Path) -> Results:
+    """What a run saved. In a file that does not mark loops, no answer counts as one."""
+    try:
+        saved = json.loads(file.read_bytes())
+        if (saved["format"], saved["version"]) != (FORMAT, VERSION):
+            raise ValueError
+        fields = {each.name: saved[each.name] for each in dataclasses.fields(Results)}
+        fields["samples"] = [Sample(**{**each, "part": Part(each["part"])}) for each in saved["samples"]]
+    except OSError as error:
+        raise LoadError(f"Can't read {file}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise LoadError(f"{file} is not a result of `lookup bench` in version {VERSION}.") from error
+    return Results(**fields)
 
 
 def new_results(entrants: Sequence[Entrant], **settings: Any) -> Results:

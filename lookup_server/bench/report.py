@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lookup_server.bench import figures
 from lookup_server.bench.figures import Row, Speedup
 from lookup_server.bench.results import Part, Results
 
@@ -53,10 +54,11 @@ def print_table(title: str, header: Sequence[str], lines: Sequence[Sequence[str]
 def print_report(results: Results, rows: Sequence[Row]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack the letters of a bucket's name.
         sys.stdout.reconfigure(errors="backslashreplace")
-    for part, (title, group) in _HEADINGS.items():
-        if lines := [_line(row) for row in rows if row.part is part]:
-            header = [group, "", "n", "first\ntoken s", "total\ns", "decode\ntok/s", "total\ntok/s", "accep-\nted"]
-            print_table(title, [*header, "tok/\nstep", "speed-up\n(range)", "same\nanswer"], lines)
+    for prefix, shown in (("", rows), ("LOOPS, left out of the figures above. ", figures.rows(results, loops=True))):
+        for part, (title, group) in _HEADINGS.items():
+            if lines := [_line(row) for row in shown if row.part is part]:
+                header = [group, "", "n", "first\ntoken s", "total\ns", "decode\ntok/s", "total\ntok/s", "accep-\nted"]
+                print_table(prefix + title, [*header, "tok/\nstep", "speed-up\n(range)", "same\nanswer"], lines)
     print("", *map(printable, verdict(results, rows)), sep="\n")
 
 
@@ -80,12 +82,13 @@ def _line(row: Row) -> list[str]:
 
 
 def verdict(results: Results, rows: Sequence[Row]) -> list[str]:
-    """Speed is judged on cold first turns alone."""
-    lines, (baseline, *others) = [], results.names
+    """Speed is judged on cold first turns alone. Answers are compared everywhere, in loops too."""
+    lines, (baseline, *others), looping = [], results.names, figures.rows(results, loops=True)
     for name in others:
         own = [row for row in rows if row.entrant == name]
         if first_turns := [row for row in own if row.part is Part.FIRST_TURNS]:
             lines += [f"{name} against {baseline}:", *(f"  {row.group}: {_judge(row)}." for row in first_turns)]
+        own += [row for row in looping if row.entrant == name]
         identical, compared = sum(row.identical for row in own), sum(row.compared for row in own)
         if compared and identical == compared:
             lines.append(f"The answers of {name} and {baseline} were identical in {compared} of {compared}.")
@@ -109,6 +112,10 @@ def _judge(row: Row) -> str:
 
 
 def _cautions(results: Results) -> Iterator[str]:
+    for (part, group), (count, asked) in figures.loop_counts(results).items():
+        where = group if part is Part.FIRST_TURNS else f"{part.replace('_', ' ')}, {group}"
+        what = "waves" if part is Part.CONCURRENCY else "prompts"
+        yield f"Left out because an answer looped: {count} of {asked} {what} in {where}."
     yield from results.notes
     for name in results.names:
         own = [each for each in results.samples if each.entrant == name]

@@ -38,6 +38,17 @@ class Sample:
     decode_steps: int | None
     draft_tokens: int | None
     accepted_tokens: int | None
+    looping_answers: int = 0
+
+    @property
+    def loops(self) -> bool:
+        """A wave lasts as long as its slowest answer, so a stray loop in a large one gains it little."""
+        return 4 * self.looping_answers > len(self.texts)
+
+    @property
+    def key(self) -> tuple[Part, str, str]:
+        """What the entrants' samples of one prompt share."""
+        return self.part, self.group, self.prompt
 
 
 @dataclass
@@ -52,3 +63,8 @@ class Results:
     @property
     def names(self) -> list[str]:
         return [entrant["name"] for entrant in self.entrants]
+
+    @property
+    def left_out(self) -> set[tuple[Part, str, str]]:
+        """The keys of the prompts on which any entrant looped. They count for none, so comparisons stay paired."""
+        return {each.key for each in self.samples if each.loops}

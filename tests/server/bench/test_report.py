@@ -79,3 +79,17 @@ def test_bars_are_in_proportion_and_names_stay_text(capsys):
     print_report(results, rows(results))
     shown = capsys.readouterr().out
     assert name in shown and "[/x]" in shown and "\x1b[2J" not in shown
+
+
+def test_a_fast_loop_moves_neither_the_figures_nor_the_verdict():
+    results = race_of([10, 10, 10])
+    results.samples += [sample("off", "loop", 10), sample("auto", "loop", 1, looping_answers=1)]
+    assert rows(results) == rows(race_of([10, 10, 10]))
+    assert verdict(results, rows(results))[1].startswith("  edit: no clear difference (1.00x")
+    assert rows(results, loops=True)[1].decode_speedup.ratio == 10
+
+
+@pytest.mark.parametrize(("looping", "kept"), [(2, True), (3, False)])
+def test_a_wave_is_left_out_when_over_a_quarter_of_it_loops(looping, kept):
+    wave = sample("off", 0, 1, part=Part.CONCURRENCY, texts=["text"] * 8, looping_answers=looping)
+    assert bool(rows(results_of(wave))) == kept
