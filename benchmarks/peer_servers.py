@@ -7,10 +7,10 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
@@ -18,58 +18,75 @@ from lookup import LoadError
 from lookup_server.bench.client import Endpoint
 from lookup_server.bench.entrant import Entrant
 
+LLAMA, TRANSFORMERS = "llama-server", "transformers"  # A peer's name starts with its program's.
 GENERATE_SERVER = str(Path(__file__).with_name("generate_server.py"))
-CONTEXT = 2048
 _START_SECONDS = 600
-_SETTLE_SECONDS = 0.1  # for a server's timers to catch up after a pause, and for it to tidy up after an answer
+_SETTLE_SECONDS = 0.02  # for a server's timers to catch up after a pause, and for it to tidy up after an answer
 
 
 @dataclass(frozen=True)
 class Peer:
     name: str
-    arguments: tuple[str, ...]  # of its Python, without --port. Peers with the same ones share a process.
+    command: tuple[str, ...]  # without --port. Peers with the same one share a process.
     parts: tuple[str, ...]  # where it races
     body: dict[str, Any] = field(default_factory=dict)
     to_the_limit: dict[str, Any] = field(default_factory=dict)
-    remembers: bool = True
-    quantized: bool = False
+    when_warm: dict[str, Any] = field(default_factory=dict)
+    remembers: bool = False
+
+    def entrant(self, endpoint: Endpoint, model: str) -> Entrant:
+        body = {"model": model, **self.body}
+        return Entrant(self.name, endpoint, body, self.to_the_limit, remembers=self.remembers, when_warm=self.when_warm)
 
 
-def describe_peers(model: str, f16: str, q8: str, dtype: str, threads: int) -> dict[str, Peer]:
-    def llama(name: str, file: str, parts: tuple[str, ...], draft: int = 0, quantized: bool = False) -> Peer:
-        server = f"-m llama_cpp.server --host 127.0.0.1 --n_ctx {CONTEXT} --verbose false --interrupt_requests false"
-        drafting = f"--draft_model prompt-lookup-decoding --draft_model_num_pred_tokens {draft}"
-        flags = (
-            f"{server} --n_threads {threads} --n_threads_batch {threads} {drafting if draft else '--logits_all false'}"
+def llama_peers(program: str, gguf: str, threads: int, context: Mapping[str, int], at_once: int) -> dict[str, Peer]:
+    """Each setting has a process of its own. `context` has the tokens that one request of each part may need.
+
+    The table of `mod` outlives a request and can't be emptied, so it races only where no prompt is asked twice.
+    """
+
+    def llama(setting: str, parts: tuple[str, ...], flags: str = "", slots: int = 1) -> Peer:
+        tokens = slots * max(context.get(part, 0) for part in parts)
+        common = f"--host 127.0.0.1 --offline --no-ui --fit off --cache-ram 0 -t {threads} -np {slots} -c {tokens}"
+        return Peer(
+            f"{LLAMA} {setting}",
+            (program, "-m", gguf, *common.split(), *flags.split()),
+            parts,
+            body={"cache_prompt": False, "repeat_penalty": 1.0},  # The file may name a penalty.
+            to_the_limit={"ignore_eos": True},
+            when_warm={"cache_prompt": True},
         )
-        return Peer(name, (*flags.split(), "--model", file), parts, {"repeat_penalty": 1.0}, quantized=quantized)
 
-    generate = (GENERATE_SERVER, model, "--dtype", dtype)
-    serve = (
-        "-m",
-        "transformers.cli.transformers",
-        "serve",
-        model,
-        "--host=127.0.0.1",
-        "--device=cpu",
-        "--dtype",
-        dtype,
-    )
+    simple = "--spec-type ngram-simple"
+    return {
+        "llama": llama("plain", ("decode", "first-token")),
+        "llama-mod": llama("mod", ("decode",), "--spec-default"),
+        "llama-simple": llama("simple", ("decode",), simple),
+        "llama-short": llama(
+            "short", ("decode",), f"{simple} --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
+        ),
+        "llama-batching": llama("batching", ("concurrency",), slots=at_once),
+    }
+
+
+def transformers_peers(python: str, model: str, dtype: str) -> dict[str, Peer]:
+    generate = (python, GENERATE_SERVER, model, "--dtype", dtype)
+    flags = ("--host=127.0.0.1", "--device=cpu", "--dtype", dtype)
+    serve = (python, "-m", "transformers.cli.transformers", "serve", model, *flags)
     # Left alone, it takes nearly all free memory for its cache.
     batching = ("--continuous-batching", "--cb-num-blocks=64", "--cb-max-batch-tokens=1024")
-    no_end = {"generation_config": json.dumps({"eos_token_id": -1})}
     return {
-        "llama": llama("llama.cpp F16", f16, ("decode", "first-token")),
-        "llama-lookup10": llama("llama.cpp F16, lookup 10", f16, ("decode",), draft=10),
-        "llama-lookup2": llama("llama.cpp F16, lookup 2", f16, ("decode",), draft=2),
-        "llama-q8": llama("llama.cpp Q8_0", q8, ("decode",), quantized=True),
-        "transformers": Peer("transformers", generate, ("decode", "first-token"), remembers=False),
+        "transformers": Peer(TRANSFORMERS, generate, ("decode", "first-token")),
         "transformers-lookup": Peer(
-            "transformers, lookup 10", generate, ("decode",), {"prompt_lookup_num_tokens": 10}, remembers=False
+            f"{TRANSFORMERS}, lookup 10", generate, ("decode",), {"prompt_lookup_num_tokens": 10}
         ),
-        "transformers-serve": Peer("transformers serve", serve, ("first-token",), remembers=False),
+        "transformers-serve": Peer(f"{TRANSFORMERS} serve", serve, ("first-token",)),
         "transformers-batching": Peer(
-            "transformers serve, batching", (*serve, *batching), ("first-token", "concurrency"), to_the_limit=no_end
+            f"{TRANSFORMERS} serve, batching",
+            (*serve, *batching),
+            ("first-token", "concurrency"),
+            to_the_limit={"generation_config": json.dumps({"eos_token_id": -1})},
+            remembers=True,
         ),
     }
 
@@ -81,22 +98,32 @@ def environment(threads: int) -> dict[str, str]:
 class Servers(contextlib.ExitStack):
     """Each server is suspended outside its own turn, because an idle one may still poll or spin."""
 
-    def __init__(self, python: str, threads: int) -> None:
+    def __init__(self, threads: int) -> None:
         super().__init__()
-        self._python, self._threads = python, threads
-        self._endpoints: dict[tuple[str, ...], Endpoint] = {}
+        self._threads = threads
         self._processes: dict[Endpoint, list[psutil.Process]] = {}
+        self.resident: dict[str, list[int]] = {}  # by entrant: its server's bytes after each of its turns
 
     def adopt(self, endpoint: Endpoint, pid: int) -> None:
         self._processes[endpoint] = _family(pid)
         self.callback(self._each, endpoint, "resume")  # or it could not be terminated
         self._each(endpoint, "suspend")
 
-    def start(self, peer: Peer, model: str) -> Entrant:
-        if peer.arguments not in self._endpoints:
-            self._endpoints[peer.arguments] = self._launch(peer)
-        body = {"model": model, **peer.body}
-        return Entrant(peer.name, self._endpoints[peer.arguments], body, peer.to_the_limit, remembers=peer.remembers)
+    def start(self, peers: list[Peer], model: str) -> list[Entrant]:
+        """They all load at once."""
+        names = {peer.command: peer.name for peer in reversed(peers)}
+        with contextlib.ExitStack() as held:  # so that no two get the same port
+            ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in names]
+        launched = {command: self._launch(command, port) for command, port in zip(names, ports, strict=True)}
+        deadline = time.monotonic() + _START_SECONDS
+        for command, (endpoint, process, log) in launched.items():
+            while not endpoint.is_ready():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise LoadError(f"{names[command]} did not start. Its log ends:\n{log.read()[-2000:]}")
+                time.sleep(0.05)
+            self.adopt(endpoint, process.pid)
+        return [peer.entrant(launched[peer.command][0], model) for peer in peers]
 
     @contextlib.contextmanager
     def awake(self, entrant: Entrant) -> Iterator[None]:
@@ -107,27 +134,23 @@ class Servers(contextlib.ExitStack):
         finally:
             time.sleep(_SETTLE_SECONDS)
             self._each(entrant.endpoint, "suspend")
+            resident = sum(memory.rss for memory in self._each(entrant.endpoint, "memory_info"))
+            self.resident.setdefault(entrant.name, []).append(resident)
 
-    def _launch(self, peer: Peer) -> Endpoint:
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            port = spare.getsockname()[1]
+    def _launch(self, command: tuple[str, ...], port: int) -> tuple[Endpoint, subprocess.Popen[bytes], IO[str]]:
         log = self.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
-        command = [self._python, *peer.arguments, "--port", str(port)]
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(self._threads))
+        process = subprocess.Popen(
+            [*command, "--port", str(port)], stdout=log, stderr=log, env=environment(self._threads)
+        )
         self.callback(_kill, process)
-        deadline = time.monotonic() + _START_SECONDS
-        while not _listening(port):
-            if process.poll() is not None or time.monotonic() > deadline:
-                log.seek(0)
-                raise LoadError(f"{peer.name} did not start. Its log ends:\n{log.read()[-2000:]}")
-            time.sleep(0.2)
-        self.adopt(endpoint := Endpoint(f"http://127.0.0.1:{port}/v1"), process.pid)
-        return endpoint
+        return Endpoint(f"http://127.0.0.1:{port}/v1"), process, log
 
-    def _each(self, endpoint: Endpoint, action: str) -> None:
+    def _each(self, endpoint: Endpoint, action: str) -> list[Any]:
+        answers = []
         for process in self._processes[endpoint]:
             with contextlib.suppress(psutil.NoSuchProcess):
-                getattr(process, action)()
+                answers.append(getattr(process, action)())
+        return answers
 
 
 def _family(pid: int) -> list[psutil.Process]:
@@ -140,8 +163,3 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             member.kill()
     process.wait()
-
-
-def _listening(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0

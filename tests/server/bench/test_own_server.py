@@ -75,14 +75,15 @@ def test_a_server_that_does_not_start_is_reported(bench, tmp_path):
 def test_the_race_of_peers_runs_against_transformers(tiny, prompts, tmp_path):
     command = [sys.executable, "-m", "benchmarks.peers", "--model", tiny(), *prompts, "--output", tmp_path / "peers"]
     sizes = ["--max-tokens=8", "--concurrency-tokens=4", "--prompt-tokens=200", "--first-token-repeats=1"]
+    sizes += ["--at-once", "1", "8"]
     peers = ["--peers", "transformers", "transformers-lookup", "--dtype=float32", "--threads=1"]
     done = subprocess.run([*command, *sizes, *peers], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     ratios = {(each["what"], each["against"]) for each in json.loads((tmp_path / "peers.json").read_text())["ratios"]}
     assert ratios >= {
         ("short: decode, off", "the bandwidth limit"),
-        ("first token, against the fastest peer", "transformers"),
-        ("first token, cached", "itself, cold"),
+        ("first token of 200, against the fastest peer", "transformers"),
+        ("first token of 200, cached", "itself, cold"),
         ("8 at once, auto", "itself, one at a time"),
     }
     assert any("best peer" in what and against.startswith("transformers") for what, against in ratios)

@@ -1,0 +1,126 @@
+"""The race against llama-server, with a stand-in for that program."""
+
+import json
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks import peers, speculation
+from benchmarks.bandwidth import bytes_per_token
+from benchmarks.peer_ratios import AUTO, OFF, ratios
+from benchmarks.peer_servers import Servers, llama_peers
+from lookup import LoadError
+from lookup_server.bench.own_server import start_server
+from lookup_server.bench.results import Part, Results, Sample
+from lookup_server.bench.tasks import Task, user
+
+
+@pytest.fixture
+def program(tmp_path):
+    imports = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r})"
+    start = f"from tests.support.llama_server import main; main({str(tmp_path)!r})"
+    (file := tmp_path / "llama-server").write_text(f"#!{sys.executable}\n{imports}\n{start}\n")
+    file.chmod(0o755)
+    return str(file)
+
+
+@pytest.fixture
+def gguf(tmp_path):
+    (file := tmp_path / "model.gguf").write_bytes(b"GGUF" + bytes(996))
+    return str(file)
+
+
+def race(*arguments):
+    return peers.run(peers.parse_arguments(list(map(str, arguments))))
+
+
+def test_every_setting_races_on_the_same_file(program, gguf, tiny, tmp_path, monkeypatch, capsys):
+    def serve_tiny(flags):
+        assert flags[-1] == gguf
+        return start_server([*flags[:-1], str(tiny())])
+
+    monkeypatch.setattr(peers, "start_server", serve_tiny)
+    texts = ("one", "circles", "two", "never asked")
+    (prompts := tmp_path / "prompts.json").write_text("\n".join(json.dumps({"prompt": each}) for each in texts))
+    sizes = ("--per-bucket=2", "--max-tokens=8", "--concurrency-tokens=3", "--prompt-tokens=200", "--at-once=2")
+    files = ("--llama-server", program, "--model", gguf, "--prompts", prompts, "--output", tmp_path / "race.json")
+    before = psutil.Process().children()
+    assert race(*files, *sizes, "--threads=1", "--parts", "decode", "first-token", "concurrency") == 0
+    assert psutil.Process().children() == before
+
+    saved, shown = json.loads((tmp_path / "race.json").read_text()), capsys.readouterr().out
+    assert {(each["what"], each["against"]) for each in saved["ratios"]} >= {
+        ("all: decode, off", "llama-server plain"),
+        ("all: decode, auto", OFF),
+        ("first token of 200, against the fastest peer", "llama-server plain"),
+        ("2 at once, auto", "llama-server batching"),
+    }
+    assert {row["prompts"] for row in saved["figures"] if row["part"] == "first_turns"} == {2}
+    assert "Left out as loops: 1 of 3 prompts" in shown and "base table was full" in shown
+    resident = saved["settings"]["resident_bytes"]
+    assert len(resident) == 6 and resident[AUTO]["most"] > resident["llama-server mod"]["most"] > 0
+
+    logs = [[json.loads(line) for line in file.read_text().splitlines()] for file in tmp_path.glob("*.jsonl")]
+    assert len(logs) == 5 and {(log[0]["flags"]["host"], log[0]["flags"]["m"]) for log in logs} == {("127.0.0.1", gguf)}
+    [mod] = [[each["messages"][0]["content"] for each in log[1:]] for log in logs if log[0]["flags"]["spec_default"]]
+    assert mod == ["one", "two"]  # each once, and not the prompt on which another had looped
+    assert sum(each["cache_prompt"] for log in logs for each in log) == 2  # the long prompts' second times
+
+    assert race("--report", tmp_path / "race.json") == 0
+    assert capsys.readouterr().out.strip() == shown.partition("\nWrote ")[0].strip()
+
+
+def test_the_best_setting_is_chosen_for_each_bucket_and_each_measure():
+    def sample(bucket, name, first, seconds):
+        times = (first, first + seconds, 100, seconds)
+        return Sample(Part.FIRST_TURNS, bucket, "p", name, "", [""], 101, "usage", True, *times, *[None] * 5)
+
+    names = (OFF, AUTO, "llama-server plain", "llama-server short")
+    times = {"edit": [(1, 8), (1, 2), (3, 10), (4, 5)], "open": [(1, 8), (1, 4), (3, 12), (2, 16)]}
+    samples = [sample(b, name, *each) for b, row in times.items() for name, each in zip(names, row, strict=True)]
+    found = {r.what: (r.against, r.ratio) for r in ratios(Results([{"name": name} for name in names], samples=samples))}
+    assert found["edit: decode, auto, against the best peer"] == ("llama-server short", 2.5)
+    assert found["open: decode, auto, against the best peer"] == ("llama-server plain", pytest.approx(3))
+    assert found["edit: first token, against the fastest peer"] == ("llama-server plain", 3)
+    assert found["open: first token, against the fastest peer"] == ("llama-server short", 2)
+    assert (found["edit: decode, off"], found["edit: decode, auto"]) == (("llama-server plain", 1.25), (OFF, 4))
+
+
+def test_a_model_with_experts_has_no_bandwidth_limit(gguf, tiny, tmp_path):
+    assert bytes_per_token(gguf) == 1000 and bytes_per_token(str(tiny())) > 0
+    Path(gguf).write_bytes(b"GGUF granitemoe.expert_count")
+    assert bytes_per_token(gguf) is None
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 8}
+    for kind in ("granitemoe", "mixtral"):
+        config = AutoConfig.for_model(kind, vocab_size=32, **shape)
+        AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / kind)
+        assert bytes_per_token(str(tmp_path / kind)) is None
+
+
+def test_what_cannot_race_is_refused_before_a_model_is_loaded(program, gguf, tmp_path):
+    for arguments, cause in (
+        (("--llama-server", program, "--model", tmp_path), "needs a GGUF file"),
+        (("--llama-server", tmp_path / "missing", "--model", gguf), "Can't run --llama-server"),
+        (("--peers", "transformers", "--model", gguf), "Leave it out of --peers"),
+    ):
+        with pytest.raises(LoadError, match=cause):
+            race(*arguments, "--output", tmp_path)
+
+
+def test_a_peer_that_does_not_start_shows_its_log(program):
+    with Servers(1) as servers, pytest.raises(LoadError, match=r"plain did not start(.|\n)*failed to load model"):
+        servers.start([llama_peers(program, program, 1, {"decode": 256}, 1)["llama"]], "model")
+
+
+def test_the_engines_own_benchmarks_leave_out_a_loop(engine, capsys):
+    def variants(task):
+        forced = {"grammar": f"start: {json.dumps(task.id)}"}
+        return {name: speculation.params(task, name, "salt", **forced) for name in ("off", "auto")}
+
+    tasks = [Task(answer, "open", [user("Go on.")], max_tokens=200) for answer in ("and so on, " * 10, "That is all.")]
+    runs = speculation.race(engine, tasks, variants)["open"]
+    assert [engine.decode(each.tokens[:-1]) for name in ("off", "auto") for each in runs[name]] == ["That is all."] * 2
+    assert "Left out because its answer loops: and so on" in capsys.readouterr().out

@@ -1,0 +1,44 @@
+"""A program that stands in for llama-server. It takes only flags that the real one has, and logs what it is asked."""
+
+import argparse
+import json
+import sys
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+
+from tests.support.peers import Handler, Peer
+
+
+def main(logs):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--version", action="version", version="version: 0 (stand-in)")
+    for flag in ("-m", "--host", "--fit", "--spec-type"):
+        parser.add_argument(flag)
+    for flag in ("--port", "-t", "-np", "-c", "--cache-ram", *(f"--spec-ngram-simple-size-{each}" for each in "nm")):
+        parser.add_argument(flag, type=int)
+    for flag in ("--offline", "--no-ui", "--spec-default"):
+        parser.add_argument(flag, action="store_true")
+    args = parser.parse_args()
+    if not Path(args.m).read_bytes().startswith(b"GGUF"):
+        sys.exit("failed to load model")
+    loading = iter([True, True])
+
+    class Loading(Handler):
+        def do_GET(self):
+            self._start(503 if next(loading, False) else 200, {})
+
+        def do_POST(self):
+            if next(loading, False):
+                self._start(503, {})
+            else:
+                super().do_POST()
+
+    def log(body):
+        with (Path(logs) / f"{args.port}.jsonl").open("a") as file:
+            file.write(json.dumps({"flags": vars(args), **body}) + "\n")
+        peer.letter = "Round and round it goes. " if "circles" in body["messages"][0]["content"] else "a"
+
+    peer = Peer(on_request=log)
+    with ThreadingHTTPServer((args.host, args.port), Loading) as server:
+        server.peer = peer
+        server.serve_forever()
