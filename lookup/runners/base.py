@@ -29,6 +29,9 @@ class StateMove:
     accepted: tuple[int, ...] = ()  # the path of draft nodes since `source`, by their numbers in the previous batch
 
 
+STATELESS = StateMove(NO_STATE, NO_STATE)
+
+
 @dataclass(frozen=True, slots=True)
 class Segment:
     """One sequence's part of a batch: the nodes `start` to `stop`, which follow its context.
@@ -45,7 +48,7 @@ class Segment:
     # As `context`, for the layers that use window slots. An entry that lies outside the window of every node is some
     # valid window slot, whose contents must not matter. None: they have the same numbers as the slots.
     window_context: np.ndarray | None = None
-    state: StateMove = StateMove(NO_STATE, NO_STATE)
+    state: StateMove = STATELESS
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """Compares any runner's logits with transformers' plain forward pass."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 
 from lookup.errors import LoadError
-from lookup.runners.base import Runner
-from lookup.runners.trial import SegmentPlan, bushy_draft, lineage, make_batch, relative_error
+from lookup.runners.base import NO_STATE, STATELESS, Batch, Runner, Segment, StateMove
+from lookup.runners.trial import SegmentPlan, bushy_draft, lineage, make_batch, relative_error, with_window_slots
 
-SLOTS_NEEDED = 96
+SLOTS_NEEDED, STATES_NEEDED = 96, 3
+_SEGMENTS = 3
 _DRAFT_NODES = 12
 # Rounding alone stays well below these. A wrong mask, position or slot is far above.
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.04, torch.bfloat16: 0.25}
@@ -31,32 +33,80 @@ class Comparison:
         return self.error <= self.tolerance
 
 
+@dataclass(frozen=True)
+class _Past:
+    """A sequence so far."""
+
+    tokens: tuple[int, ...]
+    slots: np.ndarray
+    state: int = NO_STATE
+    accepted: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Move:
+    """A segment that continues after the node `after` of the last step's segment number `follows`."""
+
+    follows: int
+    trunk: int
+    target: int
+    draft: Sequence[int] = ()
+    after: int = -1
+
+
+def _script(runner: Runner) -> list[list[_Move]]:
+    draft = bushy_draft(_DRAFT_NODES) if runner.branches else range(-1, _DRAFT_NODES - 1 if runner.rewinds else -1)
+    steps = [[_Move(0, 41, 0), _Move(0, 19, 1)], [_Move(0, 1, 0, draft), _Move(1, 7, 1)]]
+    if not runner.pool_size.states:
+        return [*steps, [_Move(0, 1, 0), _Move(1, 1, 1)]]
+    # Two segments read one state and accept different paths. Then a state that was written elsewhere is read.
+    fork = [_Move(0, 1, 2, draft[:3]), _Move(1, 1, 1), _Move(0, 1, NO_STATE, after=4)]
+    return [*steps, fork, [_Move(0, 1, 2), _Move(1, 1, 1)]]
+
+
 @torch.inference_mode()
 def trace(runner: Runner) -> Trace:
-    """Run two sequences through a prompt, a draft and a plain step, in scattered slots. It overwrites slots."""
-    if runner.capacity < SLOTS_NEEDED:
+    """Run two sequences through a prompt, a draft and a plain step, in scattered slots. It overwrites the pool."""
+    size = runner.pool_size
+    room = min(size.slots, size.window_slots or size.slots)
+    if room < SLOTS_NEEDED or 0 < size.states < STATES_NEEDED:
+        states = f" and {STATES_NEEDED} states" if size.states else ""
         raise LoadError(
-            f"The check needs a KV cache of {SLOTS_NEEDED} tokens, and there is room for {runner.capacity}."
+            f"The check needs a KV cache of {SLOTS_NEEDED} tokens{states}, and there is room for {room}"
+            f"{f' and {size.states}' if states else ''}. Raise --kv-cache-gib."
         )
-    draft = bushy_draft(_DRAFT_NODES) if runner.branches else range(-1, _DRAFT_NODES - 1 if runner.rewinds else -1)
-    free = np.random.default_rng(0).permutation(SLOTS_NEEDED)
-    known: list[tuple[int, ...]] = [(), ()]
-    contexts = [free[:0], free[:0]]
+    random = np.random.default_rng(0)
+    free, window_slots = random.permutation(SLOTS_NEEDED), random.permutation(SLOTS_NEEDED)
     found: Trace = {}
-    steps: list[list[tuple[int, Sequence[int]]]] = [[(41, ()), (19, ())], [(1, draft), (7, ())], [(1, ()), (1, ())]]
-    for step, shapes in enumerate(steps):
-        parts = [SegmentPlan(context, *shape) for context, shape in zip(contexts, shapes, strict=True)]
+    ends = [[_Past((), free[:0])]]  # [segment, node] of the last step
+    for step, moves in enumerate(_script(runner)):
+        pasts, parts = [ends[move.follows][move.after] for move in moves], []
+        for move, past in zip(moves, pasts, strict=True):
+            state = StateMove(past.state, move.target, past.accepted) if size.states else STATELESS
+            parts.append(SegmentPlan(past.slots, move.trunk, move.draft, state))
         batch = make_batch(parts, free, runner.vocab_size, seed=step)
+        if size.window_slots:
+            batch = with_window_slots(batch, window_slots, size.footprint.window)
         logits, free = runner.logits(batch).float().cpu().clone(), free[len(batch.tokens) :]
-        for key, segment in enumerate(batch.segments):
-            paths = {node: lineage(batch, segment, node) for node in range(segment.start, segment.stop)}
-            texts = {node: (*known[key], *batch.tokens[path].tolist()) for node, path in paths.items()}
-            found |= {text: logits[node] for node, text in texts.items()}
-            last = segment.stop - 1  # as if the draft's last branch had been accepted
-            known[key], contexts[key] = texts[last], np.concatenate([contexts[key], batch.slots[paths[last]]])
-    for key in range(len(known)):
+        ends = [_ends(batch, segment, past) for segment, past in zip(batch.segments, pasts, strict=True)]
+        found |= {end.tokens: row for end, row in zip(itertools.chain(*ends), logits, strict=True)}
+    for key in range(_SEGMENTS):
         runner.release(key)
     return found
+
+
+def _ends(batch: Batch, segment: Segment, past: _Past) -> list[_Past]:
+    """The sequence as it would be if it went on from each of the segment's nodes."""
+    paths = [lineage(batch, segment, node) for node in range(segment.start, segment.stop)]
+    return [
+        _Past(
+            (*past.tokens, *batch.tokens[path].tolist()),
+            np.concatenate([past.slots, batch.slots[path]]),
+            segment.state.target,
+            tuple(path[segment.trunk :]),
+        )
+        for path in paths
+    ]
 
 
 @torch.inference_mode()

@@ -1,12 +1,12 @@
 """Made-up batches, and a measure of how far two results lie apart, for checking a runner."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from lookup.runners.base import Batch, Segment
+from lookup.runners.base import STATELESS, Batch, Segment, StateMove
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class SegmentPlan:
     context: np.ndarray
     trunk: int
     draft: Sequence[int] = ()
+    state: StateMove = STATELESS
 
     @property
     def parents(self) -> list[int]:
@@ -27,6 +28,16 @@ def bushy_draft(nodes: int) -> list[int]:
     return [node // 2 - 1 for node in range(nodes)]
 
 
+def with_window_slots(batch: Batch, numbers: np.ndarray, window: int) -> Batch:
+    """The batch with `numbers[slot]` as each slot's window slot. Context that no node sees gets a wrong one."""
+    own, segments = numbers[batch.slots].astype(np.int32), []
+    for segment in batch.segments:
+        context = numbers[segment.context].astype(np.int32)
+        context[: max(0, len(context) + 1 - window)] = own[segment.start]
+        segments.append(replace(segment, window_context=context))
+    return replace(batch, segments=tuple(segments), window_slots=own)
+
+
 def make_batch(parts: Sequence[SegmentPlan], slots: np.ndarray, vocab_size: int, seed: int = 0) -> Batch:
     """Random tokens in the first of `slots`. Every node is an output, and a segment's key is its index."""
     positions: list[int] = []
@@ -35,7 +46,8 @@ def make_batch(parts: Sequence[SegmentPlan], slots: np.ndarray, vocab_size: int,
         start = len(positions)
         for parent in part.parents:
             positions.append(len(part.context) if parent < 0 else positions[start + parent] + 1)
-        segments.append(Segment(key, np.asarray(part.context, np.int32), start, len(positions), part.trunk))
+        context = np.asarray(part.context, np.int32)
+        segments.append(Segment(key, context, start, len(positions), part.trunk, state=part.state))
     nodes = len(positions)
     return Batch(
         tokens=np.random.default_rng(seed).integers(vocab_size, size=nodes, dtype=np.int32),
