@@ -32,4 +32,5 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt --no-deps trl  # only its chat templates are read
 	@touch $@ .venv/.serve
