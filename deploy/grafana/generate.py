@@ -139,9 +139,14 @@ def serving() -> Dashboard:
         ),
         graph(
             "KV cache",
-            "The share of KV slots that running requests hold. The prefix cache uses the rest.",
+            "The share of KV slots, window slots and recurrent states that running requests hold. "
+            "The prefix cache uses the rest.",
             "percentunit",
-            {"{{instance}}": series("kv_cache_usage_perc")},
+            {
+                "{{instance}}": series("kv_cache_usage_perc"),
+                "{{instance}} windows": series("window_cache_usage_perc"),
+                "{{instance}} states": series("state_cache_usage_perc"),
+            },
         ),
         graph(
             "Prefix cache hits",

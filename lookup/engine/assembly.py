@@ -17,7 +17,7 @@ from lookup.engine.events import StepReport
 from lookup.engine.kv.slots import SlotPool
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
-from lookup.engine.probe import measure_costs, probe
+from lookup.engine.probe import SAMPLE_TEXT, measure_costs, probe
 from lookup.engine.scheduler import Scheduler
 from lookup.engine.speculation.base_table import LEAD_IN, BaseTable, cache_file
 from lookup.engine.speculation.costs import StepCosts
@@ -28,7 +28,7 @@ from lookup.models.checkpoint import Checkpoint
 from lookup.models.download import fetch
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
-from lookup.runners.memory import GIB
+from lookup.runners.memory import GIB, gib_for
 from lookup.runners.select import load_runner, resolve_device
 from lookup.text.grammar import Grammars
 from lookup.text.tokenizer import Tokenizer
@@ -65,6 +65,7 @@ def open_model(model: str | None, options: EngineOptions, progress: Progress) ->
         max_model_len=checkpoint.fit_context(options.max_model_len),
         max_num_seqs=options.max_num_seqs,
         kv_cache_bytes=None if options.kv_cache_gib is None else int(options.kv_cache_gib * GIB),
+        context_is_fixed=options.max_model_len is not None,
     )
 
 
@@ -81,20 +82,22 @@ def assemble(
     if not runner.rewinds:
         logger.warning("Speculation and the prefix cache are off: this model's cache can't roll back.")
         speculation = "off"
-    pool = SlotPool(runner.capacity, options.prefix_cache and runner.rewinds)
+    pool = SlotPool(runner.pool_size, options.prefix_cache and runner.rewinds)
     progress("Compiling and warming up", 0, None)
     probe(runner, pool)
 
     budget = max(runner.token_budget, options.max_num_seqs + PROMPT_ROOM)
-    scheduler = Scheduler(pool, budget, options.max_num_seqs, runner.rewinds, runner.release)
+    scheduler = Scheduler(pool, runner, budget, options.max_num_seqs)
     eos_ids = {*checkpoint.eos_ids, *tokenizer.eos_ids}
     defaults = ModelDefaults(checkpoint.generation_config, eos_ids, runner.vocab_size, context, speculation)
     grammars = Grammars(tokenizer.to_json, runner.vocab_size, defaults.eos_ids)
-    costs = measure_costs(runner, budget, context) if runner.rewinds else StepCosts(np.ones(budget + 1), learns=False)
+    costs = StepCosts(np.ones(budget + 1), learns=False)
+    if runner.rewinds:
+        costs = measure_costs(runner, budget, context, np.array(tokenizer.encode_fragment(SAMPLE_TEXT), np.int32))
     drafter = BatchDrafter(DraftTables(runner.vocab_size, history, corpus), costs, runner.branches)
     drafter.warm_up()
     lead_in, base_table = tokenizer.encode_fragment(LEAD_IN), None
-    if speculation == "auto" and len(lead_in) < context:
+    if speculation == "auto" and len(lead_in) < min(context, pool.nodes_available):
         base_table = BaseTable(drafter.tables.base, cache_file(checkpoint), lead_in, runner, pool)
     loop = DecodeLoop(runner, scheduler, drafter, on_step)
     return Parts(
@@ -118,12 +121,13 @@ def _open_files(
 
 def _context(runner: Runner, wanted: int, options: EngineOptions) -> int:
     """Any one request must fit in the pool, or preemption could never make room for it."""
-    if wanted <= runner.capacity:
+    size = runner.pool_size
+    if wanted <= size.context:
         return wanted
     if options.max_model_len:
         raise LoadError(
-            f"The KV cache holds {runner.capacity} tokens, fewer than --max-model-len {wanted}. "
-            f"Lower that, or raise --kv-cache-gib to {wanted * runner.slot_bytes / GIB + 0.005:.2f}."
+            f"The KV cache holds {size.context} tokens{' beside one recurrent state' if size.states else ''}, fewer "
+            f"than --max-model-len {wanted}. Lower that, or raise --kv-cache-gib to {gib_for(size.footprint, wanted)}."
         )
-    logger.warning("Serving a context of %d tokens, not %d: raise --kv-cache-gib for more.", runner.capacity, wanted)
-    return runner.capacity
+    logger.warning("Serving a context of %d tokens, not %d: raise --kv-cache-gib for more.", size.context, wanted)
+    return size.context

@@ -6,7 +6,7 @@ import numpy as np
 
 from lookup.engine.adjustments import adjustments, grammar_masks
 from lookup.engine.scheduler import Work
-from lookup.runners.base import Batch, Segment
+from lookup.runners.base import STATELESS, Batch, Segment
 from lookup.runners.sampler import Sampling
 
 
@@ -24,7 +24,7 @@ class Rows:
 
 def build_batch(plan: list[Work]) -> tuple[Batch, Sampling, list[Rows]]:
     tokens, positions, slots, parents, outputs = [], [], [], [], []
-    segments, rows = [], []
+    segments, rows, window_slots = [], [], []
     start = row = 0
     for work in plan:
         sequence, draft, count = work.sequence, work.draft, work.count
@@ -34,7 +34,11 @@ def build_batch(plan: list[Work]) -> tuple[Batch, Sampling, list[Rows]]:
         slots += [sequence.slots[first:last], work.draft_slots]
         parents += [np.arange(-1, count - 1), count + draft.parents]
         stop = start + count + len(draft)
-        segments.append(Segment(sequence.key, sequence.slots[:first], start, stop, count))
+        window_context, move = None, sequence.state.move if sequence.state else STATELESS
+        if window := sequence.window:
+            window_context = window.numbers[:first]
+            window_slots += [window.numbers[first:last], window.draft]
+        segments.append(Segment(sequence.key, sequence.slots[:first], start, stop, count, window_context, move))
 
         drawn = 1 + len(draft) if work.draws else 0
         scored = len(_scored_tokens(work))
@@ -42,7 +46,8 @@ def build_batch(plan: list[Work]) -> tuple[Batch, Sampling, list[Rows]]:
         rows.append(Rows(row, row + scored, row + scored + drawn))
         start, row = stop, row + scored + drawn
 
-    batch = Batch(_join(tokens), _join(positions), _join(slots), _join(parents), tuple(segments), _join(outputs))
+    nodes = _join(tokens), _join(positions), _join(slots), _join(parents)
+    batch = Batch(*nodes, tuple(segments), _join(outputs), _join(window_slots) if window_slots else None)
     return batch, _sampling(plan, rows, batch.positions[batch.outputs]), rows
 
 

@@ -110,6 +110,7 @@ class Engine:
     def status(self) -> Status:
         """What is loaded, and how busy it is now."""
         parts, runner, scheduler = self._parts, self._parts.runner, self._parts.loop.scheduler
+        windows, states = scheduler.pool.windows, scheduler.pool.states
         return Status(
             model=parts.model,
             device=str(runner.device),
@@ -119,13 +120,18 @@ class Engine:
             has_chat_template=parts.tokenizer.has_chat_template,
             max_model_len=parts.max_model_len,
             kv_slots=runner.capacity,
-            kv_bytes=runner.capacity * runner.slot_bytes,
+            kv_bytes=runner.pool_size.bytes,
             alive=self._worker.alive,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_slots_used=scheduler.pool.used,
             device_memory_bytes=runner.memory_used(),
             base_table_filled=self._worker.base_table_filled,
+            window_slots=runner.pool_size.window_slots,
+            window_slots_used=windows.used if windows else 0,
+            states=runner.pool_size.states,
+            states_used=states.used if states else 0,
+            state_snapshots=states.only_cached if states else 0,
         )
 
     def close(self) -> None:

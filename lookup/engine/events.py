@@ -97,6 +97,11 @@ class Status:
     kv_slots_used: int  # by running choices; the prefix cache gives way to them
     device_memory_bytes: int  # on a CPU, the process's resident memory
     base_table_filled: float  # 0 to 1. Below 1, the engine computes it when idle.
+    window_slots: int = 0  # for the layers with a sliding window, if the model has any
+    window_slots_used: int = 0
+    states: int = 0  # for the recurrent layers, if it has any
+    states_used: int = 0
+    state_snapshots: int = 0  # states that only the prefix cache holds
 
 
 @dataclass(slots=True)

@@ -43,6 +43,9 @@ class DecodeLoop:
         except Exception as error:
             logger.exception("A step failed")
             for work in plan:
+                if work.sequence.state:
+                    work.sequence.state.spoil()
+            for work in plan:
                 self.fail(work.sequence.request.id, f"The model failed on this request: {first_line(error)}")
             probe(self._runner, self.scheduler.pool)
             return
@@ -65,11 +68,11 @@ class DecodeLoop:
     def _advance(self, plan: list[Work], counts: StepCounts) -> list[Output | None]:
         pool = self.scheduler.pool
         try:
-            self.drafter.draft(plan, self.scheduler.draft_room(plan) if self._runner.rewinds else 0)
+            self.drafter.draft(plan, self.scheduler.draft_room(plan))
             for work in plan:
                 constrain(work)
                 if len(work.draft):
-                    work.draft_slots = pool.allocate(len(work.draft))
+                    self.scheduler.reserve_draft(work)
             size = step_size(plan)
             counts.lap("draft")
 
@@ -82,6 +85,9 @@ class DecodeLoop:
             counts.lap("verify")
 
             outputs = [commit(work, span, draws, path, counts) for (work, span), path in zip(spans, paths, strict=True)]
+            if pool.attached:
+                for work, segment, path in zip(plan, batch.segments, paths, strict=True):
+                    self.scheduler.advance(work.sequence, segment, path)
             for (work, span), output in zip(spans, outputs, strict=True):
                 self.drafter.learn(work, span, draws, len(output.tokens) if output else 0)
             if len(batch.outputs) == len(batch.tokens):  # A prompt's nodes need no logits, and so cost less.

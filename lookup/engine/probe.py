@@ -1,6 +1,8 @@
 """Steps that belong to no request: the health probe, and the measuring of step costs."""
 
+import bisect
 import dataclasses
+import itertools
 import time
 
 import numpy as np
@@ -9,62 +11,108 @@ from lookup.draft.recycled import WIDTH
 from lookup.draft.tree import MAX_DRAFT_NODES
 from lookup.engine.kv.slots import SlotPool
 from lookup.engine.speculation.costs import StepCosts
-from lookup.runners.base import Batch, Runner, Segment
+from lookup.runners.base import STATELESS, Batch, Runner, Segment, StateMove
 from lookup.runners.sampler import Draws, Sampling
 
 KEY = -1  # of a segment that belongs to no sequence
-_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048)
-_MEASURING_SECONDS = 1.0  # a round; sizes beyond what that allows are extrapolated
+# In a mixture of experts, a step costs what its tokens wake. So steps are timed on the kind of text that gets drafted.
+SAMPLE_TEXT = (
+    "The library opens at nine, but on Sundays only the reading room is heated. When a book comes back late, we write "
+    "to its borrower once and then wait for a week. This function finds the loans that are overdue:\n\n"
+    "def overdue(loans, today):\n    return [loan for loan in loans if loan.due < today and not loan.returned]\n\n"
+    "Last year 214 of 9,350 loans were late, mostly in August, when many families travel. Fines did not change that, "
+    "so the council has agreed to drop them and to spend the time saved on longer opening hours."
+)
+# The most telling first, for a model that leaves time for only a few. A large one comes early: where nodes share
+# experts the curve flattens, and going on from the small sizes would make long drafts look too dear ever to try.
+_SIZES = (1, 2, 4, 8, 32, 6, 16, 3, 12, 64, 24, 128, 256, 512, 1024, 2048)
+_LEAST_SIZES, _SEVERAL = 3, 8
+_MEASURING_SECONDS = 1.25  # a round; sizes that don't fit in it are interpolated or extrapolated
+_STRIDE = 37
 _LONG_CONTEXT = 1024
 
 
 def probe(runner: Runner, pool: SlotPool) -> None:
     """Run one token through the model and the sampler. It warms a new runner, and raises if the runner is broken."""
-    if pool.available:
+    if pool.nodes_available:
         sampling = dataclasses.replace(Sampling.greedy(1), temperature=np.ones(1, np.float32))
-        run_chain(runner, np.zeros(1, np.int32), pool.spare(1), sampling)
+        window_slots = pool.windows.spare(1) if pool.windows else None
+        run_chain(runner, np.zeros(1, np.int32), pool.spare(1), sampling, window_slots)
 
 
-def time_step(runner: Runner, nodes: int, context: int = 0, top: int = 0) -> float:
-    """Seconds to draw from a chain of `nodes` after `context` tokens. It overwrites slots: use it before serving."""
+def time_step(runner: Runner, nodes: int, context: int = 0, top: int = 0, text: np.ndarray | None = None) -> float:
+    """Seconds to draw from a chain of `nodes` after `context` tokens. It overwrites the pool: use it before serving.
+
+    The nodes are the tokens of `text`, over and over, or else are spread over the vocabulary.
+    """
     slots, sampling = np.arange(context + nodes, dtype=np.int32), Sampling.greedy(nodes, top)
+    tokens = np.resize(np.arange(1, nodes + 1) * _STRIDE if text is None else text, nodes) % runner.vocab_size
+    state = StateMove(0, 0) if runner.pool_size.states else STATELESS
     start = time.perf_counter()
-    run_chain(runner, slots[:nodes] % runner.vocab_size, slots, sampling)
+    run_chain(runner, tokens.astype(np.int32), slots, sampling, state=state)
     return time.perf_counter() - start
 
 
-def measure_costs(runner: Runner, max_nodes: int, max_model_len: int) -> StepCosts:
-    """A first cost curve, in a few seconds at most. Serving corrects it."""
-    sizes: list[int] = []
-    seconds: list[float] = []
-    for size in (size for size in _SIZES if size <= min(max_nodes, max_model_len)):
-        if len(sizes) > 2 and sum(seconds) + 2 * seconds[-1] > _MEASURING_SECONDS:
-            break
-        sizes.append(size)
-        seconds.append(time_step(runner, size, top=WIDTH))
-    seconds = [min(first, time_step(runner, size, top=WIDTH)) for size, first in zip(sizes, seconds, strict=True)]
+def measure_costs(runner: Runner, max_nodes: int, max_model_len: int, text: np.ndarray) -> StepCosts:
+    """A first cost curve, in a few seconds at most. Serving corrects it. `text` is the tokens of SAMPLE_TEXT."""
+    most = min(max_nodes, max_model_len, runner.pool_size.window_slots or max_nodes)
+    passages = (np.roll(text, -_STRIDE * turn) for turn in itertools.count())
+    timed: dict[int, list[float]] = {}
 
-    nodes, middle = np.arange(max_nodes + 1), max(len(sizes) - 3, 0)
-    slope = max((seconds[-1] - seconds[middle]) / (sizes[-1] - sizes[middle]), seconds[-1] / sizes[-1] / 10)
-    curve = np.interp(nodes, sizes, seconds) + slope * np.maximum(nodes - sizes[-1], 0)
+    def seconds(nodes: int, context: int = 0) -> float:
+        return time_step(runner, nodes, context, WIDTH, next(passages))
 
-    several = sizes[min(len(sizes) - 1, 4)]
+    for size in (size for size in _SIZES if size <= most):
+        spent = sum(times[0] for times in timed.values())
+        if len(timed) < _LEAST_SIZES or spent + _curve(timed, size)[size] <= _MEASURING_SECONDS:
+            timed[size] = [seconds(size)]
+    for size, times in timed.items():
+        times.append(seconds(size))
+    curve = _curve(timed, max_nodes)
+
+    several = max(size for size in timed if size <= _SEVERAL)
     context = min(_LONG_CONTEXT, max_model_len - several)
-    if not context:
+    if not context or several == 1:
         return StepCosts(curve)
-    one, many = (min(time_step(runner, n, context, WIDTH) for _ in range(2)) - curve[n] for n in (1, several))
+    one, many = (min(seconds(nodes, context) for _ in range(2)) - curve[nodes] for nodes in (1, several))
     # These are small differences of noisy times. They start above zero, so that corrections can scale them.
     least = curve[1] * 1e-6
     per_pair = max((many - one) / (several - 1) / context, least)
     return StepCosts(curve, max(one / context - per_pair, least), per_pair)
 
 
-def run_chain(runner: Runner, tokens: np.ndarray, slots: np.ndarray, sampling: Sampling) -> Draws:
-    """Compute `tokens` into the last of `slots`, after the context in the others. `sampling` is for the last few."""
-    nodes = len(tokens)
+def _curve(timed: dict[int, list[float]], max_nodes: int) -> np.ndarray:
+    """Straight lines through the best times. The last goes on with the slope of the upper half of the sizes."""
+    sizes, nodes = sorted(timed), np.arange(max_nodes + 1)
+    seconds = [min(timed[size]) for size in sizes]
+    middle = max(bisect.bisect(sizes, sizes[-1] / 2) - 1, 0)
+    slope = (seconds[-1] - seconds[middle]) / max(sizes[-1] - sizes[middle], 1)
+    beyond = max(slope, seconds[-1] / sizes[-1] / 10) * np.maximum(nodes - sizes[-1], 0)
+    curve: np.ndarray = np.interp(nodes, sizes, seconds) + beyond
+    return curve
+
+
+def run_chain(
+    runner: Runner,
+    tokens: np.ndarray,
+    slots: np.ndarray,
+    sampling: Sampling,
+    window_slots: np.ndarray | None = None,
+    state: StateMove = STATELESS,
+) -> Draws:
+    """Compute `tokens` into the last of `slots`, after the context in the others. `sampling` is for the last few.
+
+    Those after the first that is drawn from are a draft, as far as a draft can go. Window slots that the model needs
+    and the caller does not name are taken in a ring.
+    """
+    nodes, drawn = len(tokens), len(sampling.keys)
     context, order = len(slots) - nodes, np.arange(nodes, dtype=np.int32)
-    segment = Segment(KEY, slots[:context], 0, nodes, trunk=max(1, nodes - MAX_DRAFT_NODES))
-    batch = Batch(tokens, context + order, slots[context:], order - 1, (segment,), order[nodes - len(sampling.keys) :])
+    if window_slots is None and runner.pool_size.window_slots:
+        window_slots = slots % runner.pool_size.window_slots
+    before, own = (None, None) if window_slots is None else (window_slots[:context], window_slots[context:])
+    trunk = nodes - min(max(drawn - 1, 0), MAX_DRAFT_NODES, runner.draft_budget)
+    segment = Segment(KEY, slots[:context], 0, nodes, trunk, before, state)
+    batch = Batch(tokens, context + order, slots[context:], order - 1, (segment,), order[nodes - drawn :], own)
     try:
         return runner.run(batch, sampling)
     finally:

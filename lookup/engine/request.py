@@ -9,6 +9,8 @@ import numpy as np
 
 from lookup.draft.drafter import Drafter
 from lookup.engine.events import Event, FinishReason, Summary, Token
+from lookup.engine.kv.states import StateHold
+from lookup.engine.kv.windows import WindowHold
 from lookup.engine.params import SamplingParams, Speculation
 from lookup.text.grammar import Matcher
 from lookup.text.stream import TextStream
@@ -63,6 +65,8 @@ class SequenceState:
         self.tokens = np.empty(self.length + request.rules.max_tokens, np.int32)
         self.tokens[: self.length] = request.prompt
         self.slots = np.empty_like(self.tokens)
+        self.window: WindowHold | None = None  # these two, while it runs on a model that has them
+        self.state: StateHold | None = None
         self.drafter: Drafter | None = None  # under `auto`, from the first token on
         self.key = -1  # for the runner; new at each admission
         digest = hashlib.blake2b(f"{request.rules.seed} {choice}".encode(), digest_size=8).digest()

@@ -77,6 +77,7 @@ class RunnerOptions:
     max_num_seqs: int
     kv_cache_bytes: int | None  # None: sized from the free memory
     kv_dtype: torch.dtype | None = None  # None: the runner's choice
+    context_is_fixed: bool = False  # whether the user asked for `max_model_len`, so that it may not shrink
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +96,11 @@ class PoolSize:
     slots: int
     window_slots: int = 0
     states: int = 0
+
+    @property
+    def context(self) -> int:
+        """The longest sequence that fits."""
+        return min(self.slots, self.window_slots) if self.window_slots < self.footprint.window else self.slots
 
     @property
     def bytes(self) -> int:

@@ -1,5 +1,7 @@
 """Whether a model fits, and how large its KV pool is."""
 
+import math
+
 import torch
 
 from lookup.errors import LoadError
@@ -10,6 +12,12 @@ from lookup.runners.base import Footprint, PoolSize, RunnerOptions
 
 GIB = 2**30
 _CPU_POOL_BYTES = 4 * GIB
+_LEAST_CONTEXT = 2
+_STATES_PER_SEQUENCE = 6  # its own, and snapshots: where it parts from others, and at the ends of prompt and answer
+_TOKENS_PER_STATE = 1024  # of the prefix cache
+_SPARE_WINDOWS = 3  # beyond one for each sequence, so that even a single one can go back a few
+_LARGEST_STEP = 2048
+_WINDOWS_IN_A_CONTEXT = 16
 
 
 def free_memory(device: torch.device) -> int:
@@ -36,24 +44,81 @@ def uses_window_slots(kv: KeyValues, options: RunnerOptions) -> bool:
 
 def size_pool(footprint: Footprint, options: RunnerOptions, reserve: int | None = None) -> PoolSize:
     """Call it once the weights are in memory. `reserve` is what steps need, if it is known."""
-    slots = _slots(footprint.slot_bytes + footprint.window_slot_bytes, options, reserve)
-    states = 2 * options.max_num_seqs if footprint.state_bytes else 0
-    return PoolSize(footprint, slots, slots if footprint.window_slot_bytes else 0, states)
-
-
-def _slots(slot_bytes: int, options: RunnerOptions, reserve: int | None) -> int:
-    free, size = max(0, free_memory(options.device) - (reserve or 0)), options.kv_cache_bytes
-    if size is None:
-        size = options.max_num_seqs * options.max_model_len * slot_bytes
-        if options.device.type in ("cpu", "mps"):  # Other programs need this memory too.
-            size = min(size, max(_CPU_POOL_BYTES, options.max_model_len * slot_bytes), free // 2)
-        else:
-            size = min(size, free * 3 // 4 if reserve is None else free * 19 // 20)
-    elif size > free:
+    size = _pool_bytes(footprint, options, reserve)
+    if size < _least_bytes(footprint, _LEAST_CONTEXT):
+        if not footprint.state_bytes:
+            raise LoadError("There is no room for a KV cache. Raise --kv-cache-gib, or choose a smaller model.")
+        context = options.max_model_len if options.context_is_fixed else _LEAST_CONTEXT
         raise LoadError(
-            f"A KV cache of {size / GIB:.1f} GiB doesn't fit: {options.device} has {free / GIB:.1f} GiB free "
-            "beside the model. Lower --kv-cache-gib."
+            f"A KV cache of {size / GIB:.3g} GiB has no room for one recurrent state and {context} tokens. "
+            f"Raise --kv-cache-gib to at least {gib_for(footprint, context)}, or choose a smaller model."
         )
-    if size < 2 * slot_bytes:
-        raise LoadError("There is no room for a KV cache. Raise --kv-cache-gib, or choose a smaller model.")
-    return size // slot_bytes
+    return divide_pool(footprint, size, options)
+
+
+def divide_pool(footprint: Footprint, size: int, options: RunnerOptions) -> PoolSize:
+    """Share `size` bytes out between states, window slots and slots."""
+    states = _states(footprint, size, options) if footprint.state_bytes else 0
+    size -= states * footprint.state_bytes
+    if not footprint.window_slot_bytes:
+        slots = size // footprint.slot_bytes if footprint.slot_bytes else options.max_num_seqs * options.max_model_len
+        return PoolSize(footprint, slots, 0, states)
+    if not footprint.slot_bytes:  # Every layer slides, and a slot is only a name for its token.
+        window_slots = size // footprint.window_slot_bytes
+        slots = min(_WINDOWS_IN_A_CONTEXT * window_slots, options.max_num_seqs * options.max_model_len)
+        return PoolSize(footprint, max(slots, window_slots, options.max_model_len), window_slots, states)
+    window_slots = _window_slots(footprint, size, options)
+    slots = (size - window_slots * footprint.window_slot_bytes) // footprint.slot_bytes
+    return PoolSize(footprint, slots, window_slots, states)
+
+
+def gib_for(footprint: Footprint, context: int) -> str:
+    """The --kv-cache-gib that serves a context, rounded up."""
+    return f"{math.ceil(100 * _least_bytes(footprint, context) / GIB) / 100:.2f}"
+
+
+def _least_bytes(footprint: Footprint, context: int) -> int:
+    return PoolSize(footprint, context, min(context, footprint.window), 1).bytes
+
+
+def _states(footprint: Footprint, size: int, options: RunnerOptions) -> int:
+    """Up to half of the pool. One whole context comes first, but a context that may shrink leaves them a third."""
+    each, token = footprint.state_bytes, footprint.slot_bytes + footprint.window_slot_bytes
+    useful = _STATES_PER_SEQUENCE * options.max_num_seqs + size // max(token * _TOKENS_PER_STATE, each)
+    room = size - _least_bytes(footprint, options.max_model_len) + each
+    if not options.context_is_fixed:
+        room = max(room, size // 3)
+    return max(1, min(useful, min(room, size // 2) // each))
+
+
+def _window_slots(footprint: Footprint, size: int, options: RunnerOptions) -> int:
+    """As many as there are slots, unless long contexts have a better use for the bytes."""
+    each, window = footprint.window_slot_bytes, footprint.window
+    even = size // (footprint.slot_bytes + each)
+    if even >= options.max_num_seqs * options.max_model_len:
+        return even
+    useful = max((options.max_num_seqs + _SPARE_WINDOWS) * window + _LARGEST_STEP, even // 4)
+    room = (size - options.max_model_len * footprint.slot_bytes) // each
+    least = window if options.context_is_fixed else max(2 * window, size // 3 // each)
+    return min(even, useful, max(room, least))
+
+
+def _pool_bytes(footprint: Footprint, options: RunnerOptions, reserve: int | None) -> int:
+    free, size = max(0, free_memory(options.device) - (reserve or 0)), options.kv_cache_bytes
+    if size is not None:
+        if size > free:
+            raise LoadError(
+                f"A KV cache of {size / GIB:.1f} GiB doesn't fit: {options.device} has {free / GIB:.1f} GiB free "
+                "beside the model. Lower --kv-cache-gib."
+            )
+        return size
+    context, tokens = options.max_model_len, options.max_num_seqs * options.max_model_len
+    states = _STATES_PER_SEQUENCE * options.max_num_seqs + tokens // _TOKENS_PER_STATE
+    size = max(PoolSize(footprint, tokens, tokens, states).bytes, 2 * states * footprint.state_bytes)
+    if options.device.type not in ("cpu", "mps"):
+        return min(size, free * 3 // 4 if reserve is None else free * 19 // 20)
+    # Other programs need this memory too. The half again is the third that states or window slots get.
+    one = _least_bytes(footprint, context)
+    if footprint.state_bytes or footprint.window_slot_bytes:
+        one = one * 3 // 2
+    return min(size, max(_CPU_POOL_BYTES, one), free // 2)

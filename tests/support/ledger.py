@@ -20,7 +20,9 @@ def history_of(tokens):
 
 def successor(history, token):
     """Mostly the next of twelve tokens in a ring, so that drafts are often right, and often wrong."""
-    return 3 + (history // 7 % 12 if history % 5 == 0 else (token - 2) % 12)
+    if history % 59 == 0:
+        return 13  # a token to stop at
+    return 1 + (history // 7 % 12 if history % 5 == 0 else token % 12)
 
 
 def expected_answer(prompt, count):

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-_NO_SLOTS = np.empty(0, np.int32)
+from lookup.engine.kv.forks import shared_length
+from lookup.engine.kv.pool import NONE
 
 
 @dataclass(eq=False, slots=True)
@@ -27,7 +28,7 @@ class PrefixCache:
     """A salt is part of every edge's name, so salts share no prefix, and an evicted salt leaves nothing behind."""
 
     def __init__(self) -> None:
-        self._root = _Run(_NO_SLOTS, _NO_SLOTS, "", None)
+        self._root = _Run(NONE, NONE, "", None)
         # Least recently used first. A run is always touched after its descendants, so the first is a leaf.
         self._by_age: OrderedDict[_Run, None] = OrderedDict()
 
@@ -35,19 +36,19 @@ class PrefixCache:
         """The slots of the longest cached prefix of `tokens`."""
         path = self._descend(salt, tokens)
         self._touch(path)
-        return np.concatenate([_NO_SLOTS, *(run.slots for run in path)])
+        return np.concatenate([NONE, *(run.slots for run in path)])
 
     def insert(self, salt: str, tokens: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        """Remember a prefix, and return those of its slots that the tree did not have tokens for."""
+        """Remember a prefix, and return the tree's slots for the part of it that was there already."""
         path = self._descend(salt, tokens)
-        known = sum(len(run.tokens) for run in path)
-        if known < len(tokens):
+        found = np.concatenate([NONE, *(run.slots for run in path)])
+        if (known := len(found)) < len(tokens):
             parent = path[-1] if path else self._root
             leaf = _Run(tokens[known:].copy(), slots[known:].copy(), salt, parent)
             parent.children[leaf.edge] = leaf
             path.append(leaf)
         self._touch(path)
-        return slots[known:]
+        return found
 
     def evict(self, count: int) -> np.ndarray:
         """Forget up to `count` tokens from the end of the oldest prefix, and return their slots."""
@@ -62,15 +63,13 @@ class PrefixCache:
         return dropped
 
     def slots(self) -> np.ndarray:
-        return np.concatenate([_NO_SLOTS, *(run.slots for run in self._by_age)])
+        return np.concatenate([NONE, *(run.slots for run in self._by_age)])
 
     def _descend(self, salt: str, tokens: np.ndarray) -> list[_Run]:
         """The runs that spell the longest cached prefix. A run that matches only in part is split there."""
         path, run = [], self._root
         while len(tokens) and (child := run.children.get((salt, int(tokens[0])))):
-            size = min(len(tokens), len(child.tokens))
-            differences = np.flatnonzero(child.tokens[:size] != tokens[:size])
-            shared = int(differences[0]) if len(differences) else size
+            shared = shared_length(child.tokens, tokens)
             if shared < len(child.tokens):
                 head = _Run(child.tokens[:shared].copy(), child.slots[:shared].copy(), salt, run)
                 child.tokens, child.slots, child.parent = (

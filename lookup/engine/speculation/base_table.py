@@ -4,6 +4,7 @@ import hashlib
 import io
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from lookup.engine.kv.slots import SlotPool
 from lookup.engine.probe import KEY, run_chain
 from lookup.host import cache_folder
 from lookup.models.checkpoint import Checkpoint
-from lookup.runners.base import MIN_SEGMENTS, Batch, Runner, Segment
+from lookup.runners.base import MIN_SEGMENTS, NO_STATE, Batch, Runner, Segment, StateMove
 from lookup.runners.sampler import Sampling
 
 logger = logging.getLogger(__name__)
@@ -52,12 +53,17 @@ class BaseTable:
         """Yields after each short step. It borrows free slots, so it must not be resumed once a request has run."""
         # A request that arrives waits for the step in progress, so on a CPU it is only as long as two plain ones.
         batch_size = 12 if self._runner.device.type == "cpu" else MIN_SEGMENTS
-        known = len(self._lead_in)
-        slots = self._pool.spare(min(known + batch_size, self._pool.capacity))
-        run_chain(self._runner, self._lead_in, slots[:known], Sampling.greedy(0))
+        known, pool = len(self._lead_in), self._pool
+        slots = pool.spare(min(known + batch_size, pool.nodes_available))
+        windows = pool.windows.spare(len(slots)) if pool.windows else None
+        state = int(pool.states.spare(1)[0]) if pool.states else NO_STATE
+        before = None if windows is None else windows[:known]
+        run_chain(self._runner, self._lead_in, slots[:known], Sampling.greedy(0), before, StateMove(NO_STATE, state))
+        after_lead_in = Segment(KEY, slots[:known], 0, 1, 1, before, StateMove(state, NO_STATE))
         while not self.complete:
             yield
-            self._step(slots[:known], slots[known:][: len(self._rows) - self._done])
+            new = slice(known, known + len(self._rows) - self._done)
+            self._step(after_lead_in, slots[new], None if windows is None else windows[new])
             if self.complete or self._done - self._saved >= _SAVE_EVERY:
                 self.save()
 
@@ -70,12 +76,12 @@ class BaseTable:
             except OSError as error:
                 logger.warning("The drafter's base table will be computed again at the next start: %s", error)
 
-    def _step(self, context: np.ndarray, slots: np.ndarray) -> None:
+    def _step(self, first: Segment, slots: np.ndarray, window_slots: np.ndarray | None) -> None:
         nodes = np.arange(len(slots), dtype=np.int32)
-        segments = tuple(Segment(KEY - node, context, node, node + 1, 1) for node in range(len(nodes)))
-        positions, parents = np.full_like(nodes, len(context)), np.full_like(nodes, -1)
+        segments = tuple(replace(first, key=KEY - node, start=node, stop=node + 1) for node in range(len(nodes)))
+        positions, parents = np.full_like(nodes, len(first.context)), np.full_like(nodes, -1)
         try:
-            batch = Batch(self._done + nodes, positions, slots, parents, segments, nodes)
+            batch = Batch(self._done + nodes, positions, slots, parents, segments, nodes, window_slots)
             draws = self._runner.run(batch, Sampling.greedy(len(nodes), WIDTH))
         finally:
             for segment in segments:

@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from lookup.engine import probe
 from lookup.engine.speculation.budget import CROWD_DISCOUNT, Budget
 from lookup.engine.speculation.costs import StepCosts
+from tests.support.ledger import LedgerRunner
 
 NODES = np.arange(100)
 
@@ -64,11 +66,44 @@ def test_a_wrong_first_curve_is_corrected_by_the_steps_that_it_chooses_despite_s
     assert np.median(chosen[-200:]) == 5
 
 
-def test_measuring_finds_the_curve_and_the_cost_of_context(monkeypatch):
-    def time_step(runner, nodes, context=0, top=0):
-        return 0.03 * max(nodes / 6, 1) + 4e-6 * context + 1e-6 * nodes * context
+def measured(monkeypatch, seconds):
+    """The first costs of a runner whose steps take `seconds(tokens, context)`, and the time spent on finding them."""
+    runner, clock = LedgerRunner(8192), [0.0]
 
-    monkeypatch.setattr(probe, "time_step", time_step)
-    costs = probe.measure_costs(None, 120, 8192)
+    def run(batch, sampling):
+        clock[0] += seconds(batch.tokens, len(batch.segments[0].context))
+
+    monkeypatch.setattr(runner, "run", run)
+    monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    return probe.measure_costs(runner, 120, 8192, np.arange(100, 230)), clock[0]
+
+
+def test_measuring_finds_the_curve_and_the_cost_of_context(monkeypatch):
+    def seconds(tokens, context):
+        return 0.03 * max(len(tokens) / 6, 1) + 4e-6 * context + 1e-6 * len(tokens) * context
+
+    costs, _ = measured(monkeypatch, seconds)
     np.testing.assert_allclose(costs.curve[[6, 12, 120]] / costs.curve[1], [1, 2, 20])
     assert (costs.per_context, costs.per_pair) == pytest.approx((4e-6, 1e-6))
+
+
+def with_experts(nodes):
+    """Each node wakes 8 of 32 experts."""
+    return 0.01 + 0.12 * (1 - 0.75**nodes) + 0.004 * nodes
+
+
+def test_the_curve_of_a_slow_model_with_experts_is_timed_on_text_and_up_to_where_it_flattens(monkeypatch):
+    def seconds(tokens, context):
+        assert tokens.min() >= 100
+        return 1.5 * with_experts(len(tokens))
+
+    costs, spent = measured(monkeypatch, seconds)
+    np.testing.assert_allclose(costs.curve[1:65], 1.5 * with_experts(NODES[1:65]), rtol=0.15)
+    assert spent < 3.5
+
+
+def test_on_a_concave_curve_a_long_copy_is_drafted_whole_and_a_guess_is_not_drafted():
+    costs = fixed(with_experts(NODES))
+    assert counts(costs, 0.4 * 0.6 ** np.arange(30)) == [0]
+    # The first node alone would not pay for the experts that it wakes.
+    assert counts(costs, [0.55]) == [0] and counts(costs, 0.55 * 0.98 ** np.arange(64))[0] > 25

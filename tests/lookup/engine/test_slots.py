@@ -1,16 +1,27 @@
+import itertools
 import random
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 
 from lookup import Failure
 from lookup.engine.kv.slots import SlotPool
+from lookup.runners.base import Footprint, PoolSize
 from tests.support.answers import MODES, params
+from tests.support.ledger import expected_answer
+from tests.support.servers import wait_until
+
+NARROW = {10: 9, 11: 9, 12: 9, 13: 5}
 
 
 def ids(*tokens):
     return np.array(tokens, np.int32)
+
+
+def pool_of(slots):
+    return SlotPool(PoolSize(Footprint(1), slots), prefix_cache=True)
 
 
 def cache(pool, tokens, salt=""):
@@ -21,7 +32,7 @@ def cache(pool, tokens, salt=""):
 
 
 def test_the_longest_cached_prefix_is_found_within_its_salt_only():
-    pool = SlotPool(20, prefix_cache=True)
+    pool = pool_of(20)
     first, second = cache(pool, ids(1, 2, 3, 4)), cache(pool, ids(1, 2, 9))
     assert pool.recall("", ids(1, 2, 3, 7)).tolist() == first[:3]
     assert pool.recall("", ids(1, 2, 9, 9)).tolist() == first[:2] + second[2:]
@@ -30,7 +41,7 @@ def test_the_longest_cached_prefix_is_found_within_its_salt_only():
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
-    pool = SlotPool(8, prefix_cache=True)
+    pool = pool_of(8)
     old, new = ids(1, 2, 3, 4), ids(5, 6, 7, 8)
     cache(pool, old), cache(pool, new)
     pool.recall("", old)
@@ -40,23 +51,34 @@ def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
 
 
 def test_the_audit_notices_a_leak():
-    pool = SlotPool(8, prefix_cache=True)
+    pool = pool_of(8)
     pool.allocate(1)
     with pytest.raises(AssertionError):
         pool.audit([])
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_no_slot_leaks_through_submit_cancel_preempt_and_finish(start_engine, seed):
+def churn(start, seed, /, longest=40, **fields):
+    """Submits and cancels at random, with an audit after every step. Returns each choice's prompt and tokens."""
     rng, done = random.Random(seed), threading.Event()
-    unfinished, endings, preemptions, quota = {}, [], [], iter(range(150))
+    unfinished, endings, preemptions, quota, answers = {}, [], [], iter(range(150)), []
 
     def submit():
-        prompt = [rng.choice([10, 11, 12]) for _ in range(rng.randint(1, 40))]
-        settings = {"max_tokens": rng.randint(1, 50), "n": rng.choice([1, 1, 3]), "cache_salt": rng.choice("ab")}
-        sampling = params(rng.choice(MODES), stop_token_ids=[13], temperature=1, seed=seed, **settings, logit_bias=bias)
+        prompt = [rng.choice([10, 11, 12]) for _ in range(rng.randint(1, longest))]
+        if answers and rng.random() < 0.5:  # another turn of an earlier conversation, or a branch of it
+            earlier = list(itertools.chain(*rng.choice(answers[-8:])))
+            prompt = [*earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])], *prompt[:5]][:longest]
+        settings = {
+            "max_tokens": rng.randint(1, longest + 10),
+            "n": rng.choice([1, 1, 3]),
+            "cache_salt": rng.choice("ab"),
+        }
+        sampling = params(rng.choice(MODES), stop_token_ids=[13], seed=rng.randrange(99), **settings, **fields)
+        choices = [(prompt, []) for _ in range(sampling.n)]
+        answers.extend(choices)
 
         def on_event(event):
+            if not isinstance(event, Failure):
+                choices[event.choice][1].extend(token.id for token in event.tokens)
             if isinstance(event, Failure) or event.finish_reason:
                 endings.append(getattr(event, "finish_reason", event))
                 unfinished[request] -= 1
@@ -68,17 +90,40 @@ def test_no_slot_leaks_through_submit_cancel_preempt_and_finish(start_engine, se
 
     # Everything happens on the engine's thread, between steps, so that a seed always gives the same run.
     def on_step(step):
-        scheduler = engine._parts.loop.scheduler
-        scheduler.pool.audit([sequence.slots[: sequence.held] for sequence in scheduler.running])
+        engine._parts.loop.scheduler.audit()
         preemptions.append(step.preemptions)
         if unfinished and rng.random() < 0.15:
             engine.cancel(rng.choice(list(unfinished)[-12:]))
         if (not unfinished or rng.random() < 0.2) and next(quota, None) is not None:
             submit()
 
-    bias = {10: 9, 11: 9, 12: 9, 13: 5}
-    engine = start_engine(on_step=on_step, kv_cache_gib=2**-14, max_num_seqs=6, prefix_cache=seed % 3 > 0)
+    engine = start(on_step=on_step, max_num_seqs=6, prefix_cache=seed % 3 > 0)
     engine.submit([5], params(max_tokens=1), lambda event: None)
-    assert done.wait(120)
-    assert set(endings) == {"stop", "length", "abort"} and sum(preemptions) > 0
-    engine._parts.loop.scheduler.pool.audit([])
+    wait_until(lambda: done.is_set() or not engine.status().alive)
+    assert done.is_set() and set(endings) == {"stop", "length", "abort"} and sum(preemptions) > 0
+    status = engine.status()
+    assert status.kv_slots_used == status.window_slots_used == status.states_used == 0
+    engine._parts.loop.scheduler.audit()
+    return answers
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_slot_leaks_through_submit_cancel_preempt_and_finish(start_engine, seed):
+    churn(partial(start_engine, kv_cache_gib=2**-14), seed, temperature=1, logit_bias=NARROW)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "pool",
+    [
+        {"slots": 300, "states": 3},
+        {"slots": 330, "states": 12},
+        {"slots": 900, "window": 20, "window_slots": 70},
+        {"slots": 330, "window": 9, "window_slots": 300},
+        {"slots": 330, "window": 30, "window_slots": 120, "states": 9},
+    ],
+    ids=str,
+)
+def test_every_step_reads_the_right_window_and_state_and_none_leaks(start_ledger, pool, seed):
+    for prompt, tokens in churn(partial(start_ledger, pool), seed, longest=140):
+        assert tokens == expected_answer(prompt, len(tokens))

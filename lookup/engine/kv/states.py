@@ -1,0 +1,112 @@
+"""A running sequence's recurrent state, and the snapshots that it leaves behind.
+
+Nothing is ever copied. To take a snapshot, a sequence gives up writing to its state: its next step reads that one, and
+writes another.
+"""
+
+from collections import deque
+
+import numpy as np
+
+from lookup.draft.tree import MAX_DRAFT_NODES
+from lookup.engine.kv.attached import AttachedPool
+from lookup.engine.kv.forks import SLACK
+from lookup.runners.base import NO_STATE, StateMove
+
+INTERVAL = 2048  # the most tokens between two snapshots
+# A template trims an answer, or a client cuts its stop string off. So the last few of an answer's SLACKs have one too.
+_TRAIL = 2
+_ROOM_FOR_A_TRAIL = 4  # With no more states to spare than this, better snapshots would have to go.
+
+
+def snapshot_positions(computed: int, forks: list[int]) -> list[int]:
+    """Where to stop between `computed` and the last fork.
+
+    A fork is known only roughly: a template rewrites the end of the prompt, and a third prompt may leave the first two
+    before they part. So its snapshot is in the middle of the slack.
+    """
+    positions = [computed]
+    for fork in sorted(forks):
+        if fork - positions[-1] > SLACK:
+            positions += [*range(positions[-1] + INTERVAL, fork - SLACK // 2, INTERVAL), fork - SLACK // 2]
+    return positions[1:]
+
+
+class StateHold:
+    """The sequence writes only its `target`. Its `source` is that too, or a snapshot that it holds for one step."""
+
+    def __init__(self, pool: AttachedPool, slots: np.ndarray, computed: int, stops: list[int], trails: bool) -> None:
+        """It needs one available state, which may be the snapshot that it starts from."""
+        self._pool, self._slots, self._stops, self._trails = pool, slots, deque(sorted(set(stops))), trails
+        self._position = self._latest = self._latest_favoured = computed  # of the source, and of snapshots
+        self._source, self._accepted = NO_STATE, tuple[int, ...]()
+        self._trail: deque[int] = deque()
+        if computed:
+            self._source = int(pool.of_slot[slots[computed - 1]])
+            pool.share(_array(self._source))
+            pool.favour(self._slot_before(computed))
+        if pool.available:
+            self._target = int(pool.allocate(1)[0])
+        else:
+            pool.detach(self._slot_before(computed))
+            self._target = self._source
+
+    @property
+    def held(self) -> np.ndarray:
+        return _array(*{self._source, self._target} - {NO_STATE})
+
+    @property
+    def move(self) -> StateMove:
+        return StateMove(self._source, self._target, self._accepted)
+
+    def will_snapshot(self, after: int, until: int) -> bool:
+        return any(after < stop <= until for stop in self._stops)
+
+    def limit(self, count: int) -> int:
+        """How many of the next `count` tokens one step may compute: a state exists only at the end of a trunk."""
+        return min(count, self._stops[0] - self._position) if self._stops else count
+
+    def advance(self, position: int, accepted: tuple[int, ...], goes_on: bool) -> None:
+        """A step has brought the target to `position`, and after that `accepted` nodes of its batch were kept."""
+        if self._source not in (self._target, NO_STATE):
+            self._pool.release(_array(self._source))
+        self._source, self._position, self._accepted = self._target, position, accepted
+        if self._stops:
+            if position == self._stops[0]:
+                self._stops.popleft()
+                self._snapshot(favoured=True)
+        elif self._trails and goes_on and position - self._latest >= SLACK:
+            # The next chance may be a whole draft later than SLACK.
+            if position - self._latest_favoured > INTERVAL - SLACK - MAX_DRAFT_NODES - 1:
+                self._snapshot(favoured=True)
+            elif self._pool.available > _ROOM_FOR_A_TRAIL:
+                self._trail.append(position)
+                if len(self._trail) > _TRAIL:
+                    self._pool.detach_unless_favoured(self._slot_before(self._trail.popleft()))
+                self._snapshot(favoured=False)
+
+    def spoil(self) -> None:
+        """A step that wrote the target has failed, perhaps halfway."""
+        self._position = 0
+
+    def release(self) -> None:
+        """What the sequence has reached stays as a snapshot, for as long as its slot does."""
+        last = self._slot_before(self._position)
+        if self._position and self._source == self._target and self._pool.of_slot[last] < 0:
+            self._pool.attach(last, _array(self._target), favoured=True)
+        self._pool.release(self.held)
+
+    def _snapshot(self, favoured: bool) -> None:
+        if not self._pool.available:
+            return
+        self._pool.attach(self._slot_before(self._position), _array(self._source), favoured)
+        self._target, self._latest = int(self._pool.allocate(1)[0]), self._position
+        if favoured:
+            self._latest_favoured = self._position
+
+    def _slot_before(self, position: int) -> np.ndarray:
+        return self._slots[position - 1 : position]
+
+
+def _array(*numbers: int) -> np.ndarray:
+    return np.array(numbers, np.int32)

@@ -1,0 +1,31 @@
+import pytest
+
+from lookup.engine import assembly, worker
+from lookup.runners.memory import size_pool
+from tests.support.ledger import LedgerRunner
+from tests.support.models import save_tiny_model
+
+
+@pytest.fixture(scope="session")
+def long_context(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("long"), "llama", settings={"max_position_embeddings": 16384})
+
+
+@pytest.fixture
+def start_ledger(start_engine, long_context, monkeypatch, tmp_path):
+    """Starts engines on a LedgerRunner, whose pool is given, or sized from a footprint. No step may break its rules."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(worker, "QUIET_SECONDS", 1000)
+    runners = []
+
+    def start(pool=None, footprint=None, **options):
+        def load(name, checkpoint, runner_options, progress):
+            runners.append(LedgerRunner(**pool) if pool else LedgerRunner(0, size=size_pool(footprint, runner_options)))
+            return runners[-1]
+
+        with monkeypatch.context() as patch:
+            patch.setattr(assembly, "load_runner", load)
+            return start_engine(long_context, **options)
+
+    yield start
+    assert not any(runner.violations for runner in runners)
