@@ -4,21 +4,19 @@ import queue
 import statistics
 import time
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.forced import force, greedy
 from benchmarks.gpu.answers import read_recordings
 from benchmarks.gpu.plan import Plan
 from benchmarks.gpu.steps import device_seconds
-from benchmarks.suite import Run, decode_rate, print_table, run, speculation, tokens_per_step
-from lookup import Engine, Failure, SamplingParams, StepReport
+from benchmarks.suite import Run, decode_rate, print_table, tokens_per_step
+from lookup import Engine, Failure, StepReport
 from lookup.engine.events import Event
-from lookup.runners.base import Batch
 from lookup.runners.cuda.runner import CudaRunner
-from lookup.runners.sampler import Draws, Sampling
 
 _MODES = ("off", "classic", "auto")
 
@@ -37,7 +35,7 @@ class StepClock:
 
 
 def report_throughput(engine: Engine, runner: CudaRunner, clock: StepClock, plan: Plan) -> None:
-    params, rows = _greedy(plan.answer, "off"), []
+    params, rows = greedy(plan.answer, "off"), []
     for requests in plan.crowds:
         if requests * (plan.prompt + plan.answer) > runner.capacity:
             rows.append([str(requests), "the KV pool is too small", "", "", ""])
@@ -69,8 +67,8 @@ def report_forced(engine: Engine, runner: CudaRunner, plan: Plan) -> None:
             for text in (recording.prompt, recording.answer)
         )
         for mode in _MODES:
-            params = _greedy(len(answer), mode, salt=str(index))  # The salt keeps the history from helping.
-            runs.setdefault((recording.bucket, mode), []).append(_force(engine, runner, prompt, answer, params))
+            params = greedy(len(answer), mode, salt=str(index))  # The salt keeps the history from helping.
+            runs.setdefault((recording.bucket, mode), []).append(force(engine, runner, prompt, answer, params))
     rows = [
         [bucket, mode, f"{tokens_per_step(each):.2f}", f"{decode_rate(each):.0f}"]
         for (bucket, mode), each in runs.items()
@@ -99,33 +97,6 @@ def report_generate(folder: Path, plan: Plan) -> None:
             rows.append([str(requests), "out of memory"])
     print("transformers' `generate`, on the same weights and prompts.\n")
     print_table(["Requests", "Tokens/s, prompts included"], rows)
-
-
-def _force(engine: Engine, runner: CudaRunner, prompt: list[int], answer: list[int], params: SamplingParams) -> Run:
-    """A node off the recorded path is never reached, so a draw need only depend on its position."""
-    text, compute = np.array(prompt + answer), runner.run
-
-    def forced(batch: Batch, sampling: Sampling) -> Draws:
-        draws = compute(batch, sampling)
-        draws.tokens[:] = text.take(batch.positions[batch.outputs] + 1, mode="clip")
-        return draws
-
-    with mock.patch.object(runner, "run", forced):
-        result = run(engine, prompt, params)
-    if result.tokens != answer:
-        raise RuntimeError("The loop did not give the answer that was forced through it.")
-    return result
-
-
-def _greedy(length: int, mode: str, salt: str = "") -> SamplingParams:
-    return SamplingParams(
-        max_tokens=length,
-        temperature=0,
-        repetition_penalty=1,
-        ignore_eos=True,
-        speculation=speculation(mode),
-        cache_salt=salt,
-    )
 
 
 def _prompts(requests: int, vocab_size: int, plan: Plan) -> np.ndarray:

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from benchmarks.forced import force
 from tests.support.answers import MODES, REPETITIVE, params
 
 WITHOUT_THE_WEB = """
@@ -41,6 +42,6 @@ def test_the_gpu_benchmark_checks_and_reports_with_no_network_and_no_web_package
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_forced_answer_comes_out_of_the_real_loop_and_is_drafted(start_engine, mode):
-    serving, engine = pytest.importorskip("benchmarks.gpu.serving"), start_engine()
-    result = serving._force(engine, engine._parts.runner, REPETITIVE, REPETITIVE, params(mode, max_tokens=30))
+    engine = start_engine()
+    result = force(engine, engine._parts.runner, REPETITIVE, REPETITIVE, params(mode, max_tokens=30))
     assert result.tokens == REPETITIVE and (result.decode_steps < 15) == (mode != "off")
