@@ -57,10 +57,11 @@ def open_model(model: str | None, options: EngineOptions, progress: Progress) ->
     """Fetch the model, and settle what its runner needs to know."""
     device = resolve_device(options.device, options.runner)
     model = model or (CPU_MODEL if device.type == "cpu" else GPU_MODEL)
-    checkpoint = Checkpoint(model, fetch(model, progress))
+    checkpoint = Checkpoint(model, fetch(model, progress), options.quantization)
     return checkpoint, RunnerOptions(
         device=device,
         dtype=None if options.dtype == "auto" else getattr(torch, options.dtype),
+        kv_dtype=None if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype),
         threads=options.threads or usable_cores(),
         max_model_len=checkpoint.fit_context(options.max_model_len),
         max_num_seqs=options.max_num_seqs,
@@ -73,7 +74,7 @@ def assemble(
     model: str | None, options: EngineOptions, progress: Progress, on_step: Callable[[StepReport], object] | None
 ) -> Parts:
     checkpoint, runner_options = open_model(model, options, progress)
-    tokenizer = Tokenizer(checkpoint.name, checkpoint.folder, runner_options.max_model_len, options.chat_template)
+    tokenizer = Tokenizer(checkpoint.name, checkpoint.path, runner_options.max_model_len, options.chat_template)
     corpus, history, history_file = _open_files(checkpoint.name, tokenizer, options)
     runner = load_runner(options.runner, checkpoint, runner_options, progress)
     context = _context(runner, runner_options.max_model_len, options)

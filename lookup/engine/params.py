@@ -13,6 +13,7 @@ from lookup.errors import LoadError, RequestError
 Mode = Literal["auto", "classic", "off"]
 RunnerName = Literal["auto", "cpu", "cuda", "transformers"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+QuantizationName = Literal["q8_0", "q4_0"]
 
 CPU_MODEL, GPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -130,10 +131,15 @@ class EngineOptions:
     history: str | PathLike[str] | None = None  # a file that keeps the history across restarts
     use_history: bool = True  # whether other requests' text is drafted from at all
     chat_template: str | None = None  # Jinja source, in place of the model's own
+    quantization: QuantizationName | None = None  # of unquantized weights, as they load
+    kv_cache_dtype: DtypeName = "auto"
 
     def __post_init__(self) -> None:
         try:
             _require_one_of("dtype", self.dtype, DtypeName)
+            _require_one_of("kv_cache_dtype", self.kv_cache_dtype, DtypeName)
+            if self.quantization is not None:
+                _require_one_of("quantization", self.quantization, QuantizationName)
             _require_one_of("runner", self.runner, RunnerName)
             _require_one_of("speculation", self.speculation, Mode)
             _require("threads", self.threads, 1, 1024, whole=True)

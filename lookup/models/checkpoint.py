@@ -1,21 +1,18 @@
-"""A model's files: finding them, and reading the config and the tensors."""
+"""A model's files, whatever their kind: its config, its description, and the size of its weights."""
 
-import json
 import logging
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoConfig
 
-from lookup.errors import LoadError, UnsupportedError, first_line
-from lookup.models.download import WEIGHT_FILES
-from lookup.models.families import describe
-from lookup.models.safetensor_files import FLOAT_TYPES, SafetensorSource, list_tensors
+from lookup.errors import LoadError
+from lookup.models.folder import FolderModel
+from lookup.models.gguf.model import GgufModel
+from lookup.models.matrix import Matrix
+from lookup.models.rounding import ROUNDINGS, RoundingSource
+from lookup.models.safetensor_files import StoredTensor
 from lookup.models.spec import Model
-from lookup.models.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -23,46 +20,30 @@ _UNSTATED_CONTEXT = 8192
 
 
 class Checkpoint:
-    """A local folder in transformers' format. `name` is what the user called it."""
+    """A local folder in transformers' format, or a GGUF file. `name` is what the user called it.
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, folder
-        has_weights = any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)
-        if (folder / "adapter_config.json").is_file() and not has_weights:
-            raise LoadError(
-                f"{name} is a LoRA adapter, not a whole model, and adapters are not served. Merge it into its base "
-                "model with peft's merge_and_unload(), save that with save_pretrained(), and name the new folder."
-            )
-        if not (folder / "config.json").is_file():
-            raise LoadError(f"{name} has no config.json. Name a model in transformers' format (GGUF is not read).")
-        try:
-            self.config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # transformers raises many types for a config that it doesn't accept
-            raise LoadError(
-                f"transformers can't read the config.json of {name}: {first_line(error)} "
-                "Models that need their own code are not run; a newer transformers may know this one."
-            ) from error
-        self.text_config: Any = self.config.get_text_config(decoder=True)
-        if self.text_config is not self.config:  # The wrapper owns the head, and so says whether it is tied.
-            tied = (getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text_config))
-            self.text_config.tie_word_embeddings = any(tied)
-        try:
-            self.generation_config = self._json("generation_config.json")
-            self.tensors = list_tensors(folder)
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise LoadError(
-                f"A file of {name} is damaged or missing: {first_line(error)} Download it again."
-            ) from error
+    `quantization` is a key of `ROUNDINGS`, and asks for unquantized weights to be quantized as they are read.
+    """
+
+    def __init__(self, name: str, path: Path, quantization: str | None = None) -> None:
+        self.name, self.path = name, path
+        self._stored = stored = FolderModel(name, path) if path.is_dir() else GgufModel(name, path)
+        self.config, self.text_config = stored.config, stored.text_config
+        self.generation_config, self.files = stored.generation_config, stored.files
+        self.dtype = stored.dtype  # of the matrices that are floats
+        if quantization and stored.quantization:
+            raise LoadError(f"{name} is already quantized, as {stored.quantization}. Leave out --quantization.")
+        self._rounding = ROUNDINGS[quantization] if quantization else None
+        self.quantization = self._rounding.name if self._rounding else stored.quantization  # of most weights
 
     @property
-    def dtype(self) -> torch.dtype:
-        """The narrowest type that holds every matrix exactly."""
-        kinds = {tensor.dtype for tensor in self.tensors.values() if len(tensor.shape) > 1}
-        return FLOAT_TYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
+    def tensors(self) -> dict[str, StoredTensor]:
+        """Those in safetensors files."""
+        return self._stored.tensors if isinstance(self._stored, FolderModel) else {}
 
     @property
     def quantized(self) -> bool:
-        return any(getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
+        return self.quantization is not None
 
     @property
     def eos_ids(self) -> list[int]:
@@ -71,18 +52,17 @@ class Checkpoint:
         return [ids] if isinstance(ids, int) else list(ids or ())
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        if not self.tensors or self.quantized:
-            files = {tensor.file for tensor in self.tensors.values()} or self.folder.glob("pytorch_model*.bin")
-            return sum(file.stat().st_size for file in files)
+        """In a native runner, which keeps quantized weights packed, and the others as `dtype`."""
+        if self.quantized or self.path.is_file():
+            return sum(matrix.bytes(dtype) for matrix in self.describe().find(Matrix))
+        if not self.tensors:
+            return sum(file.stat().st_size for file in self.path.glob("pytorch_model*.bin"))
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values()) * dtype.itemsize
 
     def describe(self) -> Model:
         """The model as the native runners know it. Raises UnsupportedError, or LoadError for a wrong tensor."""
-        if self.quantized:
-            raise UnsupportedError("quantized weights")
-        if not self.tensors:
-            raise UnsupportedError("weights that are not in safetensors files")
-        return describe(self.text_config, Tensors(SafetensorSource(self.name, self.tensors)))
+        rounding = self._rounding
+        return self._stored.describe(lambda source: RoundingSource(source, rounding) if rounding else source)
 
     def fit_context(self, wanted: int | None) -> int:
         """The context to serve. This pins LongRoPE, whose angles would otherwise depend on what a batch holds."""
@@ -102,7 +82,3 @@ class Checkpoint:
             if wanted and wanted > short:
                 rope["short_factor"] = rope["long_factor"]
         return wanted or limit
-
-    def _json(self, name: str) -> dict[str, Any]:
-        file = self.folder / name
-        return dict(json.loads(file.read_bytes())) if file.is_file() else {}

@@ -1,11 +1,16 @@
-"""Turns a model's name into a local folder."""
+"""Turns a model's name into a local folder or GGUF file."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 
 from lookup.errors import LoadError, first_line
+from lookup.models.gguf.choice import choose_file, model_files
+from lookup.models.gguf.header import parts_of
 from lookup.progress import Progress
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
@@ -13,19 +18,63 @@ WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def fetch(model: str, progress: Progress, *, weights: bool = True) -> Path:
-    """The folder `model`, or else the hub's model of that name, from the cache where the hub is out of reach."""
+    """The folder or file `model`, or else the hub's model of that name, from the cache where the hub is out of reach.
+
+    `NAME:Q4_K_M` chooses one of the GGUF files in a folder or on the hub.
+    """
     path = Path(model).expanduser()
-    if path.is_dir():
+    if path.is_file():
         return path
-    if path.exists():
-        raise LoadError(f"{model} is a file. Name the folder that holds config.json and the weights.")
+    place, wanted = (found[1], found[2]) if (found := re.fullmatch(r"(..+):([^:]*)", model)) else (model, None)
+    if path.is_dir():
+        place, wanted = model, None
+    if (folder := Path(place).expanduser()).is_dir():
+        names = [] if wanted is None and (folder / "config.json").is_file() else _files_under(folder, "*")
+        return folder / choose_file(place, names, wanted) if model_files(names) or wanted is not None else folder
+    if place.lower().endswith(".gguf"):
+        raise LoadError(f"There is no file {place}. For a GGUF file on the hub, write OWNER/REPO:Q4_K_M.")
     progress(f"Fetching {model}", 0, None)
+    with _hub_errors(place):
+        if wanted is None:
+            folder = _fetch_folder(model, weights)
+            whole = any(any(folder.glob(pattern)) for pattern in (WEIGHT_FILES if weights else ["tokenizer*"]))
+            if whole or not model_files(_hub_files(place)):
+                return folder
+        parts = parts_of(choose_file(place, _hub_files(place), wanted))
+        paths = [Path(hf_hub_download(place, part)) for part in (parts if weights else parts[:1])]
+        return paths[0]
+
+
+def _fetch_folder(model: str, weights: bool) -> Path:
+    for pattern in WEIGHT_FILES:
+        wanted = [*_SMALL_FILES, pattern] if weights else _SMALL_FILES
+        folder = Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["onnx/*", "original/*"]))
+        if not weights or any(folder.glob(pattern)):
+            break
+    return folder
+
+
+def _hub_files(repo: str) -> list[str]:
     try:
-        for pattern in WEIGHT_FILES:
-            wanted = [*_SMALL_FILES, pattern] if weights else _SMALL_FILES
-            folder = Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["onnx/*", "original/*"]))
-            if not weights or any(folder.glob(pattern)):
-                break
+        return list_repo_files(repo)
+    except Exception as error:
+        try:
+            cached = snapshot_download(repo, local_files_only=True, allow_patterns=[])
+        except Exception:
+            raise error from None
+        return _files_under(Path(cached), "**/*")
+
+
+def _files_under(folder: Path, pattern: str) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.glob(pattern)]
+
+
+@contextmanager
+def _hub_errors(model: str) -> Iterator[None]:
+    try:
+        yield
+    except LoadError:
+        raise
     except HFValidationError as error:
         raise LoadError(f"There is no folder {model}, and it is not a hub name of the form owner/model.") from error
     except GatedRepoError as error:
@@ -40,4 +89,3 @@ def fetch(model: str, progress: Progress, *, weights: bool = True) -> Path:
             f"Can't find {model} here, and downloading it failed: {first_line(error)} "
             "Check the name, the network and the free disk space, or name a local folder."
         ) from error
-    return folder

@@ -27,6 +27,25 @@ class Matrix:
     def take(self, rows: np.ndarray) -> "Matrix":
         return dataclasses.replace(self, rows=len(rows), read=lambda wanted: self.read(rows[wanted]))
 
+    def with_columns(self, places: np.ndarray) -> "Matrix":
+        """Input i meets column `places[i]`. The columns move, unless that would part them from their scales."""
+        span = self.format.span if isinstance(self.format, Quantization) else 1
+        runs = places.reshape(-1, span)
+        if (runs != runs[:, :1] // span * span + np.arange(span)).any():
+            return dataclasses.replace(self, order=tuple(np.argsort(places).tolist()))
+        spans = torch.from_numpy(runs[:, 0] // span)
+
+        def read(rows: np.ndarray) -> Weights:
+            weights = self.read(rows)
+            return weights.take_spans(spans) if isinstance(weights, Quantized) else weights[:, spans]
+
+        return dataclasses.replace(self, read=read)
+
+    def bytes(self, dtype: torch.dtype) -> int:
+        """In a runner that keeps its floats as `dtype`."""
+        bits = self.format.bits_per_weight if isinstance(self.format, Quantization) else 8 * dtype.itemsize
+        return int(self.rows * self.columns * bits / 8)
+
     def split(self, *sizes: int) -> list["Matrix"]:
         """Cut into runs of these sizes. Where the rows hold several rounds of them, each part gets all its runs."""
         rounds = np.arange(self.rows).reshape(-1, sum(sizes))

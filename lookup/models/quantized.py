@@ -37,6 +37,26 @@ class Quantization:
             return codes.to(torch.uint8).view(torch.float8_e4m3fn).float()
         return (codes - self.zero if self.table is None else torch.tensor(self.table)).float()
 
+    @property
+    def bits_per_weight(self) -> float:
+        """With the scales, the offsets and their steps."""
+        beside = 8 * self.scale_dtype.itemsize / self.span + (8 / self.group if self.group else 0)
+        return self.bits + beside * (1 + self.offsets)
+
+
+# The 4-bit floats, doubled to make them integers. Their scales are halved.
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+MXFP4 = Quantization("MXFP4", 4, 32, torch.bfloat16, table=FP4_LEVELS)
+NVFP4 = Quantization("NVFP4", 4, 16, torch.float16, table=FP4_LEVELS, row_scales=True)
+
+
+def mxfp4_scales(exponents: torch.Tensor) -> torch.Tensor:
+    return torch.exp2(exponents.double() - 128).to(MXFP4.scale_dtype)
+
+
+def nvfp4_scales(e4m3: torch.Tensor) -> torch.Tensor:
+    return e4m3.to(NVFP4.scale_dtype) / 2
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
@@ -56,6 +76,13 @@ class Quantized:
 
     def __getitem__(self, rows: torch.Tensor) -> "Quantized":
         return self._rebuilt(lambda name: getattr(self, name)[rows])
+
+    def take_spans(self, spans: torch.Tensor) -> "Quantized":
+        def taken(name: str) -> torch.Tensor:
+            part: torch.Tensor = getattr(self, name)
+            return part if part.ndim == 1 else part.unflatten(1, (self.scales.shape[1], -1))[:, spans].flatten(1)
+
+        return self._rebuilt(taken)
 
     @staticmethod
     def join(pieces: Sequence["Quantized"]) -> "Quantized":

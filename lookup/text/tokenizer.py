@@ -11,10 +11,10 @@ from typing import Any
 
 import jinja2
 import numpy as np
-from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lookup.errors import LoadError, RequestError, context_exceeded, first_line
+from lookup.models.tokenizer import load_tokenizer
 from lookup.text.shield import Shield
 from lookup.text.stream import Detokenizer, TextStream
 
@@ -23,11 +23,8 @@ _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
-    def __init__(self, name: str, folder: Path, context: int, chat_template: str | None = None) -> None:
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # transformers raises many types for missing or damaged files
-            raise LoadError(f"Can't load the tokenizer of {name}: {first_line(error)} Download it again.") from error
+    def __init__(self, name: str, path: Path, context: int, chat_template: str | None = None) -> None:
+        self._tokenizer = load_tokenizer(name, path)
         vocabulary = self._tokenizer.get_vocab()
         if len(vocabulary) <= len(self._tokenizer.added_tokens_encoder):
             raise LoadError(f"{name} has no tokenizer. Put its tokenizer.json beside config.json.")

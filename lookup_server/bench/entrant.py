@@ -74,10 +74,12 @@ def load_counter(model: str, progress: Progress) -> CountTokens:
     from tokenizers import Tokenizer
 
     from lookup.models.download import fetch
+    from lookup.models.tokenizer import load_tokenizer
 
-    file = fetch(model, progress, weights=False) / "tokenizer.json"
+    path = fetch(model, progress, weights=False)
+    of_gguf = load_tokenizer(model, path).backend_tokenizer if path.is_file() else None
     try:
-        tokenizer = Tokenizer.from_file(str(file))
+        tokenizer = of_gguf or Tokenizer.from_file(str(path / "tokenizer.json"))
     except Exception as error:  # It raises nothing narrower.
         raise LoadError(f"Can't read the tokenizer.json of {model}: {first_line(error)}") from error
     tokenizer.no_truncation()

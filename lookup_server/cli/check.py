@@ -13,13 +13,23 @@ def check(
     model: options.Model = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantization: options.Quantization = None,
+    kv_cache_dtype: options.KvCacheDtype = "auto",
     runner: options.Runner = "auto",
     threads: options.Threads = None,
 ) -> None:
     """Compare a runner with transformers on this device, and time its steps."""
     from lookup.engine.checkup import check_runner
 
-    chosen = EngineOptions(device=device.lower(), dtype=dtype, runner=runner, threads=threads, max_num_seqs=_SEQUENCES)
+    chosen = EngineOptions(
+        device=device.lower(),
+        dtype=dtype,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        runner=runner,
+        threads=threads,
+        max_num_seqs=_SEQUENCES,
+    )
     with show_progress() as progress:
         found = check_runner(model, chosen, progress)
 

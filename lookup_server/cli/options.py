@@ -4,16 +4,21 @@ from typing import Annotated
 
 import typer
 
-from lookup.engine.params import DtypeName, RunnerName
+from lookup.engine.params import DtypeName, QuantizationName, RunnerName
 
 Model = Annotated[
     str | None,
     typer.Argument(
         envvar="LOOKUP_MODEL",
-        help="A hub name or a folder. Default: SmolLM2-360M-Instruct on a CPU, SmolLM2-1.7B-Instruct on a GPU.",
+        help="A hub name, a folder, a GGUF file, or OWNER/REPO:Q4_K_M for one on the hub. "
+        "Default: SmolLM2-360M-Instruct on a CPU, SmolLM2-1.7B-Instruct on a GPU.",
     ),
 ]
 Device = Annotated[str, typer.Option(help="auto, or a torch device: cpu, cuda, cuda:1, mps.")]
-Dtype = Annotated[DtypeName, typer.Option(case_sensitive=False, help="The weights' type in memory.")]
+Dtype = Annotated[DtypeName, typer.Option(case_sensitive=False, help="The type of unquantized weights in memory.")]
+Quantization = Annotated[
+    QuantizationName | None, typer.Option(case_sensitive=False, help="Quantize 16-bit weights as they load.")
+]
+KvCacheDtype = Annotated[DtypeName, typer.Option(case_sensitive=False, help="The type of cached keys and values.")]
 Runner = Annotated[RunnerName, typer.Option(case_sensitive=False, help="What computes the model.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: the usable cores.")]

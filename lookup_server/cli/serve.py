@@ -26,6 +26,8 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantization: options.Quantization = None,
+    kv_cache_dtype: options.KvCacheDtype = "auto",
     runner: options.Runner = "auto",
     threads: options.Threads = None,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API. Default: MODEL.")] = None,
@@ -49,6 +51,8 @@ def serve(
     engine_options = EngineOptions(
         device=device.lower(),
         dtype=dtype,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
         runner=runner,
         threads=threads,
         max_model_len=max_model_len,

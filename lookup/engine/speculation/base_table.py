@@ -27,7 +27,7 @@ _SAVE_EVERY = 4096
 
 def cache_file(checkpoint: Checkpoint) -> Path:
     """A table of other weights would only draft worse, so their files' names, sizes and times identify them."""
-    stats = [(file.name, file.stat()) for file in sorted(checkpoint.folder.iterdir()) if file.is_file()]
+    stats = [(file.name, file.stat()) for file in checkpoint.files]
     identity = repr([LEAD_IN, WIDTH, [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]])
     return cache_folder() / "successors" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.npy"
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from lookup.errors import UnsupportedError
 from lookup.models.families import gemma3, gemma4, gpt_oss, granite, lfm2, llama, mistral, phi3, qwen2, qwen3, qwen3_5
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import Translation
 from lookup.models.spec import Model
 from lookup.models.tensors import Tensors
 
@@ -30,6 +32,26 @@ FAMILIES: dict[str, Callable[[Config, Tensors], Model]] = {
     "qwen3_vl_moe_text": qwen3.describe,
     "qwen3_vl_text": qwen3.describe,
     "smollm3": llama.describe,
+}
+# By a GGUF file's general.architecture.
+GGUF_FAMILIES: dict[str, Callable[[Header], Translation]] = {
+    "gemma3": gemma3.from_gguf,
+    "gemma4": gemma4.from_gguf,
+    "gpt-oss": gpt_oss.from_gguf,
+    "granite": granite.from_gguf,
+    "granitemoe": granite.from_gguf,
+    "lfm2": lfm2.from_gguf,
+    "llama": llama.from_gguf,
+    "mistral3": mistral.from_gguf,
+    "phi3": phi3.from_gguf,
+    "qwen2": qwen2.from_gguf,
+    "qwen3": qwen3.from_gguf,
+    "qwen35": qwen3_5.from_gguf,
+    "qwen35moe": qwen3_5.from_gguf,
+    "qwen3moe": qwen3.from_gguf,
+    "qwen3vl": qwen3.from_gguf,
+    "qwen3vlmoe": qwen3.from_gguf,
+    "smollm3": llama.from_gguf,
 }
 
 

@@ -1,10 +1,13 @@
 """Gemma 3: norms of the form 1 + w before and after each part, and a RoPE for each type of layer."""
 
 import dataclasses
+from typing import Any
 
 from lookup.errors import UnsupportedError
 from lookup.models.families import parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import FULL, SLIDING, Translation, decoder_settings, layer_types, less_one_in_norms
 from lookup.models.spec import (
     Block,
     Branch,
@@ -13,6 +16,12 @@ from lookup.models.spec import (
     Norm,
 )
 from lookup.models.tensors import Tensors
+
+GGUF_NORMS = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
@@ -40,3 +49,22 @@ def describe(config: Config, tensors: Tensors) -> Model:
 
     model = parts.decoder(config, tensors, layer, norm(tensors, "model.norm"))
     return dataclasses.replace(model, embedding_scale=config.hidden_size**0.5, logit_cap=config.final_logit_softcapping)
+
+
+def from_gguf(header: Header) -> Translation:
+    settings = gguf_settings(header)
+    # No file has the scale of the scores. Only the 27B model, of 62 layers, doesn't take it from the head's size.
+    large = settings["num_hidden_layers"] == 62
+    size = settings["hidden_size"] // settings["num_attention_heads"] if large else settings["head_dim"]
+    return Translation("gemma3_text", settings | {"query_pre_attn_scalar": size}, GGUF_NORMS, values=less_one_in_norms)
+
+
+def gguf_settings(header: Header) -> dict[str, Any]:
+    settings = decoder_settings(header)
+    local = {"rope_type": "default", "rope_theta": header.get("rope.freq_base_swa", 1e4)}
+    return settings | {
+        "layer_types": layer_types(header, 6),
+        "sliding_window": header.get("attention.sliding_window", 0) or settings["max_position_embeddings"],
+        "rope_parameters": {SLIDING: local, FULL: settings["rope_parameters"]},
+        "final_logit_softcapping": header.get("final_logit_softcapping", None),
+    }

@@ -2,11 +2,14 @@
 
 import dataclasses
 
+import numpy as np
 import torch
 
 from lookup.errors import UnsupportedError
-from lookup.models.families import parts
+from lookup.models.families import gemma3, parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import FULL, Translation, largest, numbers
 from lookup.models.spec import (
     Attention,
     Block,
@@ -20,6 +23,24 @@ from lookup.models.spec import (
     Norm,
 )
 from lookup.models.tensors import Tensors
+
+_GGUF_NAMES = gemma3.GGUF_NORMS | {
+    "model.embed_tokens_per_layer": "per_layer_token_embd",
+    "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "layer_scalar": "layer_output_scale.weight",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    "router.proj": "ffn_gate_inp",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
+}
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
@@ -124,3 +145,38 @@ def _layer_embeddings(config: Config, own: Tensors) -> LayerEmbeddings:
         norm=parts.norm(config, own, "per_layer_projection_norm", size),
         scale=0.5**0.5,
     )
+
+
+def from_gguf(header: Header) -> Translation:
+    settings, layers = gemma3.gguf_settings(header), header.get("block_count")
+
+    def by_layer(key: str) -> list[int]:
+        return value if isinstance(value := header.get(key), list) else [value] * layers
+
+    sizes, kv_heads = by_layer("feed_forward_length"), by_layer("attention.head_count_kv")
+    sharing, full = header.get("attention.shared_kv_layers", 0), settings["layer_types"].index(FULL)
+    # llama.cpp stills the dimensions that don't rotate with a huge divisor of their frequency.
+    rotating = np.mean(np.array(numbers(header, "rope_freqs.weight")) == 1)
+    theta = header.get("rope.freq_base")
+    settings["rope_parameters"][FULL] = {
+        "rope_type": "proportional",
+        "rope_theta": theta,
+        "partial_rotary_factor": float(rotating),
+    }
+    own = {"head_dim": header.get("attention.key_length"), "num_key_value_heads": kv_heads[full]}
+    settings |= {
+        "head_dim": header.get("attention.key_length_swa"),
+        "num_key_value_heads": kv_heads[0],
+        "per_layer_config": {n: own for n, kind in enumerate(settings["layer_types"]) if kind == FULL},
+        "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in header.tensors,
+        "intermediate_size": sizes[0],
+        "use_double_wide_mlp": sizes[-1] != sizes[0],
+        "num_kv_shared_layers": sharing,
+        "hidden_size_per_layer_input": header.get("embedding_length_per_layer_input", 0),
+        "vocab_size_per_layer_input": settings["vocab_size"],
+    }
+    if count := header.get("expert_count", 0):
+        settings |= {"enable_moe_block": True, "num_experts": count, "top_k_experts": header.get("expert_used_count")}
+        settings["moe_intermediate_size"] = largest(header.get("expert_feed_forward_length"))
+    spare = [f"blk.{n}.attn_{part}.weight" for n in range(layers - sharing, layers) for part in ("k", "v", "k_norm")]
+    return Translation("gemma4_text", settings, _GGUF_NAMES, spare=spare)

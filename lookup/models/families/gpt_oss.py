@@ -4,6 +4,8 @@ import dataclasses
 
 from lookup.models.families import parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import Translation, decoder_settings, expert_settings, layer_types
 from lookup.models.spec import (
     Activation,
     Experts,
@@ -37,3 +39,18 @@ def _experts(config: Config, own: Tensors) -> Experts:
     function = Activation(slope=getattr(config, "swiglu_alpha", 1.702), limit=float(config.swiglu_limit), shift=1.0)
     router = own.linear("router", count, hidden, biased=True)
     return Experts(count, config.num_experts_per_tok, router, Gated(gate, up, down, function))
+
+
+def from_gguf(header: Header) -> Translation:
+    settings = decoder_settings(header) | expert_settings(header)
+    settings |= {"sliding_window": header.get("attention.sliding_window"), "layer_types": layer_types(header, 2)}
+    if settings["rope_parameters"]["rope_type"] == "yarn":
+        settings["rope_parameters"].setdefault("truncate", False)  # Older files leave this out.
+    names = {
+        "post_attention_layernorm": "post_attention_norm",
+        "self_attn.sinks": "attn_sinks.weight",
+        "mlp.router": "ffn_gate_inp",
+        "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+        "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
+    }
+    return Translation("gpt_oss", settings, names, alternating=True)

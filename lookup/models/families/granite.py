@@ -2,8 +2,11 @@
 
 import dataclasses
 
+from lookup.errors import UnsupportedError
 from lookup.models.families import parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import Translation, decoder_settings, expert_settings, paired_rows
 from lookup.models.spec import (
     Experts,
     Layer,
@@ -36,3 +39,22 @@ def _experts(config: Config, own: Tensors) -> Experts:
         router = own.linear("router.layer", count, hidden)
         each = parts.fused_experts(own, "input_linear.weight", "output_linear.weight", *shape)
     return Experts(count, config.num_experts_per_tok, router, each)
+
+
+def from_gguf(header: Header) -> Translation:
+    settings, sparse = decoder_settings(header), header.get("expert_count", 0)
+    settings |= {
+        "attention_multiplier": header.get("attention.scale", settings["head_dim"] ** -0.5),
+        "embedding_multiplier": header.get("embedding_scale", 1.0),
+        "residual_multiplier": header.get("residual_scale", 1.0),
+        "logits_scaling": header.get("logit_scale", 1.0),
+        **(expert_settings(header) if sparse else {}),
+    }
+    if not header.get("rope.scaling.finetuned", True):
+        raise UnsupportedError("Granite without RoPE")
+    names = {
+        "block_sparse_moe.router": "ffn_gate_inp",
+        "block_sparse_moe.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+        "block_sparse_moe.experts.down_proj": "ffn_down_exps.weight",
+    }
+    return Translation("granitemoe" if sparse else "granite", settings, names, paired_rows(settings))

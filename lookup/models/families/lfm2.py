@@ -5,6 +5,8 @@ import dataclasses
 from lookup.errors import UnsupportedError
 from lookup.models.families import parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import FULL, Translation, decoder_settings
 from lookup.models.spec import (
     SILU,
     Attention,
@@ -60,3 +62,28 @@ def _inner_size(config: Config) -> int:
     if config.block_ffn_dim_multiplier is None:
         return size
     return -(-int(config.block_ffn_dim_multiplier * size) // unit) * unit
+
+
+def from_gguf(header: Header) -> Translation:
+    if header.get("attention.sliding_window", 0):
+        raise UnsupportedError("a window in LFM2's attention")
+    settings = decoder_settings(header) | {
+        "layer_types": [FULL if heads else "conv" for heads in header.get("attention.head_count_kv")],
+        "norm_eps": header.get("attention.layer_norm_rms_epsilon"),
+        "conv_L_cache": header.get("shortconv.l_cache"),
+        "conv_bias": any(name.endswith("shortconv.conv.bias") for name in header.tensors),
+        "block_auto_adjust_ff_dim": False,
+    }
+    names = {
+        "model.embedding_norm": "token_embd_norm",
+        "operator_norm": "attn_norm",
+        "ffn_norm": "ffn_norm",
+        "self_attn.out_proj": "attn_output",
+        "self_attn.q_layernorm": "attn_q_norm",
+        "self_attn.k_layernorm": "attn_k_norm",
+        "feed_forward.w1": "ffn_gate",
+        "feed_forward.w2": "ffn_down",
+        "feed_forward.w3": "ffn_up",
+        **{f"conv.{name}": f"shortconv.{name}" for name in ("conv", "in_proj", "out_proj")},
+    }
+    return Translation("lfm2", settings, names)

@@ -1,7 +1,9 @@
 """Llama 2 and 3, and SmolLM2 and 3. SmolLM3 leaves RoPE out of some layers, and may have a window."""
 
-from lookup.models.families import parts
+from lookup.models.families import mistral, parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import Translation, decoder_settings, paired_rows
 from lookup.models.spec import Layer, Model
 from lookup.models.tensors import Tensors
 
@@ -16,3 +18,14 @@ def describe(config: Config, tensors: Tensors) -> Model:
         return parts.plain_layer(config, own, attention, parts.gated(config, own / "mlp", biased=config.mlp_bias))
 
     return parts.decoder(config, tensors, layer)
+
+
+def from_gguf(header: Header) -> Translation:
+    """llama.cpp calls Mistral and Mixtral `llama` too, and keeps no window for them."""
+    if header.get("expert_count", 0):
+        return mistral.from_gguf(header)
+    settings = decoder_settings(header)
+    if header.architecture == "smollm3":
+        rotates = [(layer + 1) % 4 != 0 for layer in range(settings["num_hidden_layers"])]
+        settings["no_rope_layers"] = list(map(int, header.get("attention.rope_pattern", rotates)))
+    return Translation(header.architecture, settings, rows=paired_rows(settings))

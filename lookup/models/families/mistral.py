@@ -4,6 +4,8 @@ import dataclasses
 
 from lookup.models.families import parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import Translation, decoder_settings, expert_settings, paired_rows
 from lookup.models.spec import (
     Experts,
     Layer,
@@ -30,3 +32,12 @@ def _experts(config: Config, layer: Tensors) -> Experts:
     count, hidden, function = config.num_local_experts, config.hidden_size, parts.activation(config.hidden_act)
     each = parts.stacked_experts(own / "experts", count, config.intermediate_size, hidden, function, ("w1", "w3", "w2"))
     return Experts(count, config.num_experts_per_tok, own.linear("gate", count, hidden), each)
+
+
+def from_gguf(header: Header) -> Translation:
+    settings = decoder_settings(header) | {"sliding_window": None}
+    if header.get("expert_count", 0):
+        return Translation("mixtral", settings | expert_settings(header), rows=paired_rows(settings))
+    if rate := header.get("attention.temperature_scale", 0):
+        settings["rope_parameters"]["llama_4_scaling_beta"] = rate
+    return Translation("ministral3" if rate else "mistral", settings, rows=paired_rows(settings))

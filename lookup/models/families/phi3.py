@@ -2,6 +2,8 @@
 
 from lookup.models.families import parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import Translation, decoder_settings
 from lookup.models.spec import Attention, Gated, KeyValues, Layer, Linear, Model
 from lookup.models.tensors import Tensors
 
@@ -28,3 +30,11 @@ def describe(config: Config, tensors: Tensors) -> Model:
         return parts.plain_layer(config, own, attention, Gated(gate, up, down, function))
 
     return parts.decoder(config, tensors, layer)
+
+
+def from_gguf(header: Header) -> Translation:
+    settings = decoder_settings(header)
+    original = header.get("rope.scaling.original_context_length", settings["max_position_embeddings"])
+    settings["sliding_window"] = header.get("attention.sliding_window", 0) or None
+    names = {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
+    return Translation("phi3", settings | {"original_max_position_embeddings": original}, names)

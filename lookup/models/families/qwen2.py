@@ -2,6 +2,8 @@
 
 from lookup.models.families import parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import Translation, decoder_settings
 from lookup.models.spec import Layer, Model
 from lookup.models.tensors import Tensors
 
@@ -13,3 +15,7 @@ def describe(config: Config, tensors: Tensors) -> Model:
         return parts.plain_layer(config, own, attention, parts.gated(config, own / "mlp"))
 
     return parts.decoder(config, tensors, layer)
+
+
+def from_gguf(header: Header) -> Translation:
+    return Translation("qwen2", decoder_settings(header))

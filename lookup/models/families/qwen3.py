@@ -4,6 +4,8 @@ import dataclasses
 
 from lookup.models.families import parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import Translation, decoder_settings, expert_settings
 from lookup.models.spec import (
     Experts,
     Layer,
@@ -48,3 +50,13 @@ def _experts(config: Config, own: Tensors) -> Experts:
         each = parts.stacked_experts(own / "experts", *shape)
     router = own.linear("gate", count, hidden)
     return Experts(count, config.num_experts_per_tok, router, each, normalized=not text_only or config.norm_topk_prob)
+
+
+def from_gguf(header: Header) -> Translation:
+    """A file doesn't say whether the chosen experts' weights are normalized. They are in every published model."""
+    settings = decoder_settings(header)
+    if not header.get("expert_count", 0):
+        return Translation("qwen3", settings)
+    dense = [n for n in range(settings["num_hidden_layers"]) if f"blk.{n}.ffn_up.weight" in header.tensors]
+    settings |= expert_settings(header) | {"moe_intermediate_size": header.get("expert_feed_forward_length")}
+    return Translation("qwen3_moe", settings | {"norm_topk_prob": True, "mlp_only_layers": dense})

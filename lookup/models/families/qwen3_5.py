@@ -2,9 +2,14 @@
 
 import dataclasses
 
+import numpy as np
+import torch
+
 from lookup.errors import UnsupportedError
 from lookup.models.families import parts
 from lookup.models.families.parts import Config
+from lookup.models.gguf.header import Header
+from lookup.models.gguf.translation import FULL, Translation, decoder_settings, less_one_in_norms
 from lookup.models.spec import (
     SILU,
     Attention,
@@ -21,6 +26,21 @@ from lookup.models.spec import (
     Part,
 )
 from lookup.models.tensors import Tensors
+
+_GGUF_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+}
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
@@ -96,3 +116,48 @@ def _experts(config: Config, own: Tensors) -> tuple[Part, ...]:
         Experts(count, config.num_experts_per_tok, own.linear("gate", count, hidden), each),
         dataclasses.replace(shared, share=own.linear("shared_expert_gate", 1, hidden)),
     )
+
+
+def from_gguf(header: Header) -> Translation:
+    settings, period = decoder_settings(header), header.get("full_attention_interval", 4)
+    layers = range(settings["num_hidden_layers"])
+    recurrent = header.get("attention.recurrent_layers", [(layer + 1) % period for layer in layers])
+    key_heads, heads = header.get("ssm.group_count"), header.get("ssm.time_step_rank")
+    key_dim, value_dim = header.get("ssm.state_size"), header.get("ssm.inner_size") // heads
+    settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+    settings["rope_parameters"]["mrope_section"] = header.get("rope.dimension_sections")[:3]
+    settings |= {
+        "layer_types": ["linear_attention" if recurrent[layer] else FULL for layer in layers],
+        "linear_conv_kernel_dim": header.get("ssm.conv_kernel"),
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": heads,
+        "linear_key_head_dim": key_dim,
+        "linear_value_head_dim": value_dim,
+    }
+    if count := header.get("expert_count", 0):
+        settings |= {
+            "num_experts": count,
+            "num_experts_per_tok": header.get("expert_used_count"),
+            "moe_intermediate_size": header.get("expert_feed_forward_length"),
+            "shared_expert_intermediate_size": header.get("expert_shared_feed_forward_length"),
+        }
+    # llama.cpp lists every key head's first value head, then every key head's second, and so on.
+    by_head = np.arange(heads).reshape(-1, key_heads).T.ravel()
+    by_value, keys = (by_head[:, None] * value_dim + np.arange(value_dim)).ravel(), 2 * key_heads * key_dim
+    by_channel = np.concatenate([np.arange(keys), keys + by_value])
+    rows = dict.fromkeys(("in_proj_a", "in_proj_b", "A_log", "dt_bias"), by_head)
+    rows |= {"in_proj_z": by_value, "in_proj_qkv": by_channel, "conv1d": by_channel}
+    return Translation(
+        "qwen3_5_moe_text" if count else "qwen3_5_text",
+        settings,
+        _GGUF_NAMES,
+        {f"linear_attn.{name}": places for name, places in rows.items()},
+        {"linear_attn.out_proj": by_value},
+        _gguf_values,
+    )
+
+
+def _gguf_values(name: str, values: torch.Tensor) -> torch.Tensor:
+    if name.endswith("A_log"):
+        return (-values).log()
+    return values if name.endswith("linear_attn.norm.weight") else less_one_in_norms(name, values)

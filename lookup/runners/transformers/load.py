@@ -41,7 +41,7 @@ def load_module(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     try:
         with _quietly():
             module, report = _model_class(checkpoint).from_pretrained(
-                checkpoint.folder,
+                checkpoint.path,
                 config=checkpoint.config,
                 dtype=dtype,
                 trust_remote_code=False,

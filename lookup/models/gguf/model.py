@@ -1,0 +1,102 @@
+"""A GGUF file as a model."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from lookup.errors import LoadError, UnsupportedError, first_line
+from lookup.models.families import GGUF_FAMILIES, describe
+from lookup.models.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
+from lookup.models.gguf.header import read_header
+from lookup.models.gguf.source import GgufSource
+from lookup.models.gguf.vocabulary import generation_config
+from lookup.models.rounding import Q8_0
+from lookup.models.spec import Model
+from lookup.models.tensors import Tensors, TensorSource
+from lookup.models.widening import Recorder
+
+logger = logging.getLogger(__name__)
+
+_NO_MODELS = {"adapter": "a LoRA adapter", "mmproj": "the vision or audio tower of a model", "imatrix": "an imatrix"}
+
+
+class GgufModel:
+    """Only the native families are read, so what they lack is an error, and no reason to try transformers."""
+
+    def __init__(self, name: str, file: Path) -> None:
+        self._name, self._header = name, read_header(file)
+        self.files = list(self._header.files)
+        self._refuse_what_is_no_model()
+        try:
+            self._translation = GGUF_FAMILIES[self._header.architecture](self._header)
+            self.generation_config = generation_config(self._header)
+            no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+            self.config: Any = AutoConfig.for_model(
+                self._translation.model_type, **self._translation.settings, **no_tokens
+            )
+        except LoadError:
+            raise
+        except UnsupportedError as error:
+            raise self._unsupported(str(error)) from error
+        except Exception as error:  # Any value can have any type, and a config refuses many.
+            raise LoadError(f"The metadata of {name} makes no sense: {first_line(error)} Convert it again.") from error
+        self.text_config = self.config
+        self._weights = Counter[str]()  # by their type
+        for tensor in self._header.tensors.values():
+            self._weights[tensor.type] += tensor.rows * tensor.shape[-1]
+        types = [kind for kind, _ in self._weights.most_common()]
+        self.quantization = next((kind for kind in types if kind not in FLOAT_TYPES), None)
+        # Routers and norms are fp32 in every file, but come from 16 bits.
+        narrow = (FLOAT_TYPES[kind] for kind in types if kind in ("F16", "BF16"))
+        self.dtype = next(narrow, torch.bfloat16 if self.quantization else torch.float32)
+        self._log_widening()
+
+    def describe(self, wrap: Callable[[TensorSource], TensorSource]) -> Model:
+        source = GgufSource(self._header, self._translation)
+        try:
+            model = describe(self.config, Tensors(wrap(source)))
+        except UnsupportedError as error:
+            raise self._unsupported(str(error)) from error
+        if unread := source.unread():
+            raise self._unsupported(f"the tensor {unread[0]!r:.80}")
+        return model
+
+    def floats(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        recorder = Recorder(dtype)
+        self.describe(recorder.wrap)
+        return recorder.read()
+
+    def _refuse_what_is_no_model(self) -> None:
+        header = self._header
+        kind = "mmproj" if header.architecture == "clip" else str(header.metadata.get("general.type"))
+        if kind in _NO_MODELS:
+            remedy = (
+                "Merge it into its base model with llama-export-lora." if kind == "adapter" else "Name the model's."
+            )
+            raise LoadError(f"{self._name} is the file of {_NO_MODELS[kind]}, not of a whole model. {remedy}")
+        if header.architecture not in GGUF_FAMILIES:
+            raise LoadError(
+                f"{self._name} has the architecture {header.architecture!r:.40}, and GGUF files are read only for "
+                f"{', '.join(GGUF_FAMILIES)}. Serve the original model, in transformers' format."
+            )
+
+    def _unsupported(self, feature: str) -> LoadError:
+        return LoadError(
+            f"{self._name} has {feature}, which is not implemented for GGUF files. "
+            "Serve the original model, in transformers' format."
+        )
+
+    def _log_widening(self) -> None:
+        if kinds := sorted(self._weights.keys() - FLOAT_TYPES.keys() - BLOCK_TYPES.keys()):
+            before = sum(each.rows * each.row_bytes for each in self._header.tensors.values() if each.type in kinds)
+            after = sum(self._weights[kind] for kind in kinds) * Q8_0.bits_per_weight / 8
+            logger.warning(
+                "Widening the %s weights of %s to Q8_0: they take %.0f MiB in place of %.0f, and a step reads as much "
+                "more. A Q4_K_M file would be smaller in memory, and faster.",
+                *(", ".join(kinds), self._name, after / 2**20, before / 2**20),
+            )

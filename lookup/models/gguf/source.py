@@ -1,0 +1,135 @@
+"""A GGUF file's tensors, under transformers' names and in its order."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from lookup.errors import LoadError
+from lookup.models.gguf.blocks import read_matrix
+from lookup.models.gguf.header import GgufTensor, Header
+from lookup.models.gguf.translation import NAMES, Translation
+from lookup.models.matrix import Matrix
+from lookup.models.rounding import Q8_0, rounded
+
+Entry = TypeVar("Entry")
+
+_IN_LAYER = re.compile(r"model\.layers\.(?P<layer>\d+)\.(?P<rest>.*)")
+# Tensors that most files hold as two.
+_HALVES = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
+# Those that some files hold as one: that tensor, and whether this is its end.
+_MERGED = {
+    "attn_qkv": ("attn_qkv_gate", False),
+    "attn_gate": ("attn_qkv_gate", True),
+    "ssm_beta": ("ssm_beta_alpha", False),
+    "ssm_alpha": ("ssm_beta_alpha", True),
+}
+
+
+class GgufSource:
+    def __init__(self, header: Header, translation: Translation) -> None:
+        self._header, self._translation, self._names = header, translation, {**NAMES, **translation.names}
+        self._asked: set[str] = set()
+
+    def unread(self) -> list[str]:
+        """The tensors that nobody has asked for, though they belong to the model's computation."""
+        layers = self._translation.settings["num_hidden_layers"]
+
+        def is_spare(name: str) -> bool:
+            drafts = (block := re.match(r"blk\.(\d+)\.", name)) and int(block[1]) >= layers  # multi-token prediction
+            return bool(drafts) or name.startswith("rope_f") or name.endswith(".input_scale")
+
+        rest = self._header.tensors.keys() - self._asked - set(self._translation.spare)
+        return sorted(name for name in rest if not is_spare(name))
+
+    def has(self, name: str, shape: tuple[int, ...] | None) -> bool:
+        """No tensor has a `shape` in transformers' sense, since a file has one layout whatever the original's was."""
+        stored = self._stored_name(name)
+        return shape is None and any(each in self._header.tensors for each in (stored, *_halves(stored)))
+
+    def floats(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        if halves := self._halves_of(name):
+            pair = [self._read(half, (*shape[:-1], shape[-1] // 2)).floats() for half in halves]
+            return torch.stack(pair, dim=-1 if self._translation.alternating else -2).view(shape)
+        values = self._read(self._stored_name(name), shape).floats().view(shape)
+        if (places := _entry(self._translation.rows, name)) is not None:
+            values = values[places]
+        return self._translation.values(name, values)
+
+    def matrix(self, name: str, shape: tuple[int, ...], transposed: bool) -> Matrix:
+        matrix = self._joined(halves, shape) if (halves := self._halves_of(name)) else self._whole(name, shape)
+        if (rows := _entry(self._translation.rows, name)) is not None:
+            matrix = matrix.take(rows)
+        if (columns := _entry(self._translation.columns, name)) is not None:
+            matrix = matrix.with_columns(columns)
+        return matrix
+
+    def _whole(self, name: str, shape: tuple[int, ...]) -> Matrix:
+        stored = self._stored_name(name)
+        *block, kind, suffix = stored.split(".")
+        if stored not in self._header.tensors and kind in _MERGED:
+            merged, at_end = _MERGED[kind]
+            tensor = self._header.tensors.get(".".join([*block, merged, suffix]))
+            if tensor and tensor.rows > shape[0]:
+                rows = np.arange(shape[0]) + (tensor.rows - shape[0]) * at_end
+                return self._read(tensor.name, (tensor.rows, shape[1])).take(rows)
+        return self._read(stored, shape)
+
+    def _joined(self, halves: list[str], shape: tuple[int, ...]) -> Matrix:
+        experts, rows, columns = shape
+        pair = [self._read(half, (experts, rows // 2, columns)) for half in halves]
+        if not pair[0].stacks_with(pair[1]):
+            pair = [rounded(half, Q8_0) for half in pair]
+        places = np.arange(experts * rows, dtype=np.int32).reshape(2, experts, -1)
+        return Matrix.stack(pair).take(
+            places.transpose((1, 2, 0) if self._translation.alternating else (1, 0, 2)).ravel()
+        )
+
+    def _read(self, stored: str, shape: tuple[int, ...]) -> Matrix:
+        tensor = self._header.tensor(stored)
+        if _squeezed(tensor.shape) != _squeezed(shape):
+            raise LoadError(
+                f"The weights of {self._header.files[0]} don't match its metadata: {stored} has the shape "
+                f"{tensor.shape}, not {shape}. Download or convert it again."
+            )
+        self._asked.add(stored)
+        return read_matrix(tensor, self._row_scales(tensor))
+
+    def _row_scales(self, tensor: GgufTensor) -> torch.Tensor | None:
+        """An NVFP4 tensor has a factor beside it, or one for each expert."""
+        name = tensor.name.removesuffix("weight") + "scale"
+        claimed = name.split(".", 2)[-1] in self._names.values()
+        if tensor.type != "NVFP4" or name not in self._header.tensors or claimed:
+            return None
+        experts = math.prod(tensor.shape[:-2])
+        return self._read(name, (experts,)).floats().flatten().repeat_interleave(tensor.rows // experts)
+
+    def _halves_of(self, name: str) -> list[str]:
+        stored = self._stored_name(name)
+        return [] if stored in self._header.tensors else _halves(stored)
+
+    def _stored_name(self, name: str) -> str:
+        prefix = ""
+        if found := _IN_LAYER.fullmatch(name):
+            prefix, name = f"blk.{found['layer']}.", found["rest"]
+        module, _, suffix = name.rpartition(".")
+        if name not in self._names and module in self._names:
+            return f"{prefix}{self._names[module]}.{suffix}"
+        return prefix + self._names.get(name, name)
+
+
+def _halves(stored: str) -> list[str]:
+    return [stored.replace(whole, half) for whole, halves in _HALVES.items() if whole in stored for half in halves]
+
+
+def _entry(table: Mapping[str, Entry], name: str) -> Entry | None:
+    """That of a layer's tensor, or else of its module."""
+    rest = found["rest"] if (found := _IN_LAYER.fullmatch(name)) else name
+    return table.get(rest, table.get(rest.rpartition(".")[0]))
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
