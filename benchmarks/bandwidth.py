@@ -13,7 +13,7 @@ from lookup.models.checkpoint import Checkpoint
 from lookup.models.download import fetch
 from lookup.progress import silent
 from lookup.runners.cpu.simd import LANES, lane_sum, load, splat
-from lookup.runners.cpu.weights import aligned_zeros
+from lookup.runners.cpu.buffers import zeros
 
 # Processors differ in what suits them, so every way of reading is tried: (streams at once, floats prefetched ahead).
 WAYS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 256, 1024)]
@@ -49,7 +49,7 @@ def _read(buffer: np.ndarray, streams: int, ahead: int) -> float:
 
 class Bandwidth:
     def __init__(self, size: int, threads: int) -> None:
-        buffer = aligned_zeros((threads, size // 4 // threads // STRIDE * STRIDE))
+        buffer = zeros((threads, size // 4 // threads // STRIDE * STRIDE))
         buffer[:] = 1
         self._buffer, self._pool = buffer, ThreadPoolExecutor(threads)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from lookup.host import cache_folder
@@ -27,7 +28,21 @@ def kernel(function: Function) -> Function:
 
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls, and keep its machine code in the user's cache folder."""
-    compiled: Any = numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(**_OPTIONS)(function)
+    _cache(compiled, function)
+    return cast(Function, compiled)
+
+
+def callback(function: Callable[..., Any], signature: Any) -> Any:
+    """Compile a function that is called through its `address`, for as long as the result lives. It is cached too."""
+    options = {**_OPTIONS, "no_cfunc_wrapper": False}
+    compiled = CFunc(function, (signature.args, signature.return_type), {}, options)
+    _cache(compiled, function)
+    compiled.compile()
+    return compiled
+
+
+def _cache(compiled: Any, function: Callable[..., Any]) -> None:
     # numba notices a change only in the function's own file. Naming the cache after all the sources beside that
     # file also covers the kernels that it calls.
     configured = numba.config.CACHE_DIR
@@ -39,7 +54,6 @@ def entry_point(function: Function) -> Function:
         pass
     finally:
         numba.config.CACHE_DIR = configured
-    return cast(Function, compiled)
 
 
 def typed_once(compiled: Function) -> Function:

@@ -76,7 +76,7 @@ def _load_native(name: str, checkpoint: Checkpoint, options: RunnerOptions, prog
 def _load_cpu(checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> Runner:
     from lookup.runners.cpu.runner import CpuRunner
 
-    return CpuRunner(checkpoint, describe(checkpoint.config), options, progress)
+    return CpuRunner(checkpoint, model, options, progress)
 
 
 def _load_cuda(checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> Runner:

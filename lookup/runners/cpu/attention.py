@@ -8,15 +8,19 @@ Spans are fixed by position, a query meets its keys in the order of their positi
 gets a share of exactly zero. So its result is the same, bit for bit, in a prompt chunk, in a tree, or alone.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lookup.jit import kernel
 from lookup.runners.base import Batch
-from lookup.runners.cpu.attention_tiles import score_tiles, value_tiles
-from lookup.runners.cpu.layout import Activations, Nodes, Scratch, Shape
+from lookup.runners.cpu.attention_tiles import SCORE_ROWS, score_tiles, value_tiles
+from lookup.runners.cpu.buffers import Scratch
+from lookup.runners.cpu.heads import copy_padded
+from lookup.runners.cpu.operations import Array
 from lookup.runners.cpu.pool import PAGE
 from lookup.runners.cpu.rows import copy_scaled
-from lookup.runners.cpu.simd import LANES, exp, lane_max, lane_sum, load, maximum, splat, store
+from lookup.runners.cpu.simd import LANES, Static, exp, lane_max, lane_sum, load, maximum, splat, store
 from lookup.runners.cpu.tiles import TILE_ROWS
 
 SPAN = 256
@@ -26,65 +30,122 @@ _VALUE_KEYS = 32  # few enough to stay in the first cache while every query pass
 _PEAK, _TOTAL = 0, 1
 _NO_PEAK = -3e38
 
+# A segment's tasks start at `task`: `tiles` of queries for each of its `spans`, which start at `first_span`.
+# `table` is where position 0 would lie in the tables, which leave out the earlier spans.
+SEGMENT = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("task", "tiles", "spans", "first_span", "queries", "start", "table", "context", "trunk")
+    ]
+)
 
-def plan_tasks(batch: Batch, group: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """The slot tables, `Nodes.segments`, and the tasks for each KV head, with `group` query heads to it."""
-    tables, segments, table_start, tasks = [], [], 0, 0
-    for segment in batch.segments:
-        context, queries = len(segment.context), segment.size * group
-        tables += [segment.context, batch.slots[segment.start : segment.stop]]
-        tiles, spans = -(-queries // QUERIES), -(-(context + segment.size) // SPAN)
-        segments.append((tasks, tiles, spans, queries, segment.start, table_start, context, segment.trunk))
-        table_start, tasks = table_start + context + segment.size, tasks + tiles * spans
-    tables.append(batch.slots[-1:].repeat(MOST_KEYS))  # Whole tiles and prefetches read past a table's end.
-    return np.concatenate(tables), np.array(segments, np.int64), tasks
+
+class Plan(NamedTuple):
+    """A batch, as the layers of one shape and window see it."""
+
+    kv_heads: int
+    group: int  # query heads to a KV head
+    head_dim: int
+    window: int
+    positions: Array
+    parents: Array
+    tables: Array  # for each segment, its context's slots and then its nodes', as offsets into the pool
+    segments: Array
+    partial: Array  # [task, QUERIES, padded head_dim]: each query's sum over one span
+    softmax: Array  # [task, 2, QUERIES]: its highest score there, and the total of its shares
+
+
+class Attend(NamedTuple):
+    plan: Plan
+    queries: Array
+    scale: float
+    dtype: Static
+    kv: np.ndarray  # the pool's rows, from the layer's first
+    scaled: Array  # scratch [QUERIES, padded head_dim]
+    widened: Array  # scratch [SCORE_KEYS, padded head_dim]
+    scores: Array = Scratch((QUERIES, MOST_KEYS))
+    lanes: Array = Scratch((LANES,))
+
+
+class Merge(NamedTuple):
+    plan: Plan
+    out: Array
+    sinks: np.ndarray  # [head]
+    mixed: Array  # scratch [padded head_dim]
+
+
+def plan_tasks(batch: Batch, group: int, window: int, sliding: bool) -> tuple[np.ndarray, list[tuple[int, ...]], int]:
+    """The tables as slots, or as window slots if `sliding`, then `Plan.segments`, and the tasks for each KV head."""
+    slots = batch.window_slots if sliding and batch.window_slots is not None else batch.slots
+    tables, segments, length, tasks = [], list[tuple[int, ...]](), 0, 0
+    for each in batch.segments:
+        context = each.window_context if sliding and each.window_context is not None else each.context
+        known, queries, first = len(context), each.size * group, max(0, len(context) - window + 1) // SPAN
+        tables += [context[first * SPAN :], slots[each.start : each.stop]]
+        tiles, spans, table = -(-queries // QUERIES), -(-(known + each.size) // SPAN) - first, length - first * SPAN
+        segments.append((tasks, tiles, spans, first, queries, each.start, table, known, each.trunk))
+        length, tasks = table + known + each.size, tasks + tiles * spans
+    tables.append(slots[-1:].repeat(MOST_KEYS))  # Whole tiles and prefetches read past a table's end.
+    return np.concatenate(tables), segments, tasks
 
 
 @kernel
-def _locate(shape: Shape, nodes: Nodes, task: int, tasks: int) -> tuple[int, np.ndarray, int, int, int]:
+def _locate(plan: Plan, task: int) -> tuple[int, int, int, int, int]:
     """A task's KV head, segment and span, and its first query and their count. Tasks that share keys are adjacent."""
-    head, index = divmod(task, tasks // shape.kv_heads)
-    number = len(nodes.segments) - 1
-    while nodes.segments[number, 0] > index:
+    head, index = divmod(task, len(plan.partial) // plan.kv_heads)
+    number = len(plan.segments) - 1
+    while plan.segments[number]["task"] > index:
         number -= 1
-    segment = nodes.segments[number]
-    span, tile = divmod(index - segment[0], segment[1])
-    return head, segment, span, tile * QUERIES, min(QUERIES, segment[3] - tile * QUERIES)
+    segment = plan.segments[number]
+    span, tile = divmod(index - segment["task"], segment["tiles"])
+    first = tile * QUERIES
+    return head, number, segment["first_span"] + span, first, min(QUERIES, segment["queries"] - first)
 
 
 @kernel
-def attend(
-    shape: Shape, nodes: Nodes, task: int, window: int, kv: np.ndarray, work: Activations, scratch: Scratch
-) -> None:
-    """Fill the task's `work.partial` and `work.softmax`. `kv` is the pool's rows, from the layer's first."""
-    tasks = len(work.partial)
-    head, segment, span, first, count = _locate(shape, nodes, task, tasks)
-    start, table_start, context, trunk = segment[4], segment[5], segment[6], segment[7]
-    group, size = shape.heads // shape.kv_heads, shape.head_dim
-    positions, parents = nodes.positions[start:], nodes.parents[start:]
+def attend(op: Attend, task: int) -> None:
+    """Fill the task's `partial` and `softmax`."""
+    plan, kv = op.plan, op.kv
+    head, number, span, first, count = _locate(plan, task)
+    segment = plan.segments[number]
+    start, context, trunk = segment["start"], segment["context"], segment["trunk"]
+    group, size, window = plan.group, plan.head_dim, plan.window
+    positions, parents = plan.positions[start:], plan.parents[start:]
 
     # The task's keys are `begin` to `end` in the table. Up to `known`, a key's place there is its position.
     low, high, known, last_node = span * SPAN, (span + 1) * SPAN, context + trunk, (first + count - 1) // group
     begin, end = high, min(context + last_node + 1, high if high <= known else known + MOST_KEYS)
     for node in range(first // group, last_node + 1):
         begin = max(low, min(begin, positions[node] - window + 1) // LANES * LANES)
-    length, table = max(end - begin, 0), nodes.tables[table_start + begin :]
-    keys, values = kv[head * PAGE], kv[(shape.kv_heads + head) * PAGE]
-    next_head, next_segment, next_span, _, _ = _locate(shape, nodes, (task + 1) % tasks, tasks)
-    later, later_table = kv[next_head * PAGE], nodes.tables[next_segment[5] + next_span * SPAN :]
-    gap = shape.kv_heads * PAGE * len(keys)
+    length, table = max(end - begin, 0), plan.tables[segment["table"] + begin :]
+    keys, values = kv[head * PAGE], kv[(plan.kv_heads + head) * PAGE]
+    next_head, next_number, next_span, _, _ = _locate(plan, (task + 1) % len(plan.partial))
+    later, later_table = kv[next_head * PAGE], plan.tables[plan.segments[next_number]["table"] + next_span * SPAN :]
+    width, gap = len(keys), plan.kv_heads * PAGE * len(keys)
 
     if length:
-        for row in range(count):
-            node, member = divmod(first + row, group)
-            query = work.qkv[start + node][(head * group + member) * size :]
-            copy_scaled(scratch.queries[row], query, size, np.float32(size**-0.5))
+        for row in range(count + -count % SCORE_ROWS):
+            node, member = divmod(first + min(row, count - 1), group)
+            query = op.queries[start + node][(head * group + member) * size :]
+            copy_padded(op.scaled[row], query, size, np.float32(op.scale))
         score_tiles(
-            scratch.scores, MOST_KEYS, count, scratch.queries, len(keys), keys, table, length, later, later_table, gap
+            op.dtype,
+            op.scores,
+            MOST_KEYS,
+            count,
+            op.scaled,
+            width,
+            keys,
+            table,
+            length,
+            later,
+            later_table,
+            gap,
+            op.widened,
         )
 
     for row in range(count):
-        scores, node = scratch.scores[row], (first + row) // group
+        scores, node = op.scores[row], (first + row) // group
         horizon = max(low, positions[node] - window + 1)
         for key in range(min(horizon, known, end) - begin):
             scores[key] = -np.inf
@@ -96,32 +157,37 @@ def attend(
             if other == node:
                 node = parents[node]
             other -= 1
-        work.softmax[task, _PEAK, row] = _exponentiate(scores, length)
+        plan.softmax[task, _PEAK, row] = _exponentiate(scores, length)
 
         # A share is added in the lane of its position, wherever it lies in the table.
         lanes, whole = splat(0.0), max(min(known, end) - begin, 0) // LANES * LANES
         for key in range(0, whole, LANES):
             lanes = lanes + load(scores, key)
-        store(scratch.lanes, 0, lanes)
+        store(op.lanes, 0, lanes)
         for key in range(begin + whole, end):
-            scratch.lanes[(key if key < known else positions[key - context]) % LANES] += scores[key - begin]
-        work.softmax[task, _TOTAL, row] = lane_sum(load(scratch.lanes, 0))
+            op.lanes[(key if key < known else positions[key - context]) % LANES] += scores[key - begin]
+        plan.softmax[task, _TOTAL, row] = lane_sum(load(op.lanes, 0))
 
-    _mix(work.partial[task], scratch.scores, count, values, table, length, later, later_table[length // 2 :], gap)
+    _mix(op, plan.partial[task], count, values, table, length, later, later_table[length // 2 :], gap)
 
 
 @kernel
-def merge(shape: Shape, nodes: Nodes, task: int, work: Activations, scratch: Scratch) -> None:
-    """The task of the first span joins all of them, in order, into `work.attended`."""
-    head, segment, span, first, count = _locate(shape, nodes, task, len(work.partial))
-    if span:
+def merge(op: Merge, task: int) -> None:
+    """The task of the first span joins all of them, in order."""
+    head, number, span, first, count = _locate(op.plan, task)
+    segment = op.plan.segments[number]
+    if span != segment["first_span"]:
         return
-    group, size, softmax = shape.heads // shape.kv_heads, shape.head_dim, work.softmax
-    parts = range(task, task + segment[1] * segment[2], segment[1])
+    group, size, softmax = op.plan.group, op.plan.head_dim, op.plan.softmax
+    parts = range(task, task + segment["tiles"] * segment["spans"], segment["tiles"])
     for row in range(0, count, LANES):
-        peak, total = splat(_NO_PEAK), splat(0.0)
+        for lane in range(LANES):
+            op.mixed[lane] = op.sinks[head * group + (first + row + lane) % group]
+        sink = load(op.mixed, 0)
+        peak = maximum(sink, splat(_NO_PEAK))
         for part in parts:
             peak = maximum(peak, load(softmax[part, _PEAK], row))
+        total = exp(sink - peak)
         for part in parts:  # Each span's peak makes way for its weight.
             weight = exp(load(softmax[part, _PEAK], row) - peak)
             store(softmax[part, _PEAK], row, weight)
@@ -131,11 +197,11 @@ def merge(shape: Shape, nodes: Nodes, task: int, work: Activations, scratch: Scr
         for i in range(0, size, LANES):
             mixed = splat(0.0)
             for part in parts:
-                mixed = mixed + splat(softmax[part, _PEAK, row]) * load(work.partial[part, row], i)
-            store(scratch.scores, i, mixed)
+                mixed = mixed + splat(softmax[part, _PEAK, row]) * load(op.plan.partial[part, row], i)
+            store(op.mixed, i, mixed)
         node, member = divmod(first + row, group)
-        out = work.attended[segment[4] + node][(head * group + member) * size :]
-        copy_scaled(out, scratch.scores[0], size, np.float32(1) / softmax[task, _TOTAL, row])
+        out = op.out[segment["start"] + node][(head * group + member) * size :]
+        copy_scaled(out, op.mixed, size, np.float32(1) / softmax[task, _TOTAL, row])
 
 
 @kernel
@@ -153,8 +219,8 @@ def _exponentiate(scores: np.ndarray, length: int) -> float:
 
 @kernel
 def _mix(
+    op: Attend,
     out: np.ndarray,
-    shares: np.ndarray,
     count: int,
     values: np.ndarray,
     table: np.ndarray,
@@ -171,10 +237,11 @@ def _mix(
         for part in range(passes):
             rows = (count - first) // (passes - part)
             value_tiles(
+                op.dtype,
                 out[first],
                 size,
                 rows,
-                shares[first][key:],
+                op.scores[first][key:],
                 MOST_KEYS,
                 values,
                 table[key:],

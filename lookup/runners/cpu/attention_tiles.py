@@ -1,31 +1,25 @@
 """Attention's two inner loops. As in `tiles.py`, every sum runs in one fixed order, whatever the tile's shape.
 
 `keys` and `values` are addressed through a table of offsets. Meanwhile each loop prefetches for the next task: half as
-many keys as it reads, from `later` through `later_table`, and their values, which lie `gap` floats on. An even pace in
+many keys as it reads, from `later` through `later_table`, and their values, which lie `gap` elements on. An even pace in
 two streams is what keeps the memory busy.
 """
 
-from collections.abc import Iterable
-
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from lookup.jit import emit_prefetch
-from lookup.runners.cpu.simd import I32, I64, LANES, Emitter, Value, instruction
-from lookup.runners.cpu.tiles import PANEL, TILE_ROWS, accumulate, cases, zeros
+from lookup.runners.cpu.buffers import CACHE_LINE
+from lookup.runners.cpu.simd import I64, LANES, Emitter, Value, instruction
+from lookup.runners.cpu.tiles import PANEL, TILE_ROWS, accumulate, cases, zero_sums
 
 SCORE_ROWS, SCORE_KEYS = 3, 4
-_FLOATS_PER_LINE = 16
 
 
 def _row(e: Emitter, rows: Value, table: Value, index: Value | int) -> Value:
     return e.at(rows, e.builder.load(e.at(table, index)))
-
-
-def _pick(e: Emitter, a: Value, b: Value, lanes: Iterable[int]) -> Value:
-    indices = list(lanes)
-    return e.builder.shuffle_vector(a, b, ir.VectorType(I32, len(indices))(indices))
 
 
 def _add_across(e: Emitter, vectors: list[Value]) -> Value:
@@ -33,17 +27,17 @@ def _add_across(e: Emitter, vectors: list[Value]) -> Value:
 
     def add_neighbours(a: Value, b: Value) -> Value:
         evens = [four + lane for four in range(0, LANES, 4) for lane in (0, 2, LANES, LANES + 2)]
-        return e.builder.fadd(_pick(e, a, b, evens), _pick(e, a, b, (lane + 1 for lane in evens)))
+        return e.builder.fadd(e.pick(a, b, evens), e.pick(a, b, (lane + 1 for lane in evens)))
 
     sums = add_neighbours(add_neighbours(*vectors[:2]), add_neighbours(*vectors[2:]))
     while half := sums.type.count // 8 * 4:
-        sums = e.builder.fadd(_pick(e, sums, sums, range(half)), _pick(e, sums, sums, range(half, 2 * half)))
+        sums = e.builder.fadd(e.pick(sums, sums, range(half)), e.pick(sums, sums, range(half, 2 * half)))
     return sums
 
 
 def _score_tile(e: Emitter, scores: Value, width: Value, queries: Value, keys: list[Value], size: Value) -> None:
     b = e.builder
-    cells = [[cgutils.alloca_once_value(b, zero) for zero in row] for row in zeros(SCORE_ROWS, len(keys))]
+    cells = [[cgutils.alloca_once_value(b, zero) for zero in row] for row in zero_sums(SCORE_ROWS, len(keys))]
     with cgutils.for_range_slice(b, I64(0), size, I64(LANES)) as (i, _):
         left = [e.load(e.at(e.at(queries, row, size), i)) for row in range(SCORE_ROWS)]
         for column, key in enumerate(keys):
@@ -57,6 +51,7 @@ def _score_tile(e: Emitter, scores: Value, width: Value, queries: Value, keys: l
 @instruction(types.void)
 def score_tiles(
     e: Emitter,
+    dtype: torch.dtype,
     scores: Value,
     width: Value,
     count: Value,
@@ -68,6 +63,7 @@ def score_tiles(
     later: Value,
     later_table: Value,
     gap: Value,
+    widened: Value,
 ) -> None:
     """`scores[:count, :length] = queries[:count] @ keys[table[:length]].T`, rounded up to whole tiles."""
     b = e.builder
@@ -77,11 +73,16 @@ def score_tiles(
         depth = I64(choice) if choice else size
         with cgutils.for_range_slice(b, I64(0), length, I64(SCORE_KEYS)) as (key, turn):
             fetched = [_row(e, later, e.at(later_table, turn, SCORE_KEYS // 2), i) for i in range(SCORE_KEYS // 2)]
-            with cgutils.for_range_slice(b, I64(0), depth, I64(_FLOATS_PER_LINE)) as (i, _):
+            with cgutils.for_range_slice(b, I64(0), depth, I64(CACHE_LINE // dtype.itemsize)) as (i, _):
                 for start in fetched:
                     emit_prefetch(b, e.at(start, i))
                     emit_prefetch(b, e.at(e.at(start, gap), i))
             rows = [_row(e, keys, e.at(table, key), i) for i in range(SCORE_KEYS)]
+            if dtype != torch.float32:
+                stored, rows = rows, [e.at(widened, i, depth) for i in range(SCORE_KEYS)]
+                with cgutils.for_range_slice(b, I64(0), depth, I64(LANES)) as (i, _):
+                    for source, target in zip(stored, rows, strict=True):
+                        e.store(e.load_as(e.at(source, i), dtype), e.at(target, i))
             with cgutils.for_range_slice(b, I64(0), count, I64(SCORE_ROWS)) as (row, _):
                 _score_tile(e, e.at(e.at(scores, key), row, width), width, e.at(queries, row, depth), rows, depth)
 
@@ -89,6 +90,7 @@ def score_tiles(
 @instruction(types.void)
 def value_tiles(
     e: Emitter,
+    dtype: torch.dtype,
     out: Value,
     size: Value,
     count: Value,
@@ -109,7 +111,7 @@ def value_tiles(
         """Keys and values take turns, so each moves on by half of what a turn reads."""
         row, column = b.load(fetch_row), b.load(fetch_column)
         start = e.at(_row(e, later, later_table, row), b.and_(k, I64(1)), gap)
-        for i in range(0, columns, _FLOATS_PER_LINE):
+        for i in range(0, columns, CACHE_LINE // dtype.itemsize):
             emit_prefetch(b, e.at(e.at(start, b.and_(column, I64(-columns))), i))
         column = b.add(column, I64(columns // 2))
         done = b.icmp_signed("==", column, size)
@@ -123,7 +125,7 @@ def value_tiles(
         def vectors(k: Value) -> list[Value]:
             fetch(k, columns)
             value = _row(e, e.at(values, column), table, k)
-            return [e.load(e.at(value, i)) for i in range(0, columns, LANES)]
+            return [e.load_as(e.at(value, i), dtype) for i in range(0, columns, LANES)]
 
         sums = [[e.load(place(row, part)) for part in range(columns // LANES)] for row in range(height)]
         accumulate(e, sums, depth, lambda row, k: e.at(e.at(shares, row, width), k), vectors, place)

@@ -1,26 +1,29 @@
 """Where keys and values lie: [page, layer, 2 * KV head, slot in the page, head_dim], as one array of rows.
 
 Slots are handed out lowest first, so the memory in use is the start of the array. That lets it lie in huge pages,
-which spare attention most of its address translations.
+which spare attention most of its address translations. Layers of another shape have a pool of their own.
 """
 
-import contextlib
-import mmap
-
 import numpy as np
+import torch
+
+from lookup.models.spec import KeyValues
+from lookup.runners.cpu.buffers import padded, zeros
+from lookup.runners.cpu.tiles import PANEL
 
 PAGE = 128  # slots
 
 
+def slot_bytes(kv: KeyValues, dtype: torch.dtype) -> int:
+    return 2 * kv.heads * padded(kv.head_dim, PANEL) * dtype.itemsize
+
+
 class Pool:
-    def __init__(self, capacity: int, layers: int, kv_heads: int, head_dim: int) -> None:
-        page_rows = layers * 2 * kv_heads * PAGE
-        # Zeros that take memory only where they are written.
-        memory = mmap.mmap(-1, -(-capacity // PAGE) * page_rows * head_dim * 4, flags=mmap.MAP_PRIVATE)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # a kernel built without huge pages
-                memory.madvise(mmap.MADV_HUGEPAGE)
-        self.rows = np.frombuffer(memory, np.float32).reshape(-1, head_dim)
-        slots = np.arange(capacity)
+    def __init__(self, capacity: int, layers: list[KeyValues], dtype: torch.dtype) -> None:
+        layer_rows, width = 2 * layers[0].heads * PAGE, padded(layers[0].head_dim, PANEL)
+        page_rows, slots = len(layers) * layer_rows, np.arange(capacity)
+        rows = zeros((-(-capacity // PAGE) * page_rows, width), np.float32 if dtype == torch.float32 else np.uint16)
+        self.dtype, self.width = dtype, width
+        self.rows_of = {kv: rows[layer * layer_rows :] for layer, kv in enumerate(layers)}
         self.row_of_slot = slots // PAGE * page_rows + slots % PAGE  # for the first head of the first layer
-        self.offset_of_slot = self.row_of_slot * head_dim
+        self.offset_of_slot = self.row_of_slot * width

@@ -1,61 +1,166 @@
-"""The work on single rows between the matrix products: norms, RoPE and the KV write."""
+"""The operations on single rows, between the products.
+
+Those that take a `size` work in whole vectors, so they read and write a little past it.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from lookup.jit import kernel
-from lookup.runners.cpu.layout import Shape
-from lookup.runners.cpu.pool import PAGE
-from lookup.runners.cpu.simd import LANES, lane_sum, load, splat, store
+from lookup.runners.cpu.operations import Array
+from lookup.runners.cpu.simd import LANES, Value, exp, lane_sum, load, maximum, minimum, splat, store
+
+
+class Normalize(NamedTuple):
+    """The RMS norm of each of a row's `parts`, which lie `apart` in x and side by side in `out`."""
+
+    out: Array
+    x: Array
+    weight: np.ndarray
+    epsilon: float
+    parts: int
+    apart: int
 
 
 @kernel
-def rms_norm(out: np.ndarray, x: np.ndarray, weight: np.ndarray, epsilon: float) -> None:
-    size = len(weight)
+def normalize(op: Normalize, row: int) -> None:
+    size = len(op.weight)
     whole = size - size % LANES
-    squares = splat(0.0)
-    for i in range(0, whole, LANES):
-        squares = squares + load(x, i) * load(x, i)
-    total = lane_sum(squares)
-    for i in range(whole, size):
-        total += x[i] * x[i]
-    scale = np.float32(1 / np.sqrt(total / size + epsilon))
-    for i in range(0, whole, LANES):
-        store(out, i, load(x, i) * splat(scale) * load(weight, i))
-    for i in range(whole, size):
-        out[i] = x[i] * scale * weight[i]
+    for part in range(op.parts):
+        x, out = op.x[row][part * op.apart :], op.out[row][part * size :]
+        scale = np.float32(1 / np.sqrt(dot(x, x, size) / size + op.epsilon))
+        for i in range(0, whole, LANES):
+            store(out, i, load(x, i) * splat(scale) * load(op.weight, i))
+        for i in range(whole, size):
+            out[i] = x[i] * scale * op.weight[i]
+
+
+class Add(NamedTuple):
+    out: Array
+    a: Array
+    a_scale: float
+    b: Array
+    b_scale: float
+    size: int
 
 
 @kernel
-def place_heads(
-    shape: Shape, qkv: np.ndarray, norms: np.ndarray, rotation: np.ndarray, rotates: bool, kv: np.ndarray, slot: int
-) -> None:
-    """Norm and rotate one node's queries and keys in place, and write its keys and values to their slot."""
-    for head in range(shape.heads + shape.kv_heads):
-        x = qkv[head * shape.head_dim :]
-        if len(norms):
-            rms_norm(x, x, norms[0 if head < shape.heads else 1], shape.epsilon)
-        if rotates:
-            _rotate(x, rotation[0], rotation[1])
-    for head in range(2 * shape.kv_heads):
-        copy_scaled(kv[head * PAGE + slot], qkv[(shape.heads + head) * shape.head_dim :], shape.head_dim, np.float32(1))
+def add(op: Add, row: int) -> None:
+    for i in range(0, op.size, LANES):
+        store(op.out[row], i, load(op.a[row], i) * splat(op.a_scale) + load(op.b[row], i) * splat(op.b_scale))
+
+
+class Pair(NamedTuple):
+    out: Array
+    a: Array
+    b: Array
+    size: int
+
+
+@kernel
+def multiply(op: Pair, row: int) -> None:
+    for i in range(0, op.size, LANES):
+        store(op.out[row], i, load(op.a[row], i) * load(op.b[row], i))
+
+
+@kernel
+def gate_each(op: Pair, row: int) -> None:
+    """`a * sigmoid(b)`."""
+    for i in range(0, op.size, LANES):
+        store(op.out[row], i, times_sigmoid(load(op.a[row], i), load(op.b[row], i)))
+
+
+@kernel
+def gate_all(op: Pair, row: int) -> None:
+    """`a * sigmoid(b[0])`."""
+    for i in range(0, op.size, LANES):
+        store(op.out[row], i, times_sigmoid(load(op.a[row], i), splat(op.b[row, 0])))
+
+
+class Activate(NamedTuple):
+    """See `spec.Activation`."""
+
+    out: Array
+    gate: Array
+    up: Array
+    size: int
+    slope: float
+    cubic: float
+    limit: float
+    shift: float
+
+
+@kernel
+def activate(op: Activate, row: int) -> None:
+    limit = splat(op.limit)
+    for i in range(0, op.size, LANES):
+        gate = minimum(limit, load(op.gate[row], i))
+        up = maximum(splat(-op.limit), minimum(limit, load(op.up[row], i)))
+        curve = gate * (splat(op.slope) + splat(op.cubic) * gate * gate)
+        store(op.out[row], i, times_sigmoid(gate, curve) * (up + splat(op.shift)))
+
+
+class Cap(NamedTuple):
+    """`x = limit * tanh(x / limit)`."""
+
+    x: Array
+    limit: float
+    size: int
+
+
+@kernel
+def cap(op: Cap, row: int) -> None:
+    for i in range(0, op.size, LANES):
+        doubled = load(op.x[row], i) * splat(2 / op.limit)
+        store(op.x[row], i, times_sigmoid(splat(2 * op.limit), doubled) - splat(op.limit))
+
+
+class Gather(NamedTuple):
+    out: Array
+    x: Array
+    sources: Array
+    size: int
+
+
+@kernel
+def gather_rows(op: Gather, row: int) -> None:
+    copy(op.out[row], op.x[op.sources[row]], op.size)
+
+
+@kernel
+def gather_columns(op: Gather, row: int) -> None:
+    for i in range(op.size):
+        op.out[row, i] = op.x[row, op.sources[i]]
+
+
+@kernel
+def times_sigmoid(x: Value, of: Value) -> Value:
+    return x / (splat(1.0) + exp(splat(0.0) - of))
+
+
+@kernel
+def dot(a: np.ndarray, b: np.ndarray, size: int) -> np.float32:
+    whole, sums = size - size % LANES, splat(0.0)
+    for i in range(0, whole, LANES):
+        sums = sums + load(a, i) * load(b, i)
+    total: np.float32 = lane_sum(sums)
+    for i in range(whole, size):
+        total += a[i] * b[i]
+    return total
+
+
+@kernel
+def copy(out: np.ndarray, x: np.ndarray, size: int) -> None:
+    for i in range(0, size, LANES):
+        store(out, i, load(x, i))
 
 
 @kernel
 def copy_scaled(out: np.ndarray, x: np.ndarray, size: int, scale: np.float32) -> None:
+    """Exactly `size` of them."""
     whole = size - size % LANES
     for i in range(0, whole, LANES):
         store(out, i, load(x, i) * splat(scale))
     for i in range(whole, size):
         out[i] = x[i] * scale
-
-
-@kernel
-def _rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
-    half = len(cos)
-    whole = half - half % LANES
-    for i in range(0, whole, LANES):
-        low, high = load(x, i), load(x, half + i)
-        store(x, i, low * load(cos, i) - high * load(sin, i))
-        store(x, half + i, high * load(cos, i) + low * load(sin, i))
-    for i in range(whole, half):
-        x[i], x[half + i] = x[i] * cos[i] - x[half + i] * sin[i], x[half + i] * cos[i] + x[i] * sin[i]

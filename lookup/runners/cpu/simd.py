@@ -6,23 +6,29 @@ result never depends on its neighbours.
 
 import math
 import operator
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable, typeof_impl
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 IS_X86 = _TRIPLE.startswith("x86_64")
-HAS_AVX512 = "+avx512f" in _FEATURES
-READS_FP16 = not IS_X86 or "+f16c" in _FEATURES
+FEATURES = frozenset(name[1:] for name in _FEATURES.split(",") if name.startswith("+"))
+HAS_AVX512 = "avx512f" in FEATURES
+READS_FP16 = not IS_X86 or "f16c" in FEATURES
 LANES = 16 if HAS_AVX512 else 8
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+SHORTS, HALVES = ir.VectorType(I16, LANES), ir.VectorType(ir.HalfType(), LANES)
+_LARGEST_HALF = 65504.0
 
 Value = Any  # an llvmlite value
 
@@ -43,17 +49,48 @@ class Emitter:
         return self.builder.gep(pointer, [self.builder.mul(index, stride)])
 
     def load(self, pointer: Value, kind: ir.Type = FLOATS) -> Value:
-        return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=2)
+        return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
 
     def store(self, vector: Value, pointer: Value) -> None:
-        self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=4)
+        self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
     def splat(self, scalar: Value) -> Value:
-        first = self.builder.insert_element(FLOATS(ir.Undefined), scalar, I32(0))
+        first = self.builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
         return self.builder.shuffle_vector(first, first, WORDS(None))
+
+    def pick(self, a: Value, b: Value, lanes: Iterable[int]) -> Value:
+        """These lanes of the two vectors side by side."""
+        indices = list(lanes)
+        return self.builder.shuffle_vector(a, b, ir.VectorType(I32, len(indices))(indices))
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+
+    def load_as(self, pointer: Value, dtype: torch.dtype) -> Value:
+        """A vector that is stored in this floating-point type."""
+        return self.load(pointer) if dtype == torch.float32 else self.widen(self.load(pointer, SHORTS), dtype)
+
+    def widen(self, bits: Value, dtype: torch.dtype) -> Value:
+        b = self.builder
+        if dtype == torch.bfloat16:
+            return b.bitcast(b.shl(b.zext(bits, WORDS), words(16)), FLOATS)
+        if READS_FP16:
+            return b.fpext(b.bitcast(bits, HALVES), FLOATS)
+        moved = b.and_(b.shl(b.sext(bits, WORDS), words(13)), words(~(7 << 28)))  # an fp32 that is 2**112 too small
+        return b.fmul(b.bitcast(moved, FLOATS), floats(2.0**112))
+
+    def store_as(self, vector: Value, pointer: Value, dtype: torch.dtype) -> None:
+        """Rounds to the nearest, and never to infinity. float16 needs READS_FP16."""
+        b = self.builder
+        if dtype == torch.float16:
+            for test, limit in (("<", floats(_LARGEST_HALF)), (">", floats(-_LARGEST_HALF))):
+                vector = b.select(b.fcmp_ordered(test, vector, limit), vector, limit)
+            vector = b.fptrunc(vector, HALVES)
+        elif dtype == torch.bfloat16:
+            bits = b.bitcast(vector, WORDS)
+            odd = b.and_(b.lshr(bits, words(16)), words(1))
+            vector = b.trunc(b.lshr(b.add(b.add(bits, words(0x7FFF)), odd), words(16)), SHORTS)
+        self.store(vector, pointer)
 
 
 def floats(value: float) -> Value:
@@ -78,15 +115,38 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, FLOATS)
 
 
+@dataclass(frozen=True)
+class Static:
+    """A value that is known when a kernel is compiled. Kernels only pass it on, to instructions."""
+
+    value: Hashable
+
+
+class StaticType(types.Dummy):
+    def __init__(self, value: Hashable) -> None:
+        super().__init__(f"Static({value!r})")
+        self.value = value
+
+    @property
+    def mangling_args(self) -> tuple[str, tuple[()]]:
+        return f"Static{zlib.crc32(self.name.encode()):x}", ()
+
+
+register_model(StaticType)(models.OpaqueModel)
+typeof_impl.register(Static)(lambda static, context: StaticType(static.value))
+
+
 def instruction(result: Any) -> Callable[[Callable[..., Value]], Callable[..., Any]]:
     """Make `emit(emitter, *values)` callable from kernels.
 
-    An array arrives as a pointer to its data, an integer as 64 bits, and a float as 32.
+    An array arrives as a pointer to its data, an integer as 64 bits, a float as 32, and a `Static` as its value.
     """
 
     def decorate(emit: Callable[..., Value]) -> Callable[..., Any]:
         def lower(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Value:
             def convert(kind: Any, value: Value) -> Value:
+                if isinstance(kind, StaticType):
+                    return kind.value
                 if isinstance(kind, types.Array):
                     return context.make_array(kind)(context, builder, value).data
                 if isinstance(kind, types.Integer):
@@ -128,14 +188,29 @@ def store(e: Emitter, array: Value, index: Value, vector: Value) -> None:
     e.store(vector, e.at(array, index))
 
 
+@instruction(types.void)
+def store_as(e: Emitter, array: Value, index: Value, vector: Value, dtype: torch.dtype) -> None:
+    e.store_as(vector, e.at(array, index), dtype)
+
+
 @instruction(VECTOR)
 def splat(e: Emitter, scalar: Value) -> Value:
     return e.splat(scalar)
 
 
 @instruction(VECTOR)
+def multiply_add(e: Emitter, a: Value, b: Value, c: Value) -> Value:
+    return e.multiply_add(a, b, c)
+
+
+@instruction(VECTOR)
 def maximum(e: Emitter, a: Value, b: Value) -> Value:
     return e.builder.select(e.builder.fcmp_ordered(">", a, b), a, b)
+
+
+@instruction(VECTOR)
+def minimum(e: Emitter, a: Value, b: Value) -> Value:
+    return e.builder.select(e.builder.fcmp_ordered("<", a, b), a, b)
 
 
 @instruction(types.float32)

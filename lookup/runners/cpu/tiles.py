@@ -1,4 +1,4 @@
-"""The inner loop of a matrix product. It holds a tile of sums in registers:
+"""The inner loop of a product in floats. It holds a tile of sums in registers:
 
     for k in range(depth):
         sums[row][vector] += scalar(row, k) * vectors(k)[vector]
@@ -9,24 +9,9 @@ the result, which is what makes the runner's output independent of the batch.
 
 from collections.abc import Callable, Iterable, Iterator
 
-from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
-from lookup.jit import emit_prefetch
-from lookup.runners.cpu.simd import (
-    FLOATS,
-    HAS_AVX512,
-    I32,
-    I64,
-    LANES,
-    WORDS,
-    Emitter,
-    Value,
-    floats,
-    instruction,
-    words,
-)
+from lookup.runners.cpu.simd import HAS_AVX512, I64, LANES, Emitter, Value, floats
 
 PANEL = 2 * LANES  # a tile's width
 TILE_ROWS = 12 if HAS_AVX512 else 6  # as many as the registers hold
@@ -68,61 +53,5 @@ def cases(e: Emitter, value: Value, choices: Iterable[int]) -> Iterator[int]:
     e.builder.position_at_end(done)
 
 
-def zeros(rows: int, columns: int) -> list[list[Value]]:
+def zero_sums(rows: int, columns: int) -> list[list[Value]]:
     return [[floats(0.0)] * columns] * rows
-
-
-def _widen(e: Emitter, weights: Value) -> list[Value]:
-    """One k of a panel as two fp32 vectors. The pointer's type tells the format: see `weights.py`."""
-    b = e.builder
-    if weights.type.pointee == I32:
-        pairs = e.load(weights, WORDS)
-        return [b.bitcast(b.shl(pairs, words(16)), FLOATS), b.bitcast(b.and_(pairs, words(-1 << 16)), FLOATS)]
-    halves = [weights, e.at(weights, LANES)]
-    if weights.type.pointee == ir.FloatType():
-        return [e.load(half) for half in halves]
-    return [b.fpext(e.load(half, ir.VectorType(ir.HalfType(), LANES)), FLOATS) for half in halves]
-
-
-def _weight_tile(rows: range, panels: int) -> Callable[..., None]:
-    """`out[row] = x[row] @ weights`, for `count` rows and `panels` panels that lie `apart`.
-
-    Meanwhile it prefetches, starting `ahead` bytes past each panel and moving `pace` bytes for every k.
-    """
-
-    @instruction(types.void)
-    def weight_tile(
-        e: Emitter,
-        out: Value,
-        x: Value,
-        stride: Value,
-        count: Value,
-        weights: Value,
-        apart: Value,
-        depth: Value,
-        ahead: Value,
-        pace: Value,
-    ) -> None:
-        per_k = LANES if weights.type.pointee == I32 else PANEL
-        starts = [e.at(weights, apart, panel) for panel in range(panels)]
-
-        def vectors(k: Value) -> list[Value]:
-            for start in starts:
-                emit_prefetch(e.builder, e.at(e.at(e.builder.bitcast(start, cgutils.voidptr_t), ahead), k, pace))
-            return [vector for start in starts for vector in _widen(e, e.at(start, k, per_k))]
-
-        for height in cases(e, count, rows):
-            accumulate(
-                e,
-                zeros(height, 2 * panels),
-                depth,
-                lambda row, k: e.at(e.at(x, row, stride), k),
-                vectors,
-                lambda row, column: e.at(out, row * 2 * PANEL + column * LANES),
-            )
-
-    return weight_tile
-
-
-two_panel_tile = _weight_tile(range(1, FEW_ROWS + 1), panels=2)
-one_panel_tile = _weight_tile(range(1, TILE_ROWS + 1), panels=1)

@@ -8,15 +8,18 @@ import pytest
 import torch
 
 from lookup import LoadError
+from lookup.models.checkpoint import Checkpoint
 from lookup.runners.cpu.attention import SPAN
 from tests.support.batches import Driver, open_runner, path_to, random_tokens
-from tests.support.models import NATIVE, reference_logits, reference_model, save_tiny_model
+from tests.support.models import FAMILY_MODELS, HYBRID, MODERN, reference_logits, reference_model, save_tiny_model
+from tests.support.operations import rounded_to_bytes
+from tests.support.plain_model import PlainModel
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 TREE = [-1, 0, 1, 1, 2, 3, 1, 6, 5, 8, 9, 10, 11, 12, 13, 14, 15, 16, 4]  # one branch outruns the sliding window
 
 
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", FAMILY_MODELS)
 def test_logits_match_transformers_past_the_sliding_window(tiny, name):
     tokens = random_tokens(70)
     logits, _ = Driver(open_runner(tiny(name), "cpu")).feed(tokens, chunk=23)
@@ -48,7 +51,7 @@ def test_a_sharded_checkpoint_loads(tiny, tmp_path):
     assert torch.equal(sharded, whole)
 
 
-@pytest.mark.parametrize("name", ["llama3", "llama2", "mistral", "qwen3"])
+@pytest.mark.parametrize("name", ["llama3", "llama2", "mistral", "qwen3", *MODERN, *HYBRID])
 def test_logits_are_bit_identical_however_a_prompt_is_chunked(tiny, name):
     driver, tokens = Driver(open_runner(tiny(name), "cpu")), random_tokens(SPAN + 31)
     whole, _ = driver.feed(tokens, len(tokens))
@@ -56,16 +59,44 @@ def test_logits_are_bit_identical_however_a_prompt_is_chunked(tiny, name):
         assert torch.equal(driver.feed(tokens, chunk)[0], whole), chunk
 
 
-@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2"])
-@pytest.mark.parametrize("context_length", [0, 3, 40, SPAN - 5])
-def test_each_node_of_a_tree_in_a_batch_is_bit_identical_to_its_path_alone(tiny, name, context_length):
-    driver = Driver(open_runner(tiny(name), "cpu", max_num_seqs=16))
-    context, nodes = random_tokens(context_length), random_tokens(len(TREE), seed=1)
+def check_a_tree_against_its_paths(runner, context_length):
+    """Each node in a batch, and then the token after an accepted path, whose other branches were rejected."""
+    driver, context, nodes = Driver(runner), random_tokens(context_length), random_tokens(len(TREE), seed=1)
     slots = driver.feed(context, 64)[1] if context else []
-    _, (logits, _), _ = driver.step(([], random_tokens(11, seed=2)), (slots, nodes, TREE), (slots[:2], [9]))
-    for node in range(len(TREE)):
-        alone, _ = driver.feed(context + path_to(node, nodes, TREE), 64)
-        assert torch.equal(logits[node], alone[-1]), node
+    other = [], random_tokens(11, seed=2), TREE[:11]
+    _, (logits, drafted), _ = driver.step(other, (slots, nodes, TREE), (slots[:2], [9]))
+    [(after, _)] = driver.step((slots + path_to(10, drafted, TREE), [7, 8, 9], [-1, 0, 0]))
+    assert torch.equal(after[2], driver.feed([*context, *path_to(10, nodes, TREE), 7, 9], 64)[0][-1])
+    for leaf in set(range(len(TREE))) - set(TREE):
+        alone, _ = driver.feed(context + path_to(leaf, nodes, TREE), 64)
+        assert torch.equal(logits[path_to(leaf, range(len(TREE)), TREE)], alone[context_length:]), leaf
+
+
+@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2", *MODERN, *HYBRID])
+def test_each_node_of_a_tree_in_a_batch_is_bit_identical_to_its_path_alone(tiny, name):
+    runner = open_runner(tiny(name), "cpu")
+    for context_length in (0, 3, 40, SPAN - 5):
+        check_a_tree_against_its_paths(runner, context_length)
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization"), [("llama", "q8_0"), ("granite-moe", "q4_0"), ("gemma4", "q4_0"), ("qwen3.5", "q8_0")]
+)
+def test_quantized_logits_match_a_plain_model_and_do_not_depend_on_the_batch(tmp_path, name, quantization):
+    save_tiny_model(tmp_path, name, settings={"hidden_size": 96, "intermediate_size": 128})
+    runner, tokens = open_runner(tmp_path, "cpu", quantization=quantization), random_tokens(12)
+    model = Checkpoint(name, tmp_path, quantization).describe()
+    expected = PlainModel(model, rounded_to_bytes, lambda x: x.half().float()).logits(tokens)
+    # An activation that lies between two levels may round either way, and that changes every later token.
+    errors = (Driver(runner).feed(tokens, 5)[0] - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.min() < 1e-5 and errors.max() < 0.05
+    check_a_tree_against_its_paths(runner, 40)
+
+
+def test_16_bit_keys_and_values_take_half_the_room_and_are_the_default_only_with_quantized_weights(tiny):
+    choices = {}, {"kv_cache_dtype": "bfloat16"}, {"quantization": "q8_0"}
+    plain, asked, quantized = (open_runner(tiny(), "cpu", **choice).slot_bytes for choice in choices)
+    assert plain == 2 * asked == 2 * quantized
 
 
 def test_logits_do_not_depend_on_the_thread_count(tiny):

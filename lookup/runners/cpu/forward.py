@@ -1,0 +1,138 @@
+"""A model's whole forward pass, as a program."""
+
+import numpy as np
+import torch
+
+from lookup.models import spec
+from lookup.progress import Progress
+from lookup.runners.base import Batch, PoolSize, RunnerOptions
+from lookup.runners.cpu import experts, rows
+from lookup.runners.cpu.attention_layers import AttentionLayers
+from lookup.runners.cpu.buffers import Buffer, Count, Scratch
+from lookup.runners.cpu.builder import Builder, Groups, constant
+from lookup.runners.cpu.products import GROUP
+from lookup.runners.cpu.program import Interpreter
+from lookup.runners.cpu.recurrent_layers import RecurrentLayers
+
+
+class Forward:
+    def __init__(
+        self, model: spec.Model, size: PoolSize, options: RunnerOptions, kv_dtype: torch.dtype, progress: Progress
+    ) -> None:
+        builder = self._builder = Builder(options.dtype)
+        self._model, self._nodes, self._once = model, builder.space.count(), builder.space.count(1)
+        self._tokens, self._parents = (builder.space.buffer(self._nodes, dtype=np.int32) for _ in range(2))
+        self._outputs = builder.space.buffer(builder.space.count(), dtype=np.int32)
+        self._attention = AttentionLayers(builder, self._parents, model, size, options, kv_dtype)
+        self._recurrent = RecurrentLayers(builder, self._parents, size.states)
+        self._pairs: dict[int, Count] = {}  # by the experts of a row
+
+        self._residual = builder.embed("residual", self._tokens, model.embedding, model.embedding_scale)
+        if model.layer_embeddings:
+            self._entries = self._layer_embeddings(model.layer_embeddings)
+        for done, layer in enumerate(model.layers, 1):
+            for block in layer.blocks:
+                self._block(block)
+            builder.scale(self._residual, model.hidden, layer.scale)
+            progress("Loading weights", done, len(model.layers))
+        last = builder.norm("normed", builder.gather(self._residual, self._outputs, model.hidden), model.norm)
+        logits = builder.linear("logits", last, spec.Linear(model.head))
+        self._logits = builder.scale(logits, model.vocab_size, model.logit_scale)
+        if model.logit_cap:
+            builder.by_row(rows.cap, rows.Cap(logits, float(model.logit_cap), model.vocab_size))
+        self._interpreter = Interpreter(builder.program, options.threads)
+
+    def run(self, batch: Batch) -> np.ndarray:
+        """The logits, with some padding after each row."""
+        builder, space = self._builder, self._builder.space
+        builder.set_rows(self._nodes, len(batch.tokens))
+        builder.set_rows(self._outputs.rows, len(batch.outputs))
+        space.fill(self._tokens, batch.tokens)
+        space.fill(self._parents, batch.parents)
+        space.fill(self._outputs, batch.outputs)
+        for top, pairs in self._pairs.items():
+            space.set(pairs, top * len(batch.tokens))
+        self._attention.feed(batch)
+        self._recurrent.feed(batch)
+        self._interpreter.run(only_lasting=not len(batch.outputs))
+        return space.read(self._logits)
+
+    def close(self) -> None:
+        self._interpreter.close()
+
+    def _block(self, block: spec.Block) -> None:
+        builder, residual, size = self._builder, self._residual, self._model.hidden
+        alone = len(block.branches) == 1 and block.multiplier == 1 and not block.post_norm
+        for number, branch in enumerate(block.branches):
+            result, output = self._part(branch.part, builder.norm("normed", residual, branch.norm))
+            if output and alone and not branch.post_norm:
+                builder.add_linear(residual, result, output)
+                return
+            result = builder.linear("result", result, output) if output else result
+            result = builder.norm("normed result", result, branch.post_norm)
+            if len(block.branches) > 1:
+                total = builder.buffer("branches", self._nodes, size)
+                result = builder.add(total, result, total if number else result, size, (1, number > 0))
+        builder.add(residual, residual, builder.norm("normed", result, block.post_norm), size, (1, block.multiplier))
+
+    def _part(self, part: spec.Part, x: Buffer) -> tuple[Buffer, spec.Linear | None]:
+        """The result, but for a last product, which can then add itself to the residual."""
+        builder = self._builder
+        match part:
+            case spec.Attention():
+                return self._attention.add(part, x), part.output
+            case spec.ShortConvolution():
+                return self._recurrent.add_short_convolution(part, x), part.output
+            case spec.DeltaRule():
+                return self._recurrent.add_delta_rule(part, x), part.output
+            case spec.Experts():
+                return self._experts(part, x), None
+            case spec.LayerEmbedding():
+                size = part.gate.matrix.rows
+                gate, entry = builder.linear("gates", x, part.gate), self._entries.from_column(part.index * size)
+                return builder.activate(gate, entry, size, part.activation), part.down
+            case spec.Gated():
+                gate, up, *share = builder.linears(
+                    "gates", x, [each for each in (part.gate, part.up, part.share) if each]
+                )
+                inner = builder.activate(gate, up, part.gate.matrix.rows, part.activation)
+                if not share:
+                    return inner, part.down
+                result = builder.linear("result", inner, part.down)
+                return builder.pair("shared", rows.gate_all, result, share[0], self._model.hidden), None
+
+    def _experts(self, e: spec.Experts, x: Buffer) -> Buffer:
+        builder, space, size = self._builder, self._builder.space, self._model.hidden
+        routed = builder.norm("routed", self._residual, e.router_norm) if e.router_norm else x
+        scores, scales = (
+            builder.linear("scores", routed, e.router),
+            torch.ones(e.count) if e.scales is None else e.scales,
+        )
+        chosen, pairs = (builder.exact(name, self._nodes, e.top, dtype=np.int32) for name in ("chosen", "pairs"))
+        weights = builder.exact("weights", self._nodes, e.top)
+        builder.by_row(experts.route, experts.Route(chosen, weights, scores, constant(scales), e.normalized))
+
+        if e.top not in self._pairs:
+            self._pairs[e.top] = space.count()
+        sources = builder.exact("sources", self._pairs[e.top], dtype=np.int32)
+        # The count is this layer's own, since a slow thread may still be reading an earlier layer's.
+        groups = Groups(space.buffer(space.count(e.count), dtype=GROUP), space.count(), e.count)
+        sort = experts.Sort(groups.table, groups.count, sources, pairs, chosen, Scratch((e.count,), np.int64))
+        builder.program.add(experts.sort, sort, self._once)
+
+        gate, up = builder.linears("gates", builder.gather(x, sources, size), [e.experts.gate, e.experts.up], groups)
+        inner = builder.activate(gate, up, e.experts.gate.matrix.rows // e.count, e.experts.activation)
+        results, out = (
+            builder.linear("result", inner, e.experts.down, groups),
+            builder.buffer("combined", self._nodes, size),
+        )
+        return builder.by_row(experts.combine, experts.Combine(out, results, pairs, weights, size))
+
+    def _layer_embeddings(self, each: spec.LayerEmbeddings) -> Buffer:
+        builder, size = self._builder, each.table.columns
+        projected = builder.scale(
+            builder.linear("projected", self._residual, each.projection), size, each.projection_scale
+        )
+        entries = builder.norm("entries", projected, each.norm, len(self._model.layers))
+        looked_up = builder.embed("looked up", self._tokens, each.table, each.table_scale)
+        return builder.add(entries, entries, looked_up, size, (each.scale, each.scale))

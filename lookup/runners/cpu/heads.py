@@ -1,0 +1,77 @@
+"""What happens to a node's queries, keys and values before attention."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lookup.jit import kernel
+from lookup.runners.cpu.operations import Array
+from lookup.runners.cpu.pool import PAGE
+from lookup.runners.cpu.rows import copy_scaled
+from lookup.runners.cpu.simd import LANES, Static, load, store, store_as
+
+
+class Rotate(NamedTuple):
+    x: Array
+    rotations: Array  # [node, 2, frequency]: cosines and sines
+    heads: int
+    head_dim: int
+
+
+@kernel
+def rotate(op: Rotate, row: int) -> None:
+    cos, sin, half = op.rotations[row, 0], op.rotations[row, 1], op.rotations.shape[2]
+    whole = half - half % LANES
+    for head in range(op.heads):
+        x = op.x[row][head * op.head_dim :]
+        for i in range(0, whole, LANES):
+            low, high = load(x, i), load(x, half + i)
+            store(x, i, low * load(cos, i) - high * load(sin, i))
+            store(x, half + i, high * load(cos, i) + low * load(sin, i))
+        for i in range(whole, half):
+            x[i], x[half + i] = x[i] * cos[i] - x[half + i] * sin[i], x[half + i] * cos[i] + x[i] * sin[i]
+
+
+class Grow(NamedTuple):
+    """See `spec.QueryGrowth`."""
+
+    queries: Array
+    positions: Array
+    size: int
+    rate: float
+    period: int
+
+
+@kernel
+def grow(op: Grow, row: int) -> None:
+    factor = 1 + op.rate * np.log1p(op.positions[row] // op.period)
+    copy_scaled(op.queries[row], op.queries[row], op.size, np.float32(factor))
+
+
+class Remember(NamedTuple):
+    """Writes a node's keys and values to its slot."""
+
+    dtype: Static
+    kv: np.ndarray  # the pool's rows, from the layer's first
+    slots: Array  # as rows of the pool
+    keys: Array
+    values: Array
+    heads: int
+    head_dim: int
+    head: Array  # scratch, as wide as a row of the pool
+
+
+@kernel
+def remember(op: Remember, row: int) -> None:
+    for head in range(2 * op.heads):
+        source = op.keys[row] if head < op.heads else op.values[row]
+        copy_padded(op.head, source[head % op.heads * op.head_dim :], op.head_dim, np.float32(1))
+        for i in range(0, len(op.head), LANES):
+            store_as(op.kv[head * PAGE + op.slots[row]], i, load(op.head, i), op.dtype)
+
+
+@kernel
+def copy_padded(out: np.ndarray, x: np.ndarray, size: int, scale: np.float32) -> None:
+    copy_scaled(out, x, size, scale)
+    for i in range(size, len(out)):
+        out[i] = 0

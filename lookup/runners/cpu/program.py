@@ -1,0 +1,104 @@
+"""A forward pass as a table of operations, and the loop in which every thread runs it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from lookup.jit import entry_point
+from lookup.runners.cpu.buffers import Count, Workspace, zeros
+from lookup.runners.cpu.operations import COUNTS, FIRST_BUFFER, SCRATCH, Encoded, Kernel
+from lookup.runners.cpu.simd import I64, Emitter, Value, instruction
+from lookup.runners.cpu.team import claim, finish, new_board
+
+# A phase has `multiple` tasks for each of its `count`. A task runs the operations `first` to `last`.
+_PHASE = np.dtype([(name, np.int64) for name in ("count", "multiple", "first", "last")])
+
+
+class Program:
+    """Operations run in the order in which they were added."""
+
+    def __init__(self) -> None:
+        self.space = Workspace()
+        self.operations: list[Encoded] = []
+        self.phases: list[tuple[int, int, int, int]] = []
+        self.lasting = 0  # phases, after which nothing is kept for later steps
+        self._open_rows: Count | None = None
+
+    def add(self, run: Kernel, operation: Any, count: Count, multiple: int = 1) -> None:
+        """Its tasks may read all that earlier operations wrote."""
+        self.operations.append(Encoded(run, operation))
+        self.phases.append((count.index, multiple, len(self.operations) - 1, len(self.operations)))
+        self._open_rows = None
+
+    def add_by_row(self, run: Kernel, operation: Any, rows: Count) -> None:
+        """A task for each row, which touches only that row of whatever has these `rows`.
+
+        So a run of such operations is one phase, and a row passes through them all while it is in the cache.
+        """
+        joins = self._open_rows == rows
+        self.add(run, operation, rows)
+        if joins:
+            self.phases[-2:] = [(*self.phases[-2][:3], len(self.operations))]
+        self._open_rows = rows
+
+    def mark_lasting(self) -> None:
+        """The latest operation writes something that later steps read."""
+        self.lasting = len(self.phases)
+
+
+class Interpreter:
+    def __init__(self, program: Program, threads: int) -> None:
+        self._program, operations = program, program.operations
+        self._phases = np.array(program.phases, _PHASE)
+        self._words = np.zeros((len(operations), 1 + max(len(each.words) for each in operations)), np.int64)
+        for row, each in zip(self._words, operations, strict=True):
+            row[: 1 + len(each.words)] = [each.address, *each.words]
+        self._scratch = [zeros((max(each.scratch_bytes for each in operations),), np.uint8) for _ in range(threads)]
+        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "lookup-cpu")
+
+    def run(self, only_lasting: bool = False) -> None:
+        space, threads = self._program.space, len(self._scratch)
+        table = self._phases[: self._program.lasting] if only_lasting else self._phases
+        # A thread that outlives its step must not see the next one's counts.
+        shared = (table, self._words, space.counts.copy(), space.addresses, new_board(len(table), threads))
+        bases = np.zeros((threads, FIRST_BUFFER + len(space.addresses)), np.int64)
+        for thread in range(1, threads):
+            self._helpers.submit(_forward, *shared, thread, bases[thread], self._scratch[thread])
+        _forward(*shared, 0, bases[0], self._scratch[0])
+
+    def close(self) -> None:
+        self._helpers.shutdown()
+
+
+@entry_point
+def _forward(
+    phases: np.ndarray,
+    words: np.ndarray,
+    counts: np.ndarray,
+    addresses: np.ndarray,
+    board: np.ndarray,
+    thread: int,
+    bases: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    bases[COUNTS], bases[SCRATCH] = counts.ctypes.data, scratch.ctypes.data
+    for buffer in range(len(addresses)):
+        bases[FIRST_BUFFER + buffer] = addresses[buffer]
+    for number in range(len(phases)):
+        phase, counters = phases[number], board[number]
+        tasks, done = counts[phase["count"]] * phase["multiple"], 0
+        task = claim(counters, thread, tasks)
+        while task >= 0:
+            for operation in range(phase["first"], phase["last"]):
+                _call(words[operation], bases, task)
+            task, done = claim(counters, thread, tasks), done + 1
+        finish(counters, done, tasks)
+
+
+@instruction(types.void)
+def _call(e: Emitter, row: Value, bases: Value, task: Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [row.type, bases.type, I64])
+    e.builder.call(e.builder.inttoptr(e.builder.load(row), signature.as_pointer()), [e.at(row, 1), bases, task])

@@ -1,0 +1,212 @@
+"""The short convolution and the gated delta rule, over a trunk and a draft tree. See `StateMove` for what they do.
+
+Prompts, plain steps, drafts and the folding in of accepted nodes all go through one recurrence, a token at a time.
+So they give the same bits. To fold a node in, a layer needs only its own input for that node, which `keep` saves.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lookup.jit import kernel
+from lookup.runners.base import NO_STATE, Batch
+from lookup.runners.cpu.operations import Array
+from lookup.runners.cpu.rows import copy, copy_scaled, dot, times_sigmoid
+from lookup.runners.cpu.simd import LANES, load, multiply_add, splat, store
+from lookup.runners.cpu.tiles import PANEL
+
+CHANNELS = 256  # of a convolution's task
+MOST_DRAFTS = 64  # in a segment
+
+# `first` to `last` is its run of `Moves.accepted`.
+MOVE = np.dtype([(name, np.int64) for name in ("start", "stop", "trunk", "source", "target", "first", "last")])
+
+
+class Moves(NamedTuple):
+    segments: Array  # of MOVE
+    parents: Array
+    accepted: Array  # nodes of the previous step, by their numbers among its draft nodes
+    turn: Array  # 0 and 1 by turns: the half of what is kept that this step writes
+
+
+def plan_moves(batch: Batch, earlier_drafts: list[int]) -> tuple[list[tuple[int, ...]], list[int], list[int]]:
+    """`Moves.segments`, `Moves.accepted`, and the draft nodes, which are the next step's `earlier_drafts`."""
+    segments: list[tuple[int, ...]] = []
+    accepted: list[int] = []
+    drafts: list[int] = []
+    for each in batch.segments:
+        first, move = len(accepted), each.state
+        accepted += map(earlier_drafts.index, move.accepted)
+        drafts += range(each.start + each.trunk, each.stop)
+        segments.append((each.start, each.stop, each.trunk, move.source, move.target, first, len(accepted)))
+    return segments, accepted, drafts
+
+
+class Keep(NamedTuple):
+    kept: Array  # [draft node, turn, size]
+    x: Array
+    drafts: Array
+    turn: Array
+
+
+@kernel
+def keep(op: Keep, draft: int) -> None:
+    copy(op.kept[draft, op.turn[0]], op.x[op.drafts[draft]], op.kept.shape[2])
+
+
+class Convolve(NamedTuple):
+    """A task is some channels of a segment. A state is the inputs of the last tokens, the latest first."""
+
+    out: Array
+    x: Array
+    kept: Array
+    moves: Moves
+    states: np.ndarray  # [state, float]
+    weight: np.ndarray  # [tokens back, channel], padded to whole vectors
+    bias: np.ndarray
+    applies_silu: int
+    history: Array  # scratch [width - 1, CHANNELS]
+
+
+@kernel
+def convolve(op: Convolve, task: int) -> None:
+    (width, channels), history = op.weight.shape, op.history
+    number, part = divmod(task, -(-channels // CHANNELS))
+    move, low = op.moves.segments[number], part * CHANNELS
+    size = min(CHANNELS, channels - low)
+    for back in range(width - 1):
+        _read(history[back], op.states, move["source"], back * channels + low, size)
+    for i in range(move["first"], move["last"]):
+        for back in range(width - 2, 0, -1):
+            copy(history[back], history[back - 1], size)
+        copy(history[0], op.kept[op.moves.accepted[i], 1 - op.moves.turn[0]][low:], size)
+
+    x, parents = op.x[move["start"] :], op.moves.parents[move["start"] :]
+    for node in range(move["stop"] - move["start"]):
+        out, ancestor = op.out[move["start"] + node][low:], node
+        copy(out, op.bias[low:], size)
+        for back in range(width):
+            inputs, weight = x[ancestor][low:] if ancestor >= 0 else history[-1 - ancestor], op.weight[back][low:]
+            for i in range(0, size, LANES):
+                store(out, i, multiply_add(load(weight, i), load(inputs, i), load(out, i)))
+            if node == move["trunk"] - 1 and move["target"] != NO_STATE and back < width - 1:
+                copy(op.states[move["target"]][back * channels + low :], inputs, size)
+            ancestor = parents[ancestor] if ancestor >= 0 else ancestor - 1
+        for i in range(0, size * op.applies_silu, LANES):
+            store(out, i, times_sigmoid(load(out, i), load(out, i)))
+
+
+class Heads(NamedTuple):
+    """A node's row is its queries, keys and values, and then each value head's decay, rate and query · key."""
+
+    keys: int
+    values: int
+    key_dim: int
+    value_dim: int
+
+
+class Prepare(NamedTuple):
+    """Completes the row that the convolution began."""
+
+    x: Array
+    heads: Heads
+    rates: Array
+    decays: Array
+    decay_scale: np.ndarray
+    decay_bias: np.ndarray
+
+
+@kernel
+def prepare(op: Prepare, row: int) -> None:
+    x, (keys, values, size, value_dim) = op.x[row], op.heads
+    for head in range(2 * keys):
+        y = x[head * size :]
+        copy_scaled(y, y, size, np.float32(1 / np.sqrt((dot(y, y, size) + 1e-6) * (size if head < keys else 1))))
+    for head in range(values):
+        factors, key_head = x[2 * keys * size + values * value_dim + 3 * head :], head // (values // keys)
+        step = np.float64(op.decays[row, head] + op.decay_bias[head])
+        exponent = op.decay_scale[head] * (max(step, 0) + np.log1p(np.exp(-abs(step))))
+        factors[0] = np.exp(exponent) if exponent > -40 else 0  # no slow denormals
+        factors[1] = 1 / (1 + np.exp(-np.float64(op.rates[row, head])))
+        factors[2] = dot(x[key_head * size :], x[(keys + key_head) * size :], size)
+
+
+class Delta(NamedTuple):
+    """A task is PANEL value columns of one head of a segment. That slice of a state stays in the cache throughout."""
+
+    out: Array  # each head is padded to whole slices
+    x: Array
+    kept: Array
+    moves: Moves
+    states: np.ndarray  # [state, float]. Each is [head, slice, key_dim, PANEL]
+    heads: Heads
+    copies: Array  # scratch [MOST_DRAFTS + 1, key_dim * PANEL]
+    tree: Array  # scratch [2, MOST_DRAFTS + 1]
+
+
+@kernel
+def delta(op: Delta, task: int) -> None:
+    slices, size = -(-op.heads.value_dim // PANEL), op.copies.shape[1]
+    number, part = divmod(task, op.heads.values * slices)
+    move, head, column = op.moves.segments[number], part // slices, part % slices * PANEL
+    state = op.copies[0] if move["target"] == NO_STATE else op.states[move["target"]][part * size :]
+    if move["source"] != move["target"] or move["source"] == NO_STATE:
+        _read(state, op.states, move["source"], part * size, size)
+    for i in range(move["first"], move["last"]):
+        row = op.kept[op.moves.accepted[i], 1 - op.moves.turn[0]]
+        _advance(op.heads, head, column, row, state, state, True, op.copies[1])
+    root = move["start"] + move["trunk"] - 1
+    for node in range(move["start"], root + 1):
+        _advance(op.heads, head, column, op.x[node], state, state, True, op.out[node][part * PANEL :])
+
+    # From here, nodes count from the root. A leaf needs no state, and a node's last child takes its copy over.
+    last_child, copy_of, count, used = op.tree[0], op.tree[1], move["stop"] - root, 0
+    for node in range(count):
+        last_child[node] = 0
+        if node:
+            last_child[op.moves.parents[root + node] - move["trunk"] + 1] = node
+    for node in range(1, count):
+        parent = op.moves.parents[root + node] - move["trunk"] + 1
+        if parent and last_child[parent] == node:
+            copy_of[node] = copy_of[parent]
+        else:
+            used += last_child[node] > 0
+            copy_of[node] = used
+        before, out = op.copies[copy_of[parent]] if parent else state, op.out[root + node][part * PANEL :]
+        _advance(op.heads, head, column, op.x[root + node], before, op.copies[copy_of[node]], last_child[node] > 0, out)
+
+
+@kernel
+def _advance(
+    heads: Heads,
+    head: int,
+    column: int,
+    row: np.ndarray,
+    before: np.ndarray,
+    after: np.ndarray,
+    writes: bool,
+    out: np.ndarray,
+) -> None:
+    """One token. With u = rate * (v - decay * k @ S), the new state is decay * S + outer(k, u)."""
+    keys, values, size, value_dim = heads
+    key_head, rest = head // (values // keys), row[2 * keys * size :]
+    query, key, factors = row[key_head * size :], row[(keys + key_head) * size :], rest[values * value_dim + 3 * head :]
+    seen_low = seen_high = read_low = read_high = splat(0.0)
+    for i in range(size):
+        low, high, k, q = load(before, i * PANEL), load(before, i * PANEL + LANES), splat(key[i]), splat(query[i])
+        seen_low, seen_high = multiply_add(k, low, seen_low), multiply_add(k, high, seen_high)
+        read_low, read_high = multiply_add(q, low, read_low), multiply_add(q, high, read_high)
+    decay, rate, value = splat(factors[0]), splat(factors[1]), head * value_dim + column
+    low = rate * (load(rest, value) - decay * seen_low)
+    high = rate * (load(rest, value + LANES) - decay * seen_high)
+    store(out, 0, multiply_add(splat(factors[2]), low, decay * read_low))
+    store(out, LANES, multiply_add(splat(factors[2]), high, decay * read_high))
+    for i in range(size * writes):
+        store(after, i * PANEL, multiply_add(splat(key[i]), low, decay * load(before, i * PANEL)))
+        store(after, i * PANEL + LANES, multiply_add(splat(key[i]), high, decay * load(before, i * PANEL + LANES)))
+
+
+@kernel
+def _read(out: np.ndarray, states: np.ndarray, state: int, start: int, size: int) -> None:
+    for i in range(0, size, LANES):
+        store(out, i, splat(0.0) if state == NO_STATE else load(states[state], start + i))

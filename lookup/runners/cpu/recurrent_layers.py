@@ -1,0 +1,91 @@
+"""Adds recurrent layers to a program, and holds their states."""
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from lookup.models import spec
+from lookup.runners.base import Batch
+from lookup.runners.cpu import recurrent, rows
+from lookup.runners.cpu.buffers import Buffer, Scratch, padded, zeros
+from lookup.runners.cpu.builder import Builder, constant
+from lookup.runners.cpu.simd import LANES
+from lookup.runners.cpu.tiles import PANEL
+
+
+def state_bytes(model: spec.Model) -> int:
+    return 4 * sum(map(_state_floats, [*model.find(spec.Convolution), *model.find(spec.DeltaRule)]))
+
+
+def _state_floats(part: spec.Convolution | spec.DeltaRule) -> int:
+    if isinstance(part, spec.DeltaRule):
+        return part.value_heads * part.key_dim * padded(part.value_dim, PANEL)
+    channels, width = part.weight.shape
+    return padded(channels, LANES) * (width - 1)
+
+
+class RecurrentLayers:
+    """Each method that adds a layer returns what its `output` reads."""
+
+    def __init__(self, builder: Builder, parents: Buffer, states: int) -> None:
+        self._builder, self._states, space = builder, states, builder.space
+        segments, accepted = (space.buffer(space.count(), dtype=kind) for kind in (recurrent.MOVE, np.int64))
+        self._moves = recurrent.Moves(segments, parents, accepted, space.count())
+        self._drafts = space.buffer(space.count(), dtype=np.int64)
+        self._earlier_drafts: list[int] = []
+        self._turn = 0
+
+    def feed(self, batch: Batch) -> None:
+        if not self._states:
+            return
+        space, self._turn = self._builder.space, 1 - self._turn
+        segments, accepted, self._earlier_drafts = recurrent.plan_moves(batch, self._earlier_drafts)
+        space.fill(self._moves.segments, segments)
+        space.fill(self._moves.accepted, accepted)
+        space.fill(self._drafts, self._earlier_drafts)
+        space.set(self._moves.turn, self._turn)
+
+    def add_short_convolution(self, part: spec.ShortConvolution, x: Buffer) -> Buffer:
+        builder, size = self._builder, len(part.convolution.weight)
+        b, c, inner = map(builder.linear("mixer", x, part.input).from_column, (0, size, 2 * size))
+        mixed = self._convolve(part.convolution, builder.pair("gated", rows.multiply, b, inner, size), size, silu=False)
+        return builder.pair("gated", rows.multiply, c, mixed, size)
+
+    def add_delta_rule(self, d: spec.DeltaRule, x: Buffer) -> Buffer:
+        builder, heads = self._builder, recurrent.Heads(d.key_heads, d.value_heads, d.key_dim, d.value_dim)
+        qkv, gate, rates, decays = builder.linears("mixer", x, [d.qkv, d.gate, d.rate, d.decay])
+        width, apart = d.qkv.matrix.rows + 3 * d.value_heads, padded(d.value_dim, PANEL)
+        mixed = self._convolve(d.convolution, qkv, width, silu=True)
+        decay = constant(d.decay_scale), constant(d.decay_bias)
+        builder.by_row(recurrent.prepare, recurrent.Prepare(mixed, heads, rates, decays, *decay))
+        out, most = builder.buffer("read", x.rows, d.value_heads * apart), recurrent.MOST_DRAFTS + 1
+        scratch = Scratch((most, d.key_dim * PANEL)), Scratch((2, most), np.int64)
+        operation = recurrent.Delta(
+            out, mixed, self._keep(mixed, width), self._moves, self._new_states(d), heads, *scratch
+        )
+        builder.program.add(recurrent.delta, operation, self._moves.segments.rows, d.value_heads * apart // PANEL)
+        builder.program.mark_lasting()
+        normed = builder.norm("normed heads", out, d.norm, d.value_heads, apart)
+        return builder.activate(gate, normed, d.value_heads * d.value_dim, spec.SILU)
+
+    def _convolve(self, convolution: spec.Convolution, x: Buffer, out_width: int, silu: bool) -> Buffer:
+        builder, (channels, width) = self._builder, convolution.weight.shape
+        bias = torch.zeros(channels) if convolution.bias is None else convolution.bias
+        weights = (
+            constant(functional.pad(each, (0, -channels % LANES))) for each in (convolution.weight.T.flip(0), bias)
+        )
+        out, states = builder.buffer("convolved", x.rows, out_width), self._new_states(convolution)
+        history = Scratch((width - 1, recurrent.CHANNELS))
+        operation = recurrent.Convolve(out, x, self._keep(x, channels), self._moves, states, *weights, silu, history)
+        builder.program.add(
+            recurrent.convolve, operation, self._moves.segments.rows, -(-channels // recurrent.CHANNELS)
+        )
+        builder.program.mark_lasting()
+        return out
+
+    def _keep(self, x: Buffer, size: int) -> Buffer:
+        kept = self._builder.space.buffer(self._drafts.rows, 2, padded(size, LANES))
+        return self._builder.by_row(recurrent.keep, recurrent.Keep(kept, x, self._drafts, self._moves.turn))
+
+    def _new_states(self, part: spec.Convolution | spec.DeltaRule) -> np.ndarray:
+        return zeros((self._states, _state_floats(part)))

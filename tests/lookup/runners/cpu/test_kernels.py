@@ -1,0 +1,110 @@
+"""Each kernel beside a plain statement of what it computes."""
+
+import numba
+import numpy as np
+import pytest
+import torch
+
+from lookup.models import spec
+from lookup.models.matrix import Matrix
+from lookup.runners.base import Batch, Footprint, PoolSize, RunnerOptions, Segment
+from lookup.runners.cpu import experts, simd
+from lookup.runners.cpu.attention import SPAN
+from lookup.runners.cpu.attention_layers import AttentionLayers
+from lookup.runners.cpu.buffers import Scratch
+from lookup.runners.cpu.products import GROUP
+from lookup.runners.cpu.ranking import rank
+from tests.support import plain_model
+from tests.support.batches import path_to
+from tests.support.operations import Bench
+
+rng = np.random.default_rng(0)
+
+
+def noise(*shape):
+    return torch.from_numpy(rng.standard_normal(shape, np.float32))
+
+
+def test_exp_is_accurate_and_vanishes_exactly():
+    @numba.njit
+    def exp(x):
+        for i in range(0, len(x), simd.LANES):
+            simd.store(x, i, simd.exp(simd.load(x, i)))
+        return x
+
+    x = np.linspace(-59, 87, 4096, dtype=np.float32)
+    np.testing.assert_allclose(exp(x.copy()), np.exp(x.astype(np.float64)), rtol=2e-7)
+    assert not exp(np.array([-np.inf, -61, -1e30, -200] * 4, np.float32)).any()
+
+
+@pytest.mark.parametrize("size", [8, 256, 1000])
+def test_rank_is_the_top_of_the_log_softmax(size):
+    logits, tokens, logprobs = 5 * noise(3, size).numpy(), np.empty((3, 8), np.int64), np.empty((3, 8), np.float32)
+    rank(logits, tokens, logprobs)
+    expected = torch.from_numpy(logits).log_softmax(-1).topk(8)
+    assert tokens.tolist() == expected.indices.tolist()
+    np.testing.assert_allclose(logprobs, expected.values, atol=1e-5)
+
+
+def test_a_norm_works_on_each_part_of_a_row():
+    x, norm, bench = noise(3, 80), spec.Norm(noise(37), 0.01), Bench(3)
+    normed = bench.result(bench.builder.norm("y", bench.given(x), norm, parts=2, apart=40), 74)
+    torch.testing.assert_close(normed, plain_model.norm(x.view(3, 2, 40)[..., :37], norm).flatten(1))
+
+
+@pytest.mark.parametrize("activation", [spec.SILU, spec.GELU, spec.Activation(slope=1.702, limit=7.0, shift=1.0)])
+def test_activations(activation):
+    gate, up, bench = 8 * noise(3, 37), 8 * noise(3, 37), Bench(3)
+    result = bench.result(bench.builder.activate(bench.given(gate), bench.given(up), 37, activation), 37)
+    torch.testing.assert_close(result, plain_model.activate(activation, gate, up))
+
+
+def test_each_woken_expert_is_one_group_with_all_its_rows():
+    chosen, bench = np.array([[4, 1], [1, 6], [4, 1]], np.int32), Bench(3)
+    groups, rows, pairs, woken = np.zeros(8, GROUP), np.zeros(6, np.int32), np.zeros_like(chosen), np.zeros(1, np.int64)
+    operation = experts.Sort(groups, woken, rows, pairs, chosen, Scratch((8,), np.int64))
+    bench.builder.program.add(experts.sort, operation, bench.space.count(1))
+    bench.result(bench.given(noise(3, 1)), 1)
+    assert groups[: woken[0]].tolist() == [(1, 0, 3), (4, 3, 5), (6, 5, 6)]
+    assert rows.tolist() == [0, 1, 2, 0, 2, 1]
+    assert pairs.tolist() == [[3, 0], [1, 5], [4, 2]]
+
+
+def attend(x, known, parents, window, dtype):
+    """Three heads on one KV head of 44, whose queries, keys and values are the parts of x. The last nodes are a tree."""
+    query, key, value = map(spec.Linear, Matrix.of(torch.eye(220)).split(132, 44, 44))
+    part = spec.Attention(3, spec.KeyValues(1, 44, window), 0.2, query, key, value, query, None)
+    model = spec.Model(None, (spec.Layer((spec.Block((spec.Branch(None, part),)),)),), None, None)
+    options, size = RunnerOptions(torch.device("cpu"), None, 1, 999, 1, None), PoolSize(Footprint(1), 999, 999)
+    bench = Bench(len(x))
+    links = bench.space.buffer(bench.rows, dtype=np.int32)
+    layers = AttentionLayers(bench.builder, links, model, size, options, dtype)
+    inputs = bench.given(x)
+    out, slots = layers.add(part, inputs), rng.permutation(999)[: len(x)]
+    for first, new, trunk in [(0, list(range(-1, known - 1)), known), (known, parents, 2)][not known :]:
+        positions = np.array([first - 1 + len(path_to(node, new, new)) for node in range(len(new))])
+        segment = Segment(0, slots[:first], 0, len(new), trunk)
+        bench.space.fill(links, new)
+        bench.space.read(inputs)[:, :220] = x[first : first + len(new)]
+        layers.feed(Batch(None, positions, slots[first : first + len(new)], None, (segment,), None))
+        result = bench.result(out, 132)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("window", "dtype"), [(3, torch.float32), (40, torch.bfloat16), (None, torch.float32), (None, torch.float16)]
+)
+@pytest.mark.parametrize("known", [0, 70, SPAN - 4, SPAN - 1, SPAN, 2 * SPAN + 9])
+def test_attention_is_softmax_over_the_context_and_the_ancestors_within_the_window(known, window, dtype):
+    parents = [-1, 0, 1, 1, 2, 3, 1, 6, 5, 8, 9, 10, 4]
+    x = noise(known + len(parents), 220)
+    for node, attended in enumerate(attend(x, known, parents, window, dtype)):
+        seen = [*range(known), *path_to(node, range(known, len(x)), parents)][-(window or len(x)) :]
+        keys, values = x[seen, 132:].to(dtype).float().chunk(2, 1)
+        shares = (0.2 * x[known + node, :132].view(3, 44) @ keys.T).softmax(-1)
+        torch.testing.assert_close(attended, (shares @ values).ravel())
+
+
+def test_a_value_too_large_for_float16_is_kept_as_the_largest():
+    x = torch.cat([torch.zeros(2, 176), torch.full((2, 22), 1e6), torch.full((2, 22), -1e6)], dim=1)
+    assert attend(x, 0, [-1, 0], None, torch.float16)[1, :44].tolist() == [65504] * 22 + [-65504] * 22

@@ -1,0 +1,125 @@
+"""Products and embeddings in every format, beside the plain product of the unpacked weights."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from lookup.models.matrix import Matrix
+from lookup.models.spec import Linear
+from lookup.runners.cpu import packing
+from lookup.runners.cpu.dots import USABLE_DOTS
+from lookup.runners.cpu.products import INTEGER_ROWS
+from lookup.runners.cpu.simd import IS_X86
+from lookup.runners.cpu.tiles import TILE_ROWS
+from tests.support.operations import Bench, rounded_to_bytes
+from tests.support.quantized import FORMATS, random_quantized
+
+OUTPUTS, DEPTH = 150, 512
+CLOSE = {"atol": 3e-5, "rtol": 1e-5}
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def quantized(name, seed=0):
+    return Matrix.of(random_quantized(FORMATS[name], OUTPUTS, DEPTH, seed))
+
+
+def product(x, linear):
+    bench = Bench(len(x))
+    return bench.result(bench.builder.linear("y", bench.given(x), linear), linear.matrix.rows)
+
+
+def plain(x, linear):
+    weights = linear.matrix.floats().double()
+    return (
+        rounded_to_bytes(x, linear.matrix).double() @ weights.T + (0 if linear.bias is None else linear.bias)
+    ).float()
+
+
+def check(matrix, row_counts):
+    x, linear = noise(max(row_counts), matrix.columns), Linear(matrix, noise(OUTPUTS))
+    x[1, :32] = 0
+    whole = product(x, linear)
+    torch.testing.assert_close(whole, plain(x, linear), **CLOSE)
+    for rows in row_counts:
+        assert torch.equal(product(x[-rows:], linear), whole[-rows:]), rows
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_row_of_a_float_product_is_the_same_in_any_batch(dtype):
+    check(Matrix.of(noise(OUTPUTS, 37).to(dtype)), range(1, 3 * TILE_ROWS))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_row_of_a_quantized_product_is_the_same_in_any_batch(name):
+    check(quantized(name), [1, 2, 5, INTEGER_ROWS + 3])
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K", "IQ4_XS", "NVFP4", "FP8", "INT8-zeros"])
+def test_an_embedding_is_the_unpacked_row(name):
+    matrix, tokens, bench = quantized(name), torch.arange(OUTPUTS).flip(0), Bench(OUTPUTS)
+    rows = bench.result(bench.builder.embed("rows", bench.given(tokens), matrix, 2.0), DEPTH)
+    torch.testing.assert_close(rows, 2 * matrix.floats(tokens.numpy()), atol=1e-7, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q6_K", "Q8_0"])
+def test_every_form_of_dot_gives_the_same_bits_and_the_largest_sums_fit(name, monkeypatch):
+    weights = random_quantized(FORMATS[name], OUTPUTS, DEPTH)
+    weights.codes[:8] = 2**weights.format.bits - 1
+    weights.codes[8:16] = 0
+    x, linear = torch.cat([noise(3, DEPTH), torch.ones(1, DEPTH), -torch.ones(1, DEPTH)]), Linear(Matrix.of(weights))
+    best = product(x, linear)
+    torch.testing.assert_close(best, plain(x, linear), **CLOSE)
+    for dot in USABLE_DOTS[1:]:
+        monkeypatch.setattr(packing, "USABLE_DOTS", [dot])
+        assert torch.equal(product(x, linear), best), dot
+
+
+def test_one_input_serves_matrices_of_several_formats_and_orders_of_columns():
+    shuffled = dataclasses.replace(quantized("Q4_0", 1), order=tuple(torch.randperm(DEPTH).tolist()))
+    matrices = [quantized("Q4_K"), quantized("Q4_K", 1), quantized("Q6_K"), shuffled, quantized("Q4_0")]
+    x, linears = noise(3, DEPTH), [Linear(each, noise(OUTPUTS) if i % 2 else None) for i, each in enumerate(matrices)]
+    bench = Bench(len(x))
+    for result, linear in zip(bench.builder.linears("y", bench.given(x), linears), linears, strict=True):
+        torch.testing.assert_close(bench.result(result, OUTPUTS), plain(x, linear), **CLOSE)
+
+
+def test_a_product_can_add_itself_to_what_is_there():
+    x, before, linear, bench = noise(3, DEPTH), noise(3, OUTPUTS), Linear(quantized("Q4_0")), Bench(3)
+    total = bench.builder.add_linear(bench.given(before), bench.given(x), linear)
+    torch.testing.assert_close(bench.result(total, OUTPUTS), before + plain(x, linear), **CLOSE)
+
+
+def with_features(features):
+    return {**os.environ, "NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+
+
+@pytest.mark.skipif(not IS_X86, reason="needs x86")
+@pytest.mark.parametrize("features", ["+sse2", "+avx2,+fma,+f16c"])
+def test_older_processors_get_right_products(features):
+    program = "from tests.lookup.runners.cpu.test_products import *\n"
+    program += "for name in ('Q8_0', 'IQ4_XS', 'FP8'): check(quantized(name), [1, 5])"
+    subprocess.run([sys.executable, "-c", program], env=with_features(features), check=True)
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "instructions"),
+    [
+        ("x86_64-linux-gnu", "+avx512f,+avx512bw,+avx512vnni,+f16c", ["vpdpbusd", "vpshufb", "zmm"]),
+        ("x86_64-linux-gnu", "+avx2,+fma,+avxvnni,+f16c", ["vpdpbusd", "vpshufb"]),
+        ("aarch64-linux-gnu", "+neon,+dotprod", ["sdot", "tbl"]),
+    ],
+)
+def test_the_dots_of_other_processors_compile(triple, features, instructions):
+    command = [sys.executable, "-m", "tests.support.cross_compiler", triple]
+    listings = json.loads(subprocess.check_output(command, env=with_features(features)))
+    assert listings.keys() == {name for name, each in FORMATS.items() if not each.fp8}
+    assert all(instructions[0] in listing for listing in listings.values())
+    assert all(instruction in listings["IQ4_XS"] for instruction in instructions)
