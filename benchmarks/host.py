@@ -8,15 +8,16 @@ from unittest import mock
 import numpy as np
 import torch
 
-from benchmarks.forced import force, greedy
+from benchmarks.forced import greedy
 from benchmarks.gpu.answers import read_recordings
-from benchmarks.suite import Run, print_table, tokens_per_step
+from benchmarks.suite import Run, print_table, run, tokens_per_step
 from lookup import Engine, EngineOptions
 from lookup.engine import assembly
 from lookup.engine.speculation.costs import StepCosts
 from lookup.offline.replay import COST_CURVES
 from lookup.runners.base import Batch, Footprint, PoolSize, Runner
 from lookup.runners.sampler import Draws, Sampling
+from lookup_server.metrics import Metrics
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 _LEAST_STEP = 0.002  # seconds, in which the caller's thread takes the last step's output
@@ -30,6 +31,7 @@ class NullRunner(Runner):
 
     def __init__(self, mebibytes: int) -> None:
         self._weights, self._left = np.ones(mebibytes * 2**17, np.int64), 0.0
+        self.text = np.zeros(1, np.int64)  # the prompt and the answer to give
         self.gaps: list[float] = []  # the thread's processor time before each step that decodes
 
     def logits(self, batch: Batch) -> torch.Tensor:
@@ -38,12 +40,13 @@ class NullRunner(Runner):
     def run(self, batch: Batch, sampling: Sampling) -> Draws:
         if batch.segments[0].trunk == 1:
             self.gaps.append(time.thread_time() - self._left)
-        rows, top = len(batch.outputs), sampling.top
-        likeliest = np.tile(np.arange(top), (rows, 1)), np.full((rows, top), -9, np.float32)
+        tokens, top = self.text.take(batch.positions[batch.outputs] + 1, mode="clip"), sampling.top
+        likeliest = np.tile(np.arange(top), (len(tokens), 1)), np.full((len(tokens), top), -9, np.float32)
+        draws = Draws(tokens, None, *(likeliest if top else ()))
         time.sleep(_LEAST_STEP)
         self._weights.max(initial=0)
         self._left = time.thread_time()
-        return Draws(np.zeros(rows, np.int64), None, *(likeliest if top else ()))
+        return draws
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -52,20 +55,21 @@ def main(arguments: list[str] | None = None) -> None:
     runner = NullRunner(parser.parse_args(arguments).mebibytes)
     # The filter is updated as usual, but from the curve itself, so that every run drafts alike.
     costs = StepCosts(COST_CURVES["cpu"](np.arange(1024)))
-    observe, first = costs.observe, costs.curve
+    observe, first, metrics = costs.observe, costs.curve.tolist(), Metrics()
     with (
         mock.patch.multiple(assembly, load_runner=lambda *_: runner, measure_costs=lambda *_: costs),
         mock.patch.object(costs, "observe", lambda nodes, context, pairs, _: observe(nodes, 0, 0, first[nodes])),
-        Engine(MODEL, EngineOptions(device="cpu", speculation="off")) as engine,
+        Engine(MODEL, EngineOptions(device="cpu", speculation="off"), on_step=metrics.record_step) as engine,
     ):
+        metrics.watch(engine, MODEL)
         gaps: dict[str, list[float]] = {"off": [], "auto": []}
         runs: dict[str, list[Run]] = {mode: [] for mode in gaps}
         for index, each in enumerate(read_recordings()):
             for mode in gaps:
-                runner.gaps, params = gaps[mode], greedy(len(each.answer), mode, salt=str(index))
-                runs[mode].append(force(engine, runner, each.prompt, each.answer, params))
-    rows = [[mode, f"{tokens_per_step(runs[mode]):.2f}", f"{statistics.median(gaps[mode]) * 1e6:.0f}"] for mode in gaps]
-    print_table(["Speculation", "Tokens a step", "Median µs between steps"], rows)
+                runner.gaps, runner.text = gaps[mode], np.array(each.prompt + each.answer)
+                runs[mode].append(run(engine, each.prompt, greedy(len(each.answer), mode, salt=str(index))))
+    rows = [[mode, f"{tokens_per_step(runs[mode]):.2f}", f"{statistics.mean(gaps[mode]) * 1e6:.0f}"] for mode in gaps]
+    print_table(["Speculation", "Tokens a step", "µs between steps"], rows)
 
 
 if __name__ == "__main__":
