@@ -1,5 +1,6 @@
 """The Prometheus series: vLLM's names behind the prefix `lookup_`."""
 
+import functools
 import time
 from importlib.metadata import version
 from typing import TYPE_CHECKING
@@ -36,13 +37,14 @@ class Metrics:
         self.queue = histogram("request_queue_time", "Time spent waiting for admission.")
         self.prefill = histogram("request_prefill_time", "From admission to the first token.")
         self.decode = histogram("request_decode_time", "From the first token to the last.")
-        self._phases = Histogram(
+        phases = Histogram(
             "lookup_step_time_seconds",
             "A step's time, by phase.",
             ["model_name", "phase"],
             buckets=_PHASE_SECONDS,
             registry=self._registry,
         )
+        self._phase = functools.cache(functools.partial(phases.labels, model_name))
 
         sources = [source.label for source in Source]
         self._drafts = counter("spec_decode_num_drafts", "Drafts verified.")
@@ -83,7 +85,7 @@ class Metrics:
 
     def record_step(self, step: StepReport) -> None:
         for phase, seconds in step.seconds.items():
-            self._phases.labels(self._model, phase).observe(seconds)
+            self._phase(phase).observe(seconds)
         for counter, amount in (
             (self._drafts, step.drafts),
             (self._decode_steps, step.decode_steps),

@@ -1,5 +1,6 @@
 """Lays a step's plan out flat, for the runner."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,36 +24,41 @@ class Rows:
 
 
 def build_batch(plan: list[Work]) -> tuple[Batch, Sampling, list[Rows]]:
-    tokens, positions, slots, parents, outputs = [], [], [], [], []
-    segments, rows, window_slots = [], [], []
-    start = row = 0
+    nodes: list[list[int]] = [[], [], [], [], []]
+    tokens, positions, slots, parents, window_slots = nodes
+    outputs: list[int] = []
+    segments, rows = [], []
     for work in plan:
         sequence, draft, count = work.sequence, work.draft, work.count
-        first, last = sequence.computed, sequence.computed + count
-        tokens += [sequence.tokens[first:last], draft.tokens]
-        positions += [np.arange(first, last), last - 1 + draft.depths]
-        slots += [sequence.slots[first:last], work.draft_slots]
-        parents += [np.arange(-1, count - 1), count + draft.parents]
-        stop = start + count + len(draft)
-        window_context, move = None, sequence.state.move if sequence.state else STATELESS
+        start, first, last = len(tokens), sequence.computed, sequence.computed + count
+        tokens += sequence.tokens[first:last].tolist()
+        positions += range(first, last)
+        slots += sequence.slots[first:last].tolist() + work.draft_slots
+        parents += range(-1, count - 1)
+        if work.draft_slots:
+            tokens += draft.tokens.tolist()
+            positions += [last - 1 + depth for depth in draft.depths.tolist()]
+            parents += [count + parent for parent in draft.parents.tolist()]
+        stop, window_context, move = len(tokens), None, sequence.state.move if sequence.state else STATELESS
         if window := sequence.window:
             window_context = window.numbers[:first]
-            window_slots += [window.numbers[first:last], window.draft]
+            window_slots += window.numbers[first:last].tolist() + window.draft
         segments.append(Segment(sequence.key, sequence.slots[:first], start, stop, count, window_context, move))
 
-        drawn = 1 + len(draft) if work.draws else 0
-        scored = len(_scored_tokens(work))
-        outputs.append(np.arange(stop - drawn - scored, stop))
-        rows.append(Rows(row, row + scored, row + scored + drawn))
-        start, row = stop, row + scored + drawn
+        row, drawn = len(outputs), 1 + len(draft) if work.draws else 0
+        scored = len(_scored_tokens(work)) if sequence.request.scoring_prompt else 0
+        outputs += range(stop - drawn - scored, stop)
+        rows.append(Rows(row, row + scored, len(outputs)))
 
-    nodes = _join(tokens), _join(positions), _join(slots), _join(parents)
-    batch = Batch(*nodes, tuple(segments), _join(outputs), _join(window_slots) if window_slots else None)
-    return batch, _sampling(plan, rows, batch.positions[batch.outputs]), rows
+    windowed = _array(window_slots) if window_slots else None
+    batch = Batch(
+        _array(tokens), _array(positions), _array(slots), _array(parents), tuple(segments), _array(outputs), windowed
+    )
+    return batch, _sampling(plan, rows, batch), rows
 
 
-def _join(parts: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate(parts, dtype=np.int32, casting="same_kind")
+def _array(numbers: list[int]) -> np.ndarray:
+    return np.array(numbers, np.int32)
 
 
 def _scored_tokens(work: Work) -> np.ndarray:
@@ -63,35 +69,37 @@ def _scored_tokens(work: Work) -> np.ndarray:
     return request.prompt[len(request.prompt_logprobs) + 1 : sequence.computed + work.count + 1]
 
 
-def _sampling(plan: list[Work], rows: list[Rows], positions: np.ndarray) -> Sampling:
-    sizes = [span.stop - span.start for span in rows]
-    requests = [work.sequence.request for work in plan]
+def _sampling(plan: list[Work], rows: list[Rows], batch: Batch) -> Sampling:
+    sizes, filters, drawing = [], [], []
+    top, scores, random = 0, False, False
+    for work, span in zip(plan, rows, strict=True):
+        request, rules = work.sequence.request, work.sequence.request.rules
+        sizes.append(span.stop - span.start)
+        filters.append((rules.temperature, rules.top_p, rules.top_k, rules.min_p))
+        top = max(top, work.top, request.params.logprobs or 0)
+        scores |= request.params.logprobs is not None or request.scoring_prompt
+        random |= rules.temperature != 0
+        if work.draws:
+            drawing.append((work, span.root))
 
-    def each_row(values: list[float] | list[int], dtype: type) -> np.ndarray:
-        return np.array(values, dtype).repeat(sizes)
-
+    temperature, top_p, top_k, min_p, keys = _by_row(tuple(filters), tuple(sizes))
+    if random:
+        randomness = np.array([work.sequence.randomness for work in plan], np.uint64).repeat(sizes)
+        keys = draw_keys(randomness, batch.positions[batch.outputs])
     scored = None
-    if any(request.params.logprobs is not None or request.scoring_prompt for request in requests):
-        scored = np.full(len(positions), -1, np.int64)
+    if scores:
+        scored = np.full(len(batch.outputs), -1, np.int64)
         for work, span in zip(plan, rows, strict=True):
             scored[span.start : span.root] = _scored_tokens(work)
-    drawing = [(work, span.root) for work, span in zip(plan, rows, strict=True) if work.draws]
     penalties, biases = adjustments(drawing)
-    keys = np.zeros((len(positions), 2), np.int32)
-    if any(request.rules.temperature for request in requests):
-        keys = draw_keys(each_row([work.sequence.randomness for work in plan], np.uint64), positions)
-    return Sampling(
-        temperature=each_row([request.rules.temperature for request in requests], np.float32),
-        top_p=each_row([request.rules.top_p for request in requests], np.float32),
-        top_k=each_row([request.rules.top_k for request in requests], np.int64),
-        min_p=each_row([request.rules.min_p for request in requests], np.float32),
-        keys=keys,
-        penalties=penalties,
-        biases=biases,
-        masks=grammar_masks(drawing),
-        top=max(max(work.top, work.sequence.request.params.logprobs or 0) for work in plan),
-        scored=scored,
-    )
+    return Sampling(temperature, top_p, top_k, min_p, keys, penalties, biases, grammar_masks(drawing), top, scored)
+
+
+@functools.lru_cache(maxsize=128)
+def _by_row(filters: tuple[tuple[float, float, int, float], ...], sizes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """The first fields of a `Sampling`, with keys of zero. Steps are much alike, so they share these arrays."""
+    columns = zip(zip(*filters, strict=True), (np.float32, np.float32, np.int64, np.float32), strict=True)
+    return *(np.array(values, dtype).repeat(sizes) for values, dtype in columns), np.zeros((sum(sizes), 2), np.int32)
 
 
 def draw_keys(randomness: np.ndarray, positions: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from lookup.engine.scheduler import Work
 from lookup.runners.sampler import Draws
 
 _LABELS = [source.label for source in Source]
+_PREDICTION = Source.PREDICTION.label
 
 
 def commit(work: Work, rows: Rows, draws: Draws, path: list[int], counts: StepCounts) -> Output | None:
@@ -36,7 +37,7 @@ def commit(work: Work, rows: Rows, draws: Draws, path: list[int], counts: StepCo
         if sequence.finish_reason:
             break
         row = rows.root + 1 + parent
-        token, source = int(draws.tokens[row]), None if node is None else _LABELS[work.draft.sources[node]]
+        token, source = draws.tokens.item(row), None if node is None else _LABELS[work.draft.sources.item(node)]
         tokens.append(_token(token, sequence.append(token), source, draws, row, request.params.logprobs))
 
     counts.generated_tokens += len(tokens)
@@ -56,18 +57,21 @@ def commit(work: Work, rows: Rows, draws: Draws, path: list[int], counts: StepCo
 
 def _keep_accepted(work: Work, path: list[int], counts: StepCounts) -> None:
     sequence, draft = work.sequence, work.draft
-    sequence.slots[sequence.held : sequence.held + len(path)] = work.draft_slots[path]
-    sequence.computed = sequence.held = sequence.held + len(path)
-    work.draft_slots = np.delete(work.draft_slots, path)
+    labels = [_LABELS[source] for source in draft.sources.tolist()]
+    for node in path:
+        sequence.slots[sequence.held] = work.draft_slots[node]
+        sequence.computed = sequence.held = sequence.held + 1
+        sequence.accepted_prediction_tokens += labels[node] == _PREDICTION
+        counts.accepted[labels[node]] += 1
+    for node in reversed(path):
+        del work.draft_slots[node]
+    for label in labels:
+        counts.drafted[label] += 1
 
     sequence.spec_steps += 1
     sequence.draft_tokens += len(draft)
     sequence.accepted_tokens += len(path)
-    predicted = draft.sources == Source.PREDICTION
-    sequence.predicted_tokens += int(predicted.sum())
-    sequence.accepted_prediction_tokens += int(predicted[path].sum())
-    counts.drafted.update(_LABELS[source] for source in draft.sources.tolist())
-    counts.accepted.update(_LABELS[source] for source in draft.sources[path].tolist())
+    sequence.predicted_tokens += labels.count(_PREDICTION)
     counts.accepted_lengths.append(len(path))
 
 
@@ -88,6 +92,8 @@ def accepted_path(draft: Draft, draws: np.ndarray) -> list[int]:
     `draws[0]` was drawn at the root and `draws[1 + node]` at each node. The answer takes the model's draws and
     nothing else, so it has the model's distribution exactly. A draft only decides how many of them are at hand.
     """
+    if not len(draft):
+        return []
     drawn, path, current = draws.tolist(), [], -1
     for node, (token, parent) in enumerate(zip(draft.tokens.tolist(), draft.parents.tolist(), strict=True)):
         if parent == current and token == drawn[1 + current]:

@@ -1,4 +1,8 @@
-"""The decode loop: schedule, draft, forward, verify, commit. One thread calls everything here."""
+"""The decode loop: schedule, draft, forward, verify, commit. One thread calls everything here.
+
+A step on a CPU leaves the processor's caches cold, and each different numpy operation after it then takes about ten
+microseconds. So the phases handle a step's few nodes as lists, or in compiled functions.
+"""
 
 import logging
 from collections.abc import Callable
@@ -95,8 +99,7 @@ class DecodeLoop:
             return outputs
         finally:
             for work in reversed(plan):
-                if len(work.draft_slots):
-                    pool.release(work.draft_slots)
+                pool.give_back(work.draft_slots)
 
     def add(self, choices: list[SequenceState]) -> None:
         self._live[choices[0].request.id] = list(choices)

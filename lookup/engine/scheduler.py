@@ -26,7 +26,7 @@ class Work:
     sequence: SequenceState
     count: int
     draft: Draft = NO_DRAFT
-    draft_slots: np.ndarray = field(default_factory=lambda: NO_DRAFT.tokens)
+    draft_slots: list[int] = field(default_factory=list)
     top: int = 0  # how many of each node's likeliest tokens the drafter wants
     masks: list[np.ndarray] = field(default_factory=list)  # under a grammar: for the root, and each draft node
 
@@ -68,7 +68,7 @@ class Scheduler:
         return min(self.token_budget - sum(work.count for work in plan), self._draft_budget, self.pool.nodes_available)
 
     def reserve_draft(self, work: Work) -> None:
-        work.draft_slots = self.pool.allocate(len(work.draft))
+        work.draft_slots = self.pool.take(len(work.draft))
         if window := work.sequence.window:
             window.reserve_draft(len(work.draft))
 
@@ -194,5 +194,8 @@ class Scheduler:
             sequence.state = StateHold(pool.states, sequence.slots, computed, stops, trails=pool.caches)
 
     def _reserve(self, sequence: SequenceState) -> None:
-        sequence.slots[sequence.held : sequence.length] = self.pool.allocate(sequence.length - sequence.held)
+        if (count := sequence.length - sequence.held) == 1:
+            sequence.slots[sequence.held] = self.pool.take(1)[0]
+        elif count:
+            sequence.slots[sequence.held : sequence.length] = self.pool.allocate(count)
         sequence.held = sequence.length

@@ -39,7 +39,7 @@ class Masks:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How to draw from each row of logits."""
+    """How to draw from each row of logits. Steps may share its arrays, so a runner must not write to them."""
 
     temperature: np.ndarray  # float32
     top_p: np.ndarray  # float32

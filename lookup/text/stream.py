@@ -88,6 +88,8 @@ class TextStream:
 
     def push(self, token: int, may_stop: bool = True) -> str:
         fresh = self._detokenizer.push(token)
+        if not self._stops:
+            return fresh
         reasoning, answer = self._reasoning.split(fresh) if self._reasoning else ("", fresh)
         return reasoning + self._release(answer, may_stop)
 

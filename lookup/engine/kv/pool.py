@@ -35,11 +35,26 @@ class NumberPool(ABC):
         self.used += count
         return numbers
 
+    def take(self, count: int) -> list[int]:
+        """`allocate`, for the few numbers of a decoding step."""
+        self._make_free(count)
+        self._free_count -= count
+        self.used += count
+        numbers: list[int] = self._free[self._free_count : self._free_count + count].tolist()[::-1]
+        for number in numbers:
+            self._holders[number] = 1
+        return numbers
+
+    def give_back(self, numbers: list[int]) -> None:
+        """`release`, for numbers that were just taken, and so are neither shared nor cached."""
+        self.used -= len(numbers)
+        for number in reversed(numbers):
+            self._holders[number], self._free[self._free_count] = 0, number
+            self._free_count += 1
+
     def spare(self, count: int) -> np.ndarray:
         """Free numbers, left free: what is written to them lasts until the next allocation."""
-        assert count <= self.available
-        while self._free_count < count:
-            self._evict(count - self._free_count)
+        self._make_free(count)
         return self._free[self._free_count - count : self._free_count][::-1].copy()
 
     def unheld(self, numbers: np.ndarray) -> int:
@@ -68,6 +83,11 @@ class NumberPool(ABC):
 
     @abstractmethod
     def _cache_contents(self) -> np.ndarray: ...
+
+    def _make_free(self, count: int) -> None:
+        assert count <= self.available
+        while self._free_count < count:
+            self._evict(count - self._free_count)
 
     def _uncache(self, numbers: np.ndarray) -> None:
         self._cached[numbers] = False

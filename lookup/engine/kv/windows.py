@@ -4,7 +4,6 @@ import numpy as np
 
 from lookup.engine.kv.attached import AttachedPool
 from lookup.engine.kv.forks import SLACK
-from lookup.engine.kv.pool import NONE
 
 
 class WindowHold:
@@ -21,7 +20,7 @@ class WindowHold:
         self._passing = np.arange(len(slots)) >= computed  # its own tokens that lie near no fork
         for fork in forks:
             self._passing[max(0, fork - self._reach) : fork] = False
-        self.numbers, self.draft = np.zeros_like(slots), NONE
+        self.numbers, self.draft = np.zeros_like(slots), list[int]()
         self.numbers[self._start : computed] = pool.of_slot[slots[self._start : computed]]
         pool.share(self.held)
         self._favour(computed)
@@ -34,29 +33,34 @@ class WindowHold:
         """Make room for up to `count` tokens after those computed, and return for how many there is room."""
         stop = min(self._computed + count, self._stop + self._pool.available)
         if stop > self._stop:
-            self.numbers[self._stop : stop] = self._pool.allocate(stop - self._stop)
+            self.numbers[self._stop : stop] = self._pool.take(stop - self._stop)
             self._stop = stop
         return stop - self._computed
 
     def reserve_draft(self, count: int) -> None:
-        self.draft = self._pool.allocate(count)
+        self.draft = self._pool.take(count)
 
     def advance(self, path: list[int]) -> None:
         """The reserved tokens have been computed, and then these nodes of the draft accepted."""
         computed = self._stop + len(path)
-        self.numbers[self._stop : computed] = self.draft[path]
+        for position, node in reversed(list(enumerate(path, self._stop))):
+            self.numbers[position] = self.draft.pop(node)
+        self._pool.give_back(self.draft)
         # Any token may turn out to be near the end, which is a fork too. So each is favoured until it is well behind.
         new = slice(self._computed, computed)
         behind = slice(max(0, new.start - self._reach), max(0, new.stop - self._reach))
         self._pool.attach(self._slots[new], self.numbers[new], favoured=True)
-        self._pool.disfavour(self._slots[behind][self._passing[behind]])
+        if behind.stop:
+            self._pool.disfavour(self._slots[behind][self._passing[behind]])
         start = max(0, computed + 1 - self._window)
-        self._pool.release(np.concatenate([self.numbers[self._start : start], np.delete(self.draft, path)]))
-        self._start, self._computed, self._stop, self.draft = start, computed, computed, NONE
+        if start > self._start:
+            self._pool.release(self.numbers[self._start : start])
+        self._start, self._computed, self._stop, self.draft = start, computed, computed, []
 
     def release(self) -> None:
         self._favour(self._computed)
-        self._pool.release(np.concatenate([self.held, self.draft]))
+        self._pool.give_back(self.draft)
+        self._pool.release(self.held)
 
     def _favour(self, fork: int) -> None:
         self._pool.favour(self._slots[max(0, fork - self._reach) : fork])

@@ -10,8 +10,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from lookup.jit import entry_point
+
 _KNOTS = np.log([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16, 20, 24, 32, 48, 64, 128, 256, 1024])
-_SPEED, _PER_CONTEXT, _PER_PAIR, _RISES = 0, 1, 2, slice(3, None)
+_SPEED, _PER_CONTEXT, _PER_PAIR, _FIRST_RISE = range(4)
 # Variances: at the start, and what each step adds.
 _FIRST_VARIANCES = np.array([10, 0.2, 0.2, *(0.04 * np.diff(_KNOTS))])
 _DRIFT = np.array([1e-3, 1e-4, 1e-4, *(1e-5 * np.diff(_KNOTS))])
@@ -23,11 +25,12 @@ class StepCosts:
     """A step's seconds: `curve[nodes] + per_context * tokens of context + per_pair * (node, context token) pairs`."""
 
     def __init__(self, curve: np.ndarray, per_context: float = 0.0, per_pair: float = 0.0, learns: bool = True) -> None:
-        self.curve, self.per_context, self.per_pair = _rising(curve), per_context, per_pair
-        self._first, self._learns, self._steps = (self.curve, per_context, per_pair), learns, 0
+        self.curve, self.per_context, self.per_pair = _rising(curve), float(per_context), float(per_pair)
+        self._first, self._learns, self._steps = (self.curve, self.per_context, self.per_pair), learns, 0
         sizes = np.log(np.maximum(np.arange(len(curve)), 1))
         self._climbed = np.clip((sizes[:, None] - _KNOTS[:-1]) / np.diff(_KNOTS), 0, 1)  # [nodes, rise]
         self._state, self._covariance = np.zeros(len(_FIRST_VARIANCES)), np.diag(_FIRST_VARIANCES)
+        self._scratch = np.zeros((2, len(_FIRST_VARIANCES)))
         self._random = np.random.default_rng(0)
 
     @classmethod
@@ -37,18 +40,9 @@ class StepCosts:
     def observe(self, nodes: int, context: int, pairs: int, seconds: float) -> None:
         if not self._learns:
             return
-        state, (curve, per_context, per_pair) = self._state, self._first
-        of_nodes = curve[nodes] * math.exp(self._climbed[nodes] @ state[_RISES])
-        of_context = per_context * context * math.exp(state[_PER_CONTEXT])
-        of_pairs = per_pair * pairs * math.exp(state[_PER_PAIR])
-        expected = of_nodes + of_context + of_pairs
-        slopes = np.concatenate(((expected, of_context, of_pairs), self._climbed[nodes] * of_nodes)) / expected
-
-        spread = self._covariance @ slopes
-        variance = slopes @ spread + _NOISE
-        limit = 2 * math.sqrt(variance)  # A step can stall for any reason.
-        state += spread * (min(max(math.log(seconds / expected) - state[_SPEED], -limit), limit) / variance)
-        self._covariance -= spread[:, None] * (spread / variance)
+        curve, per_context, per_pair = self._first
+        terms = curve.item(nodes), per_context * context, per_pair * pairs
+        _correct(self._state, self._covariance, self._scratch, self._climbed[nodes], *terms, float(seconds))
         self._steps += 1
         if self._steps % _STEPS_PER_DRAW == 0:
             self._draw()
@@ -59,11 +53,48 @@ class StepCosts:
         self._covariance += np.diag(np.where(variances < _FIRST_VARIANCES, _STEPS_PER_DRAW * _DRIFT, 0))
         drawn = self._state + np.linalg.cholesky(self._covariance) @ self._random.standard_normal(len(variances))
         curve, per_context, per_pair = self._first
-        self.curve = _rising(curve * np.exp(self._climbed @ drawn[_RISES]))
+        self.curve = _rising(curve * np.exp(self._climbed @ drawn[_FIRST_RISE:]))
         self.per_context = per_context * math.exp(self._state[_PER_CONTEXT])
         self.per_pair = per_pair * math.exp(self._state[_PER_PAIR])
 
 
+@entry_point
+def _correct(
+    state: np.ndarray,
+    covariance: np.ndarray,
+    scratch: np.ndarray,
+    climbed: np.ndarray,
+    of_nodes: float,
+    of_context: float,
+    of_pairs: float,
+    seconds: float,
+) -> None:
+    """The filter's update for a step that took `seconds`, and whose three terms were first measured as given."""
+    slopes, spread, size, rise = scratch[0], scratch[1], len(state), 0.0
+    for knot in range(len(climbed)):
+        rise += climbed[knot] * state[_FIRST_RISE + knot]
+    of_nodes *= math.exp(rise)
+    of_context *= math.exp(state[_PER_CONTEXT])
+    of_pairs *= math.exp(state[_PER_PAIR])
+    expected = of_nodes + of_context + of_pairs
+    slopes[_SPEED], slopes[_PER_CONTEXT], slopes[_PER_PAIR] = 1, of_context / expected, of_pairs / expected
+    for knot in range(len(climbed)):
+        slopes[_FIRST_RISE + knot] = climbed[knot] * of_nodes / expected
+
+    variance = _NOISE
+    for i in range(size):
+        spread[i] = 0
+        for j in range(size):
+            spread[i] += covariance[i, j] * slopes[j]
+        variance += slopes[i] * spread[i]
+    limit = 2 * math.sqrt(variance)  # A step can stall for any reason.
+    surprise = min(max(math.log(seconds / expected) - state[_SPEED], -limit), limit)
+    for i in range(size):
+        state[i] += spread[i] * (surprise / variance)
+        for j in range(size):
+            covariance[i, j] -= spread[i] * (spread[j] / variance)
+
+
 def _rising(curve: np.ndarray) -> np.ndarray:
     """More nodes never cost less, so a size that was timed badly takes the time of a larger one."""
-    return np.minimum.accumulate(curve.astype(np.float64)[::-1])[::-1]
+    return np.minimum.accumulate(curve.astype(np.float64)[::-1])[::-1].copy()

@@ -39,7 +39,10 @@ class BatchDrafter:
         tokens = np.zeros(2, np.int32)
         drafter = Drafter(DraftTables(1, None), tokens, prediction=index_of(tokens))
         drafter.accept(tokens)
-        drafter.propose(1, 1, 0.5)
+        costs = StepCosts(np.ones(3))
+        budget = Budget(costs, 1, 0, 0, 1)
+        budget.divide([drafter.propose(1, 1, budget.floor()).chances], [0])
+        costs.observe(1, 0, 0, 1)
         drafter.recycle(tokens, NO_DRAFT, np.zeros((1, WIDTH), np.int64), np.zeros((1, WIDTH), np.float32))
 
     def draft(self, plan: list[Work], room: int) -> None:
