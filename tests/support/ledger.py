@@ -8,13 +8,14 @@ from tests.support.models import VOCAB_SIZE
 
 
 def extend(history, token):
-    return hash((history, int(token))) % 2**61
+    """Of numbers, or of arrays."""
+    return (history * history + 48271 * token + 12345) % (2**31 - 1)
 
 
 def history_of(tokens):
     history = 0
     for token in tokens:
-        history = extend(history, token)
+        history = extend(history, int(token))
     return history
 
 
@@ -29,7 +30,7 @@ def expected_answer(prompt, count):
     tokens, history = list(prompt), history_of(prompt)
     for _ in range(count):
         tokens.append(successor(history, tokens[-1]))
-        history = extend(history, tokens[-1])
+        history = extend(history, int(tokens[-1]))
     return tokens[len(prompt) :]
 
 
@@ -66,7 +67,7 @@ class LedgerRunner(Runner):
                     batch.positions[start + parent] + 1 if node > start else len(segment.context)
                 )
                 parent_history = before if parent < 0 else int(histories[start + parent])
-                histories[node] = extend(parent_history, batch.tokens[node])
+                histories[node] = extend(parent_history, int(batch.tokens[node]))
                 if node >= start + segment.trunk:
                     drafts[node] = parent_history, histories[node]
             if segment.state.target != NO_STATE:
@@ -100,7 +101,7 @@ class LedgerRunner(Runner):
         state = 0 if move.source == NO_STATE else self._states[move.source]
         if segment.key < 0:
             return before
-        assert before == history_of(self._tokens[segment.context])
+        assert np.array_equal(context, extend(np.append(0, context)[:-1], self._tokens[segment.context]))
         if windowed is not None:
             seen = max(0, len(context) + 1 - self.pool_size.footprint.window)
             assert np.array_equal(windowed[seen:], context[seen:]) and (segment.window_context >= 0).all()

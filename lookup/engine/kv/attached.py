@@ -39,9 +39,6 @@ class AttachedPool(NumberPool):
         self.of_slot[slots] = -1
         self._uncache(numbers[numbers >= 0])
 
-    def detach_unless_favoured(self, slots: np.ndarray) -> None:
-        self.detach(slots[self._stamps[self.of_slot[slots]] < _FAVOURED])
-
     def hand_over(self, slots: np.ndarray, twins: np.ndarray) -> None:
         """`twins` are other slots for the same tokens. Each gets its slot's attachment, or at least its stamp."""
         ours, theirs = self.of_slot[slots], self.of_slot[twins]
@@ -57,10 +54,27 @@ class AttachedPool(NumberPool):
     def _evict(self, count: int) -> None:
         unheld = np.flatnonzero(self._cached & (self._holders == 0))
         count = min(max(count, self.capacity // _EVICTION_SHARE), len(unheld))
-        self.detach(self._slot[unheld[np.argpartition(self._stamps[unheld], count - 1)[:count]]])
+        self.detach(self._slot[unheld[np.argpartition(self._ranks(unheld), count - 1)[:count]]])
+
+    def _ranks(self, numbers: np.ndarray) -> np.ndarray:
+        """The lowest is evicted first."""
+        ranks: np.ndarray = self._stamps[numbers]
+        return ranks
 
     def _cache_contents(self) -> np.ndarray:
         slots = np.flatnonzero(self.of_slot >= 0)
         numbers: np.ndarray = self.of_slot[slots]
         assert np.array_equal(self._slot[numbers], slots)
         return numbers
+
+
+class StatePool(AttachedPool):
+    """Snapshots are evicted by age alone, or old favoured ones would fill the pool. The others have a quota instead."""
+
+    def keep_unfavoured(self, most: int) -> None:
+        """Detach all but the `most` newest."""
+        numbers = np.flatnonzero(self._cached & (self._stamps < _FAVOURED))
+        self.detach(self._slot[numbers[np.argsort(-self._stamps[numbers])[most:]]])
+
+    def _ranks(self, numbers: np.ndarray) -> np.ndarray:
+        return self._stamps[numbers] % _FAVOURED

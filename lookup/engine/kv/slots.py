@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lookup.engine.kv.attached import AttachedPool
+from lookup.engine.kv.attached import AttachedPool, StatePool
 from lookup.engine.kv.pool import NONE, NumberPool
 from lookup.engine.kv.prefix_cache import PrefixCache
 from lookup.runners.base import PoolSize
@@ -15,7 +15,7 @@ class SlotPool(NumberPool):
         super().__init__(size.slots)
         self.window = size.footprint.window
         self.windows = AttachedPool(size.window_slots, size.slots) if size.window_slots else None
-        self.states = AttachedPool(size.states, size.slots) if size.states else None
+        self.states = StatePool(size.states, size.slots) if size.states else None
         self.attached = [pool for pool in (self.windows, self.states) if pool]
         self._cache = PrefixCache() if prefix_cache else None
 

@@ -9,14 +9,15 @@ from collections import deque
 import numpy as np
 
 from lookup.draft.tree import MAX_DRAFT_NODES
-from lookup.engine.kv.attached import AttachedPool
+from lookup.engine.kv.attached import StatePool
 from lookup.engine.kv.forks import SLACK
 from lookup.runners.base import NO_STATE, StateMove
 
 INTERVAL = 2048  # the most tokens between two snapshots
-# A template trims an answer, or a client cuts its stop string off. So the last few of an answer's SLACKs have one too.
-_TRAIL = 2
-_ROOM_FOR_A_TRAIL = 4  # With no more states to spare than this, better snapshots would have to go.
+# An answer may come back changed anywhere: trimmed, tokenized anew, or with a tool call written another way. So answers
+# leave a trail of snapshots, SLACK apart. Together, all trails keep this many or two for each sequence, and at most a
+# quarter of the pool.
+_TRAIL = INTERVAL // SLACK
 
 
 def snapshot_positions(computed: int, forks: list[int]) -> list[int]:
@@ -35,12 +36,11 @@ def snapshot_positions(computed: int, forks: list[int]) -> list[int]:
 class StateHold:
     """The sequence writes only its `target`. Its `source` is that too, or a snapshot that it holds for one step."""
 
-    def __init__(self, pool: AttachedPool, slots: np.ndarray, computed: int, stops: list[int], trails: bool) -> None:
+    def __init__(self, pool: StatePool, slots: np.ndarray, computed: int, stops: list[int], trails: bool) -> None:
         """It needs one available state, which may be the snapshot that it starts from."""
         self._pool, self._slots, self._stops, self._trails = pool, slots, deque(sorted(set(stops))), trails
         self._position = self._latest = self._latest_favoured = computed  # of the source, and of snapshots
         self._source, self._accepted = NO_STATE, tuple[int, ...]()
-        self._trail: deque[int] = deque()
         if computed:
             self._source = int(pool.of_slot[slots[computed - 1]])
             pool.share(_array(self._source))
@@ -75,14 +75,11 @@ class StateHold:
             if position == self._stops[0]:
                 self._stops.popleft()
                 self._snapshot(favoured=True)
-        elif self._trails and goes_on and position - self._latest >= SLACK:
-            # The next chance may be a whole draft later than SLACK.
+        elif self._trails and goes_on and position + len(accepted) - self._latest >= SLACK:  # or the next is too late
             if position - self._latest_favoured > INTERVAL - SLACK - MAX_DRAFT_NODES - 1:
                 self._snapshot(favoured=True)
-            elif self._pool.available > _ROOM_FOR_A_TRAIL:
-                self._trail.append(position)
-                if len(self._trail) > _TRAIL:
-                    self._pool.detach_unless_favoured(self._slot_before(self._trail.popleft()))
+            elif quota := min(max(_TRAIL, 2 * self._pool.used), self._pool.capacity // 4):
+                self._pool.keep_unfavoured(quota - 1)
                 self._snapshot(favoured=False)
 
     def spoil(self) -> None:

@@ -75,16 +75,27 @@ def test_a_turn_goes_on_from_the_end_of_the_answer_within_its_salt_and_is_counte
     steps, prompt = [], random_tokens(100)
     engine = start_ledger(ROOMY, on_step=steps.append)
     turn = [*prompt, *ask(engine, prompt, mode, max_tokens=300).ids, 0, 0]
-    assert engine.status().state_snapshots <= 4
     assert cached(engine, turn, mode, cache_salt="other") == 0
     found = cached(engine, turn, mode)
     assert 400 - 64 <= found < 400 and sum(step.prefix_hits for step in steps) == found
 
 
-def test_an_answer_that_comes_back_trimmed_is_not_computed_again(start_ledger):
+@pytest.mark.parametrize("mode", MODES)
+def test_an_answer_that_comes_back_changed_is_computed_again_only_from_near_the_change(start_ledger, mode):
     engine, prompt = start_ledger(ROOMY), random_tokens(100)
-    trimmed = [*prompt, *ask(engine, prompt, max_tokens=500).ids[:-3]]
-    assert len(trimmed) - cached(engine, [*trimmed, 0, 0]) <= 64
+    for seed in range(12):  # The pool is full of older conversations.
+        ask(engine, random_tokens(100, seed + 1), max_tokens=130)
+    whole = prompt + ask(engine, prompt, mode, max_tokens=400).ids
+    for change in range(499, 90, -17):
+        assert 0 <= change - cached(engine, [*whole[:change], 0, 0], max_tokens=1) <= 64
+
+
+def test_a_long_answer_leaves_a_bounded_trail_and_keeps_other_conversations(start_ledger):
+    engine, prompt = start_ledger({"slots": 4000, "states": 16}), random_tokens(100)
+    turn = [*prompt, *ask(engine, prompt).ids, 0]
+    ask(engine, random_tokens(100, 1), "auto", max_tokens=1500)
+    assert engine.status().state_snapshots == 2 + 2 + 16 // 4
+    assert cached(engine, turn) == 139
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
