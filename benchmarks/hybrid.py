@@ -121,7 +121,10 @@ def peer(folder: Path, rounds: int, program: str, gguf: Path) -> None:
     print("Tokens a second. Ours include sampling and the loop, which llama-bench leaves out.\n")
     print_table(
         ["Work", "lookup", "llama.cpp", "Ratio"],
-        ([name, f"{we:.1f}", f"{they:.1f}", f"{we / they:.2f}"] for name, (we, they) in zip(names, medians, strict=True)),
+        (
+            [name, f"{we:.1f}", f"{they:.1f}", f"{we / they:.2f}"]
+            for name, (we, they) in zip(names, medians, strict=True)
+        ),
     )
 
 
