@@ -81,12 +81,13 @@ def banner(service: "Service", listener: socket.socket, needs_key: bool) -> str:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     body = json.dumps({"model": service.model_name, "messages": [{"role": "user", "content": "Say hello."}]})
     key = ' -H "Authorization: Bearer $LOOKUP_API_KEY"' if needs_key else ""
+    states = f" and {status.states:,} recurrent states" if status.states else ""
     return f"""
 Serving {service.model_name} at {url}/v1
 
   device       {status.device}
   runner       {status.runner}, {status.dtype} weights
-  KV capacity  {status.kv_slots:,} tokens ({status.kv_bytes / 2**30:.1f} GiB)
+  KV capacity  {status.kv_slots:,} tokens{states} ({status.kv_bytes / 2**30:.1f} GiB)
   context      {status.max_model_len:,} tokens
   speculation  {status.speculation}
   metrics      {url}/metrics

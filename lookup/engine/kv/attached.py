@@ -77,4 +77,4 @@ class StatePool(AttachedPool):
         self.detach(self._slot[numbers[np.argsort(-self._stamps[numbers])[most:]]])
 
     def _ranks(self, numbers: np.ndarray) -> np.ndarray:
-        return self._stamps[numbers] % _FAVOURED
+        return super()._ranks(numbers) % _FAVOURED
