@@ -28,6 +28,7 @@ class Checkup:
     runner: str
     device: torch.device
     dtype: torch.dtype
+    quantization: str | None
     reference_dtype: torch.dtype
     comparison: Comparison
     step_seconds: dict[int, float]  # by the tokens in the step
@@ -50,12 +51,18 @@ def check_runner(model: str | None, options: EngineOptions, progress: Progress) 
 
     progress("Running transformers", 0, None)
     torch.set_num_threads(runner_options.threads)
-    roomy = 1.25 * checkpoint.weight_bytes(torch.float32) < min(map(free_memory, (device, torch.device("cpu"))))
+    floats = checkpoint.weight_bytes(torch.float32, widened=True)
+    roomy = 1.25 * floats < min(map(free_memory, (device, torch.device("cpu"))))
     reference_dtype = torch.float32 if roomy else dtype
-    # The cpu runner computes in fp32, so it is held to fp32's tolerance unless --dtype rounded its weights.
-    exact = name == "cpu" and dtype == checkpoint.dtype
-    comparison = compare(found, _reference(checkpoint, reference_dtype, device), reference_dtype if exact else dtype)
-    return Checkup(checkpoint.name, name, device, dtype, reference_dtype, comparison, step_seconds)
+    # The cpu runner computes in fp32, so it is held to fp32's tolerance unless something was rounded.
+    types = [reference_dtype if name == "cpu" and dtype == checkpoint.dtype else dtype, runner_options.kv_dtype]
+    if checkpoint.quantized and name != "transformers":  # Activations in 8 bits are about as coarse as bfloat16.
+        types.append(torch.bfloat16)
+    coarsest = max(filter(None, types), key=lambda each: torch.finfo(each).eps)
+    comparison = compare(found, _reference(checkpoint, reference_dtype, device), coarsest)
+    return Checkup(
+        checkpoint.name, name, device, dtype, checkpoint.quantization, reference_dtype, comparison, step_seconds
+    )
 
 
 def _step_seconds(runner: Runner, context: int, progress: Progress) -> dict[int, float]:
@@ -70,7 +77,7 @@ def _step_seconds(runner: Runner, context: int, progress: Progress) -> dict[int,
 def _reference(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
     from lookup.runners.transformers.load import load_module
 
-    require_room(checkpoint, dtype, device)
+    require_room(checkpoint, dtype, device, widened=True)
     module = load_module(checkpoint, dtype)
     try:
         return module.to(device)

@@ -1,7 +1,6 @@
 """A model's files, whatever their kind: its config, its description, and the size of its weights."""
 
 import logging
-import math
 from pathlib import Path
 
 import torch
@@ -13,6 +12,8 @@ from lookup.models.matrix import Matrix
 from lookup.models.rounding import ROUNDINGS, RoundingSource
 from lookup.models.safetensor_files import StoredTensor
 from lookup.models.spec import Model
+from lookup.models.tensors import TensorSource
+from lookup.models.widening import Recorder
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +34,18 @@ class Checkpoint:
         self.dtype = stored.dtype  # of the matrices that are floats
         if quantization and stored.quantization:
             raise LoadError(f"{name} is already quantized, as {stored.quantization}. Leave out --quantization.")
-        self._rounding = ROUNDINGS[quantization] if quantization else None
-        self.quantization = self._rounding.name if self._rounding else stored.quantization  # of most weights
+        self.rounding = ROUNDINGS[quantization] if quantization else None
+        self.quantization = self.rounding.name if self.rounding else stored.quantization  # of most weights
 
     @property
     def tensors(self) -> dict[str, StoredTensor]:
-        """Those in safetensors files."""
+        """The text model's in safetensors files, by the names that a text-only checkpoint has."""
         return self._stored.tensors if isinstance(self._stored, FolderModel) else {}
+
+    @property
+    def all_tensors(self) -> dict[str, StoredTensor]:
+        """With those of other towers, and by the names that the files have."""
+        return self._stored.all_tensors if isinstance(self._stored, FolderModel) else {}
 
     @property
     def quantized(self) -> bool:
@@ -51,18 +57,29 @@ class Checkpoint:
         ids = self.generation_config.get("eos_token_id", next((each for each in stated if each is not None), None))
         return [ids] if isinstance(ids, int) else list(ids or ())
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        """In a native runner, which keeps quantized weights packed, and the others as `dtype`."""
-        if self.quantized or self.path.is_file():
-            return sum(matrix.bytes(dtype) for matrix in self.describe().find(Matrix))
-        if not self.tensors:
-            return sum(file.stat().st_size for file in self.path.glob("pytorch_model*.bin"))
-        return sum(math.prod(tensor.shape) for tensor in self.tensors.values()) * dtype.itemsize
+    @property
+    def is_widened(self) -> bool:
+        """Whether transformers' model needs `state_dict`. Otherwise it reads the folder itself."""
+        return isinstance(self._stored, GgufModel) or (self.quantized and not self._stored.unread)
+
+    def weight_bytes(self, dtype: torch.dtype, widened: bool = False) -> int:
+        """With floats as `dtype`. Quantized weights count as packed, unless they are `widened` too."""
+        if widened or not self.is_widened:
+            return self._stored.float_bytes(dtype)
+        return sum(matrix.bytes(dtype) for matrix in self.describe().find(Matrix))
 
     def describe(self) -> Model:
         """The model as the native runners know it. Raises UnsupportedError, or LoadError for a wrong tensor."""
-        rounding = self._rounding
-        return self._stored.describe(lambda source: RoundingSource(source, rounding) if rounding else source)
+        return self._stored.describe(self._rounded)
+
+    def state_dict(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        """What every weight means, as floats under transformers' names."""
+        recorder = Recorder(dtype)
+        if isinstance(self._stored, GgufModel) or self.rounding:
+            self._stored.describe(lambda source: recorder.wrap(self._rounded(source)))
+        return (
+            recorder.read() if isinstance(self._stored, GgufModel) else self._stored.state_dict(dtype, recorder.read())
+        )
 
     def fit_context(self, wanted: int | None) -> int:
         """The context to serve. This pins LongRoPE, whose angles would otherwise depend on what a batch holds."""
@@ -82,3 +99,6 @@ class Checkpoint:
             if wanted and wanted > short:
                 rope["short_factor"] = rope["long_factor"]
         return wanted or limit
+
+    def _rounded(self, source: TensorSource) -> TensorSource:
+        return RoundingSource(source, self.rounding) if self.rounding else source

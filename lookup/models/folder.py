@@ -12,7 +12,9 @@ from transformers import AutoConfig
 from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.download import WEIGHT_FILES
 from lookup.models.families import describe
-from lookup.models.safetensor_files import FLOAT_TYPES, SafetensorSource, list_tensors
+from lookup.models.packed.scheme import Scheme
+from lookup.models.safetensor_files import FLOAT_TYPES, list_tensors, text_tensors
+from lookup.models.safetensor_source import SafetensorSource
 from lookup.models.spec import Model
 from lookup.models.tensors import Tensors, TensorSource
 
@@ -41,26 +43,48 @@ class FolderModel:
             self.text_config.tie_word_embeddings = any(tied)
         try:
             self.generation_config = self._json("generation_config.json")
-            self.tensors = list_tensors(folder)
+            self.all_tensors = list_tensors(folder)
+            stated = (getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
+            settings = next(filter(None, stated), None) or self._json("hf_quant_config.json")
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise LoadError(
                 f"A file of {name} is damaged or missing: {first_line(error)} Download it again."
             ) from error
         self.files = [file for file in sorted(folder.iterdir()) if file.is_file()]
-        self.quantization: str | None = (
-            "x"
-            if any(getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
-            else None
-        )
-        kinds = {tensor.dtype for tensor in self.tensors.values() if len(tensor.shape) > 1}
-        self.dtype = FLOAT_TYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
+        self.tensors = text_tensors(self.all_tensors)
+        self._scheme = Scheme(dict(settings)) if settings else None
+        self._source = SafetensorSource(name, self.tensors, self._scheme)
+        self.quantization = self._scheme.name if self._scheme else None
+        self.unread = self._scheme.unread if self._scheme else None  # why the weights are left to transformers
+        if not self.tensors:
+            self.unread = "weights that are not in safetensors files"
+        self.dtype = self._dtype()
 
     def describe(self, wrap: Callable[[TensorSource], TensorSource]) -> Model:
-        if self.quantization:
-            raise UnsupportedError("quantized weights")
-        if not self.tensors:
-            raise UnsupportedError("weights that are not in safetensors files")
-        return describe(self.text_config, Tensors(wrap(SafetensorSource(self._name, self.tensors))))
+        if self.unread:
+            raise UnsupportedError(self.unread)
+        return describe(self.text_config, Tensors(wrap(self._source)))
+
+    def float_bytes(self, dtype: torch.dtype) -> int:
+        if not self.unread:
+            return self._source.weight_count() * dtype.itemsize
+        files = {tensor.file for tensor in self.tensors.values()} or self._folder.glob("pytorch_model*.bin")
+        return sum(file.stat().st_size for file in files)
+
+    def state_dict(self, dtype: torch.dtype, changed: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        text = {tensor.name for tensor in self.tensors.values()}
+        others = {name: each.read() for name, each in self.all_tensors.items() if name not in text}
+        return others | self._source.state_dict(dtype) | {self.tensors[name].name: changed[name] for name in changed}
+
+    def _dtype(self) -> torch.dtype:
+        """The narrowest type that holds every unquantized matrix exactly."""
+        matrices = {name: tensor.dtype for name, tensor in self.tensors.items() if len(tensor.shape) > 1}
+        if self._scheme:
+            matrices = {
+                name: kind for name, kind in matrices.items() if name.endswith(".weight") and kind in FLOAT_TYPES
+            }
+        kinds = set(matrices.values())
+        return FLOAT_TYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
 
     def _json(self, name: str) -> dict[str, Any]:
         file = self._folder / name

@@ -28,10 +28,11 @@ def free_memory(device: torch.device) -> int:
     return int(backend.mem_get_info(device)[0])
 
 
-def require_room(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
-    needed, free = checkpoint.weight_bytes(dtype), free_memory(device)
+def require_room(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, widened: bool = False) -> None:
+    needed, free = checkpoint.weight_bytes(dtype, widened), free_memory(device)
     if needed > free:
-        narrower = ", pass --dtype bfloat16" if dtype.itemsize > 2 else ""
+        narrower = ", pass --dtype bfloat16" if dtype.itemsize > 2 and (widened or not checkpoint.quantized) else ""
+        narrower += "" if widened or checkpoint.quantized else ", pass --quantization q8_0 or q4_0"
         raise LoadError(
             f"{checkpoint.name} doesn't fit: its weights need {needed / GIB:.1f} GiB, and {device} has "
             f"{free / GIB:.1f} GiB free. Choose a smaller model{narrower}, or free some memory."

@@ -44,6 +44,10 @@ def load_runner(name: str, checkpoint: Checkpoint, options: RunnerOptions, progr
         from lookup.runners.transformers.load import load_transformers_runner
 
         return load_transformers_runner(checkpoint, options, progress)
+    except UnsupportedError as error:  # from widening its weights for transformers
+        raise LoadError(
+            f"{checkpoint.name} has {error}, which no runner implements. Choose another version of it."
+        ) from error
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise LoadError(
             f"{checkpoint.name} doesn't fit on {options.device}. Choose a smaller model, "

@@ -35,7 +35,7 @@ def check(
 
     ours, theirs = (str(each).removeprefix("torch.") for each in (found.dtype, found.reference_dtype))
     result = found.comparison
-    print(f"{found.model}: the {found.runner} runner on {found.device}, in {ours}\n")
+    print(f"{found.model}: the {found.runner} runner on {found.device}, in {found.quantization or ours}\n")
     print("tokens   step ms   x one token")
     for size, seconds in found.step_seconds.items():
         print(f"{size:6} {seconds * 1e3:9.2f} {seconds / found.step_seconds[1]:13.2f}")

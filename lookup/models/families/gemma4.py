@@ -168,7 +168,7 @@ def from_gguf(header: Header) -> Translation:
         "head_dim": header.get("attention.key_length_swa"),
         "num_key_value_heads": kv_heads[0],
         "per_layer_config": {n: own for n, kind in enumerate(settings["layer_types"]) if kind == FULL},
-        "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in header.tensors,
+        "attention_k_eq_v": not any(f"blk.{full}.attn_{part}.weight" in header.tensors for part in ("v", "qkv")),
         "intermediate_size": sizes[0],
         "use_double_wide_mlp": sizes[-1] != sizes[0],
         "num_kv_shared_layers": sharing,

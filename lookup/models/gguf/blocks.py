@@ -106,7 +106,7 @@ def _mxfp4(blocks: np.ndarray) -> Parts:
 
 def _nvfp4(blocks: np.ndarray) -> Parts:
     scales, codes = _fields(blocks, 4, 32)
-    unsigned = torch.from_numpy(np.where(scales == 127, 0, scales & 127))  # llama.cpp reads NaN as zero.
+    unsigned = torch.from_numpy(np.where(scales & 127 == 127, 0, scales & 127))  # llama.cpp reads NaN as zero.
     return {"codes": bit_fields(codes, 4, 8), "scales": nvfp4_scales(unsigned.view(torch.float8_e4m3fn))}
 
 

@@ -18,7 +18,6 @@ from lookup.models.gguf.vocabulary import generation_config
 from lookup.models.rounding import Q8_0
 from lookup.models.spec import Model
 from lookup.models.tensors import Tensors, TensorSource
-from lookup.models.widening import Recorder
 
 logger = logging.getLogger(__name__)
 
@@ -66,10 +65,8 @@ class GgufModel:
             raise self._unsupported(f"the tensor {unread[0]!r:.80}")
         return model
 
-    def floats(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        recorder = Recorder(dtype)
-        self.describe(recorder.wrap)
-        return recorder.read()
+    def float_bytes(self, dtype: torch.dtype) -> int:
+        return self._weights.total() * dtype.itemsize
 
     def _refuse_what_is_no_model(self) -> None:
         header = self._header

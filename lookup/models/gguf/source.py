@@ -20,12 +20,15 @@ Entry = TypeVar("Entry")
 _IN_LAYER = re.compile(r"model\.layers\.(?P<layer>\d+)\.(?P<rest>.*)")
 # Tensors that most files hold as two.
 _HALVES = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
-# Those that some files hold as one: that tensor, and whether this is its end.
+# Those that some files merge with others: the whole, and how many times its own size a part starts before the end.
 _MERGED = {
-    "attn_qkv": ("attn_qkv_gate", False),
-    "attn_gate": ("attn_qkv_gate", True),
-    "ssm_beta": ("ssm_beta_alpha", False),
-    "ssm_alpha": ("ssm_beta_alpha", True),
+    "attn_q": ("attn_qkv", 0),
+    "attn_k": ("attn_qkv", 2),
+    "attn_v": ("attn_qkv", 1),
+    "attn_qkv": ("attn_qkv_gate", 0),
+    "attn_gate": ("attn_qkv_gate", 1),
+    "ssm_beta": ("ssm_beta_alpha", 0),
+    "ssm_alpha": ("ssm_beta_alpha", 1),
 }
 
 
@@ -54,7 +57,7 @@ class GgufSource:
         if halves := self._halves_of(name):
             pair = [self._read(half, (*shape[:-1], shape[-1] // 2)).floats() for half in halves]
             return torch.stack(pair, dim=-1 if self._translation.alternating else -2).view(shape)
-        values = self._read(self._stored_name(name), shape).floats().view(shape)
+        values = self._whole(name, shape).floats().view(shape)
         if (places := _entry(self._translation.rows, name)) is not None:
             values = values[places]
         return self._translation.values(name, values)
@@ -71,11 +74,12 @@ class GgufSource:
         stored = self._stored_name(name)
         *block, kind, suffix = stored.split(".")
         if stored not in self._header.tensors and kind in _MERGED:
-            merged, at_end = _MERGED[kind]
+            merged, from_end = _MERGED[kind]
             tensor = self._header.tensors.get(".".join([*block, merged, suffix]))
-            if tensor and tensor.rows > shape[0]:
-                rows = np.arange(shape[0]) + (tensor.rows - shape[0]) * at_end
-                return self._read(tensor.name, (tensor.rows, shape[1])).take(rows)
+            if tensor and (length := tensor.shape[0]) > max(from_end, 1) * shape[0]:
+                whole, places = self._read(tensor.name, (length, *shape[1:])), np.arange(shape[0])
+                places += (length - from_end * shape[0]) % length
+                return whole.take(places) if len(shape) > 1 else Matrix.of(whole.floats()[:, places])
         return self._read(stored, shape)
 
     def _joined(self, halves: list[str], shape: tuple[int, ...]) -> Matrix:

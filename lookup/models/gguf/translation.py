@@ -66,7 +66,7 @@ def decoder_settings(header: Header) -> dict[str, Any]:
         "max_position_embeddings": header.get("context_length"),
         "rms_norm_eps": header.get("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        "attention_bias": any(name.endswith(".attn_q.bias") for name in header.tensors),
+        "attention_bias": any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in header.tensors),
         "mlp_bias": any(name.endswith(".ffn_up.bias") for name in header.tensors),
         "rope_parameters": _rope(header, head_dim),
     }

@@ -1,0 +1,54 @@
+"""FP8 and INT8: a byte for each weight, and a scale for the tensor, for each row, or for each block."""
+
+import math
+
+import numpy as np
+import torch
+
+from lookup.models.matrix import Matrix
+from lookup.models.packed.group import TensorGroup, integer_matrix, spans
+from lookup.models.quantized import Quantization, Quantized
+from lookup.models.safetensor_files import StoredTensor
+
+
+def read(group: TensorGroup) -> Matrix:
+    stored, scale_tensor = group.checked(group.codes, len(group.codes.shape) > 1), group.part("_scale", "_scale_inv")
+    experts, grid = math.prod(stored.shape[:-2]), _grid(group, scale_tensor)
+    step = -1 if group.transposed else 1
+    (rows, columns), (down, across) = stored.shape[-2:][::step], grid[1:][::step]
+    height, size = group.sharing(scale_tensor, rows, down), group.sharing(scale_tensor, columns, across)
+
+    def take(tensor: torch.Tensor, shape: tuple[int, ...], wanted: np.ndarray, height: int) -> torch.Tensor:
+        expert, row = np.divmod(wanted, rows)
+        whole = tensor.view(shape).expand(experts, -1, -1)
+        return (whole.mT if group.transposed else whole)[expert, row // height].contiguous()
+
+    def codes(wanted: np.ndarray) -> torch.Tensor:
+        return take(stored.read().view(torch.uint8), (experts, *stored.shape[-2:]), wanted, 1)
+
+    def scales(wanted: np.ndarray) -> torch.Tensor:
+        values = scale_tensor.read().float()
+        return take(torch.exp2(values - 127) if scale_tensor.dtype == "U8" else values, grid, wanted, height)
+
+    if stored.dtype == "I8":
+        if points := group.find("_zero_point"):
+            group.checked(points, points.shape == scale_tensor.shape)
+
+        def zeros(wanted: np.ndarray) -> torch.Tensor:
+            return take(group.part("_zero_point").read(), grid, wanted, height).short() + 128
+
+        shape = experts * rows, columns
+        return integer_matrix(group, shape, 8, size, scale_tensor, lambda r: codes(r) ^ 128, scales, points and zeros)
+    span, owners = spans(columns, size)
+    format = Quantization("FP8", 8, span, torch.float32, fp8=True)
+    return Matrix(experts * rows, columns, format, lambda r: Quantized(format, codes(r), scales(r)[:, owners]))
+
+
+def _grid(group: TensorGroup, scales: StoredTensor) -> tuple[int, ...]:
+    """The number of scales along the experts, and along each of the other two dimensions."""
+    rank, shape = len(group.codes.shape), scales.shape
+    shape = shape[::2] if len(shape) == 2 * rank else shape  # ModelOpt puts a dimension of 1 after each.
+    grid = (1,) * (3 - rank) + shape + (1,) * (rank - len(shape))
+    group.checked(scales, len(grid) == 3 and grid[0] in (1, math.prod(group.codes.shape[:-2])))
+    group.checked(scales, math.prod(grid) == math.prod(scales.shape))
+    return grid
