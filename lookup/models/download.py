@@ -1,17 +1,20 @@
 """Turns a model's name into a local folder or GGUF file."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import hf_hub_download, model_info, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 
 from lookup.errors import LoadError, first_line
 from lookup.models.gguf.choice import choose_file, model_files
 from lookup.models.gguf.header import parts_of
 from lookup.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -38,9 +41,12 @@ def fetch(model: str, progress: Progress, *, weights: bool = True) -> Path:
         if wanted is None:
             folder = _fetch_folder(model, weights)
             whole = any(any(folder.glob(pattern)) for pattern in (WEIGHT_FILES if weights else ["tokenizer*"]))
-            if whole or not model_files(_hub_files(place)):
+            if whole or not model_files(_hub_files(place)[0]):
                 return folder
-        parts = parts_of(choose_file(place, _hub_files(place), wanted))
+        names, cached = _hub_files(place)
+        parts = parts_of(choose_file(place, names, wanted))
+        if cached:
+            return cached / parts[0]
         paths = [Path(hf_hub_download(place, part)) for part in (parts if weights else parts[:1])]
         return paths[0]
 
@@ -54,15 +60,17 @@ def _fetch_folder(model: str, weights: bool) -> Path:
     return folder
 
 
-def _hub_files(repo: str) -> list[str]:
+def _hub_files(repo: str) -> tuple[list[str], Path | None]:
+    """The names of the files on the hub. Where it is out of reach: of those in the cache, and their folder."""
     try:
-        return list_repo_files(repo)
+        return [file.rfilename for file in model_info(repo, timeout=10).siblings or ()], None
     except Exception as error:
         try:
-            cached = snapshot_download(repo, local_files_only=True, allow_patterns=[])
+            cached = Path(snapshot_download(repo, local_files_only=True, allow_patterns=[]))
         except Exception:
             raise error from None
-        return _files_under(Path(cached), "**/*")
+        logger.warning("The hub is out of reach, so only the files of %s that are in its cache can be chosen.", repo)
+        return _files_under(cached, "**/*"), cached
 
 
 def _files_under(folder: Path, pattern: str) -> list[str]:

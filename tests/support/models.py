@@ -1,8 +1,10 @@
 """Tiny models with random weights, saved as real checkpoints."""
 
 import copy
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -199,6 +201,10 @@ def save_tiny_model(folder, name, dtype=torch.bfloat16, template=TEMPLATE, setti
             elif name not in NATIVE and key.endswith(("router.weight", "gate.weight", "conv1d.weight")):
                 tensor.normal_(std=0.3)
     model.to(dtype).save_pretrained(folder, **save_options)
+    if name == "qwen3-vl-moe" and not save_options:  # Its experts are published the other way round.
+        file = Path(folder) / "model.safetensors"
+        tensors = {k: (v.mT if k.endswith("_proj") else v).contiguous().clone() for k, v in load_file(file).items()}
+        save_file(tensors, file, {"format": "pt"})
     byte_tokenizer(template).save_pretrained(folder)
     return folder
 

@@ -70,7 +70,7 @@ def build_tokenizer(header: Header) -> Any:
         splitting = _splitting(header, vocabulary)
         backend, starts = _byte_level(vocabulary, splitting), splitting.starts
     elif kind in ("llama", "gemma4"):
-        backend, starts = _sentence_piece(vocabulary, every_part=phi3), True
+        backend, starts = _sentence_piece(vocabulary), True
     else:
         raise LoadError(f"{header.files[0]} has a tokenizer of the kind {kind!r}, which is not read.")
     backend.add_tokens(_added_tokens(vocabulary, backend.get_vocab_size(), strips=phi3))
@@ -126,15 +126,15 @@ def _byte_level(vocabulary: _Vocabulary, splitting: Splitting) -> Tokenizer:
     return backend
 
 
-def _sentence_piece(vocabulary: _Vocabulary, every_part: bool) -> Tokenizer:
-    """`every_part` says that the text after a control token gets a space before it too."""
+def _sentence_piece(vocabulary: _Vocabulary) -> Tokenizer:
+    """Text after a control token gets a leading space too, except in Mistral's, whose templates write that space."""
     unknown, prefixed = vocabulary.piece("unknown"), vocabulary.settings.get("add_space_prefix", True)
     backend = Tokenizer(
         models.BPE(vocabulary.learnt(), vocabulary.merges(), unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if prefixed else steps)
-    if prefixed and not every_part:
+    if prefixed and "[INST]" in vocabulary.pieces:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
     else:
         prefix = [normalizers.Prepend(_SPACE)] if prefixed else []

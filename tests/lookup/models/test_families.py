@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from lookup import LoadError
 from lookup.models.checkpoint import Checkpoint
@@ -107,3 +108,28 @@ def test_a_lora_folder_is_called_that_with_the_remedy(tmp_path):
     (tmp_path / "adapter_model.safetensors").touch()
     with pytest.raises(LoadError, match=r"is a LoRA adapter.*merge_and_unload"):
         open_runner(tmp_path, "auto")
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "fault"),
+    [
+        ("gemma2", "model.layers.1.mlp.up_proj.weight", "is missing"),
+        ("gemma2", "model.norm.weight", "is missing"),
+        ("gpt2", "transformer.wpe.weight", "has the shape"),
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.3.w1.weight", "is missing"),
+        ("gemma3", "language_model.model.layers.1.mlp.up_proj.weight", "has the shape"),
+    ],
+)
+def test_the_transformers_runner_names_a_wrong_tensor_before_it_loads(tiny, tmp_path, monkeypatch, model, name, fault):
+    folder = shutil.copytree(tiny(model), tmp_path / "model")
+    rewrite(folder, lambda t: {**t, name: t[name][1:]} if "shape" in fault else {k: t[k] for k in t if k != name})
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", None)
+    with pytest.raises(LoadError, match=f"{name} {fault}"):
+        open_runner(folder, "transformers")
+
+
+def test_an_older_name_that_transformers_renames_is_no_fault(tiny, tmp_path):
+    folder, tokens = shutil.copytree(tiny("gpt2"), tmp_path / "model"), random_tokens(5)
+    rewrite(folder, lambda tensors: {name.removeprefix("transformer."): each for name, each in tensors.items()})
+    logits, _ = Driver(open_runner(folder, "transformers")).feed(tokens, 5)
+    torch.testing.assert_close(logits, reference_logits(reference_model(tiny("gpt2")), tokens), **CLOSE)

@@ -1,0 +1,81 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from lookup import LoadError
+from lookup.models.download import fetch
+from lookup.models.gguf.choice import choose_file
+from lookup.progress import silent
+from tests.support.hub import mock_hub
+
+SPLIT = ["Q8_0/M-Q8_0-00001-of-00002.gguf", "Q8_0/M-Q8_0-00002-of-00002.gguf"]
+FILES = ["README.md", "M-Q4_K_M.gguf", "m.iq4_xs.GGUF", "M-UD-Q2_K_XL.gguf", "M-BF16.gguf", "mmproj-F16.gguf", *SPLIT]
+# The hub's client reads its address once, so it gets a process of its own.
+FETCH = """
+import json, sys
+from lookup import LoadError
+from lookup.models.download import fetch
+def outcome(name):
+    try:
+        return fetch(name, lambda *_: None).read_text()
+    except LoadError as error:
+        return str(error)
+print(json.dumps([outcome(name) for name in sys.argv[1:]]))
+"""
+
+
+def fetched(hub, home, *names):
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_HUB_OFFLINE": 0}
+    env = os.environ | {name: str(value) for name, value in settings.items()} | {"no_proxy": "127.0.0.1"}
+    return json.loads(subprocess.check_output([sys.executable, "-c", FETCH, *names], env=env, timeout=120))
+
+
+def test_only_the_chosen_file_is_downloaded_and_it_is_found_again_without_the_hub(tmp_path):
+    repos = {"a/many": {name: name.encode() for name in FILES}, "a/one": {"only.gguf": b"only"}}
+    with mock_hub(repos) as hub:
+        names = "a/many:q4_k_m", "a/many:Q8_0", "a/one", "a/many:Q5_K_M", "a/many", "a/none:Q8_0"
+        *contents, lacking, unchosen, unknown = fetched(hub, tmp_path, *names)
+    assert contents == ["M-Q4_K_M.gguf", SPLIT[0], "only"]
+    assert hub.downloads == ["M-Q4_K_M.gguf", *SPLIT, "only.gguf"]
+    choices = "Write a/many:NAME, with one of BF16, IQ4_XS, Q4_K_M, Q8_0, UD-Q2_K_XL."
+    assert lacking == f"a/many has no Q5_K_M file. {choices}"
+    assert unchosen == f"a/many has several GGUF files. {choices}"
+    assert unknown.startswith("Can't find a/none")
+    *again, absent = fetched(hub, tmp_path, *names[:3], "a/other:Q8_0")
+    assert again == contents
+    assert "downloading it failed" in absent
+
+
+@pytest.mark.parametrize(
+    ("wanted", "file"),
+    [("IQ4_XS", FILES[2]), ("q2_k_xl", FILES[3]), ("UD-Q2_K_XL", FILES[3]), ("bf16", FILES[4]), (FILES[1], FILES[1])],
+)
+def test_a_file_is_chosen_by_its_quantization_or_its_name(wanted, file):
+    assert choose_file("repo", FILES, wanted) == file
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted", "message"),
+    [
+        (FILES, "F16", "has no F16 file"),
+        (FILES, "Q4_K", "has no Q4_K file"),
+        (FILES[:-1], "Q8_0", "00002-of-00002.gguf is missing"),
+        (["a-Q4_0.gguf", "b-Q4_0.gguf", "a-Q8_0.gguf"], "Q4_0", r"several Q4_0 files.*a-Q4_0.gguf, b-Q4_0.gguf\.$"),
+        (["config.json"], "Q4_0", "has no GGUF files"),
+    ],
+)
+def test_a_choice_that_fits_no_one_file_is_refused(names, wanted, message):
+    with pytest.raises(LoadError, match=message):
+        choose_file("repo", names, wanted)
+
+
+def test_a_local_folder_of_gguf_files_is_chosen_from_in_the_same_way(tmp_path):
+    (tmp_path / "M-Q4_0.gguf").touch()
+    assert fetch(str(tmp_path), silent) == tmp_path / "M-Q4_0.gguf"
+    (tmp_path / "M-Q8_0.gguf").touch()
+    assert fetch(f"{tmp_path}:Q8_0", silent) == tmp_path / "M-Q8_0.gguf"
+    with pytest.raises(LoadError, match=r"There is no file .*M-Q5_0\.gguf"):
+        fetch(str(tmp_path / "M-Q5_0.gguf"), silent)
