@@ -1,27 +1,32 @@
 """A conversation with its tools and its format, as a prompt, a grammar and a parser for the answer."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from lookup.chat.calls import CallParser
+from lookup.chat.answer import Answer
+from lookup.chat.constraints import Constraint
+from lookup.chat.effort import Efforts
+from lookup.chat.formats.base import Demand, Start
+from lookup.chat.habits import Message, learn_habits
 from lookup.chat.lark import Lark
-from lookup.chat.messages import Message, as_plain_text, with_short_ids, with_single_calls
-from lookup.chat.reply import END_THINK, THINK, Parser, ThoughtParser, Verbatim
+from lookup.chat.messages import RESULT_MARKERS, fit
+from lookup.chat.reply import Parser
 from lookup.chat.template_parser import TemplateParser
-from lookup.chat.tools import FORMATS, HERMES, LLAMA, MISTRAL, CallFormat, Tool
+from lookup.chat.tools import Tool
 from lookup.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chat:
-    messages: Sequence[Message]  # in transformers' form
+    messages: Sequence[Message]  # in transformers' form, with an assistant's reasoning as `reasoning_content`
     tools: Sequence[Tool] = ()
     required: bool = False  # whether the answer must be calls
     parallel: bool = True
-    schema: Mapping[str, Any] | None = None  # of the content
-    variables: Mapping[str, Any] = field(default_factory=dict)
+    constraint: Constraint | None = None  # on the content
+    effort: str | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template. They win over `effort`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,68 +35,80 @@ class Turn:
     grammar: str | None
     new_parser: Callable[[], Parser]
     markers: frozenset[int] | None  # the special tokens that the parser must see; None is all of them
+    stop_ids: list[int]
+    reasoning_markers: tuple[str, str] | None
 
 
 class ChatFormat:
-    """Learns how a model's template treats tools, by rendering examples."""
+    """One model's way of holding a conversation."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        user: Message = {"role": "user", "content": "Hello"}
-        tool = Tool("offered_tool", "A tool.", {"type": "object", "properties": {}})
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "called_tool", "arguments": {"a": "b"}}}
-        result = {"role": "tool", "tool_call_id": call["id"], "name": "called_tool", "content": "Done"}
-        exchange: list[Message] = [user, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
-        example = re.sub(r"\[CALL_ID\]\w+", "", tokenizer.try_template(exchange, tools=[tool.for_template()]))
-        known = next((form for form in FORMATS if form.start("called_tool") in example), None)
+        self._tokenizer, self.habits = tokenizer, learn_habits(tokenizer)
+        self._efforts, form = Efforts(tokenizer, self.habits), self.habits.form
+        thinking = (form.thinking.opener, form.thinking.closer)
+        self._thinking_tokens = tokenizer.markers_in(thinking)
+        self._tokens = {**tokenizer.markers_in(form.markers), **self._thinking_tokens}
+        self._shield = tokenizer.shield([*self._tokens, *RESULT_MARKERS])
 
-        self._takes_tools = tool.name in example and bool(known or tokenizer.has_response_template)
-        self._form: CallFormat = known if known and self._takes_tools else HERMES
-        self._writes_form = bool(known) or not self._takes_tools  # of its own accord, with no grammar to make it
-        self._has_system_role = "Be brief" in tokenizer.try_template([{"role": "system", "content": "Be brief"}, user])
-        self._thinks = tokenizer.template_mentions(END_THINK) or tokenizer.template_mentions(THINK)
+    def render(self, chat: Chat) -> list[int]:
+        """The prompt. Users' text is marked before it is fitted, so that only the markup that we add is markup."""
+        tools = [tool.for_template() for tool in chat.tools]
+        self._tokenizer.check_conversation(chat.messages, {"tools": tools, **chat.variables})
+        variables = {**self._efforts.variables(chat.effort), **chat.variables}
+        messages, tools, variables = self._shield.mark([chat.messages, tools, variables])
+        variables |= {"tools": tools} if tools and self.habits.tool_section else {}
+        return self._tokenizer.render_marked(fit(messages, tools, self.habits), variables, self._shield)
 
     def prepare(self, chat: Chat) -> Turn:
-        tokenizer, names = self._tokenizer, {tool.name for tool in chat.tools}
-        described = [tool.for_template() for tool in chat.tools]
-        variables = {**chat.variables, "tools": described} if described and self._takes_tools else chat.variables
-        prompt = tokenizer.render(self._messages(chat), variables)
-        ending = tokenizer.decode(prompt[-16:]).rstrip()
-        opened = self._thinks and ending.endswith(THINK)
-        grammar = self._grammar(chat, opened, may_think=self._thinks and not ending.endswith(END_THINK))
-
-        if tokenizer.has_response_template and grammar is None:
-            prefix = tokenizer.decode(prompt)
-            return Turn(
-                prompt=prompt,
-                grammar=None,
-                new_parser=lambda: TemplateParser(tokenizer.response_parser(prefix, described), names),
-                markers=None,
-            )
-        markers = map(tokenizer.marker_id, (THINK, END_THINK, *(self._form.markers if names else ())))
+        tokenizer, form, prompt = self._tokenizer, self.habits.form, self.render(chat)
+        start = self._start(chat, prompt)
+        grammar = self._grammar(chat, start)
+        drops_space = start is not Start.CONTINUING and tokenizer.drops_leading_space
+        new_parser: Callable[[], Parser] = partial(Answer, partial(form.read, start=start), chat.tools, drops_space)
+        seen = self._tokens if chat.tools or not form.opener else self._thinking_tokens
+        markers: frozenset[int] | None = tokenizer.special_ids.intersection(seen.values())
+        if self.habits.response_template and grammar is None and (self.habits.calls or not chat.tools):
+            new_parser, markers = partial(self._template_parser, tokenizer.decode(prompt), chat.tools), None
         return Turn(
             prompt=prompt,
             grammar=grammar,
-            new_parser=lambda: ThoughtParser(CallParser(self._form, names) if names else Verbatim(), opened),
-            markers=tokenizer.special_ids.intersection(markers),
+            new_parser=new_parser,
+            markers=markers,
+            stop_ids=tokenizer.marker_ids(form.stops),
+            reasoning_markers=form.unstoppable(start),
         )
 
-    def _messages(self, chat: Chat) -> Sequence[Message]:
-        if not self._takes_tools:
-            return as_plain_text(chat.messages, chat.tools, self._has_system_role)
-        if self._form.opener == MISTRAL.opener:
-            return with_short_ids(chat.messages)
-        return with_single_calls(chat.messages) if self._form is LLAMA else chat.messages
+    def written(self, answer: Message) -> str:
+        """The text that a model would generate for an assistant's message with calls."""
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in answer["tool_calls"]]
+        text = self.habits.form.write([(name, v if isinstance(v, Mapping) else {"arguments": v}) for name, v in calls])
+        return f"{answer['content']}\n{text}" if answer["content"] else text
 
-    def _grammar(self, chat: Chat, opened: bool, may_think: bool) -> str | None:
-        lark, form = Lark(self._tokenizer.marker_id), self._form
+    def _template_parser(self, prompt: str, tools: Sequence[Tool]) -> Parser:
+        return TemplateParser(self._tokenizer.response_parser(prompt, [tool.for_template() for tool in tools]), tools)
+
+    def _start(self, chat: Chat, prompt: list[int]) -> Start:
+        thinking, ending = self.habits.form.thinking, self._tokenizer.decode(prompt[-32:]).rstrip()
+        if self.habits.thinks and ending.endswith(thinking.opener):
+            return Start.THINKING
+        if chat.variables.get("continue_final_message"):
+            return Start.CONTINUING
+        return Start.FRESH if self.habits.thinks and not ending.endswith(thinking.closer) else Start.THOUGHT
+
+    def _grammar(self, chat: Chat, start: Start) -> str | None:
+        lark = Lark(self._tokens)
+        demand = partial(Demand, tools=chat.tools, parallel=chat.parallel, content=None)
         if chat.required:
-            answer = lark.calls(form, chat.tools, chat.parallel)
-        elif chat.schema is not None:
-            answer = lark.json(chat.schema, "response_format")
-            answer += f" | {lark.calls(form, chat.tools, chat.parallel)}" if chat.tools else ""
-        elif self._writes_form and any(tool.strict or not chat.parallel for tool in chat.tools):
-            answer = f"{lark.text(form)} | {lark.calls(form, chat.tools, chat.parallel, after_text=True)}"
+            wanted = demand()
+        elif chat.constraint:
+            wanted = demand(content=chat.constraint.expression(lark))
+        elif any(tool.strict or not chat.parallel for tool in chat.tools) and not self._calls_in_its_own_way:
+            wanted = demand(free=True)
         else:
             return None
-        return lark.source(f"{lark.thought(opened) if may_think else ''} ({answer})")
+        return lark.source(self.habits.form.grammar(lark, wanted, start))
+
+    @property
+    def _calls_in_its_own_way(self) -> bool:
+        """Which only transformers' parser knows, so that no grammar can follow it."""
+        return self.habits.response_template and self.habits.calls

@@ -1,81 +1,144 @@
-"""Writes the grammar of an answer that must be JSON or tool calls, in llguidance's Lark syntax."""
+"""Writes the grammar of an answer, in llguidance's Lark syntax."""
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from lookup.chat.reply import END_THINK, THINK
-from lookup.chat.tools import CallFormat, Tool
+from lookup.chat.enforceable import enforceable, json_rule
+from lookup.chat.schema import Schema
 from lookup.errors import RequestError
 
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_VALUES = 10_000
+MAX_GRAMMAR_CHARACTERS = 2**23
 # llguidance recurses along `$ref` chains, and a full stack kills the process. This holds MAX_SCHEMA_VALUES.
 STACK_BYTES = 128 * 2**20
 
-# With one layout, everything between two values is forced, and a model can't get lost in white space.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY_TEXT = "/(?s:.*)/"
+NOTHING = '""'
+
+_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_UUID = "-".join(f"[0-9a-fA-F]{{{digits}}}" for digits in (8, 4, 4, 4, 12))
+_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "uuid": _UUID}
+
+
+def regex_terminal(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def either(choices: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(choices)) or NOTHING})"
 
 
 class Lark:
-    """Each method adds rules and returns an expression. `marker_id` gives the token that a marker is, if it is one."""
+    """Each method returns an expression, and adds the rules that it needs.
 
-    def __init__(self, marker_id: Callable[[str], int | None]) -> None:
-        self._marker_id = marker_id
+    `markers` are the pieces of markup that are tokens of their own, with their ids.
+    """
+
+    def __init__(self, markers: Mapping[str, int]) -> None:
+        self._markers = markers
+        self._marker = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
         self._rules = ["TEXT: /(?s:.+)/"]
-        self._values = 0
+        self._named: dict[object, str] = {}
+        self._unwritten: list[tuple[str, Callable[[], str]]] = []
+        self._values = self._characters = 0
 
     def source(self, start: str) -> str:
+        while self._unwritten:
+            name, body = self._unwritten.pop()
+            self._add(f"{name}: {body()}")
         return "\n".join([f"start: {start}", *self._rules])
 
-    def json(self, schema: Mapping[str, Any], param: str, lenient: bool = False) -> str:
-        """`lenient` passes over the keywords that can't be enforced."""
+    def rule(self, body: str, attributes: str = "") -> str:
+        if (body, attributes) not in self._named:
+            name = self._named[body, attributes] = f"rule{len(self._named)}"
+            self._add(f"{name}{attributes}: {body}")
+        return self._named[body, attributes]
+
+    def recursive(self, key: object, body: Callable[[], str]) -> str:
+        """One rule for each key. Its body is written later, and so may ask for the rule itself."""
+        if key not in self._named:
+            self._named[key] = f"rule{len(self._named)}"
+            self._unwritten.append((self._named[key], body))
+        return self._named[key]
+
+    def literal(self, text: str) -> str:
+        """A line break stands alone, because the lexer takes the longest match and never goes back."""
+        parts = (part for run in self._marker.split(text) for part in re.split("(\n)", run) if part)
+        return " ".join(f"<[{self._markers[part]}]>" if part in self._markers else quoted(part) for part in parts)
+
+    def until(self, closer: str, text: str = ANY_TEXT) -> str:
+        """What the terminal `text` matches, and then `closer`."""
+        before, *rest = self._marker.split(closer, maxsplit=1)
+        if not rest:
+            return self.rule(f"({text}) {quoted(closer)}", "[lazy]")
+        if text == ANY_TEXT and not before:
+            return f"TEXT? {self.literal(closer)}"
+        return f"{self.terminal(f'({text}) {quoted(before)}')} {self.literal(''.join(rest))}"
+
+    def terminal(self, body: str) -> str:
+        if body not in self._named:
+            name = self._named[body] = f"TERMINAL{len(self._named)}"
+            self._add(f"{name}: {body}")
+        return self._named[body]
+
+    def schema(self, schema: Mapping[str, Any], lenient: bool, subject: str, param: str) -> Schema:
+        """A client's schema, checked. `lenient` passes over the keywords that can't be enforced."""
         self._measure(schema, param, 1)
-        options = {**_LAYOUT, "lenient": lenient, "coerce_one_of": lenient}
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+        root = enforceable(schema, lenient, subject, param)
+        return Schema(root, root, lenient)
 
-    def calls(self, form: CallFormat, tools: Sequence[Tool], parallel: bool, after_text: bool = False) -> str:
-        def literal(text: str) -> str:
-            parts = re.split(f"({'|'.join(map(re.escape, form.markers))})", text)
-            return " ".join(self._marker(part) if part in form.markers else json.dumps(part) for part in parts if part)
+    def json(self, schema: Schema) -> str:
+        return self.rule(json_rule(schema.standalone(), schema.lenient))
 
-        choices = [f"{literal(form.head % tool.name)} {self._arguments(tool)} {literal(form.tail)}" for tool in tools]
-        call = self._rule(" | ".join(choices))
-        more = f"({literal(form.separator)} {call})*" if parallel else ""
-        if form.bare:
-            opener = f"{self._marker(form.opener)}?"
-        else:
-            opener = self._text_until(form.opener) if after_text else self._marker(form.opener)
-        return self._rule(f"{opener} {literal(form.lead)} {call} {more} {literal(form.end)}")
+    def string(self, schema: Schema) -> str:
+        """A terminal for the bare text of a string."""
+        if values := schema.get("enum", list):
+            return either(map(quoted, values))
+        limits = []
+        if pattern := schema.get("pattern", str):  # It may match anywhere.
+            before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern[0] == "^", pattern[-1] == "$"))
+            limits.append(regex_terminal(f"{before}(?:{pattern}){after}"))
+        if known := _FORMATS.get(schema.get("format", str)):
+            limits.append(f"/{known}/")
+        if (bounds := length_bounds(schema)) != "{0,}":
+            limits.append(f"/(?s:.{bounds})/")
+        return " & ".join(limits) or ANY_TEXT
 
-    def text(self, form: CallFormat) -> str:
-        """An answer with no call."""
-        return r"/\s*[^{\s](?s:.*)/" if form.bare else "TEXT"
+    def members(self, schema: Schema, member: Callable[[str | None, Schema], str], comma: str, sort: bool) -> str:
+        """An object's members, in the schema's order or sorted. `member` is given None for a key of any name."""
+        properties, required = dict(schema.get("properties", Mapping, {})), schema.get("required", list, [])
+        others = schema.part(schema.node.get("additionalProperties", True))
+        if patterned := schema.get("patternProperties", Mapping):
+            others = schema.part({"anyOf": [*patterned.values(), others.node]})
+        properties |= {key: others.node for key in required if key not in properties}
+        keys = [key for key, node in properties.items() if schema.part(node).branches()]
+        entries = [
+            (self.rule(member(key, schema.part(properties[key]))), "" if key in required else "?")
+            for key in (sorted(keys, key=str.lower) if sort else keys)
+        ]
+        entries += [(self.rule(member(None, others)), "*")] if others.branches() else []
+        return self._sequence(entries, self.literal(comma))
 
-    def thought(self, opened: bool) -> str:
-        rest = rf"{self._text_until(END_THINK)} /\n\n?/?"
-        return rest if opened else f"({self._marker(THINK)} {rest})?"
+    def _sequence(self, entries: Sequence[tuple[str, str]], comma: str) -> str:
+        """`first` is the entries from one on where none came before, and `rest` where one did."""
+        first = rest = NOTHING
+        for entry, times in reversed(entries):
+            longer = self.rule(f"({comma} {entry}){times} {rest}")
+            taken = f"{entry} {longer if times == '*' else rest}"
+            first, rest = self.rule(f"{taken} | {first}" if times else taken), longer
+        return first
 
-    def _arguments(self, tool: Tool) -> str:
-        schema = {**tool.parameters, "type": "object"}
-        if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}:
-            schema.setdefault("additionalProperties", False)  # A function takes no argument that it doesn't name.
-        return self.json(schema, "tools", lenient=not tool.strict)
-
-    def _marker(self, marker: str) -> str:
-        token = self._marker_id(marker)
-        return json.dumps(marker) if token is None else f"<[{token}]>"
-
-    def _text_until(self, marker: str) -> str:
-        if self._marker_id(marker) is None:
-            return self._rule(f"/(?s:.*)/ {json.dumps(marker)}", "[lazy]")
-        return f"TEXT? {self._marker(marker)}"
-
-    def _rule(self, body: str, attributes: str = "") -> str:
-        name = f"rule{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {body}")
-        return name
+    def _add(self, rule: str) -> None:
+        self._characters += len(rule)
+        if self._characters > MAX_GRAMMAR_CHARACTERS:
+            raise RequestError("The schemas of this request make too large a grammar. Send fewer, or smaller.", "tools")
+        self._rules.append(rule)
 
     def _measure(self, value: object, param: str, depth: int) -> None:
         self._values += 1
@@ -86,3 +149,12 @@ class Lark:
                 raise RequestError(f"A schema may be nested at most {MAX_SCHEMA_DEPTH} levels deep.", param)
             for item in value.values() if isinstance(value, Mapping) else value:
                 self._measure(item, param, depth + 1)
+
+
+def length_bounds(schema: Schema) -> str:
+    """As a regex's repetition."""
+    return f"{{{schema.get('minLength', int, 0)},{schema.get('maxLength', int, '')}}}"
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

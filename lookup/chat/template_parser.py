@@ -1,10 +1,12 @@
 """transformers' parser, for a tokenizer whose `response_template` describes the model's answers."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Iterable
 from typing import Any
 
-from lookup.chat.calls import arguments_text
 from lookup.chat.reply import Piece
+from lookup.chat.syntax.calls import arguments_text
+from lookup.chat.tools import INPUT, Tool
 
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 
@@ -12,8 +14,8 @@ _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 class TemplateParser:
     """A call is known only once it is complete. From a part that can't be parsed on, the answer is content."""
 
-    def __init__(self, parser: Any, names: Collection[str]) -> None:
-        self._parser, self._names = parser, names
+    def __init__(self, parser: Any, tools: Iterable[Tool]) -> None:
+        self._parser, self._tools = parser, {tool.name: tool for tool in tools}
         self._field: str | None = None
         self._unparsed = ""  # the text of a call so far
         self._space: str | None = None  # held back, since a field's text is trimmed; None at a field's start
@@ -57,8 +59,10 @@ class TemplateParser:
         pieces = []
         for call in value if isinstance(value, list) else [value]:
             match call.get("function", call) if isinstance(call, dict) else None:
-                case {"name": str(name), **rest} if name in self._names:
-                    pieces += [Piece("call", name), Piece("arguments", arguments_text(rest.get("arguments")))]
+                case {"name": str(name), **rest} if name in self._tools:
+                    text = arguments_text(rest.get("arguments"))
+                    text = str(json.loads(text)[INPUT]) if self._tools[name].takes_text else text
+                    pieces += [Piece("call", name), Piece("arguments", text)]
                 case _:
                     return [Piece("content", self._unparsed)]
         return pieces

@@ -1,9 +1,10 @@
-"""Tools, and the ways in which models write calls to them."""
+"""A tool that a model may call."""
 
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
+
+INPUT = "input"
 
 
 @dataclass(frozen=True)
@@ -12,54 +13,24 @@ class Tool:
     description: str
     parameters: Mapping[str, Any]  # a JSON schema
     strict: bool = False
+    takes_text: bool = False  # Its one argument is INPUT, and a call to it is reported as that text alone.
+    pattern: str | None = None  # what that text must match. The model is not shown it.
+
+    @classmethod
+    def for_text(cls, name: str, description: str, pattern: str | None) -> "Tool":
+        """Templates know only functions, so a tool that takes free text is a function of one string."""
+        parameters = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
+        return cls(name, description, parameters, strict=pattern is not None, takes_text=True, pattern=pattern)
 
     def for_template(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
-
-@dataclass(frozen=True, kw_only=True)
-class CallFormat:
-    """Calls are written as: opener lead, then head arguments tail for each with the separator between, then end."""
-
-    opener: str
-    lead: str = ""
-    head: str = '{"name": "%s", "arguments": '
-    tail: str = "}"
-    separator: str
-    end: str = ""
-    bare: bool = False  # The opener is optional, and an answer that starts with a call's object is a call.
-    markers: tuple[str, ...]  # the parts that may be tokens of their own
-
-    def start(self, name: str) -> str:
-        """Everything before the first call's arguments."""
-        return ("" if self.bare else self.opener) + self.lead + self.head % name
-
-    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        written = (self.head % name + json.dumps(value, ensure_ascii=False) + self.tail for name, value in calls)
-        return self.opener + self.lead + self.separator.join(written) + self.end
-
-
-HERMES = CallFormat(
-    opener="<tool_call>",
-    lead="\n",
-    separator="\n</tool_call>\n<tool_call>\n",
-    end="\n</tool_call>",
-    markers=("<tool_call>", "</tool_call>"),
-)
-LLAMA = CallFormat(
-    opener="<|python_tag|>",
-    head='{"name": "%s", "parameters": ',
-    separator="; ",
-    bare=True,
-    markers=("<|python_tag|>",),
-)
-MISTRAL = CallFormat(opener="[TOOL_CALLS]", lead="[", separator=", ", end="]", markers=("[TOOL_CALLS]",))
-MISTRAL_NAMED = CallFormat(
-    opener="[TOOL_CALLS]",
-    head="%s[ARGS]",
-    tail="",
-    separator="[TOOL_CALLS]",
-    markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
-)
-FORMATS = (HERMES, MISTRAL, replace(MISTRAL, lead=" ["), MISTRAL_NAMED, LLAMA)
+    def arguments_schema(self) -> dict[str, Any]:
+        schema = {**self.parameters, "type": "object"}
+        if self.pattern is not None:
+            text = {"type": "string", "contentMediaType": "text/plain", "pattern": f"^(?:{self.pattern})$"}
+            schema["properties"] = {INPUT: text}
+        if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}:
+            schema.setdefault("additionalProperties", False)  # A function takes no argument that it doesn't name.
+        return schema

@@ -11,6 +11,21 @@ import numpy as np
 from lookup.errors import RequestError
 
 
+def grammar_fault(source: str) -> str:
+    """Why llguidance would refuse a grammar, or nothing."""
+    from llguidance import LLMatcher
+
+    return _without_source(LLMatcher.validate_grammar(source))
+
+
+def _without_source(error: str) -> str:
+    """A grammar is mostly of our own writing, so its lines would tell a client nothing."""
+    reason = re.split(r"\n *\d+ \| ", error, maxsplit=1)[0]
+    reason = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", reason)
+    reason = re.sub(r"(?s)(invalid regex .*)?regex parse error:.*\nerror: ", "bad regex: ", reason)
+    return " ".join(reason.split())[:300]
+
+
 class Matcher:
     """Follows one answer through a grammar. A mask has bit t % 32 of word t // 32 set where token t may come next."""
 
@@ -92,7 +107,7 @@ class Grammars:
         except UnicodeError:
             raise RequestError("The grammar holds a lone surrogate, which is not valid Unicode.", "grammar") from None
         if state.is_error():
-            raise RequestError(f"The grammar is not supported: {' '.join(state.get_error().split())[:300]}", "grammar")
+            raise RequestError(f"The grammar is not supported: {_without_source(state.get_error())}", "grammar")
         # llguidance rolls back too little after an ordinary token that the grammar names by its id.
         named = re.findall(r"<\[([-\d,^* ]+)\]>", source)
         special = (len(ids) < 9 and ids.isdecimal() and vocabulary.is_special_token(int(ids)) for ids in named)

@@ -137,6 +137,10 @@ class Tokenizer:
         """The tokens of those that have one."""
         return [self._markers[text] for text in texts if text in self._markers]
 
+    def markers_in(self, texts: Sequence[str]) -> dict[str, int]:
+        """The tokens that stand for markup within these texts."""
+        return {marker: token for marker, token in self._markers.items() if any(marker in text for text in texts)}
+
     def tokens_with(self, character: str) -> list[int]:
         """The tokens that hold a printable ASCII character."""
         return [token for token, piece in self._pieces.items() if character in piece]

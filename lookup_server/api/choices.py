@@ -3,8 +3,16 @@
 from dataclasses import dataclass, field
 
 from lookup import Output, Token
-from lookup.chat.reply import Parser, Piece
+from lookup.chat.reply import Piece
 from lookup.text.tokenizer import Tokenizer
+from lookup_server.api.job import Job
+
+Scored = tuple[Token, bytes]  # a token with its part of the text
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredContent(Piece):
+    scored: tuple[Scored, ...]
 
 
 @dataclass(slots=True)
@@ -14,62 +22,91 @@ class Delta:
     index: int
     pieces: list[Piece] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
-    scored: list[tuple[Token, bytes]] = field(default_factory=list)  # each token with its part of the text
+    scored: list[Scored] = field(default_factory=list)
     prompt_logprobs: tuple[Token, ...] = ()
     finish_reason: str | None = None
+    stop_string: str | None = None  # the one that ended it
+    broke_off: bool = False  # whether it ended with a call incomplete
 
     def extend(self, later: "Delta") -> None:
         self.pieces += later.pieces
         self.tokens += later.tokens
         self.scored += later.scored
         self.prompt_logprobs += later.prompt_logprobs
-        self.finish_reason = later.finish_reason
+        self.finish_reason, self.stop_string, self.broke_off = later.finish_reason, later.stop_string, later.broke_off
+
+    @property
+    def chat_finish_reason(self) -> str | None:
+        """`length` is the only way in which these APIs can say that a call must not be run."""
+        return "length" if self.broke_off else self.finish_reason
 
     def text(self, kind: str) -> str:
         return "".join(piece.text for piece in self.pieces if piece.kind == kind)
 
 
 class Choice:
-    """`markers` are the special tokens that stay in the text, or None for all. Calls beyond `max_calls` are dropped."""
-
-    def __init__(
-        self, index: int, parser: Parser, tokenizer: Tokenizer, markers: frozenset[int] | None, max_calls: float
-    ) -> None:
-        self._index, self._parser, self._tokenizer, self._max_calls = index, parser, tokenizer, max_calls
-        self._hidden = frozenset() if markers is None else tokenizer.special_ids - markers
+    def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
+        self._index, self._job, self._parser, self._tokenizer = index, job, job.new_parser(), tokenizer
+        self._hidden = frozenset() if job.markers is None else tokenizer.special_ids - job.markers
         self._calls = self.reasoning_tokens = 0
-        self._unscored: list[tuple[Token, bytes]] = []
+        self._broke_off = False
+        self._unscored: list[Scored] = []
         self._released = 0  # bytes of text that those tokens have released
+        self._unplaced: list[Scored] = []  # tokens whose text the parser holds
 
     def read(self, output: Output) -> Delta:
         delta = Delta(self._index, tokens=list(output.tokens), prompt_logprobs=output.prompt_logprobs)
-        pieces = []
+        delta.stop_string = output.summary.stop_string if output.summary else None
         for token in output.tokens:
             text, was_reasoning = token.text, self._parser.reasoning
+            if delta.stop_string and self._job.keeps_stop_string and token is output.tokens[-1]:
+                text += delta.stop_string
             if token.id in self._hidden:
                 text = text.replace(self._tokenizer.token_bytes(token.id).decode(errors="replace"), "")
-            pieces += self._parser.feed(text)
+            self._add(delta, self._parser.feed(text), [] if token.logprob is None else self._score(token, text))
             self.reasoning_tokens += was_reasoning or self._parser.reasoning
-            if token.logprob is not None:
-                delta.scored += self._score(token, text)
         if output.finish_reason:
-            pieces += self._parser.finish()
-            delta.scored += self._score_rest()
-        for piece in pieces:
-            self._calls += piece.kind == "call"
-            if self._calls <= self._max_calls or piece.kind not in ("call", "arguments"):
-                delta.pieces.append(piece)
+            self._add(delta, self._parser.finish(), self._score_rest())
+            delta.broke_off = self._broke_off
         delta.finish_reason = "tool_calls" if self._calls and output.finish_reason == "stop" else output.finish_reason
         return delta
 
-    def _score(self, token: Token, text: str) -> list[tuple[Token, bytes]]:
+    def _add(self, delta: Delta, pieces: list[Piece], scored: list[Scored]) -> None:
+        delta.scored += scored
+        self._unplaced += scored
+        for piece in pieces:
+            self._calls += piece.kind == "call"
+            if piece.kind == "content" and self._unplaced:
+                delta.pieces.append(ScoredContent(piece.kind, piece.text, self._place(piece.text)))
+            elif self._calls <= self._job.max_calls or piece.kind in ("content", "reasoning"):
+                delta.pieces.append(piece)
+                self._broke_off |= piece.kind == "incomplete"
+        if pieces and pieces[-1].kind != "content":
+            self._unplaced = []
+
+    def _place(self, text: str) -> tuple[Scored, ...]:
+        """The tokens that spell a piece of content. Those before it were markup, and those after it are held."""
+        spelled, wanted = b"".join(data for _, data in self._unplaced), text.encode()
+        start = spelled.rfind(wanted)
+        start, stop = (start, start + len(wanted)) if start >= 0 else (0, len(spelled))
+        placed, held, offset = [], [], 0
+        for token, data in self._unplaced:
+            if offset >= stop:
+                held.append((token, data))
+            elif offset + len(data) > start:
+                placed.append((token, data))
+            offset += len(data)
+        self._unplaced = held
+        return tuple(placed)
+
+    def _score(self, token: Token, text: str) -> list[Scored]:
         """A token's logprob waits until its text is out, so that it gives away no part of a stop string."""
         self._unscored.append((token, b"" if token.id in self._hidden else self._tokenizer.token_bytes(token.id)))
         self._released += len(text.encode())
         whole = b"".join(data for _, data in self._unscored).decode(errors="replace")
         return self._score_rest() if self._released >= len(whole.encode()) else []
 
-    def _score_rest(self) -> list[tuple[Token, bytes]]:
+    def _score_rest(self) -> list[Scored]:
         scored = []
         for token, data in self._unscored:
             scored.append((token, data[: self._released]))

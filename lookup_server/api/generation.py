@@ -1,19 +1,17 @@
-"""The one internal request that every API is translated to, and its life as the event loop sees it."""
+"""A job's life, as the event loop sees it."""
 
 import asyncio
 import dataclasses
-import math
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from lookup import Failure, Output, RequestError, SamplingParams, Summary
-from lookup.chat.reply import Parser, Verbatim
+from lookup import Failure, Output, RequestError, Summary
 from lookup_server.api.choices import Choice, Delta
 from lookup_server.api.intake import take_in
+from lookup_server.api.job import Job
 from lookup_server.api.service import Service, service_of
 from lookup_server.http.access import pool_of
 from lookup_server.http.body import Body
@@ -22,17 +20,7 @@ from lookup_server.http.errors import ApiError
 # What may be held of an answer that the client has not been sent, and about what its parts take.
 MAX_STREAM_BYTES, MAX_WHOLE_BYTES = 16 * 2**20, 256 * 2**20
 _TOKEN_BYTES, _ALTERNATIVE_BYTES = 300, 100
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    prompts: Sequence[Sequence[int]]  # each gets `params.n` choices
-    params: SamplingParams
-    stream: bool
-    new_parser: Callable[[], Parser] = Verbatim
-    markers: frozenset[int] | None = frozenset()  # the special tokens that stay in the text; None is all of them
-    max_calls: float = math.inf
-    fields: Mapping[str, str] = field(default_factory=dict)  # the API's names for the engine's parameters
+PAUSE_SECONDS = 10.0  # Agents give up on a stream that is silent for minutes, as it is during a long prompt.
 
 
 async def generate(
@@ -77,7 +65,7 @@ class Generation:
             message = f"The prompts' logprobs would be over the limit of {MAX_WHOLE_BYTES // 2**20} MiB. Ask for fewer."
             raise ApiError(400, message, "logprobs", "answer_too_large")
         for index in range(len(job.prompts) * params.n):
-            self._choices.append(Choice(index, job.new_parser(), service.tokenizer, job.markers, job.max_calls))
+            self._choices.append(Choice(index, job, service.tokenizer))
         for number, prompt in enumerate(job.prompts):
             timer = service.metrics.time_request(self._request.state.arrived)
             try:
@@ -98,15 +86,20 @@ class Generation:
     async def deltas(self) -> AsyncIterator[Delta]:
         """Raises ApiError, or ClientDisconnect."""
         while len(self._summaries) < len(self._choices):
-            event = await self._events.get()
-            if isinstance(event, Exception):
-                raise event
-            index, output = event
-            self._held_bytes -= _weight(output) if self.job.stream else 0
-            self._completion_tokens += len(output.tokens)
-            if output.summary:
-                self._summaries[index] = output.summary
-            yield self._choices[index].read(output)
+            yield self._read(await self._events.get())
+
+    async def deltas_and_pauses(self) -> AsyncIterator[Delta | None]:
+        """With a None whenever PAUSE_SECONDS pass with nothing to tell the client."""
+        deadline = self._loop.time() + PAUSE_SECONDS
+        while len(self._summaries) < len(self._choices):
+            try:
+                async with asyncio.timeout_at(deadline):
+                    delta = self._read(await self._events.get())
+            except TimeoutError:
+                delta = None
+            yield delta
+            if delta is None or delta.pieces:
+                deadline = self._loop.time() + PAUSE_SECONDS
 
     async def collect(self) -> list[Delta]:
         """Each choice, whole."""
@@ -158,6 +151,16 @@ class Generation:
             "mean_acceptance_length": 1 + accepted / drafts if drafts else 1.0,
         }
         return {"speculative_decoding": figures}
+
+    def _read(self, event: tuple[int, Output] | Exception) -> Delta:
+        if isinstance(event, Exception):
+            raise event
+        index, output = event
+        self._held_bytes -= _weight(output) if self.job.stream else 0
+        self._completion_tokens += len(output.tokens)
+        if output.summary:
+            self._summaries[index] = output.summary
+        return self._choices[index].read(output)
 
     def _total(self, name: str) -> int:
         return sum(getattr(summary, name) for summary in self._summaries.values())

@@ -22,16 +22,24 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and self._digests and scope["path"] not in OPEN_PATHS:
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            digest = _digest(key.strip(" \t").encode("latin-1"))
-            # Digests have one length, and every one is compared, so the time taken says nothing of a key.
-            if not sum(hmac.compare_digest(digest, known) for known in self._digests) or scheme.lower() != "bearer":
-                message = "The API key is missing or wrong. Send it as the header `Authorization: Bearer KEY`."
+            digest = self._known_digest(Headers(scope=scope))
+            if digest is None:
+                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
                 refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-                await refusal.response()(scope, receive, send)
+                await refusal.response(scope["path"])(scope, receive, send)
                 return
             scope["state"]["key_digest"] = digest
         await self._app(scope, receive, send)
+
+    def _known_digest(self, headers: Headers) -> str | None:
+        """Anthropic's clients may send both headers, with a placeholder in one."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in filter(None, (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key"))):
+            digest = _digest(key.strip(" \t").encode("latin-1"))
+            # Digests have one length, and every one is compared, so the time taken says nothing of a key.
+            if sum(hmac.compare_digest(digest, known) for known in self._digests):
+                return digest
+        return None
 
 
 def pool_of(request: Request, cache_salt: str) -> str:
@@ -56,7 +64,7 @@ class RefuseForeignOrigins:
             await self._app(scope, receive, send)
         else:
             message = f"Requests from the web origin {origin[:200]!r} are not allowed. See --cors-origin."
-            await ApiError(403, message, code="origin").response()(scope, receive, send)
+            await ApiError(403, message, code="origin").response(scope["path"])(scope, receive, send)
 
 
 def _host_of(origin: str) -> str | None:

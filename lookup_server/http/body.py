@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import ChainMap
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -34,6 +35,7 @@ class Schema(BaseModel):
 
 class RequestBody(Schema):
     # Fields that would change the answer and are not implemented, each with the values that ask for nothing.
+    # A subclass adds to those of its bases.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     model: str | None = None
@@ -41,7 +43,7 @@ class RequestBody(Schema):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, data: dict[str, Any]) -> Any:
-        for name, neutral in cls.unsupported.items():
+        for name, neutral in ChainMap(*(vars(base).get("unsupported", {}) for base in cls.__mro__)).items():
             if data.get(name) is not None and data[name] not in neutral:
                 raise ApiError(400, f"{name} is not supported by this server.", name, "unsupported_parameter")
         return data

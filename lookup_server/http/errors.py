@@ -1,4 +1,4 @@
-"""OpenAI's error envelope. A client's mistake is never a 5xx, because the SDK would retry it."""
+"""Errors, in each API's envelope. A client's mistake is never a 5xx, because the SDK would retry it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,16 @@ from lookup import EngineError, QueueFullError, RequestError
 from lookup_server.http.sse import JsonResponse
 
 CLIENT_CLOSED = 499  # nginx's status for a client that hung up. Only the metrics see it.
+
+ANTHROPIC_PATH = "/v1/messages"
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -30,8 +40,14 @@ class ApiError(Exception):
         kind = "rate_limit_error" if self.status == 429 else kind
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        return JsonResponse(self.envelope(), self.status, self.headers)
+    def anthropic_envelope(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        lead = "prompt is too long: " if self.code == "context_length_exceeded" else ""  # Clients match on it.
+        return {"type": "error", "error": {"type": kind, "message": f"{lead}{self}"}}
+
+    def response(self, path: str) -> Response:
+        envelope = self.anthropic_envelope() if path.startswith(ANTHROPIC_PATH) else self.envelope()
+        return JsonResponse(envelope, self.status, self.headers)
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -53,7 +69,7 @@ async def handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.url.path[:200]}"
         error = ApiError(error.status_code, message, headers=error.headers)
-    return as_api_error(error).response()
+    return as_api_error(error).response(request.scope["path"])
 
 
 HANDLED = (ApiError, RequestError, EngineError, ClientDisconnect, HTTPException)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lookup_server.http.errors import as_api_error
+from lookup_server.http.errors import ANTHROPIC_PATH, as_api_error
 from lookup_server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ class Observe:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 MutableHeaders(scope=message)["X-Request-Id"] = request_id
+                if scope["path"].startswith(ANTHROPIC_PATH):
+                    MutableHeaders(scope=message)["Request-Id"] = request_id
                 self._metrics.record_response(getattr(scope.get("route"), "path", "other"), status)
             await send(message)
 
@@ -47,7 +49,7 @@ class Observe:
         except Exception as error:
             logger.exception("Request %s failed", request_id)
             if not status:
-                await as_api_error(error).response()(scope, receive, observed_send)
+                await as_api_error(error).response(scope["path"])(scope, receive, observed_send)
         finally:
             logger.log(
                 logging.DEBUG if status == 200 and scope["path"] in _POLLED else logging.INFO,

@@ -22,6 +22,7 @@ _LLAMA = (
     "<|im_end|>{% endfor %}<|im_start|>assistant\n"
 )
 _MISTRAL = (
+    "{% if refuse %}{{ raise_exception('Not like this') }}{% endif %}"
     "{% if messages[0].role == 'assistant' %}{{ raise_exception('The user must speak first') }}{% endif %}"
     "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.content }}"
     "{% if m.role == 'tool' and m.tool_call_id | length != 9 %}{{ raise_exception('Ids have nine letters') }}"

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from lookup_server.api.choices import Delta
 from lookup_server.api.generation import Generation, generate
 from lookup_server.api.openai.chat_schema import ChatRequest, chat_job
-from lookup_server.api.openai.envelope import Envelope, finite
+from lookup_server.api.openai.envelope import Envelope, logprob_entries
 
 router = APIRouter()
 
@@ -34,7 +34,7 @@ class _ChatCompletion(Envelope):
         for call in parts.get("tool_calls", ()):
             del call["index"]
         message = {"role": "assistant", "content": None if "tool_calls" in parts else "", "refusal": None, **parts}
-        return {**self._choice(choice), "message": message, "finish_reason": choice.finish_reason}
+        return {**self._choice(choice), "message": message, "finish_reason": choice.chat_finish_reason}
 
     def chunks(self, delta: Delta) -> list[dict[str, Any]]:
         # A role waits for a token, because load generators time the first chunk. The SDK's helper needs choices to
@@ -50,7 +50,8 @@ class _ChatCompletion(Envelope):
         if parts or delta.scored or self._token_fields(delta):
             choices.append({**self._choice(delta), "delta": parts, "finish_reason": None})
         if delta.finish_reason:
-            choices.append({**self._choice(Delta(delta.index)), "delta": {}, "finish_reason": delta.finish_reason})
+            reason = delta.chat_finish_reason
+            choices.append({**self._choice(Delta(delta.index)), "delta": {}, "finish_reason": reason})
         return choices
 
     def _parts(self, delta: Delta) -> dict[str, Any]:
@@ -71,17 +72,6 @@ class _ChatCompletion(Envelope):
         return {name: value for name, value in parts.items() if value}
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
-        def entry(data: bytes, logprob: float | None) -> dict[str, Any]:
-            return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
-
-        content = [
-            {
-                **entry(data, token.logprob),
-                "top_logprobs": [
-                    entry(self._tokenizer.token_bytes(other), value) for other, value in token.top_logprobs
-                ],
-            }
-            for token, data in delta.scored
-        ]
+        content = logprob_entries(delta.scored, self._tokenizer)
         logprobs = {"content": content, "refusal": None} if content else None
         return {"index": delta.index, "logprobs": logprobs, **self._token_fields(delta)}

@@ -8,11 +8,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import field_validator
 
 from lookup import Token
+from lookup.chat.lark import Lark
 from lookup.engine.params import MAX_CHOICES
+from lookup.text.infill import infill
+from lookup.text.tokenizer import Tokenizer
 from lookup_server.api.choices import Delta
-from lookup_server.api.generation import Generation, Job, generate
+from lookup_server.api.generation import Generation, generate
+from lookup_server.api.job import Job
 from lookup_server.api.openai.envelope import Envelope, finite
-from lookup_server.api.openai.sampling_schema import ChoicesRequest
+from lookup_server.api.openai.format_schema import ResponseFormat
+from lookup_server.api.sampling_schema import ChoicesRequest
 from lookup_server.api.service import Service
 from lookup_server.http.errors import ApiError
 
@@ -20,9 +25,12 @@ router = APIRouter()
 
 
 class CompletionRequest(ChoicesRequest):
-    unsupported = {"best_of": (1,), "response_format": ({"type": "text"},), "suffix": ("",)}
+    unsupported = {"best_of": (1,)}
 
     prompt: list[Any]  # each a string or token ids
+    suffix: str = ""
+    add_special_tokens: bool = True
+    response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
     max_tokens: int = 16
     echo: bool = False
     logprobs: int | None = None
@@ -46,14 +54,37 @@ async def create_completion(request: Request) -> Response:
 
 
 def _job(service: Service, body: CompletionRequest) -> Job:
-    scores_prompt = body.echo and (body.logprobs is not None or body.max_tokens == 0)
-    params = body.sampling_params(
-        n=body.n, max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scores_prompt
-    )
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise ApiError(400, f"The number of prompts times n may be at most {MAX_CHOICES}.", "prompt")
-    prompts = [service.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompt]
-    return Job(prompts=prompts, params=params, stream=body.stream)
+    prompts, stop_ids = _prompts(service.tokenizer, body)
+    constraint, lark, limit = body.constraint(body.response_format.constraint()), Lark({}), body.limit(body.max_tokens)
+    params = body.sampling_params(
+        stop_ids,
+        n=body.n,
+        max_tokens=limit,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.echo and (body.logprobs is not None or limit == 0),
+        grammar=lark.source(constraint.expression(lark)) if constraint else None,
+    )
+    return Job(
+        prompts=[body.truncated(prompt, service.max_model_len) for prompt in prompts],
+        params=params,
+        stream=body.stream,
+        markers=frozenset() if body.skip_special_tokens else None,
+        keeps_stop_string=body.include_stop_str_in_output,
+        fields={"grammar": constraint.param} if constraint else {},
+    )
+
+
+def _prompts(tokenizer: Tokenizer, body: CompletionRequest) -> tuple[list[list[int]], list[int]]:
+    """With the tokens that end an answer to them."""
+    if not body.suffix:
+        special = body.add_special_tokens
+        return [tokenizer.encode(each, special) if isinstance(each, str) else each for each in body.prompt], []
+    if body.echo or not all(isinstance(prompt, str) for prompt in body.prompt):
+        raise ApiError(400, "suffix needs a prompt that is text, and can't be used with echo.", "suffix")
+    infills = [infill(tokenizer, prompt, body.suffix) for prompt in body.prompt]
+    return [each.prompt for each in infills], infills[0].stop_ids
 
 
 class _Offsets:
@@ -79,8 +110,13 @@ class _Completion(Envelope):
 
     def chunks(self, delta: Delta) -> list[dict[str, Any]]:
         first, choice = delta.index not in self._offsets, self.whole(delta)
-        has_news = first or delta.pieces or delta.scored or delta.finish_reason or self._token_fields(delta)
-        return [choice] if has_news else []
+        has_news = first or delta.pieces or delta.scored or self._token_fields(delta)
+        chunks = [{**choice, "finish_reason": None}] if has_news else []
+        return (
+            [*chunks, self.whole(Delta(delta.index, finish_reason=reason))]
+            if (reason := delta.finish_reason)
+            else chunks
+        )
 
     def whole(self, choice: Delta) -> dict[str, Any]:
         body, text, scored = self._body, choice.text("content"), choice.scored
@@ -90,7 +126,8 @@ class _Completion(Envelope):
         if first and body.return_token_ids:
             fields["prompt_token_ids"] = prompt
         if first and body.echo:
-            echo = given if isinstance(given, str) else self._tokenizer.decode(prompt)
+            whole = isinstance(given, str) and body.truncate_prompt_tokens is None
+            echo = given if whole else self._tokenizer.decode(prompt)
             tokens = [Token(id=prompt[0]), *choice.prompt_logprobs]
             echoed = [(token, self._tokenizer.token_bytes(token.id)) for token in tokens]
             # The tokens may start with a BOS or a space that the text lacks.

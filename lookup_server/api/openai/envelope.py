@@ -4,14 +4,15 @@ import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from typing import Any, ClassVar
 
 from starlette.responses import Response
 
-from lookup_server.api.choices import Delta
+from lookup.text.tokenizer import Tokenizer
+from lookup_server.api.choices import Delta, Scored
 from lookup_server.api.generation import Generation
-from lookup_server.api.openai.sampling_schema import ChoicesRequest
+from lookup_server.api.sampling_schema import ChoicesRequest
 from lookup_server.http.errors import ApiError
 from lookup_server.http.sse import DONE, EventStream, JsonResponse, event
 
@@ -19,6 +20,19 @@ from lookup_server.http.sse import DONE, EventStream, JsonResponse, event
 def finite(logprob: float | None) -> float:
     """JSON has no infinity. This is OpenAI's figure for a token that can't occur."""
     return logprob if logprob is not None and logprob > -9999 else -9999.0
+
+
+def logprob_entries(scored: Iterable[Scored], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    def entry(data: bytes, logprob: float | None) -> dict[str, Any]:
+        return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
+
+    return [
+        {
+            **entry(data, token.logprob),
+            "top_logprobs": [entry(tokenizer.token_bytes(other), value) for other, value in token.top_logprobs],
+        }
+        for token, data in scored
+    ]
 
 
 class Envelope(ABC):

@@ -9,8 +9,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from lookup.chat.reply import Piece
-from lookup_server.api.choices import Delta
+from lookup_server.api.choices import Delta, ScoredContent
 from lookup_server.api.generation import Generation, generate
+from lookup_server.api.openai.envelope import logprob_entries
 from lookup_server.api.openai.responses_schema import ResponseRequest, response_job
 from lookup_server.http.errors import ApiError
 from lookup_server.http.sse import EventStream, JsonResponse, event
@@ -24,6 +25,7 @@ _ITEMS = {
     "reasoning": ("reasoning", "rs", "reasoning_text"),
     "content": ("message", "msg", "output_text"),
     "arguments": ("function_call", "fc", "function_call_arguments"),
+    "input": ("custom_tool_call", "ctc", "custom_tool_call_input"),  # the arguments of a custom tool
 }
 
 
@@ -47,8 +49,9 @@ async def _stream(writer: "_Writer", generation: Generation) -> AsyncGenerator[b
     for kind in ("response.created", "response.in_progress"):
         yield numbered({"type": kind, "response": writer.response("in_progress")})
     try:
-        async for delta in generation.deltas():
-            for content in writer.events(delta):
+        async for delta in generation.deltas_and_pauses():
+            pause = {"type": "response.in_progress", "response": writer.response("in_progress")} if not delta else {}
+            for content in writer.events(delta) if delta else [pause]:
                 yield numbered(content)
     except ApiError as error:
         failure = {"code": "server_error", "message": str(error)}
@@ -63,6 +66,8 @@ class _Writer:
         self._items: list[dict[str, Any]] = []
         self._kind: str | None = None  # of the pieces that the last item takes, while it is open
         self._text: list[str] = []
+        self._logprobs: list[dict[str, Any]] = []
+        self._members = {member.name: member for member in body.members()}
         choice = body.tool_choice
         named = choice.mode == "required" and len(choice.names) == 1
         self._head = {
@@ -70,17 +75,16 @@ class _Writer:
             "object": "response",
             "created_at": int(time.time()),
             "model": generation.service.model_name,
-            **body.model_dump(
-                include={"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p"}
-            ),
+            **body.model_dump(include={"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}),
+            **body.model_dump(include={"temperature", "top_p", "top_logprobs", "truncation"}),
             "reasoning": {"effort": body.reasoning.effort},
             "text": {
                 "format": body.text.format.model_dump(
                     by_alias=True, include=None if body.text.format.type == "json_schema" else {"type"}
                 )
             },
-            "tool_choice": {"type": "function", "name": choice.names[0]} if named else choice.mode,
-            "tools": [{"type": "function", **tool.model_dump()} for tool in body.tools],
+            "tool_choice": self._named(choice.names[0], "type") if named else choice.mode,
+            "tools": [each for tool in body.tools for each in tool.echo()],
             "store": False,
         }
 
@@ -101,12 +105,18 @@ class _Writer:
 
     def events(self, delta: Delta) -> Iterator[Event]:
         for piece in delta.pieces:
-            if piece.kind != self._kind:
+            if piece.kind == "incomplete":
+                yield from self._close("incomplete")
+                continue
+            if piece.kind not in (self._kind, "arguments"):
                 yield from self._close("completed")
                 yield from self._open(piece)
             if piece.kind != "call":
+                scored = piece.scored if isinstance(piece, ScoredContent) else ()
+                logprobs = logprob_entries(scored, self._generation.service.tokenizer)
                 self._text.append(piece.text)
-                yield self._text_event("delta", delta=piece.text)
+                self._logprobs += logprobs
+                yield self._text_event("delta", logprobs, delta=piece.text)
         if delta.finish_reason:
             status = "incomplete" if delta.finish_reason == "length" else "completed"
             if not self._items:
@@ -114,12 +124,20 @@ class _Writer:
             yield from self._close(status)
             yield {"type": f"response.{status}", "response": self.response(status)}
 
+    def _named(self, name: str, *fields: str) -> dict[str, Any]:
+        """A tool as the client knows it."""
+        member = self._members[name]
+        namespace = {"namespace": member.namespace.name} if member.namespace else {}
+        return {**member.tool.model_dump(include={"name", *fields}), **namespace}
+
     def _open(self, piece: Piece) -> Iterator[Event]:
-        self._kind, self._text = "arguments" if piece.kind == "call" else piece.kind, []
+        self._kind, self._text, self._logprobs = piece.kind, [], []
+        if piece.kind == "call":
+            self._kind = "input" if self._members[piece.text].tool.type == "custom" else "arguments"
         kind, prefix, _ = _ITEMS[self._kind]
         item: dict[str, Any] = {"id": f"{prefix}_{uuid.uuid4().hex}", "type": kind, "status": "in_progress"}
-        if kind == "function_call":
-            item |= {"call_id": f"call_{uuid.uuid4().hex[:24]}", "name": piece.text, "arguments": ""}
+        if piece.kind == "call":
+            item |= {"call_id": f"call_{uuid.uuid4().hex[:24]}", **self._named(piece.text), self._kind: ""}
         else:
             item |= {"role": "assistant", "content": []} if kind == "message" else {"summary": [], "content": []}
         self._items.append(item)
@@ -131,12 +149,12 @@ class _Writer:
         if self._kind is None:
             return
         item, text = self._items[-1], "".join(self._text)
-        if self._kind == "arguments":
-            item["arguments"] = text
-            yield self._text_event("done", name=item["name"], arguments=text)
+        if "call_id" in item:
+            item[self._kind] = text
+            yield self._text_event("done", [], name=item["name"], **{self._kind: text})
         else:
             item["content"] = [self._part(text)]
-            yield self._text_event("done", text=text)
+            yield self._text_event("done", self._logprobs, text=text)
             yield self._item_event("content_part.done", part=item["content"][0])
         item["status"], self._kind = status, None
         yield {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": item}
@@ -144,14 +162,14 @@ class _Writer:
     def _part(self, text: str) -> dict[str, Any]:
         if self._kind == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
 
-    def _text_event(self, stage: str, **fields: Any) -> Event:
+    def _text_event(self, stage: str, logprobs: list[dict[str, Any]], /, **fields: Any) -> Event:
         assert self._kind is not None
-        logprobs: dict[str, Any] = {"logprobs": []} if self._kind == "content" else {}
-        return self._item_event(f"{_ITEMS[self._kind][2]}.{stage}", **fields, **logprobs)
+        fields |= {"logprobs": logprobs} if self._kind == "content" else {}
+        return self._item_event(f"{_ITEMS[self._kind][2]}.{stage}", **fields)
 
     def _item_event(self, name: str, /, **fields: Any) -> Event:
-        place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
-        part = {} if self._kind == "arguments" else {"content_index": 0}
-        return {"type": f"response.{name}", **place, **part, **fields}
+        item = self._items[-1]
+        place = {"item_id": item["id"], "output_index": len(self._items) - 1}
+        return {"type": f"response.{name}", **place, **({"content_index": 0} if "content" in item else {}), **fields}

@@ -3,10 +3,10 @@
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
+from lookup_server.api.conversation_schema import MAX_MESSAGES, MessageBody
 from lookup_server.api.intake import take_in
 from lookup_server.api.openai.chat_schema import ChatRequest
-from lookup_server.api.openai.conversation_schema import MAX_MESSAGES, MessageBody
-from lookup_server.api.openai.sampling_schema import TokenIds
+from lookup_server.api.sampling_schema import TokenIds
 from lookup_server.api.service import service_of
 from lookup_server.http.body import RequestBody
 from lookup_server.http.errors import ApiError
@@ -33,7 +33,7 @@ async def tokenize(request: Request) -> Response:
         if (body.prompt is None) != bool(body.messages):
             raise ApiError(400, "Send either prompt or messages.", "prompt")
         if body.prompt is None:
-            tokens = service.chat_format.prepare(body.as_chat()).prompt
+            tokens = service.chat_format.render(body.as_chat())
         else:
             tokens = service.tokenizer.encode(body.prompt, body.add_special_tokens)
         return JsonResponse({"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens})

@@ -1,17 +1,18 @@
-"""Messages, tools and formats, which chat completions, responses and /tokenize share."""
+"""Messages and tools, which every route that takes a conversation shares."""
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from lookup import RequestError
+from lookup.chat.constraints import Constraint
 from lookup.chat.conversation import Chat
 from lookup.chat.tools import Tool
-from lookup_server.api.generation import Job
-from lookup_server.api.openai.sampling_schema import Content, SamplingRequest
+from lookup_server.api.job import Job
+from lookup_server.api.sampling_schema import Content, SamplingRequest
 from lookup_server.api.service import Service
 from lookup_server.http.body import Schema, check_fields, lower
 from lookup_server.http.errors import ApiError
@@ -19,9 +20,16 @@ from lookup_server.http.errors import ApiError
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 
+_RUNNABLE = (None, "function", "custom")
+
 
 def joined(content: Content) -> str:
     return "\n".join(part.text for part in content)
+
+
+def qualified(namespace: str, name: str) -> str:
+    """Templates have no namespaces, so a tool's is part of the name that the model sees."""
+    return f"{namespace}.{name}" if namespace else name
 
 
 class FunctionCall(Schema):
@@ -50,7 +58,7 @@ class MessageBody(Schema):
     role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], lower]
     content: Content = []
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
 
@@ -89,15 +97,6 @@ class Function(Schema):
         return Tool(self.name, self.description, self.parameters or {"type": "object", "properties": {}}, self.strict)
 
 
-def _only_functions(tool: Any) -> Any:
-    if isinstance(tool, dict) and tool.get("type") not in (None, "function"):
-        raise ValueError(f"tools of type {tool['type']!r:.40} are not supported, only functions")
-    return tool
-
-
-only_functions = BeforeValidator(_only_functions)
-
-
 class ToolChoice(Schema):
     """Read from any of OpenAI's forms. Empty `names` allow every tool."""
 
@@ -108,9 +107,11 @@ class ToolChoice(Schema):
     @classmethod
     def _from_openai(cls, choice: Any) -> Any:
         def name_of(tool: Any) -> str:
-            match _only_functions(tool):
+            match tool:
+                case {"type": str(kind)} if kind not in _RUNNABLE:
+                    raise ValueError(f"it demands a tool of type {kind!r:.40}, which this server can't run")
                 case {"function": {"name": str(name)}} | {"name": str(name)}:
-                    return name
+                    return qualified(str(tool.get("namespace") or ""), name)
             raise ValueError("Input should be none, auto, required, or a function with its name")
 
         match choice:
@@ -120,69 +121,63 @@ class ToolChoice(Schema):
                 "mode": mode,
                 "tools": [_, *_] as tools,
             }:
-                return {"mode": mode, "names": [name_of(tool) for tool in tools]}
+                ours = [each for each in tools if not isinstance(each, dict) or each.get("type") in _RUNNABLE]
+                if not ours and mode == "auto":
+                    return {"mode": "none"}
+                return {"mode": mode, "names": [name_of(tool) for tool in ours or tools]}
         return {"mode": "required", "names": [name_of(choice)]}
 
 
-class JsonSchema(Schema):
-    name: str = "answer"
-    value: dict[str, Any] = Field(default={}, alias="schema")
-
-
-FormatType = Annotated[Literal["text", "json_object", "json_schema"], lower]
-
-
 class ConversationRequest(SamplingRequest):
-    tool_choice: ToolChoice = ToolChoice.model_validate("auto")
-    parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
 
     def chat(
         self,
         messages: Sequence[MessageBody],
-        functions: Sequence[Function],
-        schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool],
+        choice: ToolChoice,
+        *,
+        parallel: bool,
+        constraint: Constraint | None,
+        effort: str | None,
         **variables: Any,
     ) -> Chat:
-        tools, choice = {function.name: function.as_tool() for function in functions}, self.tool_choice
-        if len(tools) < len(functions):
+        """`variables` are for the template, but for those that are None."""
+        named = {tool.name: tool for tool in tools}
+        if len(tools) > MAX_TOOLS:
+            raise ApiError(400, f"There may be at most {MAX_TOOLS} tools.", "tools")
+        if len(named) < len(tools):
             raise ApiError(400, "Two tools have the same name.", "tools")
-        if unknown := [name for name in choice.names if name not in tools]:
+        if unknown := [name for name in choice.names if name not in named]:
             raise ApiError(400, f"tool_choice names {unknown[0]!r:.140}, which is not in tools.", "tool_choice")
         if choice.mode == "required" and not tools:
-            raise ApiError(400, "tool_choice requires a call, but there are no tools.", "tool_choice")
-        offered = [] if choice.mode == "none" else [tools[name] for name in dict.fromkeys(choice.names or tools)]
+            raise ApiError(400, "tool_choice requires a call, but there are no tools to call.", "tool_choice")
         return Chat(
             messages=[message.for_template() for message in messages],
-            tools=offered,
+            tools=[] if choice.mode == "none" else [named[name] for name in dict.fromkeys(choice.names or named)],
             required=choice.mode == "required",
-            parallel=self.parallel_tool_calls and not (choice.mode == "required" and len(choice.names) == 1),
-            schema=schema,
-            variables={**self.chat_template_kwargs, **{name: value for name, value in variables.items() if value}},
+            parallel=parallel and not (choice.mode == "required" and len(choice.names) == 1),
+            constraint=self.constraint(constraint),
+            effort=effort,
+            variables=self.chat_template_kwargs | {name: v for name, v in variables.items() if v is not None},
         )
 
-    def job(self, service: Service, chat: Chat, fields: Mapping[str, str], **sampling: Any) -> Job:
-        """`fields` has this API's names for `messages` and `response_format`."""
-        grammar_field = "tools" if chat.required or chat.schema is None else fields["response_format"]
+    def job(self, service: Service, chat: Chat, messages_field: str, **sampling: Any) -> Job:
         try:
             turn = service.chat_format.prepare(chat)
         except RequestError as error:
-            error.param = fields.get("messages" if error.param == "prompt" else error.param or "", error.param)
+            error.param = messages_field if error.param in ("prompt", "messages") else error.param
             raise
+        grammar_field = "tools" if chat.required or chat.constraint is None else chat.constraint.param
         return Job(
-            prompts=[turn.prompt],
-            params=self.sampling_params(grammar=turn.grammar, **sampling),
+            prompts=[self.truncated(turn.prompt, service.max_model_len)],
+            params=self.sampling_params(
+                turn.stop_ids, grammar=turn.grammar, reasoning_markers=turn.reasoning_markers, **sampling
+            ),
             stream=self.stream,
             new_parser=turn.new_parser,
-            markers=turn.markers,
+            markers=turn.markers if self.skip_special_tokens else None,
+            keeps_stop_string=self.include_stop_str_in_output,
             max_calls=math.inf if chat.parallel else 1,
-            fields={"prompt": fields["messages"], "grammar": grammar_field},
+            fields={"prompt": messages_field, "grammar": grammar_field},
         )
-
-
-def schema_of(kind: str, schema: JsonSchema | None, param: str) -> Mapping[str, Any] | None:
-    if kind != "json_schema":
-        return {"type": "object"} if kind == "json_object" else None
-    if schema is None or "value" not in schema.model_fields_set:
-        raise ApiError(400, f"{param} is required for the type json_schema.", param)
-    return schema.value

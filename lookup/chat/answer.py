@@ -1,0 +1,109 @@
+"""An answer while a format reads it."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from lookup.chat.reader import END, MismatchError, Reader, Reading
+from lookup.chat.reply import Piece
+from lookup.chat.tools import Tool
+
+_INPUT_HEAD = re.compile(r'\s*\{\s*"[^"]*"\s*:\s*"')
+_WHOLE_CHARACTERS = re.compile(
+    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?![dD][89abAB])[0-9a-fA-F]{4}|\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4}|(?=[^\\]|\\[^u])))*'
+)
+
+
+class Answer(Reader):
+    """A Parser, given the reading that splits its text.
+
+    A call is sent with its first arguments. Until then it can be taken back, and its text read again as content.
+    """
+
+    def __init__(self, read: Callable[["Answer"], Reading[None]], tools: Iterable[Tool], drops_space: bool) -> None:
+        super().__init__()
+        self.tools, self.reasoning = {tool.name: tool for tool in tools}, False
+        self._ready: list[Piece] = []
+        self.pieces = self._ready  # where the reading puts them
+        self._drops_space = drops_space
+        self._unsent: Tool | None = None
+        self._sent_up_to: int | None = None  # the mark after the latest arguments of an open call
+        self._input: _Input | None = None
+        self._reading = read(self)
+        next(self._reading, None)
+
+    def feed(self, text: str) -> list[Piece]:
+        if self._drops_space and text:
+            text, self._drops_space = text.removeprefix(" "), False
+        self.add(text)
+        next(self._reading, None)
+        pieces = self._ready.copy()
+        self._ready.clear()
+        return pieces
+
+    def finish(self) -> list[Piece]:
+        return self.feed(END)
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[list[Piece]]:
+        """The pieces of this block go to a list, and are not sent."""
+        self.pieces = []
+        yield self.pieces
+        self.pieces = self._ready
+
+    def say(self, text: str) -> None:
+        if text:
+            self.pieces.append(Piece("reasoning" if self.reasoning else "content", text))
+
+    def begin_call(self, name: str) -> Tool:
+        if name not in self.tools:
+            raise MismatchError
+        tool = self._unsent = self.tools[name]
+        self._input = _Input() if tool.takes_text else None
+        return tool
+
+    def add_arguments(self, text: str) -> None:
+        """`text` is JSON, and stands for all that has been read."""
+        if self._unsent:
+            self.pieces.append(Piece("call", self._unsent.name))
+        self._unsent, self._sent_up_to = None, self.mark()
+        if text := self._input.decode(text) if self._input else text:
+            self.pieces.append(Piece("arguments", text))
+
+    def read_call(self, reading: Reading[None]) -> Reading[bool | None]:
+        """Whether a call is complete, or None if there is none and its text is unread again."""
+        start, self._sent_up_to, complete = self.mark(), None, True
+        try:
+            yield from reading
+        except MismatchError:
+            complete = False
+        if self._sent_up_to is None:
+            self.rewind(start)
+            return None
+        if self._input and (rest := self._input.rest()):
+            self.pieces.append(Piece("arguments", rest))
+        if not complete:
+            self.rewind(self._sent_up_to)
+            self.pieces.append(Piece("incomplete", ""))
+        return complete
+
+
+class _Input:
+    """The text of the string in {"input": "..."}, as that JSON arrives."""
+
+    def __init__(self) -> None:
+        self._json, self._inside = "", False
+
+    def decode(self, text: str) -> str:
+        self._json += text
+        if not self._inside and (head := _INPUT_HEAD.match(self._json)):
+            self._json, self._inside = self._json[head.end() :], True
+        if not self._inside or not (whole := _WHOLE_CHARACTERS.match(self._json)):
+            return ""
+        self._json = self._json[whole.end() :]
+        return str(json.loads(f'"{whole[0]}"', strict=False)).encode(errors="replace").decode()
+
+    def rest(self) -> str:
+        """Whatever was not that string."""
+        return "" if re.fullmatch(r'"\s*\}?' if self._inside else r"\{\s*\}", self._json) else self._json

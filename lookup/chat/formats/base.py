@@ -1,0 +1,150 @@
+"""The description of a chat format, from which its parser and its grammar follow."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import regex
+
+from lookup.chat.answer import Answer
+from lookup.chat.lark import Lark, either
+from lookup.chat.reader import END, SPACE, Reading, loosely
+from lookup.chat.syntax.calls import Call
+from lookup.chat.tools import Tool
+
+_BREAK = r"/\n\n?/?"
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """What stands around reasoning."""
+
+    opener: str
+    closer: str
+
+
+THINK = Thinking("<think>", "</think>")
+
+
+class Start(enum.Enum):
+    """Where the prompt leaves off."""
+
+    FRESH = enum.auto()
+    THINKING = enum.auto()  # It has opened the reasoning.
+    THOUGHT = enum.auto()  # It has closed the reasoning, or the model has none.
+    CONTINUING = enum.auto()  # It ends inside the content.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """What a grammar lets an answer be."""
+
+    tools: Sequence[Tool]
+    parallel: bool
+    content: str | None  # an expression. With None there must be calls.
+    free: bool = False  # whether the content is any text instead, which calls may follow
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """Calls are written as: opener lead, then each call with the separator between, then end."""
+
+    name: str
+    opener: str
+    lead: str = ""
+    call: Call
+    separator: str
+    end: str = ""
+    bare: bool = False  # The opener is optional, and an answer that starts with a call is one.
+    unopened: str | None = None  # the start of a call, where models are known to forget the opener
+    markers: tuple[str, ...]  # the parts that may be tokens of their own
+    stops: tuple[str, ...] = ()  # tokens that end a turn, and that a generation config may not list
+    thinking: Thinking = THINK
+    efforts: tuple[str, ...] = ()  # the levels that the model knows, where its template would print any word
+
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+        written = self.separator.join(self.call.write(name, values) for name, values in calls)
+        return ("" if self.bare else self.opener) + self.lead + written + self.end
+
+    def unstoppable(self, start: Start) -> tuple[str, str] | None:
+        """The markers between which stop strings don't apply. The first is empty if the answer starts there."""
+        return "" if start is Start.THINKING else self.thinking.opener, self.thinking.closer
+
+    def read(self, answer: Answer, start: Start) -> Reading[None]:
+        if start is Start.THINKING or (yield from answer.match(loosely(self.thinking.opener))):
+            yield from self._read_reasoning(answer)
+        if answer.tools and self.bare:
+            yield from self._read_calls(answer, "")
+        while found := (yield from answer.until(self._opening if answer.tools else "(?!)", answer.say)):
+            if (yield from self._read_calls(answer, self._opening)) is None:
+                answer.say(answer.take(len(found.rstrip()) or len(found) + 1))
+
+    def grammar(self, lark: Lark, demand: Demand, start: Start) -> str:
+        choices = [] if demand.content is None else [demand.content]
+        if demand.free:
+            choices = [r"/\s*[^{\s](?s:.*)/" if self.bare else "TEXT"]
+        if demand.tools:
+            if self.bare:
+                opener = f"({lark.literal(self.opener)})?"
+            else:
+                opener = lark.until(self.opener) if demand.free else f"{_BREAK} {lark.literal(self.opener)}"
+            call = self._any_call(lark, demand.tools)
+            more = f"({lark.literal(self.separator)} {call})*" if demand.parallel else ""
+            choices.append(f"{opener} {lark.literal(self.lead)} {call} {more} {lark.literal(self.end)}")
+        reasoning = f"{lark.until(self.thinking.closer)} {_BREAK}"
+        if start is Start.FRESH:
+            reasoning = f'("\\n"? {lark.literal(self.thinking.opener)} {reasoning})?'
+        return f"{reasoning if start in (Start.FRESH, Start.THINKING) else ''} {either(choices)}"
+
+    def _any_call(self, lark: Lark, tools: Sequence[Tool]) -> str:
+        def call(tool: Tool) -> str:
+            subject = f"The {'grammar' if tool.takes_text else 'schema'} of the tool {tool.name}"
+            schema = lark.schema(tool.arguments_schema(), not tool.strict, subject, "tools")
+            return self.call.grammar(lark, tool.name, schema)
+
+        return lark.rule(either(map(call, tools)))
+
+    @cached_property
+    def _opening(self) -> str:
+        unopened = f"|{SPACE}(?={regex.escape(self.unopened)})" if self.unopened else ""
+        return f"(?:{loosely(self.opener + self.lead)}{unopened})"
+
+    def _read_reasoning(self, answer: Answer) -> Reading[None]:
+        """Calls within reasoning are only thought of, unless the answer ends with them."""
+        answer.reasoning, closer = True, loosely(self.thinking.closer)
+        ending = f"{closer}|{SPACE}{END}"
+        yield from answer.skip_space()
+        while found := (yield from answer.until(f"{ending}|{self._opening}" if answer.tools else ending, answer.say)):
+            if found.endswith(END) or (yield from answer.match(closer)):
+                break
+            start = answer.mark()
+            with answer.holding() as held:
+                complete = yield from self._read_calls(answer, self._opening)
+                last = complete and (yield from answer.match(f"(?:{closer})?{SPACE}(?={END})"))
+            if last:
+                answer.pieces += held
+                break
+            answer.rewind(start)
+            answer.say(answer.take(len(found.rstrip()) or len(found) + 1))
+        answer.reasoning = False
+        yield from answer.skip_space()
+
+    def _read_calls(self, answer: Answer, before: str) -> Reading[bool | None]:
+        """Whether they are complete, or None if there are none."""
+
+        def read_call(before: str) -> Reading[None]:
+            yield from answer.expect(before)
+            yield from self.call.read(answer)
+
+        complete = yield from answer.read_call(read_call(before))
+        if not complete:
+            return complete
+        separator = rf"{loosely(self.separator)}|[\s,;]{{0,32}}(?=\{{)"
+        while complete:
+            complete = yield from answer.read_call(read_call(separator))
+        if complete is None:
+            yield from answer.match(loosely(self.end))
+            yield from answer.skip_space()
+        return complete is None

@@ -1,0 +1,94 @@
+"""gpt-oss. An answer is a series of messages, and each one's header says what it is:
+
+    <|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hello.<|return|>
+    <|channel|>commentary to=functions.f <|constrain|>json<|message|>{...}<|call|>
+
+The template puts a call's recipient before the channel, and the model mostly puts it after.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import regex
+
+from lookup.chat.answer import Answer
+from lookup.chat.formats.base import Demand, Format, Start, Thinking
+from lookup.chat.lark import Lark, either
+from lookup.chat.reader import END, SPACE, Reading, loosely
+from lookup.chat.schema import Schema
+from lookup.chat.syntax.calls import JSON, NAME
+
+_CHANNEL, _MESSAGE, _CONSTRAIN, _END, _START = "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|start|>"
+_NEXT = f"{_END}{_START}assistant"
+_ANALYSIS, _PREAMBLE, _FINAL = (f"{_CHANNEL}{name}{_MESSAGE}" for name in ("analysis", "commentary", "final"))
+
+_ROLE = f"(?:{loosely(f'{_START}assistant')})?"
+_HEADER = (
+    rf"{_ROLE}(?P<header>{SPACE}(?:to=|<\|channel\|>)(?:[^<{END}]|<\|channel\|>|<\|constrain\|>){{0,400}})<\|message\|>"
+)
+_ENDING = r"<\|(?:end|call|return)\|>|(?=<\|start\|>)"
+_RECIPIENT = regex.compile(rf"to=(?:functions\.)?{NAME}")
+
+
+class _Call:
+    def write(self, name: str, values: Mapping[str, Any]) -> str:
+        return f" to=functions.{name}{_CHANNEL}commentary json{_MESSAGE}{JSON.write(values)}"
+
+    def read(self, answer: Answer) -> Reading[None]:
+        recipient = _RECIPIENT.search((yield from answer.expect(_HEADER))[0])
+        answer.begin_call(recipient["name"] if recipient else "")
+        yield from JSON.read(answer, Schema({}, {}), "")
+        yield from answer.match(f"{SPACE}(?:{_ENDING})")
+
+    def grammar(self, lark: Lark, name: str, schema: Schema) -> str:
+        recipient, channel = lark.literal(f" to=functions.{name}"), lark.literal(f"{_CHANNEL}commentary")
+        kind = f'(" " ({lark.literal(_CONSTRAIN)})? "json")?'
+        return f"({channel} {recipient} | {recipient} {channel}) {kind} {lark.literal(_MESSAGE)} {lark.json(schema)}"
+
+
+class _Harmony(Format):
+    def unstoppable(self, start: Start) -> tuple[str, str] | None:
+        return None if start is Start.CONTINUING else ("", _FINAL)
+
+    def read(self, answer: Answer, start: Start) -> Reading[None]:
+        while not (yield from answer.peek(f"{_ROLE}{END}")):
+            complete = yield from answer.read_call(self.call.read(answer))
+            if complete:
+                continue
+            header = (yield from answer.peek(_HEADER)) if complete is None else None
+            if header and "to=" not in header["header"]:  # A message to an unknown tool keeps its header.
+                answer.take(header.end())
+                answer.reasoning = "analysis" in header["header"]
+            elif header:
+                answer.say(answer.take(header.end()))
+            else:
+                yield from answer.match(regex.escape(_START))
+            found = yield from answer.until(_ENDING, answer.say)
+            answer.take(len(found or ""))
+            answer.reasoning = False
+
+    def grammar(self, lark: Lark, demand: Demand, start: Start) -> str:
+        content = "TEXT" if demand.free else demand.content
+        if start is Start.CONTINUING and content:
+            return content
+        constrain = f'(" " {lark.literal(_CONSTRAIN)} "json")?'
+        final = f"{lark.literal(f'{_CHANNEL}final')} {constrain} {lark.literal(_MESSAGE)} {content}"
+        choices = [final] if content else []
+        if demand.tools:
+            preamble = f"({lark.literal(_PREAMBLE)} {lark.until(_NEXT)})?" if demand.free else ""
+            choices.append(f"{preamble} {self._any_call(lark, demand.tools)}")
+        return f"({lark.literal(_ANALYSIS)} {lark.until(_NEXT)})? {either(choices)}"
+
+
+FORMATS = (
+    _Harmony(
+        name="harmony",
+        opener="",
+        call=_Call(),
+        separator=f"<|call|>{_START}assistant",
+        markers=(_CHANNEL, _MESSAGE, _CONSTRAIN, _END, _START, "<|call|>", "<|return|>"),
+        stops=("<|call|>", "<|return|>"),
+        thinking=Thinking(_ANALYSIS, _END),
+        efforts=("low", "medium", "high"),
+    ),
+)

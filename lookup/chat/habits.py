@@ -1,0 +1,232 @@
+"""Learns what a chat template does with each kind of message, by rendering examples."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from lookup.chat.answer import Answer
+from lookup.chat.formats import FORMATS
+from lookup.chat.formats.base import THINK, Format, Start
+from lookup.chat.formats.hermes import HERMES
+from lookup.chat.reply import Parser
+from lookup.chat.template_parser import TemplateParser
+from lookup.chat.tools import Tool
+from lookup.errors import RequestError
+from lookup.text.tokenizer import Tokenizer
+
+Message = dict[str, Any]
+
+AS_PART = "part"  # The reasoning is the first part of the content.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", AS_PART)
+
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_OFFERED, _CALLED = Tool("offered_tool", "A tool.", _PARAMETERS), Tool("called_tool", "A tool.", _PARAMETERS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Habits:
+    """Each flag says that the template takes something, and loses none of it."""
+
+    form: Format
+    knows_form: bool  # whether that is the model's own way to call, and not one that it must be taught
+    response_template: bool = False  # transformers' parser reads the answers
+    thinks: bool = False
+    content_in_parts: bool = False  # It takes only a list of parts.
+
+    tool_section: bool = False
+    calls: bool = False
+    arguments_as_text: bool = False  # It takes only the JSON's text.
+    broken_arguments: bool = False  # text that is no JSON object
+    no_content: str | None = ""  # beside calls
+    content_with_calls: bool = False
+    several_calls: bool = False
+    long_ids: bool = False
+    results: bool = False
+    nameless_results: bool = False
+    results_without_calls: bool = False
+    user_after_results: bool = False
+    reasoning_key: str = _REASONING_KEYS[0]
+    reasoning_with_content: bool = True  # both beside calls
+
+    system: bool = False
+    several_systems: bool = False
+    later_systems: bool = False
+    repeated_roles: bool = False
+    any_start: bool = False  # a conversation that the user doesn't open
+
+    def call(self, call: Message) -> Message:
+        """A call in transformers' form, as the template takes it."""
+        arguments = call["function"]["arguments"]
+        if self.arguments_as_text and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    def with_reasoning(self, message: Message, reasoning: str) -> Message:
+        if self.reasoning_key != AS_PART:
+            return {**message, self.reasoning_key: reasoning}
+        text = [{"type": "text", "text": message["content"]}] if message["content"] else []
+        return {**message, "content": [{"type": "thinking", "thinking": reasoning}, *text]}
+
+    def in_parts(self, messages: Sequence[Message]) -> list[Message]:
+        return [
+            {**message, "content": [{"type": "text", "text": message["content"]}]} if self.content_in_parts else message
+            for message in messages
+        ]
+
+
+def learn_habits(tokenizer: Tokenizer) -> Habits:
+    probe = _Probe(tokenizer)
+    probe.adopt(lambda: probe.shows([_QUESTION], "Question"), {}, {"content_in_parts": True})
+    probe.learn_roles()
+    probe.learn_calls()
+    probe.learn_form()
+    return probe.habits
+
+
+def _said(role: str, content: str | None) -> Message:
+    return {"role": role, "content": content}
+
+
+def _call(number: int = 1, value: Any = None, id_length: int = 9) -> Message:
+    function = {"name": _CALLED.name, "arguments": {"key": f"Value{number}"} if value is None else value}
+    return {"id": str(number).rjust(id_length, "a"), "type": "function", "function": function}
+
+
+_QUESTION, _ANSWER, _RULE = _said("user", "Question"), _said("assistant", "Answer"), _said("system", "Rule")
+_MORE = _said("user", "More")
+
+
+class _Probe:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.habits = Habits(form=HERMES, knows_form=False)
+
+    def render(self, messages: Sequence[Message], tools: bool = False, **variables: Any) -> str:
+        variables |= {"tools": [_OFFERED.for_template()]} if tools else {}
+        return self._tokenizer.try_template(self.habits.in_parts(messages), **variables)
+
+    def shows(self, messages: Sequence[Message], *texts: str, **variables: Any) -> bool:
+        """Whether the prompt has the texts, in this order."""
+        rest = self.render(messages, add_generation_prompt=True, **variables)
+        for text in texts:
+            _, found, rest = rest.partition(text)
+            if not found:
+                return False
+        return True
+
+    def adopt(self, works: Callable[[], bool], *choices: dict[str, Any]) -> bool:
+        """Take on the first choice of habits under which `works()`."""
+        before = self.habits
+        for choice in choices:
+            self.habits = replace(before, **choice)
+            if works():
+                return True
+        self.habits = before
+        return False
+
+    def exchange(self, *calls: Message, content: str | None = None, reasoning: str = "") -> list[Message]:
+        calls, habits = calls or (_call(),), self.habits
+        message = {**_said("assistant", content or habits.no_content), "tool_calls": [*map(habits.call, calls)]}
+        results = [{**_said("tool", "Result"), "tool_call_id": call["id"], "name": _CALLED.name} for call in calls]
+        return [_QUESTION, habits.with_reasoning(message, reasoning) if reasoning else message, *results]
+
+    def learn_roles(self) -> None:
+        shows, other = self.shows, _said("system", "Other")
+        self.habits = replace(
+            self.habits,
+            system=shows([_RULE, _QUESTION], "Rule", "Question"),
+            several_systems=shows([_RULE, other, _QUESTION], "Rule", "Other", "Question"),
+            later_systems=shows([_RULE, _QUESTION, _ANSWER, other, _MORE], "Rule", "Answer", "Other", "More")
+            and shows([_QUESTION, other, _MORE], "Question", "Other", "More"),
+            repeated_roles=shows([_QUESTION, _MORE, _ANSWER, _ANSWER, _QUESTION], "Question", "More", *["Answer"] * 2),
+            any_start=shows([_ANSWER, _QUESTION], "Answer", "Question") and bool(self.render([_RULE])),
+            tool_section=shows([_QUESTION], _OFFERED.name, tools=True),
+        )
+
+    def learn_calls(self) -> None:
+        shows, exchange = partial(self.shows, tools=True), self.exchange
+        styles = [{"arguments_as_text": text, "no_content": none} for none in ("", None) for text in (False, True)]
+        calls = self.adopt(lambda: shows(exchange(), _CALLED.name, "Value1"), *styles)
+        results = shows(exchange(), "Result") and (calls or self.habits.tool_section)
+        turn = exchange if calls else lambda reasoning: [_QUESTION, self.habits.with_reasoning(_ANSWER, reasoning)]
+        keys = [{"reasoning_key": key} for key in _REASONING_KEYS]
+        reasons = self.adopt(lambda: _shows_reasoning(self.render(turn(reasoning="Thought"))), *keys)
+        both = exchange(content="Answer", reasoning="Thought")
+        self.habits = replace(
+            self.habits,
+            calls=calls,
+            broken_arguments=shows(exchange(_call(value="Broken")), "Broken"),
+            content_with_calls=shows(exchange(content="Answer"), "Answer", "Result"),
+            several_calls=shows(exchange(_call(1), _call(2)), "Value1", "Value2"),
+            long_ids=shows(exchange(_call(id_length=29)), "Question"),
+            results=results,
+            nameless_results=shows(
+                [*exchange()[:2], {**_said("tool", "Result"), "tool_call_id": _call()["id"]}], "Result"
+            ),
+            results_without_calls=shows([_QUESTION, _ANSWER, exchange()[-1]], "Result"),
+            user_after_results=shows([*exchange(), _MORE], "Result", "More"),
+            reasoning_with_content=not (reasons and calls) or shows(both, "Question"),
+        )
+
+    def learn_form(self) -> None:
+        tokenizer, habits = self._tokenizer, self.habits
+        offer = self.render([_QUESTION], tools=True)
+        if habits.calls:
+            written = self.render(self.exchange(), tools=True).rpartition("Question")[2]
+            forms = [form for form in FORMATS if _start_of_call(form) in written]
+            forms += [form for form in FORMATS if _reads(form, written)]
+        else:
+            forms = [form for form in FORMATS if habits.tool_section and form.opener and form.opener in offer]
+            forms += [form for form in FORMATS if habits.tool_section and tokenizer.marker_id(form.opener) is not None]
+        described = not forms and tokenizer.has_response_template and (not habits.calls or self._response_is_exact())
+
+        def uses(form: Format) -> bool:
+            opener = form.thinking.opener
+            return form.thinking != THINK and (tokenizer.template_mentions(opener) or bool(tokenizer.marker_id(opener)))
+
+        form = next(iter(forms), None) or next(filter(uses, FORMATS), HERMES)
+        self.habits = replace(
+            habits,
+            form=form if uses(form) else replace(form, thinking=THINK),
+            knows_form=bool(forms) or (described and habits.calls),
+            calls=habits.calls and (bool(forms) or described),
+            response_template=described,
+            thinks=uses(form) or any(map(tokenizer.template_mentions, (THINK.opener, THINK.closer))),
+        )
+
+    def _response_is_exact(self) -> bool:
+        """Whether the tokenizer's response template gives back a string as the chat template wrote it."""
+        value = {"key": '  "Value"\n\tend\n'}
+        prompt = self.render([_QUESTION], tools=True, add_generation_prompt=True)
+        whole = self.render(self.exchange(_call(value=value))[:2], tools=True)
+        shared = "".join(one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False)))
+        try:
+            parser = self._tokenizer.response_parser(shared, [_CALLED.for_template()])
+        except RequestError:
+            return False
+        return _gives(TemplateParser(parser, [_CALLED]), whole[len(shared) :], value)
+
+
+def _shows_reasoning(prompt: str) -> bool:
+    """A template that expects text prints a list of parts as Python does."""
+    return "Thought" in prompt and "'Thought'" not in prompt and '"Thought"' not in prompt
+
+
+def _start_of_call(form: Format) -> str:
+    return "".join(form.write([(_CALLED.name, {"key": "Value1"})]).partition("Value1")[:2])
+
+
+def _reads(form: Format, text: str) -> bool:
+    parser = Answer(partial(form.read, start=Start.THOUGHT), [_CALLED], drops_space=False)
+    return _gives(parser, text, {"key": "Value1"})
+
+
+def _gives(parser: Parser, text: str, arguments: dict[str, str]) -> bool:
+    pieces = parser.feed(text) + parser.finish()
+    try:
+        return arguments == dict(json.loads("".join(piece.text for piece in pieces if piece.kind == "arguments")))
+    except ValueError:
+        return False

@@ -1,0 +1,73 @@
+"""The tools of the Responses API: functions, custom tools, namespaces of both, and hosted ones."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from lookup.chat.constraints import MAX_SOURCE_CHARACTERS
+from lookup.chat.flatten import lark_as_regex
+from lookup.chat.tools import INPUT, Tool
+from lookup_server.api.conversation_schema import MAX_TOOLS, Function, qualified
+from lookup_server.http.body import Schema, lower
+
+_FIELDS = {"function": {"parameters", "strict"}, "custom": {"format"}, "namespace": set()}
+
+
+class InputFormat(Schema):
+    type: Annotated[Literal["text", "grammar"], lower] = "text"
+    syntax: Annotated[Literal["lark", "regex"], lower] = "lark"
+    definition: str = Field(default="", max_length=MAX_SOURCE_CHARACTERS)
+
+
+class ResponseTool(Function):
+    """One of any other type is hosted by OpenAI. Nothing here can run it, so the model is not told of it."""
+
+    type: Annotated[str, lower] = "function"
+    format: InputFormat = InputFormat()
+    tools: list["ResponseTool"] = Field(default=[], max_length=MAX_TOOLS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_the_type_of_a_hosted_tool(cls, data: Any) -> Any:
+        kind = data.get("type") if isinstance(data, dict) else None
+        return {"type": kind, "name": "hosted"} if isinstance(kind, str) and kind.lower() not in _FIELDS else data
+
+    def members(self) -> list["Member"]:
+        inner, namespace = (self.tools, self) if self.type == "namespace" else ([self], None)
+        return [Member(tool, namespace) for tool in inner if tool.type in ("function", "custom")]
+
+    def echo(self) -> list[dict[str, Any]]:
+        """As a response lists it, if the model was offered it."""
+        if self.type not in _FIELDS:
+            return []
+        fields = self.model_dump(include={"type", "name", "description", *_FIELDS[self.type]})
+        if self.type == "namespace":
+            fields["tools"] = [each for tool in self.tools for each in tool.echo()]
+        return [fields | ({"format": {"type": "text"}} if self.type == "custom" and self.format.type == "text" else {})]
+
+
+@dataclass(frozen=True)
+class Member:
+    """A function or a custom tool, and its namespace."""
+
+    tool: ResponseTool
+    namespace: ResponseTool | None
+
+    @property
+    def name(self) -> str:
+        """As the model knows it."""
+        return qualified(self.namespace.name if self.namespace else "", self.tool.name)
+
+    def as_tool(self) -> Tool:
+        """A template has no place for a namespace's description, so its first tool carries it."""
+        tool, form, pattern = self.tool, self.tool.format, None
+        first = self.namespace is not None and self.namespace.tools[0] is tool
+        texts = [self.namespace.description if self.namespace and first else "", tool.description]
+        if tool.type == "custom" and form.type == "grammar":
+            texts.append(f"`{INPUT}` must follow this {form.syntax} grammar:\n{form.definition}")
+            pattern = form.definition if form.syntax == "regex" else lark_as_regex(form.definition, self.name)
+        description = "\n\n".join(filter(None, texts))
+        if tool.type == "custom":
+            return Tool.for_text(self.name, description, pattern)
+        return Tool(self.name, description, tool.as_tool().parameters, tool.strict)
