@@ -21,9 +21,7 @@ _CHAIN = 32
 
 
 def report_steps(runner: CudaRunner, bandwidth: float, plan: Plan) -> None:
-    model = runner.step.model
-    linears = [linear for each in model.layers for linear in (each.qkv, each.attention_out, each.gate_up, each.down)]
-    weight_bytes = model.head.nbytes + sum(linear.weight.nbytes for linear in linears)
+    weight_bytes = sum(product.matrix.nbytes for product in runner.step.decoder.products)
     rows = []
     for context in plan.contexts:
         prefill = _prefill(runner, context)

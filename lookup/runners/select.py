@@ -87,7 +87,7 @@ def _load_cuda(checkpoint: Checkpoint, model: Model, options: RunnerOptions, pro
     try:
         from lookup.runners.cuda.runner import CudaRunner
 
-        return CudaRunner(checkpoint, describe(checkpoint.config), options, progress)
+        return CudaRunner(checkpoint, model, options, progress)
     except (LoadError, UnsupportedError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Triton, its C compiler and CUDA raise many types.

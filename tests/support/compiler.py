@@ -1,35 +1,55 @@
-"""Compiles the launches of a real step for a chip that is not there, and prints what each kernel needs.
+"""Compiles the launches of real steps for chips that are not there, and prints what each kernel needs.
 
-It runs as a process of its own, since it replaces Triton's driver.
+It runs as a process of its own, since it replaces Triton's driver. With no argument it compiles every shape and every
+format for every chip in both types, which takes too long for a test.
 """
 
+import itertools
 import json
 import re
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from tests.support.quantized import FORMATS
 from tests.support.shapes import make_step
 
-# Between them: grouped and ungrouped heads, windows, q/k norms, and partial RoPE.
+SHARED_KIB = {80: 163, 89: 99, 90: 227}  # for one block. 89 stands for the smaller chips, such as the A10 and the L4.
+
+
+def _sizes(hidden, heads, kv_heads, head_dim, **more):
+    sizes = {"hidden_size": hidden, "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    return {"intermediate_size": 2 * hidden, "vocab_size": 1024, **sizes, **more}
+
+
+_GEMMA4 = {"global_head_dim": 512, "num_global_key_value_heads": 2, "num_experts": 128, "top_k_experts": 8}
+_QWEN3_5 = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8}
+_DELTA_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "shared_expert_intermediate_size": 512}
+_ONLY_FULL = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+# A tiny model's family, with the sizes of a published one.
 SHAPES = {
-    64: ("llama", {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 32}),
-    96: (
-        "phi3",
-        {
-            "sliding_window": 2047,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75},
-        },
-    ),
-    128: ("qwen3", {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}),
+    "gpt-oss-20b": ("gpt-oss", _sizes(2880, 64, 8, 64, intermediate_size=2880, num_local_experts=32)),
+    "lfm2-1.2b": ("lfm2", _sizes(2048, 32, 8, 64)),
+    "phi-3-mini": ("phi3", _sizes(3072, 32, 32, 96)),
+    "ministral-3-8b": ("ministral3", _sizes(4096, 32, 8, 128)),
+    "qwen3.5-35b": ("qwen3.5-moe", _sizes(2048, 16, 2, 256, moe_intermediate_size=512, **_QWEN3_5, **_DELTA_HEADS)),
+    "gemma-4-26b": ("gemma4-moe", _sizes(2816, 16, 8, 256, moe_intermediate_size=704, **_GEMMA4)),
+    "gemma-4-e2b": ("gemma4", _sizes(1536, 8, 1, 256, global_head_dim=512, hidden_size_per_layer_input=256)),
+    "gemma-4-12b": ("gemma4-unified", _sizes(3840, 16, 8, 256, global_head_dim=512, **_ONLY_FULL)),
+    "square": (
+        "mixtral",
+        _sizes(4096, 32, 8, 128, intermediate_size=4096, num_local_experts=8),
+    ),  # one width to compile
 }
 
 
-def compile_kernels(chip, dtype, head_dim):
+def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, only=None):
+    """Every other bucket launches the kernels of one of the default ones. `only` names the kernels that are wanted."""
     target, kernels, run = GPUTarget("cuda", chip, 32), {}, JITFunction.run
     driver.set_active(
         SimpleNamespace(
@@ -38,22 +58,31 @@ def compile_kernels(chip, dtype, head_dim):
     )
 
     def compile_only(function, *arguments, grid, warmup, **options):
-        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
-        kernels[kernel.hash] = kernel
+        if only is None or function.__name__ in only:
+            kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+            kernels[kernel.hash] = kernel, options.get("DIM")
 
-    kind, settings = SHAPES[head_dim]
-    step = make_step(kind, getattr(torch, dtype), "meta", **settings)
-    assert step.architecture.head_dim == head_dim
-    JITFunction.run = compile_only
-    for bucket in step.feed.limits.buckets:
-        step.forward(bucket)
-    JITFunction.run = run
+    name, settings = SHAPES[shape]
+    step = make_step(name, getattr(torch, dtype), "meta", quantization=FORMATS.get(format), **settings)
+    with mock.patch.object(JITFunction, "run", compile_only):
+        for bucket in buckets:
+            step.forward(bucket)
     return list(kernels.values())
 
 
+def every_case():
+    for dtype, chip in itertools.product(("bfloat16", "float16"), SHARED_KIB):
+        target, products = {"chip": chip, "dtype": dtype}, {"only": ["_multiply", "_unpack"]}
+        yield from ({**target, "shape": shape} for shape in SHAPES)
+        yield from ({**target, "shape": "square", "format": format, **products} for format in FORMATS)
+        yield {**target, "shape": "gpt-oss-20b", "format": "MXFP4", **products}
+
+
 if __name__ == "__main__":
-    for case in json.loads(sys.argv[1]):
-        for kernel in compile_kernels(*case):
-            figures = {"shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"])}
+    for case in json.loads(sys.argv[1]) if sys.argv[1:] else every_case():
+        for kernel, head_dim in compile_kernels(**case):
+            figures = {"shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"]), "head_dim": head_dim}
             figures["tensor_cores"] = re.search(r"\b(mma\.sync|wgmma)\b", kernel.asm["ptx"]) is not None
-            print(json.dumps({"case": case, "name": kernel.name, **figures}))
+            print(json.dumps({**case, "name": kernel.name, **figures}), flush=True)
+            if figures["shared"] > SHARED_KIB[case["chip"]] * 1024:
+                sys.exit(f"{kernel.name} needs too much shared memory in {case}.")

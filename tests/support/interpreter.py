@@ -1,6 +1,8 @@
 """Runs the cuda runner without a GPU: Triton's interpreter for its kernels, and a tape for its graphs."""
 
 import contextlib
+import dataclasses
+from types import FunctionType
 
 import numpy as np
 import torch
@@ -10,31 +12,32 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from lookup.runners.cuda import attention
+from lookup.runners.cuda.kernels import attention
 from lookup.runners.cuda.backend import Backend
 
 
+@contextlib.contextmanager
 def interpret(monkeypatch):
     """TRITON_INTERPRET=1 works only before Triton is imported. This has its effect for one test, at any time."""
 
     def run(kernel, *arguments, grid, warmup, **options):
-        with _patched_core(), np.errstate(all="ignore"):  # Padding holds whatever its memory did.
+        with np.errstate(all="ignore"):  # Padding holds whatever its memory did.
             interpreter.InterpretedFunction(kernel.fn).run(*arguments, grid=grid, warmup=warmup, **options)
 
     def call(function, *arguments, **options):
         return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **options)
 
+    # A launch would patch the language anew, which takes longer than most kernels, and would leave out `tl.core`.
+    scope = interpreter._patch_lang(FunctionType(run.__code__, {"tl": tl, "core": tl.core}))
+    monkeypatch.setattr(interpreter, "_patch_lang", lambda function: interpreter._LangPatchScope())
+    # Most of its time would go on checks for overflow, whose results it ignores.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(JITFunction, "__call__", call)
     monkeypatch.setattr(attention, "key_range", attention.interpreted_range)
     monkeypatch.setattr(Backend, "capture", lambda backend, work: Tape(work))
-
-
-@contextlib.contextmanager
-def _patched_core():
-    """Functions such as `tl.sum` are written against `tl.core`, which a launch alone does not patch."""
-    scope = interpreter._patch_lang(tl.sum.fn)
     try:
         yield
     finally:

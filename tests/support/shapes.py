@@ -1,34 +1,62 @@
-"""The cuda runner's step for a model of any shape, with no checkpoint."""
+"""The cuda runner's step for a model of any shape and format, with no checkpoint."""
+
+import math
 
 import torch
-from transformers import AutoConfig
 
+from lookup.models.families import describe
+from lookup.models.matrix import Matrix
+from lookup.models.tensors import Tensors
+from lookup.progress import silent
+from lookup.runners.base import RunnerOptions
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import Limits
-from lookup.runners.cuda.weights import Layer, Model
-from lookup.runners.families import Linear, describe
+from tests.support.models import tiny_config
+from tests.support.quantized import random_quantized
 
 H100 = Limits(nodes=2048, segments=64, context=4096, programs=264)
 
 
-def make_step(kind, dtype, device, limits=H100, slots=800, **settings):
-    a = describe(AutoConfig.for_model(kind, **{"num_hidden_layers": 1, "pad_token_id": 0, **settings}))
+class RandomTensors:
+    """Every matrix whose columns suit `quantization` is in it. On the meta device, all rows of a matrix are alike."""
 
-    def noise(*shape):
-        return torch.empty(shape, dtype=dtype, device=device).normal_()
+    def __init__(self, quantization=None, meta=False):
+        self._quantization, self._meta, self._generator = quantization, meta, torch.Generator().manual_seed(0)
 
-    def linear(outputs, inputs, biased):
-        return Linear(noise(outputs, inputs), noise(outputs) if biased else None)
+    def has(self, name, shape):
+        return ".experts.0." not in name and name != "lm_head.weight"
 
-    layer = Layer(
-        [noise(a.hidden), noise(a.hidden)],
-        noise(2, a.head_dim) if a.qk_norm else None,
-        linear((a.heads + 2 * a.kv_heads) * a.head_dim, a.hidden, a.qkv_bias),
-        linear(a.hidden, a.heads * a.head_dim, a.out_bias),
-        linear(2 * a.intermediate, a.hidden, a.mlp_bias),
-        linear(a.hidden, a.intermediate, a.mlp_bias),
-    )
-    embedding = noise(a.vocab_size, a.hidden)
-    step = Step(a, Model(embedding, [layer] * a.layers, noise(a.hidden), embedding), limits)
-    step.allocate(slots)
+    def floats(self, name, shape):
+        return 0.5 + torch.rand(shape, generator=self._generator)
+
+    def matrix(self, name, shape, transposed):
+        rows, columns, q = math.prod(shape[:-1]), shape[-1], self._quantization
+        stored, seed = 1 if self._meta else rows, int(torch.randint(10**6, (), generator=self._generator))
+        if q and columns % math.lcm(q.span, 32) == 0:
+            weights = random_quantized(q, stored, columns, seed)
+        else:
+            weights = torch.randn(stored, columns, generator=self._generator) / columns**0.5
+        if not self._meta:
+            return Matrix.of(weights)
+        empty = (
+            weights.to("meta")
+            if torch.is_tensor(weights)
+            else weights._rebuilt(lambda n: getattr(weights, n).to("meta"))
+        )
+        return Matrix(rows, columns, Matrix.of(weights).format, lambda wanted: empty[torch.from_numpy(0 * wanted)])
+
+
+def random_model(name, quantization=None, meta=False, **settings):
+    """`name` is that of a tiny model, and `settings` change its config."""
+    return describe(tiny_config(name, settings, wrapped=False), Tensors(RandomTensors(quantization, meta)))
+
+
+def step_of(model, dtype, device, limits=H100, kv_dtype=None):
+    options = RunnerOptions(torch.device(device), dtype, 1, limits.context, limits.segments, None, kv_dtype)
+    step = Step(model, options, dtype, limits, silent)
+    step.pools.allocate(800, 800, 4)
     return step
+
+
+def make_step(name, dtype, device, limits=H100, quantization=None, **settings):
+    return step_of(random_model(name, quantization, device == "meta", **settings), dtype, device, limits)

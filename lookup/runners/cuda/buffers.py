@@ -1,10 +1,11 @@
 """The static memory through which graphs get a step and give their draws."""
 
 import math
-from collections.abc import Mapping
 from types import SimpleNamespace
 
 import torch
+
+Fields = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 _ALIGNMENT = 256  # Triton compiles a kernel anew for a pointer that is aligned differently
 
@@ -12,7 +13,7 @@ _ALIGNMENT = 256  # Triton compiles a kernel anew for a pointer that is aligned 
 class StagingBuffer:
     """Named arrays that lie in one block on the host and one on the device, so that one copy moves them all."""
 
-    def __init__(self, fields: Mapping[str, tuple[torch.dtype, tuple[int, ...]]], device: torch.device) -> None:
+    def __init__(self, fields: Fields, device: torch.device) -> None:
         spans, size = {}, 0
         for name, (dtype, shape) in fields.items():
             spans[name] = slice(size, size + math.prod(shape) * dtype.itemsize)

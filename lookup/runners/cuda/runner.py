@@ -4,16 +4,15 @@ import torch
 
 from lookup.errors import UnsupportedError
 from lookup.models.checkpoint import Checkpoint
+from lookup.models.spec import Model
 from lookup.progress import Progress
-from lookup.runners.base import MIN_SEGMENTS, Batch, Footprint, Runner, RunnerOptions
+from lookup.runners.base import MIN_SEGMENTS, NO_STATE, Batch, Runner, RunnerOptions
 from lookup.runners.cuda import selfcheck
 from lookup.runners.cuda.backend import open_backend
 from lookup.runners.cuda.feed import DRAW_ROWS
 from lookup.runners.cuda.graphs import capture_graphs
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import Limits
-from lookup.runners.cuda.weights import load_model
-from lookup.runners.families import Architecture
 from lookup.runners.memory import GIB, require_room, size_pool
 from lookup.runners.sampler import VARIANTS, Draws, SamplerVariant, Sampling, sample_in_parts
 
@@ -26,14 +25,14 @@ class CudaRunner(Runner):
     name = "cuda"
 
     @torch.inference_mode()
-    def __init__(
-        self, checkpoint: Checkpoint, architecture: Architecture, options: RunnerOptions, progress: Progress
-    ) -> None:
-        a, backend = architecture, open_backend(options.device)
-        self.backend, self.device, self.vocab_size = backend, options.device, a.vocab_size
+    def __init__(self, checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> None:
+        backend = open_backend(options.device)
+        self.backend, self.device, self.vocab_size = backend, options.device, model.vocab_size
         self.dtype = options.dtype or (checkpoint.dtype if checkpoint.dtype in backend.dtypes else backend.dtypes[0])
         if self.dtype not in backend.dtypes:
             raise UnsupportedError(f"{str(self.dtype).removeprefix('torch.')} on {self.device}")
+        if options.kv_dtype not in (None, *backend.dtypes):
+            raise UnsupportedError(f"a KV cache in {str(options.kv_dtype).removeprefix('torch.')} on {self.device}")
         require_room(checkpoint, self.dtype, self.device)
         limits = Limits(
             nodes=max(backend.token_budget, 2 * options.max_num_seqs),
@@ -41,17 +40,17 @@ class CudaRunner(Runner):
             context=max(options.max_model_len, selfcheck.CONTEXT),
             programs=backend.programs,
         )
-        step = self.step = Step(a, load_model(checkpoint, a, self.dtype, self.device, progress), limits)
+        step = self.step = Step(model, options, self.dtype, limits, progress)
 
         progress("Compiling and checking kernels", 0, None)
-        step.allocate(selfcheck.SLOTS)
+        step.pools.allocate(selfcheck.SLOTS, selfcheck.SLOTS, selfcheck.STATES)
         selfcheck.check_kernels(step)
         # The graphs keep one working memory to themselves, and a step that samples eagerly needs another.
         reserve = 2 * backend.working_memory(self._run_largest_step) + _DRIVER_BYTES
-        step.allocate(0)
-        slot_bytes = a.layers * 2 * a.kv_heads * a.head_dim * self.dtype.itemsize
-        self.pool_size = size_pool(Footprint(slot_bytes), options, reserve)
-        step.allocate(max(self.capacity, selfcheck.SLOTS))
+        step.pools.allocate(0, 0, 0)
+        size = self.pool_size = size_pool(step.pools.footprint, options, reserve)
+        slots, window_slots = max(size.slots, selfcheck.SLOTS), max(size.window_slots, selfcheck.SLOTS)
+        step.pools.allocate(slots, window_slots, max(size.states, selfcheck.STATES))
 
         self.graphs = capture_graphs(step, backend, progress)
         selfcheck.check_graphs(step, self.graphs)
@@ -59,6 +58,11 @@ class CudaRunner(Runner):
     @property
     def token_budget(self) -> int:
         return self.step.feed.limits.nodes
+
+    @property
+    def draft_budget(self) -> int:
+        recurrence = self.step.feed.recurrence
+        return recurrence.records if recurrence else self.token_budget
 
     @torch.inference_mode()
     def logits(self, batch: Batch) -> torch.Tensor:
@@ -80,7 +84,7 @@ class CudaRunner(Runner):
         self.backend.bind_thread()
 
     def release(self, key: int) -> None:
-        self.step.feed.tables.release(key)
+        self.step.feed.release(key)
 
     def close(self) -> None:
         """Give the device its memory back, even while something still refers to the runner."""
@@ -90,17 +94,27 @@ class CudaRunner(Runner):
 
     def _forward(self, batch: Batch, sampling: Sampling | None = None) -> None:
         feed = self.step.feed
-        # A stray read or write would end the process's use of the GPU.
-        if batch.slots.max() >= self.step.kv.shape[2]:
-            raise ValueError(f"The slot {batch.slots.max()} lies outside the KV pool")
-        if batch.tokens.min() < 0 or batch.tokens.max() >= self.vocab_size:
-            raise ValueError("A token lies outside the model's vocabulary")
+        self._require_in_bounds(batch)
         self.backend.wait()  # After `logits` or a failed step, the last upload may still be reading the buffer.
         bucket = feed.write_batch(batch)
         if sampling:
             feed.write_sampling(sampling)
         feed.upload()
         self.graphs.forward[bucket]()
+
+    def _require_in_bounds(self, batch: Batch) -> None:
+        """A stray read or write would end the process's use of the GPU."""
+        size = self.step.pools.size
+        if batch.slots.max() >= size.slots:
+            raise ValueError(f"The slot {batch.slots.max()} lies outside the KV pool")
+        window_slots = batch.slots if batch.window_slots is None else batch.window_slots
+        if size.footprint.window_slot_bytes and window_slots.max() >= size.window_slots:
+            raise ValueError(f"The window slot {window_slots.max()} lies outside the KV pool")
+        for state in (each for segment in batch.segments for each in (segment.state.source, segment.state.target)):
+            if not NO_STATE <= state < size.states:
+                raise ValueError(f"The state {state} lies outside the pool")
+        if batch.tokens.min() < 0 or batch.tokens.max() >= self.vocab_size:
+            raise ValueError("A token lies outside the model's vocabulary")
 
     def _run_largest_step(self) -> None:
         step = self.step

@@ -1,66 +1,53 @@
 """What the graphs hold. `forward` and `draw` read only static buffers, and never wait for the device."""
 
 import torch
-from torch.nn import functional
 
-from lookup.runners.cuda.attention import attend
-from lookup.runners.cuda.buffers import StagingBuffer
+from lookup.models.spec import KeyValues, Model
+from lookup.progress import Progress
+from lookup.runners.base import RunnerOptions
+from lookup.runners.cuda.buffers import Fields, StagingBuffer
+from lookup.runners.cuda.decoder import Decoder
 from lookup.runners.cuda.feed import DRAW_ROWS, Feed
-from lookup.runners.cuda.layers import add_norm, gate, place_heads
+from lookup.runners.cuda.pools import Pools
 from lookup.runners.cuda.tables import CATCH_UP
 from lookup.runners.cuda.tiling import Limits
-from lookup.runners.cuda.weights import Model
-from lookup.runners.families import Architecture, Linear
+from lookup.runners.cuda.weights import Loader, with_tensors_on
+from lookup.runners.memory import uses_window_slots
 from lookup.runners.sampler import VARIANT_TOP, Draws, SamplerVariant, Sampling, draw_by_variant
 
 
 class Step:
-    def __init__(self, architecture: Architecture, model: Model, limits: Limits) -> None:
-        self.architecture, self.model, device = architecture, model, model.head.device
-        self.feed = Feed(architecture, limits, device)
-        self.hidden = model.head.new_zeros(limits.nodes, architecture.hidden)  # passes from `forward` to `draw`
-        self.kv = model.head.new_empty(0)  # [layer, 2, slot, KV head, head_dim]
-        self._frequencies = torch.tensor(architecture.rope.frequencies).to(device)
-        self._top = min(VARIANT_TOP, architecture.vocab_size)
-        fields = {
+    def __init__(
+        self, model: Model, options: RunnerOptions, dtype: torch.dtype, limits: Limits, progress: Progress
+    ) -> None:
+        device = options.device
+        model = self.model = with_tensors_on(model, device)
+        windowed = {kv for kv in model.find(KeyValues) if uses_window_slots(kv, options)}
+        self.decoder = Decoder(model, Loader(dtype, device), progress)
+        self.feed = Feed(model, windowed, limits, device)
+        self.pools = Pools(model, windowed, self.feed.recurrence, dtype, options.kv_dtype or dtype, device)
+        self.hidden = torch.zeros(limits.nodes, model.hidden, dtype=dtype, device=device)  # from `forward` to `draw`
+        top = min(VARIANT_TOP, model.vocab_size)
+        fields: Fields = {
             "tokens": (torch.int64, (DRAW_ROWS,)),
             "logprobs": (torch.float32, (DRAW_ROWS,)),
-            "top_tokens": (torch.int64, (DRAW_ROWS, self._top)),
-            "top_logprobs": (torch.float32, (DRAW_ROWS, self._top)),
+            "top_tokens": (torch.int64, (DRAW_ROWS, top)),
+            "top_logprobs": (torch.float32, (DRAW_ROWS, top)),
         }
         self._draws = StagingBuffer(fields, device)
 
-    def allocate(self, slots: int) -> None:
-        """Replace the KV pool. It starts as zeros, so that a slot that was never written holds no NaN."""
-        a = self.architecture
-        self.kv = self.hidden.new_zeros(a.layers, 2, slots, a.kv_heads, a.head_dim)
-
     def forward(self, bucket: int) -> None:
-        a, inputs = self.architecture, self.feed.device
         self.write_tables(bucket)
-        rotations, slots = self.rotations(bucket), inputs.slots[:bucket]
-        change = functional.embedding(inputs.tokens[:bucket], self.model.embedding)
-        residual = torch.zeros_like(change, dtype=torch.float32)
-        for index, layer in enumerate(self.model.layers):
-            qkv, kv = _apply(layer.qkv, add_norm(residual, change, layer.norms[0], a.epsilon)), self.kv[index]
-            queries = place_heads(a, qkv, layer.qk_norms, rotations if a.rotates[index] else None, slots, kv)
-            change = _apply(layer.attention_out, attend(a, self.feed, queries, kv, a.windows[index]))
-            gate_up = _apply(layer.gate_up, add_norm(residual, change, layer.norms[1], a.epsilon))
-            change = _apply(layer.down, gate(gate_up))
-        self.hidden[:bucket].copy_(add_norm(residual, change, self.model.final_norm, a.epsilon))
+        self.hidden[:bucket].copy_(self.decoder.forward(self.feed, self.pools, bucket))
 
     def write_tables(self, bucket: int) -> None:
         inputs, count = self.feed.device, bucket + CATCH_UP
-        self.feed.tables.cells.scatter_(0, inputs.cells[:count], inputs.cell_slots[:count])
-
-    def rotations(self, bucket: int) -> torch.Tensor:
-        """[node, 2, frequency]: cosines and sines."""
-        angles = self.feed.device.positions[:bucket, None] * self._frequencies
-        return torch.stack([angles.cos(), angles.sin()], 1).mul_(self.architecture.rope.scale)
+        for pool, tables in enumerate(self.feed.tables):
+            tables.cells.scatter_(0, inputs.cells[pool, :count], inputs.cell_slots[pool, :count])
 
     def logits(self, start: int, stop: int) -> torch.Tensor:
         """For these of the batch's outputs, after `forward`."""
-        return functional.linear(self.hidden.index_select(0, self.feed.device.outputs[start:stop]), self.model.head)
+        return self.decoder.logits(self.hidden.index_select(0, self.feed.device.outputs[start:stop]))
 
     def draw(self, rows: int, variant: SamplerVariant) -> None:
         inputs, out = self.feed.device, self._draws.device
@@ -79,7 +66,3 @@ class Step:
             out.top_tokens[:rows, :top].copy() if top else None,
             out.top_logprobs[:rows, :top].copy() if top else None,
         )
-
-
-def _apply(linear: Linear, x: torch.Tensor) -> torch.Tensor:
-    return functional.linear(x, linear.weight, linear.bias)

@@ -8,10 +8,11 @@ import bisect
 from dataclasses import dataclass
 from functools import cached_property
 
+from lookup.models.spec import Attention
 from lookup.runners.base import Segment
-from lookup.runners.families import Architecture
 
 MAX_SPLITS = 32
+DRAFT_BITS = 64
 _SPLIT_UP_TO = 512  # nodes; a larger step has tiles enough
 _SMALLEST_TILE = 16  # rows that a tensor core takes
 
@@ -39,6 +40,20 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class AttentionShape:
+    """Layers of one shape share their items."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int | None
+
+    @staticmethod
+    def of(a: Attention) -> "AttentionShape":
+        return AttentionShape(a.heads, a.kv.heads, a.kv.head_dim, a.kv.window)
+
+
+@dataclass(frozen=True)
 class Tiling:
     """Attention's launch for one bucket. It has room for any batch of that many nodes."""
 
@@ -47,18 +62,21 @@ class Tiling:
     keys: int  # read at a time
     split_items: int  # shared among the tiles that are split; 0 if none is
     items: int
+    window: int | None
 
     @classmethod
-    def of(cls, a: Architecture, limits: Limits, bucket: int) -> "Tiling":
+    def of(cls, a: AttentionShape, limits: Limits, bucket: int) -> "Tiling":
         group, splits, wide_heads = a.heads // a.kv_heads, bucket <= _SPLIT_UP_TO, a.head_dim > 128
         rows = _SMALLEST_TILE if bucket * group <= _SMALLEST_TILE else 64 if splits or wide_heads else 128
+        rows, keys = (min(rows, 32), 16) if a.head_dim > 256 else (rows, 32 if wide_heads else 64)  # to fit 99 KiB
         rows = max(rows, 1 << (group - 1).bit_length())
         nodes, split_items = rows // group, limits.programs // a.kv_heads if splits else 0
         tiles = min(bucket, limits.segments + bucket // nodes)
-        return cls(rows, nodes, 32 if wide_heads else 64, split_items, tiles + split_items)
+        return cls(rows, nodes, keys, split_items, tiles + split_items, a.window)
 
     def splits(self, segments: tuple[Segment, ...]) -> list[int]:
         """For each segment, the splits of each of its tiles. Longer ones get more, so that items take equally long."""
-        blocks = [-(-(len(segment.context) + segment.size) // self.keys) for segment in segments]
+        seen = (min(len(segment.context), self.window or len(segment.context)) + segment.size for segment in segments)
+        blocks = [-(-keys // self.keys) for keys in seen]
         total = sum(count * -(-segment.size // self.nodes) for count, segment in zip(blocks, segments, strict=True))
         return [max(1, min(count * self.split_items // total, count, MAX_SPLITS)) for count in blocks]

@@ -14,7 +14,8 @@ collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"
 def interpreted(monkeypatch):
     from tests.support.interpreter import interpret
 
-    interpret(monkeypatch)
+    with interpret(monkeypatch):
+        yield
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.triton), pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,8 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
-from lookup.runners.cuda import step as step_module
+from lookup.runners.cuda import parts
 from lookup.runners.sampler import VARIANTS
+from tests.support.quantized import FORMATS
 from tests.support.shapes import make_step
 
 pytestmark = pytest.mark.triton
@@ -45,11 +46,22 @@ def capture(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3", "phi3"])
-def test_the_layers_never_wait_for_the_host(capture, kind):
-    step = make_step(kind, torch.bfloat16, "meta")
-    for bucket in step.feed.limits.buckets:
-        assert set(capture(step.forward, bucket)) >= {"_add_norm", "_place_heads", "_attend", "_gate"}
+@pytest.mark.parametrize(
+    ("name", "format", "kernels"),
+    [
+        ("phi3", None, {"_normalize", "_place_heads", "_attend", "_gate"}),
+        ("gemma3-text", "Q4_K", {"_unpack"}),
+        ("gemma4", "FP8", {"_unpack"}),
+        ("gemma4-moe", None, {"_route", "_multiply", "_combine"}),
+        ("qwen3.5-moe", "AWQ", {"_convolve", "_keep", "_gates", "_solve", "_scan", "_multiply"}),
+        ("lfm2", None, {"_convolve", "_keep"}),
+    ],
+)
+def test_the_layers_and_the_head_never_wait_for_the_host(capture, name, format, kernels):
+    step = make_step(name, torch.bfloat16, "meta", quantization=FORMATS.get(format), hidden_size=768)
+    for bucket in (1, 64, 2048):
+        assert set(capture(step.forward, bucket)) >= kernels
+    assert capture(step.logits, 0, 8) == ["_multiply"] * bool(format)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -69,7 +81,7 @@ def test_the_sampler_never_waits_for_the_host(capture, variant):
     ],
 )
 def test_an_added_sync_or_data_dependent_shape_is_caught(capture, monkeypatch, fault):
-    gate = step_module.gate
-    monkeypatch.setattr(step_module, "gate", lambda x: (fault(x), gate(x))[1])
+    gate = parts.gate
+    monkeypatch.setattr(parts, "gate", lambda x, *rest: (fault(x), gate(x, *rest))[1])
     with pytest.raises(RuntimeError, match=r"(?i)meta|data-independent|host's memory"):
         capture(make_step("llama", torch.bfloat16, "meta").forward, 8)

@@ -1,27 +1,50 @@
-import itertools
 import json
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.compiler import SHARED_KIB
+
 pytestmark = pytest.mark.triton
 
-SHARED_KIB = {80: 163, 86: 99, 90: 227}  # for one block. 86 stands for the smaller chips, such as the A10 and the L4.
-KERNELS = ("_add_norm", "_place_heads", "_gate", "_attend", "_merge")
-DTYPES, HEAD_DIMS = ("bfloat16", "float16"), (64, 96, 128)
+ON_TENSOR_CORES = {"_attend", "_multiply", "_solve", "_scan"}
+OTHERS = {
+    "_normalize",
+    "_gate",
+    "_place_heads",
+    "_merge",
+    "_route",
+    "_combine",
+    "_convolve",
+    "_keep",
+    "_gates",
+    "_unpack",
+}
+SHAPE_OF_HEAD = {64: "gpt-oss-20b", 96: "phi-3-mini", 128: "ministral-3-8b", 512: "gemma-4-12b"}  # and 256 below
+# Every chip gets each way of coding a weight, and between them they get every plane.
+FORMATS = {80: ("FP8", "Q5_K", "NVFP4"), 89: ("FP8", "Q6_K", "MXFP4"), 90: ("FP8", "AWQ", "IQ4_XS")}
 
 
-def test_every_kernel_compiles_for_each_chip_type_and_head_size_within_shared_memory(pytestconfig):
-    cases = [*itertools.product((80, 90), DTYPES, HEAD_DIMS), (86, "bfloat16", 128)]
-    command = [sys.executable, "-m", "tests.support.compiler"]
-    compilers = [
-        subprocess.Popen([*command, json.dumps(cases[half::2])], cwd=pytestconfig.rootpath, stdout=subprocess.PIPE)
-        for half in range(2)
-    ]
-    kernels = [json.loads(line) for compiler in compilers for line in compiler.communicate()[0].splitlines()]
-    assert [compiler.returncode for compiler in compilers] == [0, 0]
-    assert {(*kernel["case"], kernel["name"]) for kernel in kernels} == {(*c, name) for c in cases for name in KERNELS}
-    for kernel in kernels:
-        assert kernel["cubin"] > 0 and kernel["shared"] <= SHARED_KIB[kernel["case"][0]] * 1024, kernel
-        assert kernel["tensor_cores"] == (kernel["name"] == "_attend"), kernel
+def cases(chip):
+    """The largest tiles need the most shared memory. The smallest differ in kind only on sm_90, where they avoid wgmma."""
+    dtype = "float16" if chip == 89 else "bfloat16"
+    yield {"chip": chip, "dtype": dtype, "shape": "qwen3.5-35b", "buckets": [1, 64] if chip == 90 else [64]}
+    for shape in SHAPE_OF_HEAD.values():
+        yield {"chip": chip, "dtype": dtype, "shape": shape, "buckets": [2048], "only": ["_attend"]}
+    for format in FORMATS[chip]:
+        only = ["_multiply", "_unpack"]
+        yield {"chip": chip, "dtype": dtype, "shape": "square", "buckets": [64], "format": format, "only": only}
+
+
+def test_every_kernel_compiles_for_each_chip_at_the_published_head_sizes_within_shared_memory(pytestconfig):
+    command = [sys.executable, "-m", "tests.support.compiler", json.dumps([c for chip in FORMATS for c in cases(chip)])]
+    output = subprocess.run(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE, check=True).stdout
+    kernels = [json.loads(line) for line in output.splitlines()]
+    for chip, limit in SHARED_KIB.items():
+        own = [kernel for kernel in kernels if kernel["chip"] == chip]
+        assert {kernel["name"] for kernel in own} == ON_TENSOR_CORES | OTHERS
+        assert {kernel["head_dim"] for kernel in own if kernel["name"] == "_attend"} == {256, *SHAPE_OF_HEAD}
+        for kernel in own:
+            assert kernel["cubin"] > 0 and kernel["shared"] <= limit * 1024, kernel
+            assert kernel["tensor_cores"] == (kernel["name"] in ON_TENSOR_CORES), kernel

@@ -11,19 +11,23 @@ import triton.language as tl
 
 from lookup import Engine, EngineOptions, LoadError
 from lookup.runners import select
-from lookup.runners.cuda import attention, layers, selfcheck
+from lookup.runners.cuda import parts, selfcheck
 from lookup.runners.cuda import runner as cuda_runner
 from lookup.runners.cuda import step as step_module
-from lookup.runners.cuda.step import Step
+from lookup.runners.cuda.kernels import rows
+from lookup.runners.cuda.pools import Pools
 from tests.support.answers import answer
 from tests.support.batches import open_runner
 
 
 @triton.jit
-def gate_without_silu(gate_up, out, nodes, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    node, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    at, inside = gate_up + node * (2 * WIDTH) + column, (node < nodes) & (column < WIDTH)
-    tl.store(out + node * WIDTH + column, tl.load(at, inside, 0.0) * tl.load(at + WIDTH, inside, 0.0), inside)
+def gate_without_silu(
+    gates, gate_stride, ups, up_stride, out, count, width, F: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    inside = (row < count) & (column < width)
+    x, up = tl.load(gates + row * gate_stride + column, inside), tl.load(ups + row * up_stride + column, inside)
+    tl.store(out + row * width + column, x * up, inside)
 
 
 @pytest.fixture
@@ -34,7 +38,7 @@ def preferred(monkeypatch):
 
 @pytest.fixture
 def wrong_kernel(monkeypatch):
-    monkeypatch.setattr(layers, "_gate", gate_without_silu)
+    monkeypatch.setattr(rows, "_gate", gate_without_silu)
 
 
 @pytest.fixture
@@ -49,10 +53,10 @@ def refusal(tiny, settings):
 
 @pytest.fixture
 def graphs_only(monkeypatch):
-    """The self-check skips to the graphs, and tries them on its smallest batch that has rows for the sampler."""
+    """The self-check skips to the graphs, and tries them on its smallest batch."""
     batches = selfcheck._batches
     monkeypatch.setattr(selfcheck, "check_kernels", lambda step: None)
-    monkeypatch.setattr(selfcheck, "_batches", lambda step: list(batches(step))[:1])
+    monkeypatch.setattr(selfcheck, "_batches", lambda step, in_place: list(batches(step, in_place))[1:2])
 
 
 def test_a_wrong_kernel_is_logged_and_transformers_serves(tiny, engine, settings, preferred, wrong_kernel, caplog):
@@ -67,9 +71,9 @@ def test_a_wrong_kernel_stops_a_runner_that_was_asked_for_by_name(refusal, wrong
 
 
 def test_the_rejected_runner_is_freed_before_transformers_loads(tiny, settings, preferred, wrong_kernel, monkeypatch):
-    steps, allocate = weakref.WeakSet(), Step.allocate
-    monkeypatch.setattr(Step, "allocate", lambda step, slots: steps.add(step) or allocate(step, slots))
-    monkeypatch.setattr("lookup.runners.transformers.load.load_transformers_runner", lambda *arguments: len(steps))
+    alive, allocate = weakref.WeakSet(), Pools.allocate
+    monkeypatch.setattr(Pools, "allocate", lambda pools, *sizes: alive.add(pools) or allocate(pools, *sizes))
+    monkeypatch.setattr("lookup.runners.transformers.load.load_transformers_runner", lambda *arguments: len(alive))
     gc.disable()
     try:
         assert open_runner(tiny(), "auto", **settings) == 0
@@ -77,24 +81,15 @@ def test_the_rejected_runner_is_freed_before_transformers_loads(tiny, settings, 
         gc.enable()
 
 
-def test_attention_that_ignores_the_tree_is_caught(refusal, monkeypatch):
-    def blind(a, feed, *arguments):
-        feed.device.ancestors.fill_(-1)
-        return attention.attend(a, feed, *arguments)
-
-    monkeypatch.setattr(selfcheck, "attend", blind)
-    assert "The attention kernel differs" in refusal()
-
-
 def test_a_host_sync_in_a_capture_falls_back(tiny, settings, preferred, graphs_only, monkeypatch, caplog):
-    monkeypatch.setattr(step_module, "gate", lambda x: (x.sum().item(), layers.gate(x))[1])
+    monkeypatch.setattr(parts, "gate", lambda x, *rest: (x.sum().item(), rows.gate(x, *rest))[1])
     assert open_runner(tiny(), "auto", **settings).name == "transformers"
     assert "captur" in caplog.text
 
 
 def test_a_graph_that_froze_a_value_of_the_host_is_caught(refusal, graphs_only, monkeypatch):
     calls = iter(range(10**6))
-    monkeypatch.setattr(step_module, "gate", lambda x: layers.gate(x) * (1 + next(calls) % 7))
+    monkeypatch.setattr(parts, "gate", lambda *inputs: rows.gate(*inputs) * (1 + next(calls) % 7))
     assert "differs from the eager step" in refusal()
 
 

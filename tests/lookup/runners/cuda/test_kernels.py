@@ -1,65 +1,152 @@
+"""The self-check's comparisons, in shapes that its own batches don't reach, and on kernels that were made wrong."""
+
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lookup.runners.cuda import selfcheck
-from lookup.runners.cuda.attention import attend
-from lookup.runners.cuda.layers import place_heads
-from lookup.runners.cuda.tiling import Limits
+from lookup.models import spec
+from lookup.runners.base import NO_STATE, StateMove
+from lookup.runners.cuda import kernel_checks, packing, recurrence, selfcheck
+from lookup.runners.cuda.kernel_checks import KernelChecks, SelfCheckError
+from lookup.runners.cuda.kernels.attention import attend
+from lookup.runners.cuda.kernels.heads import place_heads
+from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling
 from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch
-from tests.support.shapes import make_step
+from tests.support.quantized import FORMATS
+from tests.support.shapes import H100, make_step
 
 SLOTS = np.random.default_rng(0).permutation(800)
 LIMITS = Limits(nodes=640, segments=4, context=300, programs=16)
+SHORT = dataclasses.replace(LIMITS, nodes=128)  # leaves out the self-check's long prompt
+ONE_LAYER = {"num_hidden_layers": 1}
+DELTA_LAYER = {"layer_types": ["linear_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2, **ONE_LAYER}
 
 
-def small_step(device, heads, kv_heads, head_dim, kind="mistral"):
-    sizes = {"hidden_size": 8 * heads, "intermediate_size": 40, "vocab_size": 50, "head_dim": head_dim}
-    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, **sizes}
-    return make_step(kind, torch.float16, device, LIMITS, **shape)
+def small_step(device, heads, kv_heads, head_dim, name):
+    shape = {"hidden_size": 8 * heads, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    layers = {"layer_types": ["sliding_attention"]} if name == "gpt-oss" else {}
+    return make_step(name, torch.float16, device, LIMITS, head_dim=head_dim, **shape, **layers, **ONE_LAYER)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "kind", "parts"),
+    ("heads", "kv_heads", "head_dim", "name", "parts"),
     [
         pytest.param(4, 1, 128, "llama", [(300, 1, 0)], id="one token, split"),
         pytest.param(1, 1, 96, "llama", [(130, 1, 64)], id="the largest tree, split"),
         pytest.param(7, 1, 64, "mistral", [(127, 3, 40), (0, 1, 0), (64, 1, 2)], id="ragged, in a window"),
+        pytest.param(2, 1, 64, "gpt-oss", [(130, 1, 3)], id="sinks, split"),
         pytest.param(1, 1, 16, "llama", [(70, 480, 0), (9, 1, 0)], id="a prompt"),
         pytest.param(1, 1, 16, "mistral", [(0, 520, 0)], id="a prompt in a window"),
         pytest.param(20, 1, 256, "llama", [(40, 1, 0)], id="many wide heads"),
+        pytest.param(8, 1, 512, "llama", [(40, 1, 5)], id="the widest heads"),
     ],
 )
-def test_the_kernels_match_plain_torch(device, heads, kv_heads, head_dim, kind, parts):
+def test_attention_matches_plain_torch(device, heads, kv_heads, head_dim, name, parts):
     parts = [SegmentPlan(SLOTS[::-1][:context], trunk, bushy_draft(draft)) for context, trunk, draft in parts]
-    selfcheck.check_batch(small_step(device, heads, kv_heads, head_dim, kind), make_batch(parts, SLOTS, 50), window=37)
+    selfcheck.check_batches(small_step(device, heads, kv_heads, head_dim, name), [make_batch(parts, SLOTS, 50)])
+
+
+def recurrent_batches():
+    """Accepted paths that go token by token, and that fill a chunk. Two segments read one state."""
+    chain, tree, empty = list(range(-1, 63)), bushy_draft(9), SLOTS[:0]
+    steps = [
+        [SegmentPlan(empty, 2, chain, StateMove(NO_STATE, 0)), SegmentPlan(empty, 130, tree, StateMove(NO_STATE, 1))],
+        [
+            SegmentPlan(SLOTS[:132], 1, tree, StateMove(1, 2, (196, 199))),
+            SegmentPlan(SLOTS[:66], 3, tree, StateMove(0, 0, tuple(range(2, 66)))),
+            SegmentPlan(SLOTS[:130], 1, (), StateMove(1, NO_STATE)),
+        ],
+        [SegmentPlan(SLOTS[:70], 1, (), StateMove(0, 0, (14,))), SegmentPlan(SLOTS[:133], 1, (), StateMove(2, 3))],
+        [SegmentPlan(SLOTS[:71], 1, (), StateMove(0, 0)), SegmentPlan(SLOTS[:134], 1, (), StateMove(3, 3))],
+    ]
+    return [make_batch(parts, SLOTS[300:], 50) for parts in steps]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen3.5", {**DELTA_LAYER, "linear_key_head_dim": 24, "linear_value_head_dim": 40}),
+        ("lfm2", {"layer_types": ["conv"], **ONE_LAYER}),
+    ],
+)
+def test_states_follow_accepted_paths_in_place_and_elsewhere(device, name, settings):
+    selfcheck.check_batches(make_step(name, torch.float16, device, LIMITS, **settings), recurrent_batches())
+
+
+def test_the_delta_rules_chunks_stay_exact_when_one_token_repeats(device, monkeypatch):
+    """Equal keys make the terms of a chunk's inverse cancel the most."""
+    step, noise = make_step("qwen3.5", torch.float16, device, LIMITS, **DELTA_LAYER), KernelChecks._noise
+    monkeypatch.setattr(KernelChecks, "_noise", lambda checks, *shape: 1 + noise(checks, *shape) / 20)
+    selfcheck.check_batches(step, recurrent_batches()[:1])
+
+
+def with_feed_changed(field, value):
+    def spoil(kernel):
+        return lambda part, feed, *rest: (getattr(feed.device, field).fill_(value), kernel(part, feed, *rest))[1]
+
+    return spoil
+
+
+def with_part_changed(**fields):
+    return lambda kernel: lambda part, *rest: kernel(dataclasses.replace(part, **fields), *rest)
+
+
+def with_taps_sorted(kernel):
+    return lambda self, segment: sorted(kernel(self, segment))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "target", "spoil", "blamed"),
+    [
+        ("llama", {}, (kernel_checks, "attend"), with_feed_changed("ancestors", -1), "attention"),
+        ("gpt-oss", {}, (kernel_checks, "attend"), with_part_changed(sinks=None), "attention"),
+        ("ministral3", {}, (kernel_checks, "place_heads"), with_part_changed(growth=None), "RoPE"),
+        ("mixtral", {}, (kernel_checks, "route"), with_part_changed(normalized=False), "routing"),
+        ("qwen3.5", DELTA_LAYER, (kernel_checks, "delta_rule"), with_feed_changed("ancestors", -1), "delta rule"),
+        ("qwen3.5", DELTA_LAYER, (kernel_checks, "gates_of"), with_feed_changed("records", -1), "delta rule"),
+        ("lfm2", {}, (recurrence.Recurrence, "_past_taps"), with_taps_sorted, "convolution"),
+    ],
+)
+def test_the_self_check_catches_a_wrong_kernel(device, monkeypatch, name, settings, target, spoil, blamed):
+    monkeypatch.setattr(*target, spoil(getattr(*target)))
+    with pytest.raises(SelfCheckError, match=f"The {blamed} kernel differs"):
+        selfcheck.check_kernels(make_step(name, torch.float16, device, SHORT, **settings))
+
+
+def test_the_self_check_catches_wrongly_packed_weights(device, monkeypatch):
+    pack = packing._into_bytes
+    monkeypatch.setattr(packing, "_into_bytes", lambda fields, bits: pack(fields.roll(1, 1), bits))
+    with pytest.raises(SelfCheckError, match="The product kernel differs"):
+        selfcheck.check_kernels(make_step("llama", torch.float16, device, SHORT, FORMATS["Q4_0"], intermediate_size=64))
 
 
 def test_slots_beyond_two_to_the_31_elements_are_addressed(device):
-    step, slot = small_step(device, 1, 1, 128), 2**24 + 1
+    step, slot = small_step(device, 1, 1, 128, "llama"), 2**24 + 1
     pool = torch.empty(slot + 2, 1, 128, dtype=torch.float16, device=device)  # The host touches only two slots of it.
-    kv = (pool[:-1], pool[1:])
+    kv, inputs, a = (pool[:-1], pool[1:]), step.feed.device, step.model.find(spec.Attention)[0]
     step.feed.write_batch(make_batch([SegmentPlan([], 1)], np.array([slot]), 50))
     step.feed.upload()
     step.write_tables(1)
     qkv = torch.randn(1, 3 * 128).to(pool)
-    queries = place_heads(step.architecture, qkv, None, None, step.feed.device.slots, kv)
+    queries = place_heads(a, qkv.chunk(3, 1), None, inputs.positions, inputs.slots[0], kv)
     assert torch.equal(pool[slot:].flatten(), qkv[0, 128:])
-    assert torch.equal(attend(step.architecture, step.feed, queries, kv, None)[0], qkv[0, 256:])
+    assert torch.equal(attend(a, step.feed, queries, kv, None)[0], qkv[0, 256:])
 
 
 @pytest.mark.triton
 @given(
-    st.sampled_from([(32, 8), (32, 32), (28, 4), (32, 1)]),
+    st.sampled_from(
+        [(32, 8, 128, None), (32, 32, 96, 2047), (28, 4, 128, None), (32, 1, 256, 512), (16, 2, 512, None)]
+    ),
     st.lists(st.tuples(st.integers(0, 4000), st.sampled_from([1, 2, 17, 33, 65])), min_size=1, max_size=31),
 )
-def test_every_batch_fits_the_launch_of_its_bucket(heads, segments):
-    shape = {"hidden_size": 128 * heads[0], "num_attention_heads": heads[0], "num_key_value_heads": heads[1]}
-    step = make_step("llama", torch.float16, "meta", **shape)
+def test_every_batch_fits_the_launch_of_its_bucket(shape, segments):
     batch = make_batch([SegmentPlan(np.zeros(context), size) for context, size in segments], np.arange(2048), 50)
-    tiling = step.feed.tilings[step.feed.limits.bucket(len(batch.tokens))]
+    tiling = Tiling.of(AttentionShape(*shape), H100, H100.bucket(len(batch.tokens)))
     work = list(zip(tiling.splits(batch.segments), (size for _, size in segments), strict=True))
     assert sum(splits * -(-size // tiling.nodes) for splits, size in work) <= tiling.items
     assert sum(splits * size for splits, size in work if splits > 1) <= tiling.split_items * tiling.nodes

@@ -12,6 +12,7 @@ from lookup.draft.tree import MAX_DRAFT_NODES
 from lookup.engine.probe import time_step
 from lookup.engine.speculation.base_table import LEAD_IN
 from lookup.engine.speculation.costs import StepCosts
+from lookup.runners.base import NO_STATE, StateMove
 from lookup.runners.comparison import compare, trace
 from lookup.runners.cuda import runner as cuda_runner
 from lookup.runners.cuda.buffers import StagingBuffer
@@ -19,7 +20,7 @@ from lookup.runners.sampler import Sampling
 from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch
 from tests.support.answers import REPETITIVE, Pending, answer, answers_together, params
 from tests.support.batches import Driver, open_runner, random_tokens
-from tests.support.models import NATIVE, VOCAB_SIZE, reference_logits, reference_model
+from tests.support.models import FAMILY_MODELS, VOCAB_SIZE, reference_logits, reference_model
 
 NEAR = {"cpu": 1e-3, "cuda": 0.1}  # in a logit: fp32 under the interpreter, and fp16 on a GPU
 FREE_NODES = StepCosts(np.ones(2049), learns=False)
@@ -30,16 +31,23 @@ def assert_greedy(reference, prompt, ids, near):
     assert (logits.amax(1) - logits[range(len(ids)), ids]).max() <= near
 
 
-@pytest.mark.parametrize("model", NATIVE)
-def test_every_family_matches_transformers_on_trees_and_through_the_engine(tiny, start, device, model):
-    reference, prompts = reference_model(tiny(model)), [REPETITIVE[:13], random_tokens(5)]
+@pytest.mark.parametrize("model", FAMILY_MODELS)
+def test_every_family_matches_transformers_on_trees_and_past_the_window(tiny, settings, unchecked, model):
+    runner = open_runner(tiny(model), "cuda", **settings)
+    result = compare(trace(runner), reference_model(tiny(model)), runner.dtype)
+    assert runner.name == "cuda" and result.passed, result
+
+
+@pytest.mark.parametrize("model", ["gpt-oss", "qwen3.5", "lfm2"])
+def test_the_engine_gives_transformers_answers_through_accepted_and_rejected_drafts(tiny, start, device, model):
+    reference, prompt = reference_model(tiny(model)), [10] * 5 + [11, 12, 10]
+    fields = {"max_tokens": 6, "logit_bias": {10: 100}, "logprobs": 0}
     with start(model) as engine:
-        runner = engine._parts.runner
-        result = compare(trace(runner), reference, runner.dtype)
-        assert runner.name == "cuda" and result.passed, result
-        requests = zip(prompts, (params("classic", max_tokens=3), params("off", max_tokens=2)), strict=True)
-        for prompt, reply in zip(prompts, answers_together(engine, requests), strict=True):
-            assert_greedy(reference, prompt, reply.ids, NEAR[device])
+        replies = answers_together(engine, [(prompt, params(mode, **fields)) for mode in ("classic", "off")])
+    assert 0 < replies[0].summary.accepted_tokens < replies[0].summary.draft_tokens
+    expected = reference_logits(reference, prompt + [10] * 5)[-6:].log_softmax(1)[:, 10].tolist()
+    for reply in replies:
+        assert [token.logprob for token in reply.tokens] == pytest.approx(expected, abs=NEAR[device])
 
 
 def test_the_narrow_types_pass_the_self_check_and_match_transformers(tiny, device, settings):
@@ -73,23 +81,27 @@ def test_speculation_sampling_penalties_grammars_and_logprobs_give_the_cpu_runne
     assert accepted > 0
 
 
-def test_a_long_prompt_is_chunked_and_its_prefix_reused(tiny, start, device):
+@pytest.mark.parametrize(("model", "cached"), [("qwen3", 149), ("qwen3.5", 150 - 64)])
+def test_a_long_prompt_is_chunked_and_its_prefix_reused(tiny, start, device, model, cached):
     prompt = random_tokens(150)
-    with start() as engine:
+    with start(model) as engine:
         first, second = (answer(engine, prompt, max_tokens=2) for _ in range(2))
-    assert second.summary.cached_tokens == 149
+    assert second.summary.cached_tokens >= cached
     for reply in (first, second):
-        assert_greedy(reference_model(tiny()), prompt, reply.ids, NEAR[device])
+        assert_greedy(reference_model(tiny(model)), prompt, reply.ids, NEAR[device])
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
-def test_poisoned_slots_and_probes_leave_later_answers_alone(tiny, runner, device):
+@pytest.mark.parametrize("model", ["mixtral", "qwen3.5"])
+def test_poisoned_pools_and_probes_leave_later_answers_alone(tiny, settings, unchecked, device, model):
+    runner = open_runner(tiny(model), "cuda", **settings)
     with torch.inference_mode():
-        runner.step.kv.fill_(torch.nan)
+        for pool in runner.step.pools.tensors():
+            pool.fill_(torch.nan)
     time_step(runner, 3, context=70, top=WIDTH)
     tokens = random_tokens(14)
-    logits, _ = Driver(runner).feed(tokens, 3)
-    assert (logits - reference_logits(reference_model(tiny()), tokens)).abs().max() < NEAR[device]
+    logits, _ = Driver(runner).feed(tokens, 5)
+    assert (logits - reference_logits(reference_model(tiny(model)), tokens)).abs().max() < NEAR[device]
 
 
 def test_a_drafted_step_with_top_8_and_filters_makes_one_upload_and_one_read_back(runner, monkeypatch):
@@ -118,6 +130,18 @@ def test_a_batch_that_would_write_out_of_bounds_is_refused(runner, parts, first_
         runner.logits(make_batch(parts, first_slot + np.arange(100), VOCAB_SIZE))
 
 
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ([SegmentPlan([], 1, state=StateMove(NO_STATE, 10**6))], "state 1000000 lies outside"),
+        ([SegmentPlan([], 1, state=StateMove(0, 0, accepted=(1,)))], "not a draft node of the last step"),
+    ],
+)
+def test_a_state_that_is_not_there_is_refused(tiny, settings, unchecked, parts, message):
+    with pytest.raises(ValueError, match=message):
+        open_runner(tiny("lfm2"), "cuda", **settings).logits(make_batch(parts, np.arange(9), VOCAB_SIZE))
+
+
 def test_a_token_outside_the_vocabulary_is_refused(runner):
     batch = make_batch([SegmentPlan([], 1)], np.arange(1), VOCAB_SIZE)
     batch.tokens[0] = VOCAB_SIZE
@@ -127,7 +151,7 @@ def test_a_token_outside_the_vocabulary_is_refused(runner):
 
 def test_a_closed_engine_holds_no_device_memory(start):
     with start() as engine:
-        pool = weakref.ref(engine._parts.runner.step.kv)
+        pool = weakref.ref(engine._parts.runner.step.pools.tensors()[0])
     gc.collect()
     assert pool() is None and not engine.status().alive
 

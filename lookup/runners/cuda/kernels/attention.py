@@ -17,11 +17,12 @@ import torch
 import triton
 import triton.language as tl
 
+from lookup.models.spec import Attention
 from lookup.runners.cuda.feed import Feed
-from lookup.runners.cuda.tiling import MAX_SPLITS
-from lookup.runners.families import Architecture
+from lookup.runners.cuda.tiling import MAX_SPLITS, AttentionShape
 
 _MERGE_TILE = 4096
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(-1e30)  # the best score before any key is seen; finite, so that subtracting it gives no NaN
 
 
@@ -35,29 +36,31 @@ def interpreted_range(start: Any, stop: Any, step: int) -> Iterator[Any]:
 key_range = interpreted_range if triton.knobs.runtime.interpret else tl.range
 
 
-def attend(a: Architecture, feed: Feed, queries: torch.Tensor, kv: torch.Tensor, window: int | None) -> torch.Tensor:
+def attend(a: Attention, feed: Feed, queries: torch.Tensor, kv: torch.Tensor, window: int | None) -> torch.Tensor:
     """`queries` and the result are [node, head * head_dim]. `kv` already holds the nodes' own keys and values."""
-    inputs, tiling, out = feed.device, feed.tilings[len(queries)], torch.empty_like(queries)
-    partials = queries.new_empty((max(1, tiling.split_items * tiling.nodes), a.heads, a.head_dim), dtype=torch.float32)
-    weights, block = partials.new_empty(partials.shape[:2]), max(16, triton.next_power_of_2(a.head_dim))
-    _attend[(a.kv_heads, tiling.items)](
-        *(queries, kv[0], kv[1], out, partials, weights),
-        *(feed.tables.cells, inputs.segments, inputs.items, inputs.positions, inputs.ancestors),
+    inputs, work, dim = feed.device, feed.attention[AttentionShape.of(a)], a.kv.head_dim
+    tiling, out, block = work.tilings[len(queries)], torch.empty_like(queries), max(16, triton.next_power_of_2(dim))
+    segments, items = inputs.segments[work.index], inputs.items[work.index]
+    partials = queries.new_empty((max(1, tiling.split_items * tiling.nodes), a.heads, dim), dtype=torch.float32)
+    weights = partials.new_empty(partials.shape[:2])
+    _attend[(a.kv.heads, tiling.items)](
+        *(queries, kv[0], kv[1], a.sinks, out, partials, weights),
+        *(feed.tables[work.pool].cells, segments, items, inputs.positions, inputs.ancestors),
         window=window,
-        scale=math.log2(math.e) / math.sqrt(a.head_dim),
+        scale=_LOG2_E.value * a.scale,
         HEADS=a.heads,
-        KV_HEADS=a.kv_heads,
-        DIM=a.head_dim,
+        KV_HEADS=a.kv.heads,
+        DIM=dim,
         ROWS=tiling.rows,
         KEYS=tiling.keys,
         BLOCK=block,
-        num_warps=8 if tiling.rows > 64 else 4,
+        num_warps=8 if tiling.rows > 64 or block > 256 else 4,
         num_stages=3,
     )
     if tiling.split_items:
         count, rows = len(queries) * a.heads, max(1, _MERGE_TILE // (MAX_SPLITS * block))
         _merge[(triton.cdiv(count, rows),)](
-            partials, weights, out, inputs.segments, inputs.owners, count, a.heads, a.head_dim, MAX_SPLITS, rows, block
+            partials, weights, out, segments, inputs.owners, count, a.heads, dim, MAX_SPLITS, rows, block
         )
     return out
 
@@ -67,6 +70,7 @@ def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     weights: tl.tensor,
@@ -112,27 +116,34 @@ def _attend(
 
     best, total = tl.full((ROWS,), _NOTHING, tl.float32), tl.full((ROWS,), 0.0, tl.float32)
     mixed = tl.full((ROWS, BLOCK), 0.0, tl.float32)
+    if sinks is not None:  # The first split starts as if it had seen one key, with a value of zeros.
+        best = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, best)
+        total = tl.where(split == 0, 1.0, total)
     for block in key_range(begin, shared, KEYS):
-        key = block + tl.arange(0, KEYS)
+        key, wanted = block + tl.arange(0, KEYS), dim < DIM
         cell = (tl.load(table + key).to(tl.int64) * KV_HEADS + kv_head)[:, None] * DIM + dim
-        scores = tl.dot(query, tl.trans(tl.load(keys + cell, dim < DIM, 0.0))) * scale
+        if window is not None:  # A slot before the window may by now be another sequence's, and hold anything.
+            wanted = wanted & (key > earliest - window)[:, None]
+        scores = tl.dot(query, tl.trans(tl.load(keys + cell, wanted, 0.0).to(query.dtype))) * scale
         if window is not None:
             scores = tl.where(key[None, :] > position[:, None] - window, scores, -float("inf"))
-        best, total, mixed = _absorb(best, total, mixed, scores, tl.load(values + cell, dim < DIM, 0.0))
+        best, total, mixed = _absorb(best, total, mixed, scores, tl.load(values + cell, wanted, 0.0).to(query.dtype))
 
     for block in key_range(shared, end, KEYS):
         key = block + tl.arange(0, KEYS)
         present, drafted = key < end, key - context - trunk
+        if window is not None:
+            present &= key > earliest - window
         cell = (tl.load(table + key, present, 0).to(tl.int64) * KV_HEADS + kv_head)[:, None] * DIM + dim
         wanted = present[:, None] & (dim < DIM)
-        scores = tl.dot(query, tl.trans(tl.load(keys + cell, wanted, 0.0))) * scale
+        scores = tl.dot(query, tl.trans(tl.load(keys + cell, wanted, 0.0).to(query.dtype))) * scale
         bit = tl.where(drafted[None, :] < 32, low_bits, high_bits) >> (drafted & 31)[None, :] & 1
         seen = present[None, :] & tl.where(drafted[None, :] < 0, key[None, :] <= context + node[:, None], bit != 0)
         if window is not None:
             place = tl.load(positions + start + key - context, present & (drafted >= 0), 0)
             seen &= tl.where(drafted < 0, key, place)[None, :] > position[:, None] - window
         scores = tl.where(seen, scores, -float("inf"))
-        best, total, mixed = _absorb(best, total, mixed, scores, tl.load(values + cell, wanted, 0.0))
+        best, total, mixed = _absorb(best, total, mixed, scores, tl.load(values + cell, wanted, 0.0).to(query.dtype))
 
     total = tl.where(total > 0, total, 1.0)  # A split can hold no key that a node sees.
     mixed = mixed / total[:, None]

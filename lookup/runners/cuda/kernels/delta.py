@@ -1,0 +1,233 @@
+"""The gated delta rule over each segment's walk. `lookup.runners.cuda.recurrence` explains rows, walks and records.
+
+A short chain goes token by token. A long one goes in chunks, and a draft is one more chunk, which leaves the state as
+it is. Let S be the state before a chunk, G each row's log decay since then, and D[i, j] = exp(G[i] - G[j]) where row j
+is row i or comes before it on its path, and 0 elsewhere. Then, with the diagonal left out of A:
+
+    A = rates * D * (K @ K.T)
+    U = inverse(I + A) @ (rates * (V - exp(G) * (K @ S)))       each row's update
+    results = exp(G) * (Q @ S) + (D * (Q @ K.T)) @ U
+    S = exp(G[-1]) * S + K.T @ (exp(G[-1] - G) * U)             only for a chain
+
+Only D knows a tree from a chain, so a draft needs no state for a node. `_solve` makes the two square matrices, which
+don't depend on S, for all chunks at once. `_scan` then carries S through each walk, a few value columns a program.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from lookup.models.spec import DeltaRule
+from lookup.runners.cuda.feed import Feed
+from lookup.runners.cuda.kernels.rows import TILE
+from lookup.runners.cuda.recurrence import CHUNK, SERIAL
+
+_CHUNK, _SERIAL = tl.constexpr(CHUNK), tl.constexpr(SERIAL)
+_VALUE_COLUMNS = 32  # for one program
+
+
+def gates_of(d: DeltaRule, feed: Feed, rates: torch.Tensor, decays: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
+    """fp32 [row, head, 2]: the rate and the log decay. `kept` holds them by record, from one step to the next."""
+    assert feed.recurrence
+    inputs, block = feed.device, triton.next_power_of_2(d.value_heads)
+    out, rows = kept.new_empty(feed.recurrence.rows(len(rates)), d.value_heads, 2), max(1, TILE // 4 // block)
+    _gates[(triton.cdiv(len(out), rows),)](
+        *(rates, rates.stride(0), decays, decays.stride(0), d.decay_scale, d.decay_bias, kept, out),
+        *(inputs.taps, inputs.records, inputs.row_count, feed.recurrence.width, d.value_heads, rows, block),
+    )
+    return out
+
+
+def delta_rule(
+    d: DeltaRule, feed: Feed, bucket: int, mixed: torch.Tensor, gates: torch.Tensor, states: torch.Tensor
+) -> torch.Tensor:
+    """fp32 [node, head, value_dim]. `mixed` is q, k and v by row, and `states` is [state, head, key_dim, value_dim]."""
+    inputs, heads, blocks = feed.device, d.value_heads, triton.cdiv(d.value_dim, _VALUE_COLUMNS)
+    out, log_decays = states.new_empty(bucket, heads, d.value_dim), states.new_empty(len(mixed), heads)
+    squares = mixed.new_empty(len(mixed), heads, 2, CHUNK)
+    shape = d.key_heads, heads, d.key_dim, d.value_dim, max(16, triton.next_power_of_2(d.key_dim))
+
+    def lanes(programs: int) -> int:
+        """Enough to fill the device. Each takes every so-manyth entry of a list whose length only the device knows."""
+        return min(bucket, int(triton.cdiv(feed.limits.programs, programs)))
+
+    _solve[(heads, lanes(heads))](
+        mixed, gates, squares, log_decays, inputs.walks, inputs.chunks, inputs.chunk_count, inputs.ancestors, *shape
+    )
+    _scan[(blocks, heads, lanes(blocks * heads))](
+        *(mixed, gates, squares, log_decays, states, out, inputs.walks, inputs.walk_count, *shape, _VALUE_COLUMNS)
+    )
+    return out
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _gates(
+    rates: tl.tensor,
+    rate_stride: tl.tensor,
+    decays: tl.tensor,
+    decay_stride: tl.tensor,
+    decay_scale: tl.tensor,
+    decay_bias: tl.tensor,
+    kept: tl.tensor,
+    out: tl.tensor,
+    taps: tl.tensor,
+    records: tl.tensor,
+    row_count: tl.tensor,
+    TAPS: tl.constexpr,
+    HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    real = row < tl.load(row_count)
+    tap, record = tl.load(taps + row * TAPS + TAPS - 1, real, -1), tl.load(records + row, real, -1)
+    new, old = (tap >= 0) & (head < HEADS), (tap < -1) & (head < HEADS)
+    rate = 1.0 / (1.0 + tl.exp(-tl.load(rates + tap * rate_stride + head, new, 0.0).to(tl.float32)))
+    x = tl.load(decays + tap * decay_stride + head, new, 0.0).to(tl.float32) + tl.load(decay_bias + head, head < HEADS)
+    decay = tl.load(decay_scale + head, head < HEADS) * tl.where(x > 20.0, x, tl.log(1.0 + tl.exp(x)))
+    for part in tl.static_range(2):
+        value = tl.load(kept + 2 * ((-2 - tap) * HEADS + head) + part, old, 0.0)
+        value = tl.where(new, decay if part else rate, value)
+        tl.store(out + 2 * (row * HEADS + head) + part, value, real & (head < HEADS))
+        tl.store(kept + 2 * (record * HEADS + head) + part, value, (record >= 0) & (head < HEADS))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _solve(
+    mixed: tl.tensor,
+    gates: tl.tensor,
+    squares: tl.tensor,
+    log_decays: tl.tensor,
+    walks: tl.tensor,
+    chunks: tl.tensor,
+    chunk_count: tl.tensor,
+    ancestors: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    FINE: tl.constexpr = tl.float32 if mixed.dtype.element_ty == tl.float32 else tl.float16
+    head, index, count = tl.program_id(0), tl.program_id(1), tl.load(chunk_count)
+    place, dim = tl.arange(0, _CHUNK), tl.arange(0, BLOCK)[None, :]
+    i, j = place[:, None], place[None, :]
+    while index < count:
+        walk, first = walks + 7 * tl.load(chunks + 2 * index), tl.load(chunks + 2 * index + 1)
+        chain, end = _lengths(walk)
+        size = tl.minimum(_CHUNK, tl.where(first < chain, chain, end) - first)
+        row, real = _rows(walk, first + place), place < size
+        bits = tl.load(ancestors + row, real & (first == chain), -1)
+        on_path = real[:, None] & (j <= i) & (bits[:, None] >> j.to(tl.int64) & 1 != 0)
+
+        at = row * HEADS + head
+        rate, decay = tl.load(gates + 2 * at, real, 0.0), tl.load(gates + 2 * at + 1, real, 0.0)
+        since = tl.sum(tl.where(on_path, decay[None, :], 0.0), 1)
+        fading = tl.exp(tl.where(on_path, since[:, None] - since[None, :], -float("inf")))
+        query, key = _query_and_key(mixed, row[:, None], real[:, None], head, dim, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
+        query, key = query.to(mixed.dtype.element_ty), key.to(mixed.dtype.element_ty)
+        square = squares + at[:, None] * (2 * _CHUNK) + j
+        tl.store(log_decays + at, since, real)
+        tl.store(square + _CHUNK, (fading * tl.dot(query, tl.trans(key))).to(key.dtype), real[:, None])
+
+        # The inverse of ever larger blocks along the diagonal: [[P, 0], [C, Q]] has -Q' @ C @ P' below P' and Q'.
+        # No entry of these exceeds 1, so fp16 holds them, more finely than bf16.
+        lower = tl.where(j < i, rate[:, None] * fading * tl.dot(key, tl.trans(key)), 0.0)
+        inverse, half = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0)), 2
+        while half < size:
+            corners, blocks = tl.where(((i ^ j) >= half) & ((i ^ j) < 2 * half), lower, 0.0).to(FINE), inverse.to(FINE)
+            inverse -= tl.dot(tl.dot(blocks, corners).to(FINE), blocks)
+            half *= 2
+        tl.store(square, (inverse * rate[None, :]).to(key.dtype), real[:, None])
+        index += tl.num_programs(1)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _scan(
+    mixed: tl.tensor,
+    gates: tl.tensor,
+    squares: tl.tensor,
+    log_decays: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    walks: tl.tensor,
+    walk_count: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
+    NARROW: tl.constexpr = mixed.dtype.element_ty
+    head, index, count = tl.program_id(1), tl.program_id(2), tl.load(walk_count)
+    place, dim = tl.arange(0, _CHUNK), tl.arange(0, BLOCK)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    values, wanted = mixed + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column, column < VALUE_DIM
+    cells, inside = states + (head * KEY_DIM + dim[:, None]) * VALUE_DIM + column, wanted & (dim[:, None] < KEY_DIM)
+    while index < count:
+        walk = walks + 7 * index
+        source, target, accepted = tl.load(walk).to(tl.int64), tl.load(walk + 1).to(tl.int64), tl.load(walk + 4)
+        chain, end = _lengths(walk)
+        state, first = tl.load(cells + source * (HEADS * KEY_DIM * VALUE_DIM), inside & (source >= 0), 0.0), 0
+        while first < tl.where(chain <= _SERIAL, chain, 0):
+            token = _rows(walk, first)
+            q, k = _query_and_key(mixed, token, True, head, dim[None, :], KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
+            q, k, entry = tl.trans(q), tl.trans(k), token * HEADS + head
+            state *= tl.exp(tl.load(gates + 2 * entry + 1))
+            miss = tl.load(values + token * CHANNELS, wanted, 0.0).to(tl.float32) - tl.sum(k * state, 0)[None, :]
+            state += k * (tl.load(gates + 2 * entry) * miss)
+            tl.store(out + entry * VALUE_DIM + column, tl.sum(q * state, 0)[None, :], wanted & (first >= accepted))
+            first += 1
+
+        while first < end:
+            stop = tl.minimum(first + _CHUNK, tl.where(first < chain, chain, end))
+            row, real = _rows(walk, first + place)[:, None], (first + place < stop)[:, None]
+            query, key = _query_and_key(mixed, row, real, head, dim[None, :], KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
+            query, key, before, at = query.to(NARROW), key.to(NARROW), state.to(NARROW), row * HEADS + head
+            since, square = tl.load(log_decays + at, real, 0.0), squares + at * (2 * _CHUNK) + place[None, :]
+            misses = tl.load(values + row * CHANNELS, real & wanted, 0.0) - tl.exp(since) * tl.dot(key, before)
+            updates = tl.dot(tl.load(square, real, 0.0), misses.to(NARROW))
+            results = tl.dot(tl.load(square + _CHUNK, real, 0.0), updates.to(NARROW))
+            results += tl.exp(since) * tl.dot(query, before)
+            tl.store(out + at * VALUE_DIM + column, results, real & wanted & (first + place >= accepted)[:, None])
+            if first < chain:
+                last = tl.load(log_decays + _rows(walk, stop - 1) * HEADS + head)
+                state = tl.exp(last) * state + tl.dot(tl.trans(key), (tl.exp(last - since) * updates).to(NARROW))
+            first = stop
+        tl.debug_barrier()  # Several threads may read a cell that one of them writes.
+        tl.store(cells + target * (HEADS * KEY_DIM * VALUE_DIM), state, inside & (target >= 0))
+        index += tl.num_programs(2)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _lengths(walk: tl.tensor) -> tl.tensor:
+    """Of the walk's chain, and of all of it."""
+    accepted = tl.load(walk + 4)
+    return accepted + tl.load(walk + 5), accepted + tl.load(walk + 6)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _rows(walk: tl.tensor, place: tl.tensor) -> tl.tensor:
+    start, extra, accepted = tl.load(walk + 2), tl.load(walk + 3), tl.load(walk + 4)
+    return place + tl.where(place < accepted, extra, start - accepted)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _query_and_key(
+    mixed: tl.tensor,
+    row: tl.tensor,
+    real: tl.tensor,
+    head: tl.tensor,
+    dim: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+) -> tl.tensor:
+    at = mixed + row * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM) + head // (HEADS // KEY_HEADS) * KEY_DIM + dim
+    query = tl.load(at, (dim < KEY_DIM) & real, 0.0).to(tl.float32)
+    key = tl.load(at + KEY_HEADS * KEY_DIM, (dim < KEY_DIM) & real, 0.0).to(tl.float32)
+    query *= tl.rsqrt(tl.sum(query * query, 1)[:, None] + 1e-6) * KEY_DIM**-0.5
+    return query, key * tl.rsqrt(tl.sum(key * key, 1)[:, None] + 1e-6)

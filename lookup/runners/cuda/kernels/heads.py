@@ -1,0 +1,112 @@
+"""Norms and rotates attention's heads, and writes keys and values to their slots."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from lookup.models.spec import Attention
+from lookup.runners.cuda.kernels.rows import TILE, unpack_norm
+
+
+def place_heads(
+    a: Attention,
+    projected: Sequence[torch.Tensor],
+    rotations: torch.Tensor | None,
+    positions: torch.Tensor,
+    slots: torch.Tensor,
+    kv: torch.Tensor,
+) -> torch.Tensor:
+    """Returns the queries. `projected` holds the results of those of the query, key and value that the layer has.
+
+    `rotations` is [node, 2, frequency], and `kv` [2, slot, KV head, head_dim]. A node with the slot -1 writes nothing.
+    """
+    nodes, block = len(projected[0]), triton.next_power_of_2(a.kv.head_dim)
+    out, rows = projected[0].new_empty(projected[0].shape), max(1, TILE // 2 // block)
+    query = projected[0], projected[0].stride(0), *unpack_norm(a.query_norm)
+    key = value = None
+    if a.key:
+        key = projected[1], projected[1].stride(0), *unpack_norm(a.key_norm)
+        value = projected[-1], projected[-1].stride(0), *unpack_norm(a.value_norm)
+    programs = triton.cdiv(nodes * a.heads, rows) + (triton.cdiv(nodes * a.kv.heads, rows) if a.key else 0)
+    _place_heads[(programs,)](
+        *(query, key, value, rotations, positions, slots, out, kv[0], kv[1], nodes),
+        GROWTH=a.growth,
+        HEADS=a.heads,
+        KV_HEADS=a.kv.heads,
+        DIM=a.kv.head_dim,
+        HALF=len(a.rope.frequencies) if a.rope else 0,
+        ROWS=rows,
+        BLOCK=block,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["nodes"])  # type: ignore[untyped-decorator]
+def _place_heads(
+    query: tl.tuple,
+    key: tl.tuple,
+    value: tl.tuple,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    nodes: tl.tensor,
+    GROWTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    # A row is one head of one node. The first programs take the queries, and the others the keys and values.
+    first, query_rows = tl.program_id(0) * ROWS, (nodes * HEADS + ROWS - 1) // ROWS * ROWS
+    row, dim = first + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    if first < query_rows:
+        node = row // HEADS
+        inside = (node < nodes) & (dim < DIM)
+        x = _head(query, rotations, node, row % HEADS, dim, inside, DIM, HALF)
+        if GROWTH is not None:
+            periods = tl.load(positions + node, node < nodes, 0) // GROWTH.period
+            x *= 1.0 + GROWTH.rate * tl.log(1.0 + periods.to(tl.float32))
+        tl.store(out + row * DIM + dim, x.to(out.dtype.element_ty), inside)
+    elif key is not None:
+        node, head = (row - query_rows) // KV_HEADS, (row - query_rows) % KV_HEADS
+        slot = tl.load(slots + node, node < nodes, -1).to(tl.int64)
+        cell, inside = (slot * KV_HEADS + head) * DIM + dim, (slot >= 0) & (dim < DIM)
+        x = _head(key, rotations, node, head, dim, inside, DIM, HALF)
+        tl.store(keys + cell, x.to(keys.dtype.element_ty), inside)
+        x = _head(value, None, node, head, dim, inside, DIM, HALF)
+        tl.store(values + cell, x.to(values.dtype.element_ty), inside)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _head(
+    source: tl.tuple,
+    rotations: tl.tensor,
+    node: tl.tensor,
+    head: tl.tensor,
+    dim: tl.tensor,
+    inside: tl.tensor,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+) -> tl.tensor:
+    projected, stride, weight, epsilon = source
+    start = projected + node * stride + head * DIM
+    x = tl.load(start + dim, inside, 0.0).to(tl.float32)
+    if weight is not None:
+        factor = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + epsilon)
+        x = x * factor * tl.load(weight + dim, dim < DIM, 0.0)
+    if rotations is not None:
+        turned, low = inside & (dim < 2 * HALF), dim < HALF
+        other = tl.where(low, dim + HALF, dim - HALF)
+        partner = tl.load(start + other, turned, 0.0).to(tl.float32)
+        if weight is not None:
+            partner = partner * factor * tl.load(weight + other, dim < 2 * HALF, 0.0)
+        angle = rotations + node * (2 * HALF) + dim % HALF
+        x = x * tl.load(angle, turned, 1.0) + tl.where(low, -partner, partner) * tl.load(angle + HALF, turned, 0.0)
+    return x

@@ -1,0 +1,73 @@
+"""A matrix on the device. Quantized weights stay packed, in planes that each have a row for every row of the matrix."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lookup.models.matrix import Matrix, Weights
+from lookup.models.quantized import Quantization, Quantized
+
+
+class Planes(NamedTuple):
+    """`codes` holds 16-bit weights, 8-bit codes, or the low 4 bits of shorter codes, whose rest is in `high_bits`.
+
+    A byte holds neighbouring columns, the first in its lowest bits. The other planes are those of `Quantized`.
+    """
+
+    codes: torch.Tensor
+    high_bits: torch.Tensor | None = None
+    scales: torch.Tensor | None = None
+    scale_steps: torch.Tensor | None = None
+    offsets: torch.Tensor | None = None
+    offset_steps: torch.Tensor | None = None
+    row_scales: torch.Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceMatrix:
+    source: Matrix
+    planes: Planes
+    order: torch.Tensor | None  # as in `Matrix`
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.source.format if isinstance(self.source.format, Quantization) else None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(plane.nbytes for plane in self.planes if plane is not None)
+
+    @staticmethod
+    def load(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> "DeviceMatrix":
+        """A few rows at a time, so that neither the host nor the device holds the matrix in another form."""
+        planes = Planes(
+            *(
+                None if row is None else row.new_empty(matrix.rows, *row.shape[1:])
+                for row in _pack(matrix.read(np.arange(1)), dtype, device)
+            )
+        )
+        for first, weights in matrix.chunks(weights=2**24):
+            for plane, rows in zip(planes, _pack(weights, dtype, device), strict=True):
+                if plane is not None and rows is not None:
+                    plane[first : first + len(rows)] = rows
+        return DeviceMatrix(matrix, planes, None if matrix.order is None else torch.tensor(matrix.order).to(device))
+
+
+def _pack(weights: Weights, dtype: torch.dtype, device: torch.device) -> Planes:
+    if not isinstance(weights, Quantized):
+        return Planes(weights.to(device).to(dtype))
+    codes, bits = weights.codes.to(device), weights.format.bits
+    rest = (weights.scales, weights.scale_steps, weights.offsets, weights.offset_steps, weights.row_scales)
+    return Planes(
+        codes if bits == 8 else _into_bytes(codes & 15, 4),
+        _into_bytes(codes >> 4, bits - 4) if 4 < bits < 8 else None,
+        *(None if plane is None else plane.to(device) for plane in rest),
+    )
+
+
+def _into_bytes(fields: torch.Tensor, bits: int) -> torch.Tensor:
+    while bits < 8:
+        fields, bits = fields[:, ::2] | fields[:, 1::2] << bits, 2 * bits
+    return fields

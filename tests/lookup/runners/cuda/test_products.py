@@ -1,0 +1,106 @@
+"""Packed weights and experts."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from lookup.models import spec
+from lookup.models.matrix import Matrix
+from lookup.models.quantized import Quantization
+from lookup.runners.cuda import plain, selfcheck
+from lookup.runners.cuda.kernels.products import UNPACK_ABOVE, multiply, take_rows
+from lookup.runners.cuda.kernels.routing import route
+from lookup.runners.cuda.packing import DeviceMatrix
+from lookup.runners.cuda.tiling import Limits
+from lookup.runners.cuda.weights import Loader
+from lookup.runners.trial import SegmentPlan, make_batch, relative_error
+from tests.support.plain_model import PlainModel
+from tests.support.quantized import FORMATS, random_quantized
+from tests.support.shapes import random_model, step_of
+
+HALF = torch.float16
+ROUNDING = 0.001  # of the weights and of the result, to fp16
+ODD_SPAN = Quantization("spans of 96", 4, 96, HALF, zero=8)
+
+
+def noise(device, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, HALF)
+
+
+def routed(device, scores, top, real=None):
+    """The routes of these scores, and each choice's expert. Nodes after the first `real` are padding."""
+    experts = spec.Experts(scores.shape[1], top, router=None, experts=None)
+    slots = torch.where(torch.arange(len(scores)) < (real or len(scores)), 0, -1).to(device, torch.int32)
+    return route(experts, scores, slots), plain.route(experts, scores)[0].flatten().cpu()
+
+
+@pytest.mark.parametrize("format", [*FORMATS.values(), ODD_SPAN], ids=lambda format: format.name)
+def test_every_format_stays_packed_unpacks_exactly_and_multiplies_alone_and_as_experts(device, format):
+    source = Matrix.of(random_quantized(format, 3 * 10, 256 // format.span * format.span + max(32, format.span)))
+    matrix, weights = DeviceMatrix.load(source, HALF, device), source.floats()
+    assert matrix.nbytes == source.bytes(HALF) + 4 * source.rows * format.row_scales
+    rows = torch.tensor([29, 0, 7], dtype=torch.int32)
+    torch.testing.assert_close(
+        take_rows(matrix, rows.to(device), torch.float32).cpu(), weights[rows], rtol=0, atol=1e-7
+    )
+
+    x, bias = noise(device, 17, source.columns), noise(device, source.rows)
+    expected = x.cpu().float() @ weights.T + bias.cpu()
+    assert relative_error(multiply(x[:2], matrix, bias).cpu(), expected[:2]) < ROUNDING
+    routes, chosen = routed(device, noise(device, 17, 3), top=2)
+    expected = expected.view(17, 3, 10)[torch.arange(34) // 2, chosen]
+    assert relative_error(multiply(x, matrix, bias, routes).cpu(), expected) < ROUNDING
+
+
+@pytest.mark.parametrize("rows", [1, UNPACK_ABOVE + 1])
+def test_columns_that_the_file_keeps_in_another_order_meet_their_inputs(device, rows):
+    order = tuple(np.random.default_rng(0).permutation(128).tolist())
+    source = dataclasses.replace(Matrix.of(random_quantized(FORMATS["GPTQ-64"], 40, 128)), order=order)
+    matrix, x = DeviceMatrix.load(source, HALF, device), noise(device, rows, 128)
+    assert relative_error(multiply(x, matrix).cpu(), x.cpu().float() @ source.floats().T) < ROUNDING
+    assert torch.equal(take_rows(matrix, torch.arange(40, device=device), torch.float32).cpu(), source.floats())
+
+
+def test_linears_are_fused_only_where_their_formats_agree(device):
+    matrices = [Matrix.of(random_quantized(FORMATS[name], 16, 256, seed)) for seed, name in enumerate(["Q4_K"] * 2)]
+    matrices += [Matrix.of(random_quantized(FORMATS["Q6_K"], 16, 256)), Matrix.of(noise("cpu", 8, 256))]
+    projection, x = Loader(HALF, device).projection(*map(spec.Linear, matrices)), noise(device, 2, 256)
+    assert [product.sizes for product in projection.products] == [[16, 16], [16], [8]]
+    for result, matrix in zip(projection(x), matrices, strict=True):
+        assert relative_error(result.cpu(), x.cpu().float() @ matrix.floats().T) < ROUNDING
+
+
+def test_each_chosen_expert_is_woken_once_and_padding_wakes_none(device):
+    scores = -torch.arange(8.0).repeat(150, 1)
+    scores[:5, 6], scores[140:, 7] = 1, 1
+    routes, chosen = routed(device, scores.to(device, HALF), top=2, real=140)
+    assert routes.counts.tolist() == [3, 140, 135, 0, 0, 0, 0, 5, 0]
+    assert sorted(routes.woken[:3].tolist()) == [0, 1, 6]
+    # These experts have far more rows than an even share, so their programs take several tiles.
+    weights, x = noise("cpu", 8 * 20, 32), noise(device, 300, 32)
+    expected = (x.cpu().float() @ weights.float().T).view(300, 8, 20)[torch.arange(300), chosen]
+    actual = multiply(x, DeviceMatrix.load(Matrix.of(weights), HALF, device), None, routes)
+    assert relative_error(actual[:280].cpu(), expected[:280]) < ROUNDING
+
+
+def test_scores_that_overflowed_still_choose_distinct_experts_that_exist(device):
+    scores = torch.tensor([[torch.nan] * 5, [-torch.inf] * 5, [torch.inf] * 5])
+    routes, _ = routed(device, scores.to(device, HALF), top=3)
+    assert routes.counts.tolist() == [3, 3, 3, 3, 0, 0]
+
+
+@pytest.mark.parametrize(("name", "format"), [("gpt-oss", "MXFP4"), ("gemma4", "Q5_0")])
+def test_a_quantized_model_passes_the_self_check_and_computes_what_it_means(device, name, format):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "vocab_size": 32}
+    entries = {"hidden_size_per_layer_input": 8} if name == "gemma4" else {}
+    model, dtype = random_model(name, FORMATS[format], **sizes, **entries), HALF if device == "cuda" else torch.float32
+    step, batch = (
+        step_of(model, dtype, device, Limits(16, 4, 300, 16)),
+        make_batch([SegmentPlan([], 12)], range(12), 32),
+    )
+    selfcheck.check_batches(step, [batch])
+    step.forward(16)
+    expected = PlainModel(model).logits(batch.tokens)
+    assert relative_error(step.logits(0, 12).cpu(), expected) < (0.04 if device == "cuda" else 1e-4)
