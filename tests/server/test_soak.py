@@ -6,6 +6,8 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.answers import MODES
 from tests.support.servers import serving
 
@@ -55,8 +57,9 @@ def hang_up(server, body, rng):
             time.sleep(rng.uniform(0, 0.3))
 
 
-def test_answers_stay_the_same_and_nothing_leaks_under_preemption_and_hang_ups(tiny):
-    with serving(tiny(), "--kv-cache-gib", 0.001, "--max-model-len", 256, "--threads", 1) as server:
+@pytest.mark.parametrize("model", ["llama", "qwen3.5"])
+def test_answers_stay_the_same_and_nothing_leaks_under_preemption_and_hang_ups(tiny, model):
+    with serving(tiny(model), "--kv-cache-gib", 0.001, "--max-model-len", 256, "--threads", 1) as server:
         questions = [question(number) for number in range(REQUESTS // REPEATS)]
         alone = [answer(server, {**body, "speculation": {"mode": "off"}, "cache_salt": "alone"}) for body in questions]
 
@@ -83,5 +86,7 @@ def test_answers_stay_the_same_and_nothing_leaks_under_preemption_and_hang_ups(t
         }
         print(f"{REQUESTS} requests, {counts}, resident MiB after each round: {mebibytes}")
         assert all(counts.values()) and not server.metric("request_success_total", finished_reason="error")
+        assert not server.metric("state_cache_usage_perc") and server.metric("prefix_cache_hits_total")
+        assert (server.metric("state_snapshots") > 0) == (model == "qwen3.5")
         assert mebibytes[-1] - mebibytes[1] < 16
         assert "Traceback" not in server.log

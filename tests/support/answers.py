@@ -7,6 +7,7 @@ from lookup import Failure, SamplingParams, Speculation
 
 MODES = ("off", "classic", "auto")
 REPETITIVE = [10, 11, 12, 13, 14] * 6
+NARROW = dict.fromkeys(range(10, 15), 8)  # a logit bias that keeps a random model on a few tokens, so drafts are accepted
 
 
 def params(mode="off", **fields):
@@ -37,6 +38,10 @@ class Answer:
     @property
     def summary(self):
         return self.outputs[-1].summary
+
+
+def exact(result):
+    return [(token.id, token.text, token.logprob, token.top_logprobs) for token in result.tokens], result.finish_reason
 
 
 def answer(engine, prompt, mode="off", **fields):

@@ -8,12 +8,11 @@ from lookup import Speculation
 from lookup.draft.tree import Draft
 from lookup.engine.speculation.drafting import BatchDrafter
 from lookup.runners.cpu.runner import CpuRunner
-from tests.support.answers import MODES, REPETITIVE, Pending, answer, answers_together, params
+from tests.support.answers import MODES, NARROW, REPETITIVE, Pending, answer, answers_together, exact, params
 from tests.support.batches import random_tokens
 from tests.support.models import VOCAB_SIZE
 
 PROMPT = random_tokens(170) + REPETITIVE
-NARROW = dict.fromkeys(range(10, 15), 8)  # keeps a random model on a few tokens, so that drafts are accepted
 SETTINGS = [
     {"logit_bias": NARROW},
     {"logit_bias": NARROW, "temperature": 0.8, "seed": 7},
@@ -21,10 +20,6 @@ SETTINGS = [
     {"logit_bias": NARROW, "repetition_penalty": 1.3, "frequency_penalty": 0.1, "presence_penalty": 0.5},
     {"logit_bias": NARROW, "stop_token_ids": [11, 12], "min_tokens": 25, "temperature": 0.5, "seed": 1},
 ]
-
-
-def exact(result):
-    return [(token.id, token.text, token.logprob, token.top_logprobs) for token in result.tokens], result.finish_reason
 
 
 def slots_gib(count):

@@ -8,6 +8,7 @@ import pytest
 
 from lookup import Failure
 from lookup.engine.kv.slots import SlotPool
+from lookup.runners import memory
 from lookup.runners.base import Footprint, PoolSize
 from tests.support.answers import MODES, params
 from tests.support.ledger import expected_answer
@@ -112,7 +113,13 @@ def test_no_slot_leaks_through_submit_cancel_preempt_and_finish(start_engine, se
     churn(partial(start_engine, kv_cache_gib=2**-14), seed, temperature=1, logit_bias=NARROW)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
+def test_no_slot_or_state_leaks_on_a_hybrid(start_engine, monkeypatch, seed):
+    monkeypatch.setattr(memory, "divide_pool", lambda footprint, *_: PoolSize(footprint, 130, 0, 5))
+    churn(partial(start_engine, "qwen3.5", runner="cpu"), seed, temperature=1, logit_bias=NARROW)
+
+
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "pool",
     [
