@@ -4,9 +4,10 @@ import pytest
 
 from lookup import LoadError
 from lookup.runners.base import Footprint
-from tests.support.answers import MODES, Pending, answer, params
+from tests.support.answers import MODES, Pending, answer, exact, params
 from tests.support.batches import random_tokens
 from tests.support.ledger import expected_answer
+from tests.support.models import save_tiny_model
 
 WINDOW = 128
 FIVE_TO_ONE = Footprint(slot_bytes=2**10, window_slot_bytes=5 * 2**10, window=WINDOW)
@@ -68,3 +69,17 @@ def test_the_refusal_of_a_context_names_a_size_that_serves_it(start_ledger):
     with pytest.raises(LoadError, match=r"--max-model-len 16000. Lower that, or raise --kv-cache-gib to 0.02\."):
         start_ledger(footprint=FIVE_TO_ONE, kv_cache_gib=0.01, max_model_len=16000)
     assert start_ledger(footprint=FIVE_TO_ONE, kv_cache_gib=0.02, max_model_len=16000).status().max_model_len == 16000
+
+
+def test_a_gemma_of_five_sliding_layers_to_one_gives_the_same_answers_in_three_tenths(start_engine, tmp_path):
+    window, layers = 32, ["sliding_attention"] * 5 + ["full_attention"]
+    settings = {"num_hidden_layers": 6, "layer_types": layers, "sliding_window": window}
+    model, prompt = save_tiny_model(tmp_path, "gemma3-text", settings=settings), random_tokens(16 * window - 40)
+    roomy = start_engine(model, max_model_len=16 * window)
+    full_gib = 16 * window * roomy._parts.runner.slot_bytes / 2**30
+    tight = start_engine(model, max_model_len=16 * window, kv_cache_gib=0.3 * full_gib)
+    assert exact(answer(tight, prompt, "auto", logprobs=1)) == exact(answer(roomy, prompt, logprobs=1))
+
+    turn = [*prompt[: -2 * window], 1, 1]
+    resumed = answer(roomy, turn, "auto", logprobs=1)
+    assert resumed.summary.cached_tokens == len(turn) - 2 and exact(resumed) == exact(answer(tight, turn, logprobs=1))
