@@ -1,8 +1,8 @@
 """Attention's two inner loops. As in `tiles.py`, every sum runs in one fixed order, whatever the tile's shape.
 
 `keys` and `values` are addressed through a table of offsets. Meanwhile each loop prefetches for the next task: half as
-many keys as it reads, from `later` through `later_table`, and their values, which lie `gap` elements on. An even pace in
-two streams is what keeps the memory busy.
+many keys as it reads, from `later` through `later_table`, and their values, which lie `gap` elements on. An even pace
+in two streams is what keeps the memory busy.
 """
 
 import torch

@@ -75,7 +75,7 @@ class Builder:
 
     def linears(self, name: str, x: Buffer, linears: list[spec.Linear], groups: Groups | None = None) -> list[Buffer]:
         """Neighbours of one format are a single product."""
-        groups, results = groups or self._all_of(x.rows), []
+        groups, results = groups or self._all_of(x.rows), list[Buffer]()
         runs = [
             list(run) for _, run in itertools.groupby(linears, lambda each: (each.matrix.format, each.matrix.order))
         ]

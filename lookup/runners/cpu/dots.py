@@ -48,7 +48,7 @@ def _intrinsic(e: Emitter, name: str, lanes: int, result: ir.IntType, *args: tup
         cut = [b.bitcast(e.pick(each, each, range(i, i + lanes)), vector_of(element)) for each, element in args]
         pieces.append(b.bitcast(e.call(name, vector_of(result), *cut), vector_of(I32)))
     while len(pieces) > 1:
-        pieces = [e.pick(*pieces[i : i + 2], range(2 * pieces[0].type.count)) for i in range(0, len(pieces), 2)]
+        pieces = [e.pick(pieces[i], pieces[i + 1], range(2 * pieces[0].type.count)) for i in range(0, len(pieces), 2)]
     return pieces[0]
 
 

@@ -35,11 +35,11 @@ class FloatLayout:
     def pack(self, weights: Weights) -> torch.Tensor:
         """Whole panels of rows, as [panel, byte]."""
         if isinstance(weights, Quantized):
-            return torch.cat([by_panel(weights.scales.float() * _FP8_AS_HALF), by_panel(weights.codes)], dim=1)
-        weights = weights.to(self.dtype)
+            return torch.cat([_by_panel(weights.scales.float() * _FP8_AS_HALF), _by_panel(weights.codes)], dim=1)
+        values = weights.to(self.dtype)
         if self.dtype == torch.bfloat16:
-            weights = weights.unflatten(0, (-1, 2, LANES)).transpose(1, 2).flatten(0, 2)
-        return by_panel(weights)
+            values = values.unflatten(0, (-1, 2, LANES)).transpose(1, 2).flatten(0, 2)
+        return _by_panel(values)
 
     def emit_vectors(self, e: Emitter, panel: Value, k: Value, depth: Value) -> list[Value]:
         """One k of a panel, as two vectors."""
@@ -61,13 +61,14 @@ class FloatLayout:
     def emit_row(self, e: Emitter, out: Value, panel: Value, output: Value, depth: Value) -> None:
         """Unpack the weights of one of a panel's outputs."""
         with cgutils.for_range(e.builder, depth) as loop:
-            both = e.pick(*self.emit_vectors(e, panel, loop.index, depth), range(PANEL))
+            low, high = self.emit_vectors(e, panel, loop.index, depth)
+            both = e.pick(low, high, range(PANEL))
             e.builder.store(e.builder.extract_element(both, output), e.at(out, loop.index))
 
 
-def by_panel(values: torch.Tensor) -> torch.Tensor:
+def _by_panel(values: torch.Tensor) -> torch.Tensor:
     """[output, n] as the bytes of [panel, n, output in the panel]."""
-    return values.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous().flatten(1).view(torch.uint8)
+    return values.reshape(-1, PANEL, values.shape[1]).transpose(1, 2).contiguous().flatten(1).view(torch.uint8)
 
 
 def _tile(rows: range, panels: int) -> Callable[..., None]:

@@ -1,6 +1,6 @@
 """Panels of quantized weights, which stay packed and are multiplied in integers.
 
-A panel is PANEL outputs, stored as one stretch of columns after another. A stretch is a span, or a block if that is more:
+A panel is PANEL outputs, stored one stretch of columns after another. A stretch is a span, but at least a block:
 
     scales, offsets, scale steps, offset steps      [span or group, output], those that the format has
     codes                                           [block, vector of LANES outputs, plane, output, quad]

@@ -14,7 +14,7 @@ from lookup.runners.cpu.tiles import PANEL
 
 
 def state_bytes(model: spec.Model) -> int:
-    return 4 * sum(map(_state_floats, [*model.find(spec.Convolution), *model.find(spec.DeltaRule)]))
+    return 4 * sum(_state_floats(part) for kind in (spec.Convolution, spec.DeltaRule) for part in model.find(kind))
 
 
 def _state_floats(part: spec.Convolution | spec.DeltaRule) -> int:
@@ -71,12 +71,14 @@ class RecurrentLayers:
     def _convolve(self, convolution: spec.Convolution, x: Buffer, out_width: int, silu: bool) -> Buffer:
         builder, (channels, width) = self._builder, convolution.weight.shape
         bias = torch.zeros(channels) if convolution.bias is None else convolution.bias
-        weights = (
+        weight, shift = (
             constant(functional.pad(each, (0, -channels % LANES))) for each in (convolution.weight.T.flip(0), bias)
         )
         out, states = builder.buffer("convolved", x.rows, out_width), self._new_states(convolution)
         history = Scratch((width - 1, recurrent.CHANNELS))
-        operation = recurrent.Convolve(out, x, self._keep(x, channels), self._moves, states, *weights, silu, history)
+        operation = recurrent.Convolve(
+            out, x, self._keep(x, channels), self._moves, states, weight, shift, silu, history
+        )
         builder.program.add(
             recurrent.convolve, operation, self._moves.segments.rows, -(-channels // recurrent.CHANNELS)
         )

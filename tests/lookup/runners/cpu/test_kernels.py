@@ -71,7 +71,7 @@ def test_each_woken_expert_is_one_group_with_all_its_rows():
 
 
 def attend(x, known, parents, window, dtype):
-    """Three heads on one KV head of 44, whose queries, keys and values are the parts of x. The last nodes are a tree."""
+    """Three heads on one KV head of 44. x is the queries, keys and values. The last nodes are a tree."""
     query, key, value = map(spec.Linear, Matrix.of(torch.eye(220)).split(132, 44, 44))
     part = spec.Attention(3, spec.KeyValues(1, 44, window), 0.2, query, key, value, query, None)
     model = spec.Model(None, (spec.Layer((spec.Block((spec.Branch(None, part),)),)),), None, None)
