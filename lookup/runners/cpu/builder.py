@@ -12,12 +12,14 @@ from lookup.models import spec
 from lookup.models.matrix import Matrix
 from lookup.models.quantized import BLOCK_COLUMNS
 from lookup.runners.cpu import products, rows
-from lookup.runners.cpu.buffers import Buffer, Count, padded, zeros
+from lookup.runners.cpu.buffers import CACHE_LINE, Buffer, Count, padded, zeros
 from lookup.runners.cpu.integer_panels import IntegerLayout
 from lookup.runners.cpu.operations import Kernel
 from lookup.runners.cpu.packing import BLOCK, Packed, layout_of, pack
 from lookup.runners.cpu.program import Program
 from lookup.runners.cpu.rounding import ROUNDED, Round, round_row
+
+_WIDEST_INPUT = 2**15
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ class Builder:
         return self._buffers[key]
 
     def buffer(self, name: object, count: Count, width: int) -> Buffer:
-        return self.exact(name, count, padded(width, BLOCK))
+        """Rows that lie a multiple of a page apart would fight over one set of the cache, as a tile reads them."""
+        width = padded(width, BLOCK)
+        return self.exact(name, count, width + (CACHE_LINE // 4 if width % 512 == 0 and width <= _WIDEST_INPUT else 0))
 
     def by_row(self, run: Kernel, operation: Any) -> Buffer:
         """The operation's first field is its result."""
