@@ -5,6 +5,8 @@ many keys as it reads, from `later` through `later_table`, and their values, whi
 in two streams is what keeps the memory busy.
 """
 
+import contextlib
+
 import torch
 from llvmlite import ir
 from numba import types
@@ -13,7 +15,7 @@ from numba.core import cgutils
 from lookup.jit import emit_prefetch
 from lookup.runners.cpu.buffers import CACHE_LINE
 from lookup.runners.cpu.simd import I64, LANES, Emitter, Value, instruction
-from lookup.runners.cpu.tiles import PANEL, TILE_ROWS, accumulate, cases, zero_sums
+from lookup.runners.cpu.tiles import PANEL, TILE_ROWS, Turns, accumulate, cases, zero_sums
 
 SCORE_ROWS, SCORE_KEYS = 3, 4
 
@@ -122,13 +124,16 @@ def value_tiles(
         def place(row: int, part: int) -> Value:
             return e.at(e.at(e.at(out, column), row, size), part * LANES)
 
-        def vectors(k: Value) -> list[Value]:
-            fetch(k, columns)
-            value = _row(e, e.at(values, column), table, k)
-            return [e.load_as(e.at(value, i), dtype) for i in range(0, columns, LANES)]
+        @contextlib.contextmanager
+        def loop() -> Turns:
+            with cgutils.for_range(b, depth) as turn:
+                fetch(turn.index, columns)
+                value = _row(e, e.at(values, column), table, turn.index)
+                vectors = [e.load_as(e.at(value, i), dtype) for i in range(0, columns, LANES)]
+                yield [e.at(e.at(shares, row, width), turn.index) for row in range(height)], vectors
 
         sums = [[e.load(place(row, part)) for part in range(columns // LANES)] for row in range(height)]
-        accumulate(e, sums, depth, lambda row, k: e.at(e.at(shares, row, width), k), vectors, place)
+        accumulate(e, sums, loop(), place)
 
     # Few queries take two panels at once, where the head's size allows. A negative case stands for that.
     few = b.and_(

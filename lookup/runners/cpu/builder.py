@@ -11,15 +11,12 @@ import torch
 from lookup.models import spec
 from lookup.models.matrix import Matrix
 from lookup.models.quantized import BLOCK_COLUMNS
-from lookup.runners.cpu import products, rows
-from lookup.runners.cpu.buffers import CACHE_LINE, Buffer, Count, padded, zeros
+from lookup.runners.cpu import operands, products, rows
+from lookup.runners.cpu.buffers import Buffer, Count, padded, zeros
 from lookup.runners.cpu.integer_panels import IntegerLayout
 from lookup.runners.cpu.operations import Kernel
 from lookup.runners.cpu.packing import BLOCK, Packed, layout_of, pack
 from lookup.runners.cpu.program import Program
-from lookup.runners.cpu.rounding import ROUNDED, Round, round_row
-
-_WIDEST_INPUT = 2**15
 
 
 @dataclass(frozen=True)
@@ -58,9 +55,7 @@ class Builder:
         return self._buffers[key]
 
     def buffer(self, name: object, count: Count, width: int) -> Buffer:
-        """Rows that lie a multiple of a page apart would fight over one set of the cache, as a tile reads them."""
-        width = padded(width, BLOCK)
-        return self.exact(name, count, width + (CACHE_LINE // 4 if width % 512 == 0 and width <= _WIDEST_INPUT else 0))
+        return self.exact(name, count, padded(width, BLOCK))
 
     def by_row(self, run: Kernel, operation: Any) -> Buffer:
         """The operation's first field is its result."""
@@ -146,13 +141,15 @@ class Builder:
             if matrix.order is not None:
                 out = self.buffer(("reordered", len(made)), x.rows, matrix.columns)
                 x = self.by_row(rows.gather_columns, rows.Gather(out, x, np.array(matrix.order), matrix.columns))
-            if form:
-                shape = matrix.columns // BLOCK_COLUMNS, ROUNDED.itemsize
-                x = self.by_row(
-                    round_row, Round(self.exact(("rounded", len(made)), x.rows, *shape, dtype=np.uint8), x, *form)
-                )
-            made[form, matrix.order] = x
+            made[form, matrix.order] = self._operand(("operand", len(made)), x, matrix.columns, form)
         return made[form, matrix.order]
+
+    def _operand(self, name: object, x: Buffer, depth: int, rounding: tuple[int, bool] | None) -> Buffer:
+        if rounding:
+            out = self.exact(name, x.rows, depth // BLOCK_COLUMNS, operands.ROUNDED.itemsize, dtype=np.uint8)
+            return self.by_row(operands.round_row, operands.Round(out, x, *rounding))
+        out = self.exact(name, x.rows, -(-depth // operands.RUN), operands.RUN_STRIDE)
+        return self.by_row(operands.cut_row, operands.Cut(out, x, depth))
 
     def _multiply(self, out: Buffer, x: Buffer, weights: Packed, groups: Groups, adds: bool) -> None:
         integers = isinstance(weights.layout.value, IntegerLayout)

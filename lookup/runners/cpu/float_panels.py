@@ -7,6 +7,7 @@ A panel is PANEL outputs, stored k by k, so a product reads it front to back. On
     FP8           the same, a byte each. The panel starts with the fp32 scales of all its spans
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,8 +19,9 @@ from numba.core import cgutils
 from lookup.jit import emit_prefetch
 from lookup.models.matrix import Weights
 from lookup.models.quantized import Quantized
+from lookup.runners.cpu.operands import RUN, RUN_STRIDE
 from lookup.runners.cpu.simd import FLOATS, I8, I64, LANES, SHORTS, WORDS, Emitter, Value, instruction, words
-from lookup.runners.cpu.tiles import FEW_ROWS, PANEL, TILE_ROWS, accumulate, cases, zero_sums
+from lookup.runners.cpu.tiles import FEW_ROWS, PANEL, TILE_ROWS, Turns, accumulate, cases, zero_sums
 
 _FP8_AS_HALF = 256  # An e4m3 float's bits, moved into an fp16, mean a number that is this many times too small.
 
@@ -74,7 +76,8 @@ def _by_panel(values: torch.Tensor) -> torch.Tensor:
 def _tile(rows: range, panels: int) -> Callable[..., None]:
     """`out[row] = x[row] @ weights`, for `count` rows and `panels` panels that lie `apart`.
 
-    Meanwhile it prefetches, starting `ahead` bytes past each panel and moving `pace` bytes for every k.
+    x has `stride` rows to a run. Meanwhile it prefetches, starting `ahead` bytes past each panel and moving `pace`
+    bytes for every k.
     """
 
     @instruction(types.void)
@@ -91,22 +94,22 @@ def _tile(rows: range, panels: int) -> Callable[..., None]:
         ahead: Value,
         pace: Value,
     ) -> None:
-        starts = [e.at(weights, apart, panel) for panel in range(panels)]
+        b, starts = e.builder, [e.at(weights, apart, panel) for panel in range(panels)]
 
-        def vectors(k: Value) -> list[Value]:
-            for start in starts:
-                emit_prefetch(e.builder, e.at(e.at(start, ahead), k, pace))
-            return [vector for start in starts for vector in layout.emit_vectors(e, start, k, depth)]
+        @contextlib.contextmanager
+        def loop(height: int) -> Turns:
+            with cgutils.for_range_slice(b, I64(0), depth, I64(RUN)) as (first, run):
+                left, rest = e.at(x, b.mul(run, stride), RUN_STRIDE), b.sub(depth, first)
+                with cgutils.for_range(b, b.select(b.icmp_signed("<", rest, I64(RUN)), rest, I64(RUN))) as turn:
+                    k = b.add(first, turn.index)
+                    for start in starts:
+                        emit_prefetch(b, e.at(e.at(start, ahead), k, pace))
+                    vectors = [vector for start in starts for vector in layout.emit_vectors(e, start, k, depth)]
+                    yield [e.at(e.at(left, turn.index), row * RUN_STRIDE) for row in range(height)], vectors
 
         for height in cases(e, count, rows):
-            accumulate(
-                e,
-                zero_sums(height, 2 * panels),
-                depth,
-                lambda row, k: e.at(e.at(x, row, stride), k),
-                vectors,
-                lambda row, column: e.at(out, row * 2 * PANEL + column * LANES),
-            )
+            sums = zero_sums(height, 2 * panels)
+            accumulate(e, sums, loop(height), lambda row, column: e.at(out, row * 2 * PANEL + column * LANES))
 
     return float_tile
 

@@ -26,7 +26,7 @@ from lookup.models.matrix import Weights
 from lookup.models.quantized import BLOCK_COLUMNS, Quantization, Quantized
 from lookup.runners.cpu.buffers import CACHE_LINE
 from lookup.runners.cpu.dots import Dot, look_up
-from lookup.runners.cpu.rounding import ROUNDED, SCALE, START, SUM
+from lookup.runners.cpu.operands import ROUNDED, SCALE, START, SUM
 from lookup.runners.cpu.simd import FLOATS, HAS_AVX512, I8, I32, I64, LANES, WORDS, Emitter, Value, instruction, words
 from lookup.runners.cpu.tiles import PANEL
 

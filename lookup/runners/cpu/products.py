@@ -11,11 +11,12 @@ from lookup.runners.cpu.float_panels import one_panel_tile, two_panel_tile
 from lookup.runners.cpu.integer_panels import integer_tile
 from lookup.runners.cpu.operations import Array
 from lookup.runners.cpu.packing import BLOCK, Layout, Packed
-from lookup.runners.cpu.simd import HAS_AVX512, LANES, Emitter, Value, instruction, load, splat, store
+from lookup.runners.cpu.simd import HAS_AVX512, IS_AMD, LANES, Emitter, Value, instruction, load, splat, store
 from lookup.runners.cpu.tiles import FEW_ROWS, PANEL, TILE_ROWS
 
 PREFETCH_BYTES = 2048
-STREAM_PREFETCH_BYTES = 256 if HAS_AVX512 else 1024  # for each of two streams; the best found on Zen 4 and on Zen 3
+# For each of two streams of floats: the best found on Zen 4, on Zen 3 and on Skylake.
+STREAM_PREFETCH_BYTES = (256 if HAS_AVX512 else 1024) if IS_AMD else 2048
 INTEGER_ROWS = 128  # whose sums stay in the first cache
 _INTEGER_FEW_ROWS = 4
 
@@ -27,7 +28,7 @@ class Product(NamedTuple):
     """`out = x @ weights + bias`. It has a task for each block of each group."""
 
     out: Array
-    x: Array  # rounded, for integer weights
+    x: Array  # as `operands.py` lays it out
     weights: Packed
     groups: Array
     adds: int  # whether what `out` holds is added
@@ -39,11 +40,11 @@ def multiply_floats(op: Product, task: int) -> None:
     layout, depth, half = op.weights.layout, op.weights.depth, op.weights.panels.shape[1] // 2
     group, block = op.groups[task // half], task % half
     panels, start, rows = op.weights.panels[group["matrix"]], group["first"], group["last"] - group["first"]
-    stride, size = op.x.shape[1], panels.shape[1]
+    stride, size = len(op.x), panels.shape[1]
     pace = size // depth
     if rows <= FEW_ROWS:
         # A panel from each half, so that a thread's run of blocks is two unbroken streams.
-        x = op.x[start]
+        x = op.x[0, start]
         two_panel_tile(layout, op.tile, x, stride, rows, panels[block], half * size, depth, STREAM_PREFETCH_BYTES, pace)
         for side in range(2):
             _finish(op, group["matrix"], side * half + block, start, rows, side * PANEL, BLOCK)
@@ -56,7 +57,7 @@ def multiply_floats(op: Product, task: int) -> None:
             # With several passes over a panel, each fetches its share of the next, so memory is never idle.
             ahead = PREFETCH_BYTES if passes == 1 else size * (passes + part) // passes
             one_panel_tile(
-                layout, op.tile, op.x[first], stride, count, panels[panel], 0, depth, ahead, -(-pace // passes)
+                layout, op.tile, op.x[0, first], stride, count, panels[panel], 0, depth, ahead, -(-pace // passes)
             )
             _finish(op, group["matrix"], panel, first, count, 0, BLOCK)
 
@@ -73,7 +74,7 @@ def multiply_integers(op: Product, task: int) -> None:
             count, apart = min(INTEGER_ROWS, last - first), half * panels.shape[1]
             for i in range(0, streams * count * PANEL, LANES):
                 store(op.tile, i, splat(0.0))
-            x, ahead = op.x[0, first], PREFETCH_BYTES // streams
+            x, ahead = op.x[0, first], 2 * PREFETCH_BYTES // streams
             integer_tile(layout, op.tile, x, len(op.x), count, panels[panel], streams, apart, depth, ahead)
             for side in range(streams):
                 _finish(op, group["matrix"], panel + side * half, first, count, side * count * PANEL, PANEL)

@@ -21,6 +21,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 IS_X86 = _TRIPLE.startswith("x86_64")
 FEATURES = frozenset(name[1:] for name in _FEATURES.split(",") if name.startswith("+"))
+IS_AMD = "sse4a" in FEATURES
 HAS_AVX512 = "avx512f" in FEATURES
 READS_FP16 = not IS_X86 or "f16c" in FEATURES
 LANES = 16 if HAS_AVX512 else 8

@@ -8,10 +8,13 @@ the result, which is what makes the runner's output independent of the batch.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 
 from numba.core import cgutils
 
 from lookup.runners.cpu.simd import HAS_AVX512, I64, LANES, Emitter, Value, floats
+
+Turns = Iterator[tuple[list[Value], list[Value]]]
 
 PANEL = 2 * LANES  # a tile's width
 TILE_ROWS = 12 if HAS_AVX512 else 6  # as many as the registers hold
@@ -21,19 +24,16 @@ FEW_ROWS = 4 if HAS_AVX512 else 2  # up to here, one panel has too few sums to h
 def accumulate(
     e: Emitter,
     sums: list[list[Value]],
-    depth: Value,
-    scalar: Callable[[int, Value], Value],
-    vectors: Callable[[Value], list[Value]],
+    loop: AbstractContextManager[tuple[list[Value], list[Value]]],
     place: Callable[[int, int], Value],
 ) -> None:
-    """Emit the loop. `scalar` gives an operand's address, and `place` a finished sum's."""
+    """`loop` emits the loop, and gives each turn's scalars, by address, and vectors. `place` gives a sum's address."""
     b = e.builder
     cells = [[cgutils.alloca_once_value(b, start) for start in row] for row in sums]
-    with cgutils.for_range(b, depth) as loop:
-        right = vectors(loop.index)
-        for row, row_cells in enumerate(cells):
-            left = e.splat(b.load(scalar(row, loop.index)))
-            for cell, vector in zip(row_cells, right, strict=True):
+    with loop as (scalars, vectors):
+        for scalar, row_cells in zip(scalars, cells, strict=True):
+            left = e.splat(b.load(scalar))
+            for cell, vector in zip(row_cells, vectors, strict=True):
                 b.store(e.multiply_add(left, vector, b.load(cell)), cell)
     for row, row_cells in enumerate(cells):
         for column, cell in enumerate(row_cells):

@@ -1,4 +1,8 @@
-"""Rounds activations to bytes for the integer products, a block of 32 at a time, so that no row depends on another."""
+"""Lays activations out for a product. Rows are cut into pieces, and the same piece of all rows lies together.
+
+So a tile finds its rows at fixed distances, which saves it an addition for each. For integer weights a piece is a block
+of 32, rounded to bytes with a scale of its own, so that no row depends on another.
+"""
 
 from typing import NamedTuple
 
@@ -9,15 +13,32 @@ from numba import types
 from lookup.jit import kernel
 from lookup.models.quantized import BLOCK_COLUMNS
 from lookup.runners.cpu.operations import Array
-from lookup.runners.cpu.simd import I8, I32, LANES, WORDS, Emitter, Value, floats, instruction
+from lookup.runners.cpu.simd import I8, I32, LANES, WORDS, Emitter, Value, floats, instruction, load, store
+
+RUN = 512  # a piece of floats
+RUN_STRIDE = RUN + 16  # The gap keeps a tile's rows out of each other's sets of the cache.
 
 # `start` is where a product's integer sums begin: -zero times the sum of the codes, of the block or of each half.
 ROUNDED = np.dtype([("codes", np.int8, BLOCK_COLUMNS), ("scale", np.float32), ("sum", np.float32), ("start", "i4", 2)])
 SCALE, SUM, START = (ROUNDED.fields[name][1] for name in ("scale", "sum", "start"))  # type: ignore[index]
 
 
+class Cut(NamedTuple):
+    out: Array  # [row, run, RUN_STRIDE], but used as [run, row, RUN_STRIDE]
+    x: Array
+    depth: int
+
+
+@kernel
+def cut_row(op: Cut, row: int) -> None:
+    rows, runs, _ = op.out.shape
+    for run in range(runs):
+        for i in range(0, min(RUN, op.depth - run * RUN), LANES):
+            store(op.out, (run * rows + row) * RUN_STRIDE + i, load(op.x[row], run * RUN + i))
+
+
 class Round(NamedTuple):
-    out: Array  # uint8 [row, block, bytes], but used as [block, row, bytes], the order in which a product reads it
+    out: Array  # uint8 [row, block, bytes], but used as [block, row, bytes]
     x: Array
     zero: int  # the code of the weights that means 0
     halves: int  # whether the weights have a scale for each half of a block
