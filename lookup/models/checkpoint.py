@@ -31,6 +31,7 @@ class Checkpoint:
         self._stored = stored = FolderModel(name, path) if path.is_dir() else GgufModel(name, path)
         self.config, self.text_config = stored.config, stored.text_config
         self.generation_config, self.files = stored.generation_config, stored.files
+        self._described: Model | None = None
         self.dtype = stored.dtype  # of the matrices that are floats
         if quantization and stored.quantization:
             raise LoadError(f"{name} is already quantized, as {stored.quantization}. Leave out --quantization.")
@@ -66,11 +67,12 @@ class Checkpoint:
         """With floats as `dtype`. Quantized weights count as packed, unless they are `widened` too."""
         if widened or not self.is_widened:
             return self._stored.float_bytes(dtype)
-        return sum(matrix.bytes(dtype) for matrix in self.describe().find(Matrix))
+        return sum(matrix.bytes(dtype) for matrix in (self._described or self.describe()).find(Matrix))
 
     def describe(self) -> Model:
         """The model as the native runners know it. Raises UnsupportedError, or LoadError for a wrong tensor."""
-        return self._stored.describe(self._rounded)
+        self._described = self._stored.describe(self._rounded)
+        return self._described
 
     def state_dict(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """What every weight means, as floats under transformers' names."""

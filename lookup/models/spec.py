@@ -57,7 +57,7 @@ class Rope:
 
     def rotations(self, positions: np.ndarray) -> np.ndarray:
         """[position, 2, frequency] in fp32: cosines and sines. Angles are rounded to fp32, as in transformers."""
-        angles = (positions[:, None].astype(np.float32) * np.float32(self.frequencies)).astype(np.float64)
+        angles = (positions[:, None].astype(np.float32) * np.array(self.frequencies, np.float32)).astype(np.float64)
         return np.asarray(np.stack([np.cos(angles), np.sin(angles)], axis=1) * self.scale, np.float32)
 
 

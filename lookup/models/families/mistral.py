@@ -35,7 +35,8 @@ def _experts(config: Config, layer: Tensors) -> Experts:
 
 
 def from_gguf(header: Header) -> Translation:
-    settings = decoder_settings(header) | {"sliding_window": None}
+    settings = decoder_settings(header)
+    settings["sliding_window"] = None
     if header.get("expert_count", 0):
         return Translation("mixtral", settings | expert_settings(header), rows=paired_rows(settings))
     if rate := header.get("attention.temperature_scale", 0):

@@ -38,7 +38,9 @@ def read(group: TensorGroup) -> Matrix:
             return take(group.part("_zero_point").read(), grid, wanted, height).short() + 128
 
         shape = experts * rows, columns
-        return integer_matrix(group, shape, 8, size, scale_tensor, lambda r: codes(r) ^ 128, scales, points and zeros)
+        return integer_matrix(
+            group, shape, 8, size, scale_tensor, lambda r: codes(r) ^ 128, scales, zeros if points else None
+        )
     span, owners = spans(columns, size)
     format = Quantization("FP8", 8, span, torch.float32, fp8=True)
     return Matrix(experts * rows, columns, format, lambda r: Quantized(format, codes(r), scales(r)[:, owners]))

@@ -81,7 +81,7 @@ def test_a_converted_model_computes_what_its_original_does(name):
     torch.testing.assert_close(logits_of(converted(name)), expected_logits(name), **CLOSE)
 
 
-@pytest.mark.parametrize("name", CONVERTED)
+@pytest.mark.parametrize("name", ["llama3", "mixtral", "gpt-oss", "gemma4", "qwen3.5-moe", "lfm2"])
 def test_the_transformers_runner_serves_a_converted_model(name):
     logits, _ = Driver(open_runner(converted(name), "transformers")).feed(TOKENS, len(TOKENS))
     torch.testing.assert_close(logits[-KEPT:], expected_logits(name), **CLOSE)

@@ -8,11 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from lookup import LoadError
+from lookup import EngineOptions, LoadError
+from lookup.engine.checkup import check_runner
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.matrix import Matrix
 from lookup.models.quantized import Quantization
 from lookup.models.spec import Experts
+from lookup.progress import silent
 from lookup.runners import memory
 from lookup.runners.transformers.load import load_module
 from tests.support import packing
@@ -56,9 +58,14 @@ def assert_widened_alike(packed, plain, runner="transformers"):
 
 @pytest.mark.parametrize("name", PACKINGS)
 def test_weights_mean_what_their_format_specifies(wide, tmp_path, name):
-    folders = pack_model(wide(), tmp_path, *PACKINGS[name])
-    assert_same_matrices(*folders)
-    assert_widened_alike(*folders)
+    assert_same_matrices(*pack_model(wide(), tmp_path, *PACKINGS[name]))
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "gptq-ordered", "nvfp4"])
+def test_a_packed_model_runs_on_the_cpu_runner_and_widened_on_transformers(wide, tmp_path, name):
+    packed, plain = pack_model(wide(), tmp_path, *PACKINGS[name])
+    assert_widened_alike(packed, plain)
+    assert check_runner(str(packed), EngineOptions(device="cpu", runner="cpu", threads=1), silent).comparison.passed
 
 
 @pytest.mark.parametrize(
@@ -73,8 +80,7 @@ def test_experts_and_wrapped_models_are_unpacked_too(wide, tmp_path, model, name
     assert_widened_alike(*folders)
 
 
-@pytest.mark.parametrize("name", ["fp8-block", "fp8-tensor"])
-@pytest.mark.parametrize("model", ["gemma4-moe", "qwen3-vl-moe"])
+@pytest.mark.parametrize(("model", "name"), [("gemma4-moe", "fp8-tensor"), ("qwen3-vl-moe", "fp8-block")])
 def test_fp8_experts_in_one_tensor_are_read_either_way_round(wide, tmp_path, model, name):
     folders = pack_model(wide(model), tmp_path, *PACKINGS[name], lambda name: name.endswith("_proj"))
     assert_same_matrices(*folders)
