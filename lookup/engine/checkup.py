@@ -20,6 +20,9 @@ from lookup.runners.select import load_runner
 
 STEP_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 _REPEATS = 3
+# Activations in 8 bits are about as coarse as bfloat16, but now and then tip a token's routing or attention over.
+# A wrong mask or position shows at more tokens than these.
+_SPARED = 4
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,12 @@ def check_runner(model: str | None, options: EngineOptions, progress: Progress) 
     reference_dtype = torch.float32 if roomy else dtype
     # The cpu runner computes in fp32, so it is held to fp32's tolerance unless something was rounded.
     types = [reference_dtype if name == "cpu" and dtype == checkpoint.dtype else dtype, runner_options.kv_dtype]
-    if checkpoint.quantized and name != "transformers":  # Activations in 8 bits are about as coarse as bfloat16.
+    rounds_activations = checkpoint.quantized and name != "transformers"
+    if rounds_activations:
         types.append(torch.bfloat16)
     coarsest = max(filter(None, types), key=lambda each: torch.finfo(each).eps)
-    comparison = compare(found, _reference(checkpoint, reference_dtype, device), coarsest)
+    reference = _reference(checkpoint, reference_dtype, device)
+    comparison = compare(found, reference, coarsest, _SPARED if rounds_activations else 0)
     return Checkup(
         checkpoint.name, name, device, dtype, checkpoint.quantization, reference_dtype, comparison, step_seconds
     )

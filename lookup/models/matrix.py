@@ -79,7 +79,9 @@ class Matrix:
 
         def read(rows: np.ndarray) -> Weights:
             owners = np.searchsorted(starts, rows, side="right") - 1
-            pieces = [parts[owner].read(rows[owners == owner] - starts[owner]) for owner in np.unique(owners)]
+            pieces: list[Weights] = [
+                parts[owner].read(rows[owners == owner] - starts[owner]) for owner in np.unique(owners)
+            ]
             if len(pieces) == 1:
                 return pieces[0]
             whole, places = _join(pieces), np.argsort(np.argsort(owners, kind="stable"))

@@ -1,6 +1,7 @@
 """Compares any runner's logits with transformers' plain forward pass."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ class Comparison:
     same_choice: int  # nodes at which both have the same likeliest token
     error: float  # at the worst node, as a share of the spread of its logits
     tolerance: float
+    spared: int = 0  # the very worst nodes, which `error` leaves out
 
     @property
     def passed(self) -> bool:
@@ -110,7 +112,7 @@ def _ends(batch: Batch, segment: Segment, past: _Past) -> list[_Past]:
 
 
 @torch.inference_mode()
-def compare(found: Trace, reference: Any, dtype: torch.dtype) -> Comparison:
+def compare(found: Trace, reference: Any, dtype: torch.dtype, spared: int = 0) -> Comparison:
     """`reference` is a transformers model, and `dtype` the narrowest type that either side computed in."""
     wanted: Trace = {}
     for tokens in sorted(found, key=len, reverse=True):
@@ -118,9 +120,12 @@ def compare(found: Trace, reference: Any, dtype: torch.dtype) -> Comparison:
             logits = reference(input_ids=torch.tensor([tokens], device=reference.device)).logits[0].float().cpu()
             wanted |= {tokens[: position + 1]: row for position, row in enumerate(logits)}
     actual, expected = (torch.stack([side[tokens] for tokens in found]) for side in (found, wanted))
+    ours, theirs = (side - side.mean(1, keepdim=True) for side in (actual, expected))
+    errors = sorted(map(relative_error, ours[:, None], theirs[:, None]))
     return Comparison(
         nodes=len(found),
         same_choice=int((actual.argmax(1) == expected.argmax(1)).sum()),
-        error=relative_error(actual - actual.mean(1, keepdim=True), expected - expected.mean(1, keepdim=True)),
+        error=errors[-1 - spared if math.isfinite(errors[-1]) else -1],
         tolerance=_TOLERANCES[dtype],
+        spared=spared,
     )

@@ -41,7 +41,8 @@ def check(
         print(f"{size:6} {seconds * 1e3:9.2f} {seconds / found.step_seconds[1]:13.2f}")
     print(f"\nAgainst transformers in {theirs}, at {result.nodes} tokens:")
     print(f"  the same likeliest token at {result.same_choice}")
-    print(f"  the logits differ by at most {result.error:.2g} of their spread; {result.tolerance:g} is allowed")
+    spared = f"but for {result.spared} tokens, " if result.spared else ""
+    print(f"  {spared}the logits differ by at most {result.error:.2g} of their spread; {result.tolerance:g} is allowed")
     if not result.passed:
         remedy = "a wider --dtype" if found.runner == "transformers" else "--runner transformers"
         sys.exit(f"lookup: The {found.runner} runner does not match transformers here. Serve with {remedy}.")

@@ -35,7 +35,8 @@ def test_it_compares_the_chosen_runner_and_times_steps_of_1_to_128_tokens(tiny, 
     assert sizes == ["1", "2", "4", "8", "16", "32", "64", "128"]
 
 
-def test_a_runner_that_lets_a_draft_see_its_siblings_fails(tiny, monkeypatch):
+@pytest.mark.parametrize("flags", [[], ["--quantization", "Q8_0"]])
+def test_a_runner_that_lets_a_draft_see_its_siblings_fails(tiny, monkeypatch, flags):
     logits = CpuRunner.logits
 
     def as_chains(self, batch):
@@ -44,7 +45,7 @@ def test_a_runner_that_lets_a_draft_see_its_siblings_fails(tiny, monkeypatch):
         return logits(self, batch)
 
     monkeypatch.setattr(CpuRunner, "logits", lambda self, batch: as_chains(self, copy.deepcopy(batch)))
-    result = check(tiny())
+    result = check(tiny(), *flags)
     assert result.exit_code == 1 and "OK" not in result.stdout
     assert "does not match transformers" in result.output and "--runner transformers" in result.output
 
