@@ -59,10 +59,10 @@ class Attend(NamedTuple):
     plan: Plan
     queries: Array
     scale: float
-    dtype: Static
+    layout: Static
     kv: np.ndarray  # the pool's rows, from the layer's first
     scaled: Array  # scratch [QUERIES, padded head_dim]
-    widened: Array  # scratch [SCORE_KEYS, padded head_dim]
+    transposed: Array  # scratch [padded head_dim, LANES]
     scores: Array = Scratch((QUERIES, MOST_KEYS))
     lanes: Array = Scratch((LANES,))
 
@@ -121,7 +121,7 @@ def attend(op: Attend, task: int) -> None:
     keys, values = kv[head * PAGE], kv[(plan.kv_heads + head) * PAGE]
     next_head, next_number, next_span, _, _ = _locate(plan, (task + 1) % len(plan.partial))
     later, later_table = kv[next_head * PAGE], plan.tables[plan.segments[next_number]["table"] + next_span * SPAN :]
-    width, gap = len(keys), plan.kv_heads * PAGE * len(keys)
+    gap = plan.kv_heads * PAGE * len(keys)
 
     if length:
         for row in range(count + -count % SCORE_ROWS):
@@ -129,19 +129,18 @@ def attend(op: Attend, task: int) -> None:
             query = op.queries[start + node][(head * group + member) * size :]
             copy_padded(op.scaled[row], query, size, np.float32(op.scale))
         score_tiles(
-            op.dtype,
+            op.layout,
             op.scores,
             MOST_KEYS,
             count,
             op.scaled,
-            width,
             keys,
             table,
             length,
             later,
             later_table,
             gap,
-            op.widened,
+            op.transposed,
         )
 
     for row in range(count):
@@ -237,9 +236,8 @@ def _mix(
         for part in range(passes):
             rows = (count - first) // (passes - part)
             value_tiles(
-                op.dtype,
+                op.layout,
                 out[first],
-                size,
                 rows,
                 op.scores[first][key:],
                 MOST_KEYS,

@@ -9,11 +9,10 @@ import torch
 from lookup.models import spec
 from lookup.runners.base import Batch, PoolSize, RunnerOptions
 from lookup.runners.cpu import attention, heads, rows
-from lookup.runners.cpu.attention_tiles import SCORE_KEYS
 from lookup.runners.cpu.buffers import Buffer, Scratch
 from lookup.runners.cpu.builder import Builder, constant
 from lookup.runners.cpu.pool import Pool
-from lookup.runners.cpu.simd import Static
+from lookup.runners.cpu.simd import LANES
 from lookup.runners.memory import uses_window_slots
 
 _NO_WINDOW = 2**31 - 1
@@ -77,8 +76,8 @@ class AttentionLayers:
             self._remember(a, store, results[a.key], results[a.value or a.key])
 
         plan, pool, out = self._plan(a, store), store.pool, builder.buffer("attended", self._nodes, width)
-        scratch = Scratch((attention.QUERIES, pool.width)), Scratch((SCORE_KEYS, pool.width))
-        attend = attention.Attend(plan, queries, float(a.scale), Static(pool.dtype), pool.rows_of[a.kv], *scratch)
+        scratch = Scratch((attention.QUERIES, pool.width)), Scratch((pool.width, LANES))
+        attend = attention.Attend(plan, queries, float(a.scale), pool.layout, pool.rows_of[a.kv], *scratch)
         sinks = constant(torch.full((a.heads,), -torch.inf) if a.sinks is None else a.sinks)
         builder.program.add(attention.attend, attend, plan.partial.rows)
         builder.program.add(
@@ -93,7 +92,7 @@ class AttentionLayers:
             size = kv.heads * kv.head_dim
             values = builder.add(builder.buffer("values", self._nodes, size), keys, keys, size, (1, 0))
         keys = self._rotate(builder.norm("keys", keys, a.key_norm, kv.heads), kv.heads, a)
-        place = Static(pool.dtype), pool.rows_of[kv], store.slots
+        place = pool.layout, pool.rows_of[kv], store.slots
         operation = heads.Remember(*place, keys, values, kv.heads, kv.head_dim, Scratch((pool.width,)))
         builder.program.add_by_row(heads.remember, operation, self._nodes)
         builder.program.mark_lasting()

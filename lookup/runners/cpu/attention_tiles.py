@@ -1,27 +1,33 @@
-"""Attention's two inner loops. As in `tiles.py`, every sum runs in one fixed order, whatever the tile's shape.
+"""Attention's inner loops. As in `tiles.py`, every sum runs in one fixed order, whatever the tile's shape.
 
-`keys` and `values` are addressed through a table of offsets. Meanwhile each loop prefetches for the next task: half as
-many keys as it reads, from `later` through `later_table`, and their values, which lie `gap` elements on. An even pace
-in two streams is what keeps the memory busy.
+`keys` and `values` are addressed through a table of offsets. Meanwhile the loops prefetch the next task's keys, from
+`later` through `later_table`, and their values, which lie `gap` elements on. With few queries, each of the two loops
+fetches half: an even pace in two streams is what keeps the memory busy. With many, the scores fetch it all.
 """
 
 import contextlib
 
-import torch
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from lookup.jit import emit_prefetch
 from lookup.runners.cpu.buffers import CACHE_LINE
-from lookup.runners.cpu.simd import I64, LANES, Emitter, Value, instruction
+from lookup.runners.cpu.pool import KvLayout
+from lookup.runners.cpu.simd import I64, LANES, Emitter, Value, floats, instruction
 from lookup.runners.cpu.tiles import PANEL, TILE_ROWS, Turns, accumulate, cases, zero_sums
 
-SCORE_ROWS, SCORE_KEYS = 3, 4
+FEW_QUERIES = 6
+SCORE_ROWS = TILE_ROWS // 2  # The queries are padded to a multiple of this.
+_FEW_ROWS, _FEW_KEYS = 3, 4
 
 
 def _row(e: Emitter, rows: Value, table: Value, index: Value | int) -> Value:
     return e.at(rows, e.builder.load(e.at(table, index)))
+
+
+def _fetch(e: Emitter, kv: KvLayout, start: Value, columns: int) -> None:
+    for i in range(0, columns, CACHE_LINE // kv.dtype.itemsize):
+        emit_prefetch(e.builder, e.at(start, i))
 
 
 def _add_across(e: Emitter, vectors: list[Value]) -> Value:
@@ -37,64 +43,99 @@ def _add_across(e: Emitter, vectors: list[Value]) -> Value:
     return sums
 
 
-def _score_tile(e: Emitter, scores: Value, width: Value, queries: Value, keys: list[Value], size: Value) -> None:
+def _score_few(e: Emitter, kv: KvLayout, scores: Value, width: Value, queries: Value, keys: list[Value]) -> None:
+    """A lane holds every LANES-th term of a score."""
     b = e.builder
-    cells = [[cgutils.alloca_once_value(b, zero) for zero in row] for row in zero_sums(SCORE_ROWS, len(keys))]
-    with cgutils.for_range_slice(b, I64(0), size, I64(LANES)) as (i, _):
-        left = [e.load(e.at(e.at(queries, row, size), i)) for row in range(SCORE_ROWS)]
+    cells = [[cgutils.alloca_once_value(b, zero) for zero in row] for row in zero_sums(_FEW_ROWS, len(keys))]
+    with cgutils.for_range_slice(b, I64(0), I64(kv.width), I64(LANES)) as (i, _):
+        left = [e.load(e.at(e.at(queries, row * kv.width), i)) for row in range(_FEW_ROWS)]
         for column, key in enumerate(keys):
-            right = e.load(e.at(key, i))
+            right = e.load_as(e.at(key, i), kv.dtype)
             for query, row_cells in zip(left, cells, strict=True):
                 b.store(e.multiply_add(query, right, b.load(row_cells[column])), row_cells[column])
     for row, row_cells in enumerate(cells):
         e.store(_add_across(e, [b.load(cell) for cell in row_cells]), e.at(scores, row, width))
 
 
+def _transpose(e: Emitter, kv: KvLayout, out: Value, keys: list[Value]) -> None:
+    """LANES keys as [dimension, key]."""
+    half = LANES // 2
+    zips = [[lane for i in range(start, start + half) for lane in (i, LANES + i)] for start in (0, half)]
+    with cgutils.for_range_slice(e.builder, I64(0), I64(kv.width), I64(LANES)) as (first, _):
+        square = [e.load_as(e.at(key, first), kv.dtype) for key in keys]
+        for _ in range(half.bit_length()):
+            square = [e.pick(square[i], square[half + i], lanes) for i in range(half) for lanes in zips]
+        for i, vector in enumerate(square):
+            e.store(vector, e.at(e.at(out, first, LANES), i * LANES))
+
+
+def _score_many(e: Emitter, kv: KvLayout, scores: Value, width: Value, queries: Value, transposed: Value) -> None:
+    """A lane holds a key, which needs no sums across lanes. The terms are added in the very order of `_score_few`."""
+    b = e.builder
+
+    def terms(first: int) -> list[Value]:
+        cells = [cgutils.alloca_once_value(b, floats(0.0)) for _ in range(SCORE_ROWS)]
+        with cgutils.for_range_slice(b, I64(first), I64(kv.width), I64(LANES)) as (i, _):
+            keys = e.load(e.at(transposed, i, LANES))
+            for row, cell in enumerate(cells):
+                query = e.splat(b.load(e.at(e.at(queries, row * kv.width), i)))
+                b.store(e.multiply_add(query, keys, b.load(cell)), cell)
+        return [b.load(cell) for cell in cells]
+
+    def total(lanes: list[int]) -> list[Value]:
+        if len(lanes) == 1:
+            return terms(lanes[0])
+        if len(lanes) <= 4:
+            sides = [lanes[: len(lanes) // 2], lanes[len(lanes) // 2 :]]
+        else:
+            sides = [[lane for i, lane in enumerate(lanes) if i // 4 % 2 == side] for side in range(2)]
+        return [b.fadd(left, right) for left, right in zip(*map(total, sides), strict=True)]
+
+    for row, vector in enumerate(total(list(range(LANES)))):
+        e.store(vector, e.at(scores, row, width))
+
+
 @instruction(types.void)
 def score_tiles(
     e: Emitter,
-    dtype: torch.dtype,
+    kv: KvLayout,
     scores: Value,
     width: Value,
     count: Value,
     queries: Value,
-    size: Value,
     keys: Value,
     table: Value,
     length: Value,
     later: Value,
     later_table: Value,
     gap: Value,
-    widened: Value,
+    transposed: Value,
 ) -> None:
     """`scores[:count, :length] = queries[:count] @ keys[table[:length]].T`, rounded up to whole tiles."""
     b = e.builder
-    # The usual head sizes get loops of their own, unrolled and with every offset a constant.
-    usual = b.or_(b.icmp_signed("==", size, I64(64)), b.icmp_signed("==", size, I64(128)))
-    for choice in cases(e, b.select(usual, size, I64(0)), (64, 128, 0)):
-        depth = I64(choice) if choice else size
-        with cgutils.for_range_slice(b, I64(0), length, I64(SCORE_KEYS)) as (key, turn):
-            fetched = [_row(e, later, e.at(later_table, turn, SCORE_KEYS // 2), i) for i in range(SCORE_KEYS // 2)]
-            with cgutils.for_range_slice(b, I64(0), depth, I64(CACHE_LINE // dtype.itemsize)) as (i, _):
-                for start in fetched:
-                    emit_prefetch(b, e.at(start, i))
-                    emit_prefetch(b, e.at(e.at(start, gap), i))
-            rows = [_row(e, keys, e.at(table, key), i) for i in range(SCORE_KEYS)]
-            if dtype != torch.float32:
-                stored, rows = rows, [e.at(widened, i, depth) for i in range(SCORE_KEYS)]
-                with cgutils.for_range_slice(b, I64(0), depth, I64(LANES)) as (i, _):
-                    for source, target in zip(stored, rows, strict=True):
-                        e.store(e.load_as(e.at(source, i), dtype), e.at(target, i))
-            with cgutils.for_range_slice(b, I64(0), count, I64(SCORE_ROWS)) as (row, _):
-                _score_tile(e, e.at(e.at(scores, key), row, width), width, e.at(queries, row, depth), rows, depth)
+    for many in cases(e, b.zext(b.icmp_signed(">", count, I64(FEW_QUERIES)), I64), range(2)):
+        height, step, fetched = (SCORE_ROWS, LANES, LANES) if many else (_FEW_ROWS, _FEW_KEYS, _FEW_KEYS // 2)
+        with cgutils.for_range_slice(b, I64(0), length, I64(step)) as (key, turn):
+            with cgutils.for_range(b, I64(fetched)) as each:
+                start = _row(e, later, e.at(later_table, turn, fetched), each.index)
+                for part in (start, e.at(start, gap)):
+                    _fetch(e, kv, part, kv.width)
+            rows = [_row(e, keys, e.at(table, key), i) for i in range(step)]
+            if many:
+                _transpose(e, kv, transposed, rows)
+            with cgutils.for_range_slice(b, I64(0), count, I64(height)) as (row, _):
+                out, left = e.at(e.at(scores, key), row, width), e.at(queries, row, kv.width)
+                if many:
+                    _score_many(e, kv, out, width, left, transposed)
+                else:
+                    _score_few(e, kv, out, width, left, rows)
 
 
 @instruction(types.void)
 def value_tiles(
     e: Emitter,
-    dtype: torch.dtype,
+    kv: KvLayout,
     out: Value,
-    size: Value,
     count: Value,
     shares: Value,
     width: Value,
@@ -113,33 +154,30 @@ def value_tiles(
         """Keys and values take turns, so each moves on by half of what a turn reads."""
         row, column = b.load(fetch_row), b.load(fetch_column)
         start = e.at(_row(e, later, later_table, row), b.and_(k, I64(1)), gap)
-        for i in range(0, columns, CACHE_LINE // dtype.itemsize):
-            emit_prefetch(b, e.at(e.at(start, b.and_(column, I64(-columns))), i))
+        _fetch(e, kv, e.at(start, b.and_(column, I64(-columns))), columns)
         column = b.add(column, I64(columns // 2))
-        done = b.icmp_signed("==", column, size)
+        done = b.icmp_signed("==", column, I64(kv.width))
         b.store(b.add(row, b.zext(done, I64)), fetch_row)
         b.store(b.select(done, I64(0), column), fetch_column)
 
     def emit(height: int, column: Value, columns: int) -> None:
         def place(row: int, part: int) -> Value:
-            return e.at(e.at(e.at(out, column), row, size), part * LANES)
+            return e.at(e.at(out, column), row * kv.width + part * LANES)
 
         @contextlib.contextmanager
         def loop() -> Turns:
             with cgutils.for_range(b, depth) as turn:
-                fetch(turn.index, columns)
+                if height <= FEW_QUERIES:
+                    fetch(turn.index, columns)
                 value = _row(e, e.at(values, column), table, turn.index)
-                vectors = [e.load_as(e.at(value, i), dtype) for i in range(0, columns, LANES)]
+                vectors = [e.load_as(e.at(value, i), kv.dtype) for i in range(0, columns, LANES)]
                 yield [e.at(e.at(shares, row, width), turn.index) for row in range(height)], vectors
 
         sums = [[e.load(place(row, part)) for part in range(columns // LANES)] for row in range(height)]
         accumulate(e, sums, loop(), place)
 
-    # Few queries take two panels at once, where the head's size allows. A negative case stands for that.
-    few = b.and_(
-        b.icmp_signed("<=", count, I64(TILE_ROWS // 2)), b.not_(b.trunc(b.udiv(size, I64(PANEL)), ir.IntType(1)))
-    )
-    for case in cases(e, b.select(few, b.neg(count), count), [*range(-TILE_ROWS // 2, 0), *range(1, TILE_ROWS + 1)]):
-        columns = 2 * PANEL if case < 0 else PANEL
-        with cgutils.for_range_slice(b, I64(0), size, I64(columns)) as (column, _):
-            emit(abs(case), column, columns)
+    for height in cases(e, count, range(1, TILE_ROWS + 1)):
+        # Few queries take two panels at once, where the head's size allows.
+        columns = 2 * PANEL if height <= TILE_ROWS // 2 and kv.width % (2 * PANEL) == 0 else PANEL
+        with cgutils.for_range_slice(b, I64(0), I64(kv.width), I64(columns)) as (column, _):
+            emit(height, column, columns)

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba import types
 
 from lookup.jit import kernel
 from lookup.runners.cpu.operations import Array
-from lookup.runners.cpu.pool import PAGE
+from lookup.runners.cpu.pool import PAGE, KvLayout
 from lookup.runners.cpu.rows import copy_scaled
-from lookup.runners.cpu.simd import LANES, Static, load, store, store_as
+from lookup.runners.cpu.simd import LANES, Emitter, Static, Value, instruction, load, store
 
 
 class Rotate(NamedTuple):
@@ -51,7 +52,7 @@ def grow(op: Grow, row: int) -> None:
 class Remember(NamedTuple):
     """Writes a node's keys and values to its slot."""
 
-    dtype: Static
+    layout: Static
     kv: np.ndarray  # the pool's rows, from the layer's first
     slots: Array  # as rows of the pool
     keys: Array
@@ -67,7 +68,12 @@ def remember(op: Remember, row: int) -> None:
         source = op.keys[row] if head < op.heads else op.values[row]
         copy_padded(op.head, source[head % op.heads * op.head_dim :], op.head_dim, np.float32(1))
         for i in range(0, len(op.head), LANES):
-            store_as(op.kv[head * PAGE + op.slots[row]], i, load(op.head, i), op.dtype)
+            _store(op.layout, op.kv[head * PAGE + op.slots[row]], i, load(op.head, i))
+
+
+@instruction(types.void)
+def _store(e: Emitter, kv: KvLayout, row: Value, index: Value, vector: Value) -> None:
+    e.store_as(vector, e.at(row, index), kv.dtype)
 
 
 @kernel

@@ -189,11 +189,6 @@ def store(e: Emitter, array: Value, index: Value, vector: Value) -> None:
     e.store(vector, e.at(array, index))
 
 
-@instruction(types.void)
-def store_as(e: Emitter, array: Value, index: Value, vector: Value, dtype: torch.dtype) -> None:
-    e.store_as(vector, e.at(array, index), dtype)
-
-
 @instruction(VECTOR)
 def splat(e: Emitter, scalar: Value) -> Value:
     return e.splat(scalar)
