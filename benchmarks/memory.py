@@ -9,19 +9,19 @@ from pathlib import Path
 
 import openai
 
-from lookup.models.checkpoint import Checkpoint
-from lookup.models.download import fetch
+from lookup import EngineOptions
+from lookup.engine.assembly import open_model
 from lookup.progress import silent
-from lookup.runners.families import describe
+from lookup.runners.cpu.runner import footprint
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     model = parser.parse_args().model
-    checkpoint = Checkpoint(model, fetch(model, silent))
-    shape = describe(checkpoint.config)
-    weights = sum(file.stat().st_size for file in {tensor.file for tensor in checkpoint.tensors.values()})
+    checkpoint, options = open_model(model, EngineOptions(device="cpu"), silent)
+    each = footprint(checkpoint, checkpoint.describe(), options)
+    weights = sum(file.stat().st_size for file in checkpoint.files)
 
     command, start = (
         [sys.executable, "-m", "lookup_server", "serve", model, "--port", "0", "--device", "cpu"],
@@ -34,13 +34,13 @@ def main() -> None:
             client = openai.OpenAI(base_url=url, api_key="unused")
             question = "Summarise: " + " ".join(f"Item {number} is in stock." for number in range(60))
             usage = client.chat.completions.create(
-                model=model, messages=[{"role": "user", "content": question}], max_tokens=32
+                model=client.models.list().data[0].id, messages=[{"role": "user", "content": question}], max_tokens=32
             ).usage
             [peak] = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{server.pid}/status").read_text())
         finally:
             server.terminate()
     assert usage
-    kv = usage.total_tokens * shape.layers * 2 * shape.kv_heads * shape.head_dim * 4
+    kv = usage.total_tokens * (each.slot_bytes + each.window_slot_bytes) + each.state_bytes
     print(
         f"Peak {int(peak) * 1024 / 1e9:.2f} GB = weights {weights / 1e9:.2f} + KV of {usage.total_tokens} tokens",
         end="",

@@ -24,11 +24,9 @@ class CpuRunner(Runner):
 
     def __init__(self, checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> None:
         self.device, self.dtype, self.vocab_size = options.device, options.dtype or checkpoint.dtype, model.vocab_size
-        kv_dtype = options.kv_dtype or (torch.float16 if checkpoint.quantized and READS_FP16 else torch.float32)
-        if kv_dtype == torch.float16 and not READS_FP16:
-            raise LoadError("This processor has no float16 instructions. Try --kv-cache-dtype bfloat16.")
+        kv_dtype = _kv_dtype(checkpoint, options)
         require_room(checkpoint, self.dtype, self.device)
-        self.pool_size = size_pool(_footprint(model, options, kv_dtype), options, checkpoint.weight_bytes(self.dtype))
+        self.pool_size = size_pool(footprint(checkpoint, model, options), options, checkpoint.weight_bytes(self.dtype))
         torch.set_num_threads(options.threads)
         self._forward = Forward(model, self.pool_size, options, kv_dtype, progress)
 
@@ -57,8 +55,14 @@ class CpuRunner(Runner):
         self._forward.close()
 
 
-def _footprint(model: Model, options: RunnerOptions, dtype: torch.dtype) -> Footprint:
-    layers = model.find(KeyValues)
+def _kv_dtype(checkpoint: Checkpoint, options: RunnerOptions) -> torch.dtype:
+    if options.kv_dtype == torch.float16 and not READS_FP16:
+        raise LoadError("This processor has no float16 instructions. Try --kv-cache-dtype bfloat16.")
+    return options.kv_dtype or (torch.float16 if checkpoint.quantized and READS_FP16 else torch.float32)
+
+
+def footprint(checkpoint: Checkpoint, model: Model, options: RunnerOptions) -> Footprint:
+    layers, dtype = model.find(KeyValues), _kv_dtype(checkpoint, options)
     sliding = [kv for kv in layers if uses_window_slots(kv, options)]
     return Footprint(
         slot_bytes=sum(slot_bytes(kv, dtype) for kv in layers if kv not in sliding),
