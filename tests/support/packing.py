@@ -30,13 +30,14 @@ def _integers(shape, bits, size, symmetric, shuffled=False, dtype=torch.float16)
     groups = torch.arange(columns) // (size or columns)
     groups, count = groups[torch.randperm(columns)] if shuffled else groups, int(groups[-1]) + 1
     codes, scales = torch.randint(2**bits, shape), _scales(0.3 / 2**bits, rows, count, dtype=dtype)
-    zeros = torch.full((rows, count), 2 ** (bits - 1)) if symmetric else torch.randint(1, 2**bits, (rows, count))
+    zeros = torch.full((rows, count), 2 ** (bits - 1)) if symmetric else torch.randint(2**bits, (rows, count))
     return codes, scales, zeros, groups.int(), scales.float()[:, groups] * (codes - zeros[:, groups])
 
 
 def gptq(shape, bits=4, size=64, symmetric=True, shuffled=False, less=1):
     codes, scales, zeros, groups, weights = _integers(shape, bits, size, symmetric, shuffled)
-    packed = {"qweight": words(codes, bits).T, "qzeros": words(zeros.T - less, bits)}
+    stored = words(zeros.T - less, 3) if bits == 3 else words(zeros.T, bits) - words(0 * zeros.T + less, bits)
+    packed = {"qweight": words(codes, bits).T, "qzeros": stored}
     return packed | {"scales": scales.T, "g_idx": groups}, weights
 
 

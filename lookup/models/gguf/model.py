@@ -1,6 +1,7 @@
 """A GGUF file as a model."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from lookup.models.families import GGUF_FAMILIES, describe
 from lookup.models.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 from lookup.models.gguf.header import read_header
 from lookup.models.gguf.source import GgufSource
+from lookup.models.gguf.translation import largest
 from lookup.models.gguf.vocabulary import generation_config
 from lookup.models.rounding import Q8_0
 from lookup.models.spec import Model
@@ -21,6 +23,16 @@ from lookup.models.tensors import Tensors, TensorSource
 
 logger = logging.getLogger(__name__)
 
+_SIZES = [
+    ("block_count",),
+    ("embedding_length",),
+    ("rope.dimension_count",),
+    ("attention.key_length_swa",),
+    ("attention.head_count", "attention.key_length"),
+    ("ssm.group_count", "ssm.state_size"),
+    ("ssm.time_step_rank",),
+    ("ssm.inner_size",),
+]
 _NO_MODELS = {"adapter": "a LoRA adapter", "mmproj": "the vision or audio tower of a model", "imatrix": "an imatrix"}
 
 
@@ -32,6 +44,7 @@ class GgufModel:
         self.files = list(self._header.files)
         self._refuse_what_is_no_model()
         try:
+            self._check_sizes()
             self._translation = GGUF_FAMILIES[self._header.architecture](self._header)
             self.generation_config = generation_config(self._header)
             no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
@@ -81,6 +94,16 @@ class GgufModel:
                 f"{self._name} has the architecture {header.architecture!r:.40}, and GGUF files are read only for "
                 f"{', '.join(GGUF_FAMILIES)}. Serve the original model, in transformers' format."
             )
+
+    def _check_sizes(self) -> None:
+        """A family makes tables of these sizes before it has compared them with any tensor's shape."""
+        header = self._header
+        header.tensor("token_embd.weight")
+        longest = max(max(tensor.shape) for tensor in header.tensors.values())
+        for keys in _SIZES:
+            most = len(header.tensors) if keys == ("block_count",) else longest
+            if (size := math.prod(int(largest(header.get(key, 1))) for key in keys)) > most:
+                raise ValueError(f"{' times '.join(keys)} is {size:,}, which is more than its tensors allow")
 
     def _unsupported(self, feature: str) -> LoadError:
         return LoadError(

@@ -55,13 +55,15 @@ def decoder_settings(header: Header) -> dict[str, Any]:
         raise UnsupportedError("attention that is not causal")
     heads, hidden = largest(header.get("attention.head_count")), header.get("embedding_length")
     head_dim = header.get("attention.key_length", hidden // heads)
+    if heads % (kv_heads := largest(header.get("attention.head_count_kv", heads))):
+        raise ValueError(f"{heads} heads can't share {kv_heads} heads of keys")
     return {
         "vocab_size": header.tensor("token_embd.weight").shape[0],
         "hidden_size": hidden,
         "intermediate_size": largest(header.get("feed_forward_length", 0)),
         "num_hidden_layers": header.get("block_count") - header.get("nextn_predict_layers", 0),
         "num_attention_heads": heads,
-        "num_key_value_heads": largest(header.get("attention.head_count_kv", heads)),
+        "num_key_value_heads": kv_heads,
         "head_dim": head_dim,
         "max_position_embeddings": header.get("context_length"),
         "rms_norm_eps": header.get("attention.layer_norm_rms_epsilon"),

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from lookup.errors import UnsupportedError
 from lookup.models.bits import unpacked
 from lookup.models.matrix import Matrix
 from lookup.models.packed.group import TensorGroup, integer_matrix
@@ -15,11 +16,12 @@ def read(group: TensorGroup) -> Matrix:
     count, rows = scales.shape
     bits = 32 * packed_zeros.shape[-1] // rows  # Layers may differ in this.
     group.checked(packed_zeros, 2 <= bits <= 8 and packed_zeros.shape[:-1] == (count,))
+    if bits not in (2, 3, 4, 8):
+        raise UnsupportedError(f"GPTQ in {bits} bits")
     columns = 32 * words.shape[0] // bits
 
     def zeros(wanted: np.ndarray) -> torch.Tensor:
-        stored = unpacked(packed_zeros.read(), bits)[:, wanted].T
-        return stored if group.scheme.gptq_layout == "gptq_v2" else (stored + 1) & 2**bits - 1
+        return _zeros(packed_zeros.read(), bits, group.scheme.gptq_layout)[:, wanted].T
 
     symmetric = bool((zeros(np.arange(rows)) == 2 ** (bits - 1)).all())
     return integer_matrix(
@@ -32,3 +34,12 @@ def read(group: TensorGroup) -> Matrix:
         lambda wanted: scales.read().T[wanted],
         None if symmetric else zeros,
     )
+
+
+def _zeros(words: torch.Tensor, bits: int, layout: str) -> torch.Tensor:
+    """The first layout stores each less one. That is taken from whole words, so a 0 has borrowed from its neighbour."""
+    if layout == "gptq_v2":
+        return unpacked(words, bits)
+    if bits == 3:
+        return (unpacked(words, bits) + 1) & 7
+    return unpacked(words + (2**32 - 1) // (2**bits - 1), bits)
