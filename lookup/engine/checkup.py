@@ -48,7 +48,7 @@ def check_runner(model: str | None, options: EngineOptions, progress: Progress) 
         step_seconds = _step_seconds(runner, runner_options.max_model_len, progress)
     finally:
         runner.close()
-    name, device, dtype = runner.name, runner.device, runner.dtype
+    name, device, dtype, quantization = runner.name, runner.device, runner.dtype, runner.quantization
     del runner
     gc.collect()
 
@@ -59,15 +59,12 @@ def check_runner(model: str | None, options: EngineOptions, progress: Progress) 
     reference_dtype = torch.float32 if roomy else dtype
     # The cpu runner computes in fp32, so it is held to fp32's tolerance unless something was rounded.
     types = [reference_dtype if name == "cpu" and dtype == checkpoint.dtype else dtype, runner_options.kv_dtype]
-    rounds_activations = checkpoint.quantized and name != "transformers"
-    if rounds_activations:
+    if quantization:
         types.append(torch.bfloat16)
     coarsest = max(filter(None, types), key=lambda each: torch.finfo(each).eps)
     reference = _reference(checkpoint, reference_dtype, device)
-    comparison = compare(found, reference, coarsest, _SPARED if rounds_activations else 0)
-    return Checkup(
-        checkpoint.name, name, device, dtype, checkpoint.quantization, reference_dtype, comparison, step_seconds
-    )
+    comparison = compare(found, reference, coarsest, _SPARED if quantization else 0)
+    return Checkup(checkpoint.name, name, device, dtype, quantization, reference_dtype, comparison, step_seconds)
 
 
 def _step_seconds(runner: Runner, context: int, progress: Progress) -> dict[int, float]:

@@ -115,7 +115,7 @@ class Engine:
             model=parts.model,
             device=str(runner.device),
             runner=runner.name,
-            dtype=str(runner.dtype).removeprefix("torch."),
+            dtype=runner.quantization or str(runner.dtype).removeprefix("torch."),
             speculation=parts.speculation,
             has_chat_template=parts.tokenizer.has_chat_template,
             max_model_len=parts.max_model_len,

@@ -85,7 +85,7 @@ class Status:
     model: str
     device: str
     runner: str
-    dtype: str  # of the weights
+    dtype: str  # of the weights, or their quantization
     speculation: str  # the default mode
     has_chat_template: bool
     max_model_len: int

@@ -116,6 +116,7 @@ class Runner(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype
+    quantization: str | None = None  # of most weights, if they stay packed
     vocab_size: int
     pool_size: PoolSize
     branches = True  # whether a draft may be a tree, and not only a chain

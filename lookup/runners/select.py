@@ -11,7 +11,6 @@ from lookup.models.checkpoint import Checkpoint
 from lookup.models.spec import Model
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
-from lookup.runners.families import describe
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +38,7 @@ def load_runner(name: str, checkpoint: Checkpoint, options: RunnerOptions, progr
         raise LoadError(f"The {name} runner can't run on the device {options.device}. Try --runner auto.")
     try:
         if runner := _load_native(name, checkpoint, options, progress):
+            runner.quantization = checkpoint.quantization
             return runner
         gc.collect()  # A native runner that gave up may still hold its weights.
         from lookup.runners.transformers.load import load_transformers_runner

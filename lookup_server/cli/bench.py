@@ -48,6 +48,8 @@ def bench(
     output: Annotated[Path | None, typer.Option(help="The JSON file, or a folder. The chart goes beside it.")] = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantization: options.Quantization = None,
+    kv_cache_dtype: options.KvCacheDtype = "auto",
     runner: options.Runner = "auto",
     threads: options.Threads = None,
 ) -> None:
@@ -65,6 +67,7 @@ def bench(
         raise LoadError(f"To measure a running server, pass --url {model}.")
     starts = bool(model) or not url
     chosen = {"device": device, "dtype": dtype, "runner": runner, "threads": threads}
+    chosen |= {"quantization": quantization, "kv-cache-dtype": kv_cache_dtype}
     flags = [f"--{name}={value}" for name, value in chosen.items() if value not in ("auto", None)]
     if flags and not starts:
         raise LoadError(f"{flags[0]} applies only to a server that this command starts, not to one at --url.")

@@ -67,5 +67,6 @@ def test_quantized_weights_halve_the_kv_cache_unless_its_type_is_given(start_eng
     settings = [{}, {"quantization": "q4_0"}, {"quantization": "q4_0", "kv_cache_dtype": "float32"}]
     plain, quantized, wide = (start_engine(folder, kv_cache_gib=2**-8, threads=1, **each) for each in settings)
     assert quantized.status().kv_slots == 2 * plain.status().kv_slots == 2 * wide.status().kv_slots
+    assert (plain.status().dtype, quantized.status().dtype) == ("bfloat16", "Q4_0")
     answers = [answer(quantized, REPETITIVE, mode).ids for mode in MODES]
     assert answers == [answers[0]] * 3
