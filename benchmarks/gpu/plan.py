@@ -18,6 +18,7 @@ class Plan:
     recordings: int = 6
     recorded_tokens: int = 256  # of each prompt and answer, at most
     positions: int = 512  # at which a plain step is compared with a drafted one
+    span: int = 128  # weights that share a scale, in the quantized rows
     repeats: int = 30
     bandwidth_bytes: int = 2**31
 
@@ -39,6 +40,7 @@ SMOKE = Plan(
     recordings=1,
     recorded_tokens=5,
     positions=4,
+    span=32,
     repeats=1,
     bandwidth_bytes=2**16,
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from transformers.utils import logging
 
+from benchmarks.gpu.formats import measure_format, report_formats
 from benchmarks.gpu.plan import FULL, SMOKE, Plan
 from benchmarks.gpu.serving import StepClock, report_forced, report_generate, report_throughput
 from benchmarks.gpu.steps import measure_bandwidth, report_steps, report_ties
@@ -22,7 +23,7 @@ from lookup.runners.cuda.runner import CudaRunner
 
 
 def report(models: list[str], smoke: bool) -> None:
-    plan, models = (SMOKE, models or ["tiny"]) if smoke else (FULL, models or ["llama-3.1-8b", "smollm2-1.7b"])
+    plan, models = (SMOKE, models or ["tiny"]) if smoke else (FULL, models or ["llama-3.1-8b"])
     if unknown := [model for model in models if model not in SHAPES and not Path(model).is_dir()]:
         sys.exit(f"{unknown[0]} is neither a folder nor one of {', '.join(SHAPES)}.")
     if not smoke and not torch.cuda.is_available():
@@ -74,4 +75,6 @@ def _report_model(folder: Path, plan: Plan) -> None:
         report_throughput(engine, runner, clock, plan)
         report_forced(engine, runner, plan)
         report_ties(runner, plan)
+        published = measure_format(runner, plan)
+    report_formats(folder, options, published, plan)
     report_generate(folder, plan)

@@ -1,5 +1,6 @@
 """Single steps, run straight on the runner. They overwrite slots, so the engine must be idle and cache nothing."""
 
+import dataclasses
 import statistics
 import time
 from collections.abc import Callable
@@ -11,27 +12,35 @@ from benchmarks.gpu.plan import Plan
 from benchmarks.suite import print_table
 from lookup.draft.recycled import WIDTH
 from lookup.engine.probe import run_chain
-from lookup.runners.base import Batch
+from lookup.models.spec import Experts
+from lookup.runners.base import NO_STATE, STATELESS, Batch, StateMove
 from lookup.runners.cuda.backend import Backend, open_backend
 from lookup.runners.cuda.runner import CudaRunner
 from lookup.runners.sampler import SamplerVariant, Sampling
-from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch
+from lookup.runners.trial import SegmentPlan, bushy_draft, lineage, make_batch, with_window_slots
 
 _CHAIN = 32
 
 
 def report_steps(runner: CudaRunner, bandwidth: float, plan: Plan) -> None:
-    weight_bytes = sum(product.matrix.nbytes for product in runner.step.decoder.products)
     rows = []
     for context in plan.contexts:
-        prefill = _prefill(runner, context)
-        plain, *drafted = (_step_seconds(runner, context, nodes, plan.repeats) for nodes in (0, *plan.drafts))
-        limit = (weight_bytes + context * runner.slot_bytes) / bandwidth
+        prefill = prefill_seconds(runner, context)
+        plain, *drafted = (step_seconds(runner, context, nodes, plan.repeats) for nodes in (0, *plan.drafts))
+        limit = step_bytes(runner, context) / bandwidth
         figures = (f"{context / prefill:.0f}", f"{plain * 1e3:.2f}", f"{limit * 1e3:.2f}", f"{limit / plain:.0%}")
         rows.append([str(context), *figures, *(f"{seconds / plain:.2f}x" for seconds in drafted)])
-    print(f"One request's step. The limit is its weights and KV at the measured {bandwidth / 1e9:.0f} GB/s.\n")
+    print(f"One request's step. The limit is the bytes that it must move, at the measured {bandwidth / 1e9:.0f} GB/s.\n")
     header = ["Context", "Prompt tokens/s", "Step, ms", "Limit, ms", "Limit / step"]
     print_table([*header, *(f"{nodes} draft nodes" for nodes in plan.drafts)], rows)
+
+
+def step_bytes(runner: CudaRunner, context: int) -> int:
+    """What a one-token step must move: the weights that it wakes, the KV that it sees, and its state in and out."""
+    tops, each = {e.count: e.top for e in runner.step.model.find(Experts)}, runner.pool_size.footprint
+    weights = sum(p.matrix.nbytes * tops.get(p.experts, 1) // p.experts for p in runner.step.decoder.products)
+    kv = context * each.slot_bytes + min(context, each.window) * each.window_slot_bytes
+    return weights + kv + 2 * each.state_bytes
 
 
 def report_ties(runner: CudaRunner, plan: Plan) -> None:
@@ -43,7 +52,8 @@ def report_ties(runner: CudaRunner, plan: Plan) -> None:
         for start in range(0, len(tokens), size):
             chain = tokens[start : start + size]
             slots = np.arange(start + len(chain), dtype=np.int32)
-            draws = run_chain(runner, chain, slots, Sampling.greedy(len(chain), 2))
+            state = _move(runner, 0, tuple(range(1, size))) if start else _move(runner, NO_STATE)
+            draws = run_chain(runner, chain, slots, Sampling.greedy(len(chain), 2), state=state)
             assert draws.top_logprobs is not None
             chosen.append(draws.tokens)
             gaps.append(draws.top_logprobs[:, 0] - draws.top_logprobs[:, 1])
@@ -61,7 +71,9 @@ def report_ties(runner: CudaRunner, plan: Plan) -> None:
 def device_seconds(runner: CudaRunner, requests: int, context: int, repeats: int) -> float:
     """The device's own time for a plain step: its graphs replayed back to back, with no host in between."""
     slots = np.arange(requests * (context + 1)).reshape(requests, -1) % runner.capacity
-    batch = make_batch([SegmentPlan(own[:-1], 1) for own in slots], slots[:, -1], runner.vocab_size)
+    states = np.arange(requests) % max(1, runner.pool_size.states)
+    parts = [SegmentPlan(own[:-1], 1, state=_move(runner, state)) for own, state in zip(slots, states, strict=True)]
+    batch = _batch(runner, parts, slots[:, -1])
     sampling, bucket = Sampling.greedy(requests), runner.step.feed.limits.bucket(requests)
     runner.run(batch, sampling)
     variant = SamplerVariant.of(sampling)
@@ -81,27 +93,46 @@ def measure_bandwidth(plan: Plan) -> float:
     return halves.nbytes / min(_back_to_back(backend, way, plan.repeats) for way in ways for _ in range(2))
 
 
-def _prefill(runner: CudaRunner, context: int) -> float:
+def prefill_seconds(runner: CudaRunner, context: int) -> float:
     """Seconds to fill the first slots with a prompt's keys and values."""
     tokens = np.random.default_rng(0).integers(runner.vocab_size, size=context, dtype=np.int32)
     start = time.perf_counter()
     for first in range(0, context, runner.token_budget):
         chunk = tokens[first : first + runner.token_budget]
-        run_chain(runner, chunk, np.arange(first + len(chunk), dtype=np.int32), Sampling.greedy(1))
+        slots, state = np.arange(first + len(chunk), dtype=np.int32), _move(runner, 0 if first else NO_STATE)
+        run_chain(runner, chunk, slots, Sampling.greedy(1), state=state)
     return time.perf_counter() - start
 
 
-def _step_seconds(runner: CudaRunner, context: int, nodes: int, repeats: int) -> float:
-    """From the batch to the draws. A drafted step also reports each node's likeliest tokens, as `auto` asks."""
+def step_seconds(runner: CudaRunner, context: int, nodes: int, repeats: int) -> float:
+    """From the batch to the draws. A drafted step also reports each node's likeliest tokens, as `auto` asks.
+
+    With a recurrent state, it also folds in the longest path of the draft before it.
+    """
     slots = np.arange(context + 1 + nodes)
-    batch = make_batch([SegmentPlan(slots[:context], 1, bushy_draft(nodes))], slots[context:], runner.vocab_size)
-    sampling, times = Sampling.greedy(1 + nodes, WIDTH if nodes else 0), []
-    for _ in range(1 + repeats):
+    part = SegmentPlan(slots[:context], 1, bushy_draft(nodes), _move(runner, 0))
+    batch, sampling, times = _batch(runner, [part], slots[context:]), Sampling.greedy(1 + nodes, WIDTH if nodes else 0), []
+    runner.run(batch, sampling)
+    path = tuple(lineage(batch, batch.segments[0], nodes)[1:])
+    batch = _batch(runner, [dataclasses.replace(part, state=_move(runner, 0, path))], slots[context:])
+    for _ in range(repeats):
         start = time.perf_counter()
         runner.run(batch, sampling)
         times.append(time.perf_counter() - start)
     _release(runner, batch)
-    return statistics.median(times[1:])
+    return statistics.median(times)
+
+
+def _move(runner: CudaRunner, state: int, accepted: tuple[int, ...] = ()) -> StateMove:
+    """Advances a state in place, or starts state 0, if the model has states."""
+    return StateMove(state, max(state, 0), accepted) if runner.pool_size.states else STATELESS
+
+
+def _batch(runner: CudaRunner, parts: list[SegmentPlan], slots: np.ndarray) -> Batch:
+    batch, size = make_batch(parts, slots, runner.vocab_size), runner.pool_size
+    if not size.window_slots:
+        return batch
+    return with_window_slots(batch, np.arange(size.slots) % size.window_slots, size.footprint.window)
 
 
 def _back_to_back(backend: Backend, work: Callable[[], object], repeats: int) -> float:

@@ -7,7 +7,7 @@ from benchmarks.forced import force
 from tests.support.answers import MODES, REPETITIVE, params
 
 WITHOUT_THE_WEB = """
-import runpy, sys
+import os, runpy, sys
 sys.modules.update(dict.fromkeys(["fastapi", "starlette", "uvicorn", "pydantic", "prometheus_client", "llguidance"]))
 
 def refuse_network(event, arguments):
@@ -15,6 +15,14 @@ def refuse_network(event, arguments):
         raise SystemExit("The benchmark used the network.")
 
 sys.addaudithook(refuse_network)
+if "--smoke" in sys.argv:  # The self-check would take the interpreter most of the time, and has tests of its own.
+    os.environ["TRITON_INTERPRET"] = "1"
+    import pytest
+    from lookup.runners.cuda import selfcheck
+    from tests.support.interpreter import hasten
+
+    selfcheck.check_kernels = selfcheck.check_graphs = lambda *arguments: None
+    hasten(pytest.MonkeyPatch())
 runpy.run_module("benchmarks.gpu", run_name="__main__")
 """
 
@@ -30,12 +38,13 @@ def run_benchmark(pytestconfig):
 
 
 @pytest.mark.parametrize(
-    "argument", [pytest.param("--smoke", marks=pytest.mark.triton), pytest.param("tiny", marks=pytest.mark.gpu)]
+    "argument", [pytest.param("--smoke", marks=pytest.mark.triton), pytest.param("", marks=pytest.mark.gpu)]
 )
 def test_the_gpu_benchmark_checks_and_reports_with_no_network_and_no_web_packages(run_benchmark, argument):
-    result = run_benchmark(argument)
+    result = run_benchmark(*argument.split(), "tiny-hybrid-experts")
     assert result.returncode == 0, result.stderr
-    parts = ["Against transformers", "draft nodes", "Host, ms", "FORCED ANSWERS", "Speculation changed", "`generate`"]
+    parts = ["Against transformers", "draft nodes", "Host, ms", "FORCED ANSWERS", "Speculation changed"]
+    parts += ["| FP8 |", "| 4 bits (AWQ) |", "`generate`"]
     assert sorted(parts, key=result.stdout.index) == parts
     assert ("SMOKE RUN" in result.stdout) == (argument == "--smoke")
 

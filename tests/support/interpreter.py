@@ -30,9 +30,7 @@ def interpret(monkeypatch):
     # A launch would patch the language anew, which takes longer than most kernels, and would leave out `tl.core`.
     scope = interpreter._patch_lang(FunctionType(run.__code__, {"tl": tl, "core": tl.core}))
     monkeypatch.setattr(interpreter, "_patch_lang", lambda function: interpreter._LangPatchScope())
-    # Most of its time would go on checks for overflow, whose results it ignores.
-    builder = interpreter.interpreter_builder
-    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    hasten(monkeypatch)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(JITFunction, "run", run)
     monkeypatch.setattr(JITFunction, "__call__", call)
@@ -42,6 +40,12 @@ def interpret(monkeypatch):
         yield
     finally:
         scope.restore()
+
+
+def hasten(monkeypatch):
+    """Much of the interpreter's time goes on checks for overflow, whose results it ignores."""
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
 
 
 class CaptureError(RuntimeError):

@@ -50,6 +50,17 @@ def test_attention_matches_plain_torch(device, heads, kv_heads, head_dim, name, 
     selfcheck.check_batches(small_step(device, heads, kv_heads, head_dim, name), [make_batch(parts, SLOTS, 50)])
 
 
+def test_what_lies_before_the_window_is_never_read(device):
+    """Those window slots may be another sequence's by now."""
+    step = small_step(device, 2, 1, 16, "mistral")
+    [a], [kv] = step.model.find(spec.Attention), step.pools.tensors()
+    step.feed.write_batch(make_batch([SegmentPlan(np.arange(130), 1)], np.array([130]), 50))
+    step.feed.upload()
+    step.write_tables(1)
+    kv.fill_(torch.nan)[:, 131 - a.kv.window : 131] = 1
+    assert attend(a, step.feed, torch.ones(1, 32).to(kv), kv, a.kv.window).unique().tolist() == [1]
+
+
 def recurrent_batches():
     """Accepted paths that go token by token, and that fill a chunk. Two segments read one state."""
     chain, tree, empty = list(range(-1, 63)), bushy_draft(9), SLOTS[:0]

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import time
 import weakref
 
@@ -12,7 +13,7 @@ from lookup.draft.tree import MAX_DRAFT_NODES
 from lookup.engine.probe import time_step
 from lookup.engine.speculation.base_table import LEAD_IN
 from lookup.engine.speculation.costs import StepCosts
-from lookup.runners.base import NO_STATE, StateMove
+from lookup.runners.base import NO_STATE, Footprint, StateMove
 from lookup.runners.comparison import compare, trace
 from lookup.runners.cuda import runner as cuda_runner
 from lookup.runners.cuda.buffers import StagingBuffer
@@ -20,7 +21,7 @@ from lookup.runners.sampler import Sampling
 from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch
 from tests.support.answers import REPETITIVE, Pending, answer, answers_together, params
 from tests.support.batches import Driver, open_runner, random_tokens
-from tests.support.models import FAMILY_MODELS, VOCAB_SIZE, reference_logits, reference_model
+from tests.support.models import FAMILY_MODELS, VOCAB_SIZE, WINDOW, reference_logits, reference_model
 
 NEAR = {"cpu": 1e-3, "cuda": 0.1}  # in a logit: fp32 under the interpreter, and fp16 on a GPU
 FREE_NODES = StepCosts(np.ones(2049), learns=False)
@@ -51,9 +52,25 @@ def test_the_engine_gives_transformers_answers_through_accepted_and_rejected_dra
 
 
 def test_the_narrow_types_pass_the_self_check_and_match_transformers(tiny, device, settings):
-    for dtype in ("float16", "bfloat16") if device == "cuda" else ("float16",):  # The interpreter's bf16 is wrong.
-        runner = open_runner(tiny("qwen3"), "cuda", **{**settings, "dtype": dtype})
-        assert compare(trace(runner), reference_model(tiny("qwen3")), runner.dtype).passed
+    models, dtypes = (FAMILY_MODELS, ["float16", "bfloat16"]) if device == "cuda" else (["lfm2"], ["float16"])
+    for model, dtype in itertools.product(models, dtypes):  # The interpreter is slow, and its bf16 is wrong.
+        runner = open_runner(tiny(model), "cuda", **{**settings, "dtype": dtype})
+        assert compare(trace(runner), reference_model(tiny(model)), runner.dtype).passed, (model, dtype)
+
+
+def test_the_kv_cache_can_have_a_type_of_its_own(tiny, device, settings, unchecked):
+    kv_dtype = {"cpu": "float16", "cuda": "bfloat16"}[device]
+    runner = open_runner(tiny(), "cuda", kv_cache_dtype=kv_dtype, **settings)
+    assert runner.slot_bytes == 2 * 2 * 2 * 12 * 2  # layers, keys and values, heads, their size, bytes
+    assert {pool.dtype for pool in runner.step.pools.tensors()} == {getattr(torch, kv_dtype)}
+    assert compare(trace(runner), reference_model(tiny()), getattr(torch, kv_dtype)).passed
+
+
+def test_sliding_layers_keep_window_slots_and_shared_layers_keep_nothing(tiny, settings, unchecked):
+    runner = open_runner(tiny("gemma4"), "cuda", **settings)
+    size, each = runner.pool_size, 2 * 2 * runner.dtype.itemsize
+    assert size.footprint == Footprint(16 * each, 8 * each, WINDOW)
+    assert [pool.shape[1] for pool in runner.step.pools.tensors()] == [size.window_slots, size.slots]
 
 
 def test_speculation_sampling_penalties_grammars_and_logprobs_give_the_cpu_runners_answers(start, engine, device):

@@ -1,0 +1,93 @@
+"""One request's steps with the layers' weights in FP8 and in 4 bits, beside the published ones.
+
+The codes are random, since a product's time doesn't depend on them. The self-check holds the products to what they mean.
+"""
+
+import dataclasses
+import gc
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu.plan import Plan
+from benchmarks.gpu.steps import prefill_seconds, step_bytes, step_seconds
+from benchmarks.suite import print_table
+from lookup import EngineOptions
+from lookup.engine.assembly import open_model
+from lookup.models.folder import FolderModel
+from lookup.models.matrix import Matrix
+from lookup.models.quantized import Quantization, Quantized
+from lookup.models.tensors import TensorSource
+from lookup.progress import silent
+from lookup.runners.cuda.runner import CudaRunner
+
+_DISTINCT_ROWS = 509  # of a matrix. The others repeat them.
+_FEWEST_ROWS = 4  # spans. What has fewer rows is a router or a gate, which checkpoints leave in 16 bits.
+
+
+@dataclass(frozen=True)
+class Measured:
+    bytes: int
+    prefill: float  # seconds, as are the steps
+    step: float
+    drafted_step: float
+
+
+def measure_format(runner: CudaRunner, plan: Plan) -> Measured:
+    context = plan.contexts[0]
+    prefill = min(prefill_seconds(runner, context) for _ in range(min(3, plan.repeats)))
+    steps = (step_seconds(runner, context, nodes, plan.repeats) for nodes in (0, plan.drafts[0]))
+    return Measured(step_bytes(runner, context), prefill, *steps)
+
+
+def report_formats(folder: Path, options: EngineOptions, published: Measured, plan: Plan) -> None:
+    checkpoint, runner_options = open_model(str(folder), dataclasses.replace(options, max_num_seqs=1), silent)
+    results = {checkpoint.quantization or plan.dtype: published}
+    formats = (
+        Quantization("FP8", 8, plan.span, torch.float32, fp8=True),
+        Quantization("4 bits (AWQ)", 4, plan.span, torch.float16, group=plan.span, offsets=True),
+    )
+    for each in () if checkpoint.quantized else formats:
+        gc.collect()
+        model = FolderModel(checkpoint.name, folder).describe(lambda source, each=each: _RandomCodes(source, each))  # type: ignore[misc]
+        runner = CudaRunner(checkpoint, model, runner_options, silent)
+        results[each.name] = measure_format(runner, plan)
+        runner.close()
+    context = plan.contexts[0]
+    rows = [
+        [
+            name,
+            *(f"{m.bytes / 1e9:.1f}", f"{m.step * 1e3:.2f}", f"{published.step / m.step:.2f}x"),
+            *(f"{m.drafted_step / m.step:.2f}x", f"{context / m.prefill:.0f}"),
+        ]
+        for name, m in results.items()
+    ]
+    print(f"Weight formats, for one request with {context} tokens of context. The head stays as it is.\n")
+    print_table(["Weights", "GB a step", "Step, ms", "Speed", f"{plan.drafts[0]} draft nodes", "Prompt tokens/s"], rows)
+
+
+class _RandomCodes:
+    """A checkpoint's tensors, with random codes in place of its layers' large matrices."""
+
+    def __init__(self, source: TensorSource, quantization: Quantization) -> None:
+        self._source, self._quantization, self._generator = source, quantization, torch.Generator().manual_seed(0)
+
+    def has(self, name: str, shape: tuple[int, ...] | None) -> bool:
+        return self._source.has(name, shape)
+
+    def floats(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        return self._source.floats(name, shape)
+
+    def matrix(self, name: str, shape: tuple[int, ...], transposed: bool) -> Matrix:
+        matrix, q = self._source.matrix(name, shape, transposed), self._quantization
+        if ".layers." not in name or matrix.columns % q.span or matrix.rows < min(_FEWEST_ROWS * q.span, matrix.columns):
+            return matrix
+        noise = torch.randn(_DISTINCT_ROWS, matrix.columns, generator=self._generator)
+        scales = torch.full((_DISTINCT_ROWS, matrix.columns // q.span), matrix.columns**-0.5, dtype=q.scale_dtype)
+        if q.fp8:
+            rows = Quantized(q, noise.to(torch.float8_e4m3fn).view(torch.uint8), scales)
+        else:
+            codes, ones = (2 * noise + 8).round().clamp(0, 15).to(torch.uint8), torch.ones_like(scales, dtype=torch.int8)
+            rows = Quantized(q, codes, scales / 2, ones, -scales / 2, 8 * ones)
+        return Matrix(matrix.rows, matrix.columns, q, lambda wanted: rows[torch.from_numpy(wanted % _DISTINCT_ROWS)])
