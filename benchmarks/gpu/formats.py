@@ -1,6 +1,6 @@
 """One request's steps with the layers' weights in FP8 and in 4 bits, beside the published ones.
 
-The codes are random, since a product's time doesn't depend on them. The self-check holds the products to what they mean.
+The codes are random, since a product's time doesn't depend on them. The self-check still verifies the products.
 """
 
 import dataclasses
@@ -81,13 +81,20 @@ class _RandomCodes:
 
     def matrix(self, name: str, shape: tuple[int, ...], transposed: bool) -> Matrix:
         matrix, q = self._source.matrix(name, shape, transposed), self._quantization
-        if ".layers." not in name or matrix.columns % q.span or matrix.rows < min(_FEWEST_ROWS * q.span, matrix.columns):
+        if (
+            ".layers." not in name
+            or matrix.columns % q.span
+            or matrix.rows < min(_FEWEST_ROWS * q.span, matrix.columns)
+        ):
             return matrix
         noise = torch.randn(_DISTINCT_ROWS, matrix.columns, generator=self._generator)
         scales = torch.full((_DISTINCT_ROWS, matrix.columns // q.span), matrix.columns**-0.5, dtype=q.scale_dtype)
         if q.fp8:
             rows = Quantized(q, noise.to(torch.float8_e4m3fn).view(torch.uint8), scales)
         else:
-            codes, ones = (2 * noise + 8).round().clamp(0, 15).to(torch.uint8), torch.ones_like(scales, dtype=torch.int8)
+            codes, ones = (
+                (2 * noise + 8).round().clamp(0, 15).to(torch.uint8),
+                torch.ones_like(scales, dtype=torch.int8),
+            )
             rows = Quantized(q, codes, scales / 2, ones, -scales / 2, 8 * ones)
         return Matrix(matrix.rows, matrix.columns, q, lambda wanted: rows[torch.from_numpy(wanted % _DISTINCT_ROWS)])

@@ -30,7 +30,9 @@ def report_steps(runner: CudaRunner, bandwidth: float, plan: Plan) -> None:
         limit = step_bytes(runner, context) / bandwidth
         figures = (f"{context / prefill:.0f}", f"{plain * 1e3:.2f}", f"{limit * 1e3:.2f}", f"{limit / plain:.0%}")
         rows.append([str(context), *figures, *(f"{seconds / plain:.2f}x" for seconds in drafted)])
-    print(f"One request's step. The limit is the bytes that it must move, at the measured {bandwidth / 1e9:.0f} GB/s.\n")
+    print(
+        f"One request's step. The limit is the bytes that it must move, at the measured {bandwidth / 1e9:.0f} GB/s.\n"
+    )
     header = ["Context", "Prompt tokens/s", "Step, ms", "Limit, ms", "Limit / step"]
     print_table([*header, *(f"{nodes} draft nodes" for nodes in plan.drafts)], rows)
 
@@ -111,7 +113,11 @@ def step_seconds(runner: CudaRunner, context: int, nodes: int, repeats: int) -> 
     """
     slots = np.arange(context + 1 + nodes)
     part = SegmentPlan(slots[:context], 1, bushy_draft(nodes), _move(runner, 0))
-    batch, sampling, times = _batch(runner, [part], slots[context:]), Sampling.greedy(1 + nodes, WIDTH if nodes else 0), []
+    batch, sampling, times = (
+        _batch(runner, [part], slots[context:]),
+        Sampling.greedy(1 + nodes, WIDTH if nodes else 0),
+        [],
+    )
     runner.run(batch, sampling)
     path = tuple(lineage(batch, batch.segments[0], nodes)[1:])
     batch = _batch(runner, [dataclasses.replace(part, state=_move(runner, 0, path))], slots[context:])

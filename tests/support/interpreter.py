@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from lookup.runners.cuda.kernels import attention
 from lookup.runners.cuda.backend import Backend
+from lookup.runners.cuda.kernels import attention
 
 
 @contextlib.contextmanager

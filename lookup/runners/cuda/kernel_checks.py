@@ -137,7 +137,8 @@ class KernelChecks:
                     self._product(product, routes, chosen.flatten())
         for table in decoder.tables:
             taken = take_rows(table, self._step.feed.device.tokens[: self._bucket], self._dtype)
-            self._expect("embedding", taken, table.source.floats(self._batch.tokens.astype(np.int64)).to(taken.device))
+            # Rounded alike, since an untrained token's row can be too small for fp16.
+            self._expect("embedding", taken, table.source.floats(self._batch.tokens.astype(np.int64)).to(taken))
 
     def _product(self, product: Product, routes: Routes | None = None, chosen: torch.Tensor | None = None) -> None:
         source, count = product.matrix.source, self._bucket if chosen is None else len(chosen)

@@ -8,7 +8,7 @@ bucket's nodes, and are computed like a trunk that comes before the segment's ow
 
 A convolution's past inputs lie in one pool: two sets of records, which take turns so that a step can read the last
 one's while it writes its own, and then `width - 1` rows for each state. Those are a ring, indexed by position, so that
-a state that advances in place moves nothing. A tap names an input: a node from 0 up, ZERO, or row `-2 - tap` of the pool.
+a state that advances in place moves nothing. A tap names an input: a node, ZERO, or row `-2 - tap` of the pool.
 """
 
 from types import SimpleNamespace

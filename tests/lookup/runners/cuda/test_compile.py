@@ -27,7 +27,7 @@ FORMATS = {80: ("FP8", "Q5_K", "NVFP4"), 89: ("FP8", "Q6_K", "MXFP4"), 90: ("FP8
 
 
 def cases(chip):
-    """The largest tiles need the most shared memory. The smallest differ in kind only on sm_90, where they avoid wgmma."""
+    """The largest tiles need the most shared memory. The smallest differ in kind only on sm_90: no wgmma."""
     dtype = "float16" if chip == 89 else "bfloat16"
     yield {"chip": chip, "dtype": dtype, "shape": "qwen3.5-35b", "buckets": [1, 64] if chip == 90 else [64]}
     for shape in SHAPE_OF_HEAD.values():
