@@ -44,7 +44,7 @@ def main() -> None:
 
     def ours(history: bool, base: bool = False, corpus: Path | None = None) -> Rule:
         index = open_corpus(corpus).index if corpus else None
-        tables = DraftTables(drafter.tables.vocab_size, History() if history else None, index)
+        tables = DraftTables(drafter.tables.vocab_size, History() if history else None, index, drafter.tables.codec)
         if base:
             tables.base = drafter.tables.base
         return Auto(tables, costs)

@@ -11,7 +11,7 @@ from lookup.chat.effort import Efforts
 from lookup.chat.formats.base import Demand, Start
 from lookup.chat.habits import Message, learn_habits
 from lookup.chat.lark import Lark
-from lookup.chat.messages import RESULT_MARKERS, fit
+from lookup.chat.messages import RESULT_MARKERS, fit, written_calls
 from lookup.chat.reply import Parser
 from lookup.chat.template_parser import TemplateParser
 from lookup.chat.tools import Tool
@@ -78,11 +78,11 @@ class ChatFormat:
             reasoning_markers=form.unstoppable(start),
         )
 
-    def written(self, answer: Message) -> str:
-        """The text that a model would generate for an assistant's message with calls."""
-        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in answer["tool_calls"]]
-        text = self.habits.form.write([(name, v if isinstance(v, Mapping) else {"arguments": v}) for name, v in calls])
-        return f"{answer['content']}\n{text}" if answer["content"] else text
+    def written(self, message: Message) -> str:
+        """A message's content and its calls, as the model would generate them."""
+        if not message.get("tool_calls"):
+            return str(message["content"])
+        return "\n".join(filter(None, [message["content"], written_calls(message["tool_calls"], self.habits)]))
 
     def _template_parser(self, prompt: str, tools: Sequence[Tool]) -> Parser:
         return TemplateParser(self._tokenizer.response_parser(prompt, [tool.for_template() for tool in tools]), tools)

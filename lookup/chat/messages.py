@@ -27,6 +27,16 @@ def fit(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], habits:
     return habits.in_parts([_fit_fields(message, habits) for message in fitted])
 
 
+def written_calls(calls: Sequence[Message], habits: Habits) -> str:
+    functions = (call["function"] for call in calls)
+    return habits.form.write([(function["name"], _as_object(function["arguments"])) for function in functions])
+
+
+def _as_object(arguments: Any) -> Mapping[str, Any]:
+    """The arguments of a call that broke off are no JSON object."""
+    return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
+
+
 def _joined(first: Message, second: Message, gap: str = "\n\n") -> Message:
     both: Message = {
         key: gap.join(message[key] for message in (first, second) if message.get(key))
@@ -72,8 +82,7 @@ def _fit_calls(messages: list[Message], habits: Habits) -> Iterator[Message]:
             continue
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         if not habits.calls:
-            written = habits.form.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
-            yield _joined(rest, {"content": written}, "\n")
+            yield _joined(rest, {"content": written_calls(calls, habits)}, "\n")
             continue
         if rest["content"] and not habits.content_with_calls:
             yield {"role": "assistant", "content": rest["content"]}
@@ -97,11 +106,10 @@ def _fit_calls(messages: list[Message], habits: Habits) -> Iterator[Message]:
 
 
 def _fit_arguments(call: Message, habits: Habits) -> Message:
-    """The arguments of a call that broke off are no JSON object."""
     arguments = call["function"]["arguments"]
-    if isinstance(arguments, Mapping) or (isinstance(arguments, str) and habits.calls and habits.broken_arguments):
+    if isinstance(arguments, str) and habits.calls and habits.broken_arguments:
         return call
-    return {**call, "function": {**call["function"], "arguments": {"arguments": arguments}}}
+    return {**call, "function": {**call["function"], "arguments": _as_object(arguments)}}
 
 
 def _fit_results(messages: list[Message], habits: Habits) -> list[Message]:

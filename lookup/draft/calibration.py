@@ -4,20 +4,14 @@ It is a multinomial logistic regression. Each piece of evidence adds a weighted 
 chances are the softmax of the scores. Candidate 0 stands for every token that no source offered.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lookup.jit import kernel
 
-# The weights that a new engine starts from, rounded from what it learns on chat, RAG and code-edit traffic. Long
-# matches in the history and the corpus are rare there, so their weights are set nearer to the context's.
-_TEXT_PRIORS = [  # a column for each feature in `matches.py`
-    [0.7, 1.6, 0.9, 0.4, 0.9, 0.7, -1.4, 0.7, 0.1, 0.7, -0.4],  # context
-    [1.0, 1.4, 0.5, 0.4, 0.3, 0.5, 0.0, 2.5, 1.0, 1.0, -0.4],  # prediction
-    [-0.9, 2.0, 1.5, 0.4, 0.6, 0.1, 0.0, 0.0, 0.0, 0.0, 0.0],  # history
-    [-0.6, 1.4, 1.5, 0.3, 0.6, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0],  # corpus
-]
+# The weights that a new engine starts from, rounded from what it learns on chat, RAG and code-edit traffic.
 _TABLE_PRIORS = [  # a column for each feature in `recycled.py`
     [-0.6, 1.4, -0.3, 0.3, -0.7],  # the base table
     [0.3, 1.3, -0.7, 1.1, -0.3],  # recycled after one token
@@ -26,15 +20,15 @@ _TABLE_PRIORS = [  # a column for each feature in `recycled.py`
 ]
 _REST_PRIOR, _FAMILIAR_PRIOR = 3.9, 1.4
 
-TEXT_FEATURES, TABLE_FEATURES = len(_TEXT_PRIORS[0]), len(_TABLE_PRIORS[0])
-FIRST_TABLE_FEATURE = len(_TEXT_PRIORS) * TEXT_FEATURES
-REST_FEATURE = FIRST_TABLE_FEATURE + len(_TABLE_PRIORS) * TABLE_FEATURES
+# The weights are those of the tables, then these two, then each text's own.
+TEXT_FEATURES, TABLE_FEATURES = 11, len(_TABLE_PRIORS[0])
+REST_FEATURE = len(_TABLE_PRIORS) * TABLE_FEATURES
 FAMILIAR_FEATURE = REST_FEATURE + 1
+FIRST_TEXT_FEATURE = FAMILIAR_FEATURE + 1
 REST = 0
 LEARNING_RATE = 0.02
 _FIRST_CERTAINTY, _FORGETTING, _FADING = 3.0, 0.98, 0.995
 
-_MAX_CANDIDATES, _MAX_EVIDENCE = 256, 2048  # above what the sources can offer
 _CANDIDATE = np.dtype(
     [
         ("token", "i4"),
@@ -49,8 +43,9 @@ _EVIDENCE = np.dtype([("candidate", "i4"), ("feature", "i4"), ("value", "f4")], 
 _CANDIDATES, _PIECES = 0, 1
 
 
-def prior_weights() -> np.ndarray:
-    return np.array([*np.ravel(_TEXT_PRIORS), *np.ravel(_TABLE_PRIORS), _REST_PRIOR, _FAMILIAR_PRIOR], np.float32)
+def prior_weights(text_priors: Sequence[Sequence[float]]) -> np.ndarray:
+    texts = np.reshape(text_priors, len(text_priors) * TEXT_FEATURES)  # This refuses a row of another length.
+    return np.array([*np.ravel(_TABLE_PRIORS), _REST_PRIOR, _FAMILIAR_PRIOR, *texts], np.float32)
 
 
 def new_miss_bias(temperature: float) -> np.ndarray:
@@ -70,9 +65,11 @@ class CandidatePool(NamedTuple):
     counts: np.ndarray
 
 
-def new_candidate_pool() -> CandidatePool:
-    candidates, evidence = np.zeros(_MAX_CANDIDATES, _CANDIDATE), np.zeros(_MAX_EVIDENCE, _EVIDENCE)
-    return CandidatePool(candidates, evidence, np.zeros(2 * _MAX_CANDIDATES, np.int32), np.zeros(2, np.int32))
+def new_candidate_pool(offers: int) -> CandidatePool:
+    """For sources that nominate at most this often, in all."""
+    size = 1 << offers.bit_length()
+    candidates, evidence = np.zeros(size, _CANDIDATE), np.zeros(size * (1 + TEXT_FEATURES), _EVIDENCE)
+    return CandidatePool(candidates, evidence, np.zeros(2 * size, np.int32), np.zeros(2, np.int32))
 
 
 @kernel
@@ -87,9 +84,9 @@ def clear(pool: CandidatePool) -> None:
 @kernel
 def nominate(pool: CandidatePool, token: int, source: int, claim: float) -> int:
     """The token's candidate. The source with the highest `claim` is credited with it."""
-    cell = token & 2 * _MAX_CANDIDATES - 1
+    cell = token & len(pool.cells) - 1
     while pool.cells[cell] and pool.candidates[pool.cells[cell]]["token"] != token:
-        cell = cell + 1 & 2 * _MAX_CANDIDATES - 1
+        cell = cell + 1 & len(pool.cells) - 1
     number = pool.cells[cell]
     if not number:
         number = pool.cells[cell] = pool.counts[_CANDIDATES]

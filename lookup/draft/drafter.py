@@ -11,13 +11,17 @@ from lookup.draft import recycled
 from lookup.draft.calibration import new_miss_bias, prior_weights
 from lookup.draft.grow import Sources, grow, learn, new_workspace
 from lookup.draft.history import History
-from lookup.draft.index import CAPACITY, LENGTH, index_of, new_index, tokens_of
+from lookup.draft.index import CAPACITY, LENGTH, index_of, tokens_of, with_room
 from lookup.draft.matches import NO_CURSOR
+from lookup.draft.texts import TEXTS
+from lookup.draft.texts.base import NO_TEXT, Codec, Material, Text
+from lookup.draft.texts.plain import Context
 from lookup.draft.tree import Draft
 
 RECYCLED_ROWS = 2**18  # 20 MiB
 NO_TOKENS = np.empty(0, np.int32)
 _SPARE_TOKENS = 512
+_NEVER = 2**31
 _LEAD_IN = 3  # prompt tokens that an answer keeps in the history: the end of the template's cue to answer
 
 
@@ -33,17 +37,22 @@ class DraftTables:
     Without a `history`, no request drafts from another's text, and so recycled logits stay with their request too.
     """
 
-    def __init__(self, vocab_size: int, history: History | None, corpus: np.ndarray | None = None) -> None:
+    def __init__(
+        self, vocab_size: int, history: History | None, corpus: np.ndarray | None = None, codec: Codec | None = None
+    ) -> None:
         self.vocab_size, self.shares_text = vocab_size, history is not None
         self.history = history or History(capacity=0)
-        self.corpus = new_index(0) if corpus is None else corpus
-        self.corpus.flags.writeable = False  # as a mapped file is, so that one compiled version serves both
+        self.corpus, self.codec = NO_TEXT if corpus is None else corpus, codec
+        self.wakes = np.zeros(vocab_size, np.min_scalar_type(1 << len(TEXTS)))
+        for number, text in enumerate(TEXTS):
+            tokens = codec.tokens_with(text.wakes_on) if codec and text.wakes_on else []
+            self.wakes[[token for token in tokens if token < vocab_size]] |= 1 << number
         self.base = recycled.new_table(vocab_size)
         self.recycled = recycled.new_table(RECYCLED_ROWS)
         self.secret = secrets.randbits(63)  # so that no tenant can aim at another's rows
         # Sampling makes every guess less likely, so it has a calibration of its own. They hold no tokens.
-        self.weights = {False: prior_weights(), True: prior_weights()}
-        self.workspace = new_workspace()
+        self.weights = {sampled: prior_weights([text.priors for text in TEXTS]) for sampled in (False, True)}
+        self.workspace = new_workspace(len(TEXTS))
 
 
 @dataclass(slots=True)
@@ -73,20 +82,26 @@ class Drafter:
     ) -> None:
         self._tables, self._work, tenant = tables, tables.workspace, tenant_id(salt)
         self._stop_ids = np.fromiter(stop_ids, np.int32)
-        self._sources = Sources(
+        self._material = Material(
             context=index_of(prompt, _SPARE_TOKENS),
-            prediction=new_index(0) if prediction is None else prediction,
+            prediction=NO_TEXT if prediction is None else prediction,
             history=tables.history.index,
             corpus=tables.corpus,
+            codec=tables.codec,
+        )
+        self._texts, self._answer_start = [text() for text in TEXTS], len(prompt)
+        self._sources = Sources(
+            context=self._material.context,
+            texts=self._indexes(0),
+            traits=np.array([_traits(text, len(prompt)) for text in TEXTS], np.int64),
+            wakes=tables.wakes,
             owners=tables.history.owners,
             base=tables.base,
             recycled=tables.recycled,
             weights=tables.weights[temperature > 0],
             miss_bias=new_miss_bias(temperature),
-            cursors=np.array([[0, NO_CURSOR], [0, len(prompt)]], np.int64),
             tenant=tenant,
             recycling_key=tenant ^ tables.secret if tables.shares_text else secrets.randbits(63),
-            answer_start=len(prompt),
             vocab_size=tables.vocab_size,
         )
         self._room = _SPARE_TOKENS
@@ -103,11 +118,12 @@ class Drafter:
     def accept(self, drawn: np.ndarray) -> None:
         """The answer goes on with these tokens."""
         if len(drawn) > self._room:
-            known = tokens_of(self._sources.context)
-            context = index_of(known, len(known) + len(drawn))
-            self._sources, self._room = self._sources._replace(context=context), context[CAPACITY] - context[LENGTH]
+            context = self._material.context = with_room(self._material.context, len(drawn))
+            self._sources = self._sources._replace(context=context, texts=self._indexes(0))
+            self._room = context[CAPACITY] - context[LENGTH]
         self._room -= len(drawn)
-        learn(self._sources, self._work, np.ascontiguousarray(drawn, np.int32))
+        if woken := learn(self._sources, self._work, np.ascontiguousarray(drawn, np.int32)):
+            self._sources = self._sources._replace(texts=self._indexes(woken))
 
     def recycle(self, known: np.ndarray, draft: Draft, top_tokens: np.ndarray, top_logprobs: np.ndarray) -> None:
         """Keep the likeliest tokens after `known`, and after each node of the draft under it.
@@ -120,5 +136,17 @@ class Drafter:
     def finish(self) -> None:
         """Add the answer to the tenant's history."""
         sources = self._sources
-        answer = tokens_of(sources.context)[max(sources.answer_start - _LEAD_IN, 0) :]
+        answer = tokens_of(sources.context)[max(self._answer_start - _LEAD_IN, 0) :]
         self._tables.history.add(sources.tenant, answer)
+
+    def _indexes(self, woken: int) -> tuple[np.ndarray, ...]:
+        views = [text.index(self._material, bool(woken >> n & 1)).view() for n, text in enumerate(self._texts)]
+        for view in views:
+            view.flags.writeable = False  # as a mapped corpus is
+        return tuple(views)
+
+
+def _traits(text: type[Text], prompt_length: int) -> tuple[int, ...]:
+    """Its row of `Sources.traits`."""
+    cursor = 0, prompt_length if text.from_start else NO_CURSOR
+    return *cursor, text.source, text.followed, text.owned, prompt_length if text is Context else _NEVER

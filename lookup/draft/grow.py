@@ -19,30 +19,29 @@ from lookup.draft.matches import (
     offer,
     prefetch_heads,
 )
-from lookup.draft.recycled import offer_successors, prefetch_successors
+from lookup.draft.recycled import DEPTH, WIDTH, offer_successors, prefetch_successors
 from lookup.draft.tree import MAX_DRAFT_NODES, Source
 from lookup.jit import entry_point, kernel, typed_once
 
-_NEVER = 2**31
+# A text's row of `Sources.traits` starts with its cursor. The rest is as in `texts/base.py`.
+SOURCE, FOLLOWED, OWNED, ANSWER_START = range(2, 6)
 _NOT_DRAWN: int = np.int64(-1)  # type: ignore[assignment]  # A literal would compile `_poll` a second time.
 
 
 class Sources(NamedTuple):
     """Everything that one sequence drafts from."""
 
-    context: np.ndarray  # these four are indexes
-    prediction: np.ndarray
-    history: np.ndarray
-    corpus: np.ndarray
+    context: np.ndarray  # an index
+    texts: tuple[np.ndarray, ...]  # indexes, all read-only so that they have one type
+    traits: np.ndarray  # [text, column]
+    wakes: np.ndarray  # for each token, a bit for each text that waits for it
     owners: np.ndarray  # the tenant of each position of the history
     base: np.ndarray
     recycled: np.ndarray
     weights: np.ndarray
     miss_bias: np.ndarray
-    cursors: np.ndarray  # into the context and the prediction
     tenant: int
     recycling_key: int
-    answer_start: int
     vocab_size: int
 
 
@@ -53,8 +52,9 @@ class Workspace(NamedTuple):
     frontier: np.ndarray  # a heap of the nodes that could be added next
 
 
-def new_workspace() -> Workspace:
-    pool, tails = new_candidate_pool(), np.zeros((1 + MAX_DRAFT_NODES, TAIL), np.int32)
+def new_workspace(texts: int) -> Workspace:
+    pool = new_candidate_pool(texts * len(new_matches()) + (1 + DEPTH) * WIDTH)
+    tails = np.zeros((1 + MAX_DRAFT_NODES, TAIL), np.int32)
     return Workspace(pool, new_matches(), tails, np.zeros(len(tails) * len(pool.candidates), np.int64))
 
 
@@ -62,28 +62,23 @@ def new_workspace() -> Workspace:
 def _poll(sources: Sources, work: Workspace, tail: np.ndarray, depth: int, drawn: int) -> int:
     """Fill the pool for the token after `tail`, `depth` tokens past the context. With `drawn`, move the cursors."""
     pool, matches, length = work.pool, work.matches, sources.context[LENGTH]
-    nobody, vocab_size = sources.owners[:0], sources.vocab_size
     # The large sources are far from the cache. They are asked first, and answer while the near ones are searched.
     prefetch_successors(sources.base, sources.recycled, sources.recycling_key, tail)
-    prefetch_heads(sources.history, tail, sources.tenant)
-    prefetch_heads(sources.corpus, tail, 0)
+    for text in range(len(sources.texts)):
+        if not sources.traits[text, FOLLOWED] and sources.texts[text][LENGTH]:
+            prefetch_heads(sources.texts[text], tail, sources.tenant * sources.traits[text, OWNED])
     clear(pool)
-    for source in (Source.CONTEXT.value, Source.PREDICTION.value):
-        index = sources.context if source == Source.CONTEXT.value else sources.prediction
-        if index[LENGTH]:
-            cursor = sources.cursors[source]
-            found = find_near(matches, index, tail, cursor[PLACE], length + depth - cursor[WHEN])
-            found = find(matches, found, index, tail, nobody, 0)
-            answer_start = sources.answer_start if source == Source.CONTEXT.value else _NEVER
-            offer(pool, matches, found, source, answer_start, vocab_size)
-            if drawn >= 0:
-                move_cursor(cursor, matches, found, drawn, length)
-    if sources.history[LENGTH]:
-        found = find(matches, 0, sources.history, tail, sources.owners, sources.tenant)
-        offer(pool, matches, found, Source.HISTORY.value, _NEVER, vocab_size)
-    if sources.corpus[LENGTH]:
-        found = find(matches, 0, sources.corpus, tail, nobody, 0)
-        offer(pool, matches, found, Source.CORPUS.value, _NEVER, vocab_size)
+    for text in range(len(sources.texts)):
+        index, traits, found = sources.texts[text], sources.traits[text], 0
+        if not index[LENGTH]:
+            continue
+        if traits[FOLLOWED]:
+            found = find_near(matches, index, tail, traits[PLACE], length + depth - traits[WHEN])
+        owners = sources.owners[: len(sources.owners) * traits[OWNED]]
+        found = find(matches, found, index, tail, owners, sources.tenant * traits[OWNED])
+        offer(pool, matches, found, text, traits[SOURCE], traits[ANSWER_START], sources.vocab_size)
+        if traits[FOLLOWED] and drawn >= 0:
+            move_cursor(traits, matches, found, drawn, length)
     offer_successors(pool, sources.base, sources.recycled, sources.recycling_key, tail)
     favour_familiar(pool, sources.context)
     return score_candidates(pool, sources.weights, sources.miss_bias)
@@ -91,13 +86,17 @@ def _poll(sources: Sources, work: Workspace, tail: np.ndarray, depth: int, drawn
 
 @typed_once
 @entry_point
-def learn(sources: Sources, work: Workspace, drawn: np.ndarray) -> None:
-    """Correct the calibration by each drawn token in turn, and add it to the context."""
+def learn(sources: Sources, work: Workspace, drawn: np.ndarray) -> int:
+    """Correct the calibration by each drawn token in turn, and add it to the context. Return the texts that wake."""
+    woken = 0
     for token in drawn:
+        if token < len(sources.wakes):
+            woken |= sources.wakes[token]
         _read_tail(work.tails[0], sources.context)
         _poll(sources, work, work.tails[0], 0, np.int64(token))  # type: ignore[arg-type]
         correct(work.pool, sources.weights, sources.miss_bias, token)
         append(sources.context, token, 0)
+    return woken
 
 
 @typed_once
@@ -167,17 +166,17 @@ def _holds(tokens: np.ndarray, token: int) -> bool:
 
 
 # An entry of the frontier is an integer that sorts by chance:
-#   chance 28 bits | token 24 | row of its parent 7 | source 3
+#   chance 28 bits | token 24 | row of its parent 7 | source 4
 
 
 @kernel
 def _pack(chance: float, token: int, above: int, source: int) -> int:
-    return int(chance * 2**27) << 34 | token << 10 | above << 3 | source
+    return int(chance * 2**27) << 35 | token << 11 | above << 4 | source
 
 
 @kernel
 def _unpack(entry: int) -> tuple[float, int, int, int]:
-    return (entry >> 34) / 2**27, entry >> 10 & 2**24 - 1, entry >> 3 & 127, entry & 7
+    return (entry >> 35) / 2**27, entry >> 11 & 2**24 - 1, entry >> 4 & 127, entry & 15
 
 
 @kernel

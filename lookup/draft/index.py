@@ -41,6 +41,12 @@ def index_of(tokens: np.ndarray, spare: int = 0) -> np.ndarray:
     return index
 
 
+def with_room(index: np.ndarray, count: int) -> np.ndarray:
+    """The index, or a larger one of the same tokens, with room for `count` more."""
+    length = int(index[LENGTH])
+    return index if length + count <= index[CAPACITY] else index_of(tokens_of(index), length + count)
+
+
 def tokens_of(index: np.ndarray) -> np.ndarray:
     return index[TOKENS : TOKENS + index[LENGTH]]
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from lookup.draft.calibration import (
     FAMILIAR_FEATURE,
+    FIRST_TEXT_FEATURE,
     REST,
     TEXT_FEATURES,
     CandidatePool,
@@ -108,10 +109,10 @@ def _note(
 
 @kernel
 def offer(
-    pool: CandidatePool, matches: np.ndarray, found: int, source: int, answer_start: int, vocab_size: int
+    pool: CandidatePool, matches: np.ndarray, found: int, text: int, source: int, answer_start: int, vocab_size: int
 ) -> None:
-    """Nominate each token that follows a match, with the evidence for it."""
-    base, longest = source * TEXT_FEATURES, 0
+    """Nominate each token that follows a match, with the evidence for it. `text` is the text's number."""
+    base, longest = FIRST_TEXT_FEATURE + text * TEXT_FEATURES, 0
     for number in range(found):
         longest = max(longest, matches[number]["length"])
     if longest > 1:

@@ -6,7 +6,7 @@ under keys that include the tenant. The base table has the same rows, one for ea
 
 import numpy as np
 
-from lookup.draft.calibration import FIRST_TABLE_FEATURE, REST, TABLE_FEATURES, CandidatePool, nominate, support
+from lookup.draft.calibration import REST, TABLE_FEATURES, CandidatePool, nominate, support
 from lookup.draft.index import mix
 from lookup.draft.tree import Source
 from lookup.jit import entry_point, kernel, prefetch
@@ -50,7 +50,7 @@ def offer_successors(pool: CandidatePool, base: np.ndarray, table: np.ndarray, t
 
 @kernel
 def _offer_row(pool: CandidatePool, row: np.void, depth: int) -> None:
-    features, mass = FIRST_TABLE_FEATURE + depth * TABLE_FEATURES, 0.0
+    features, mass = depth * TABLE_FEATURES, 0.0
     for rank in range(WIDTH):
         share = row["shares"][rank]
         if share < _NEGLIGIBLE:

@@ -95,7 +95,7 @@ def assemble(
     costs = StepCosts(np.ones(budget + 1), learns=False)
     if runner.rewinds:
         costs = measure_costs(runner, budget, context, np.array(tokenizer.encode_fragment(SAMPLE_TEXT), np.int32))
-    drafter = BatchDrafter(DraftTables(runner.vocab_size, history, corpus), costs, runner.branches)
+    drafter = BatchDrafter(DraftTables(runner.vocab_size, history, corpus, tokenizer), costs, runner.branches)
     drafter.warm_up()
     lead_in, base_table = tokenizer.encode_fragment(LEAD_IN), None
     if speculation == "auto" and len(lead_in) < min(context, pool.nodes_available):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lookup.chat.conversation import ChatFormat
 from lookup.draft import corpus, files
 from lookup.errors import LoadError
 from lookup.offline.reading import CHAT_SUFFIXES, parse_chats, read_text, walk
@@ -22,13 +23,13 @@ def build_corpus(inputs: list[Path], output: Path, model: str, progress: Progres
     paths = list(dict.fromkeys(path for each in inputs for path in walk(each)))
     tokenizer, vocabulary = open_tokenizer(model, progress)
     files.check_replaceable(output, corpus.KIND, vocabulary)
-    backend = backend_of(tokenizer)
+    backend, chat_format = backend_of(tokenizer), ChatFormat(tokenizer)
 
     def texts() -> Iterator[str]:
         sizes, done = [path.stat().st_size for path in paths], 0
         total = sum(sizes)
         for path, size in zip(paths, sizes, strict=True):
-            documents = _documents(path, named=path in inputs)
+            documents = _documents(path, chat_format, named=path in inputs)
             characters, read = sum(map(len, documents)), 0
             for piece in (piece for document in documents for piece in _pieces(document)):
                 read += len(piece)
@@ -45,14 +46,14 @@ def build_corpus(inputs: list[Path], output: Path, model: str, progress: Progres
     corpus.write_corpus(output, vocabulary, encoded)
 
 
-def _documents(path: Path, named: bool) -> list[str]:
+def _documents(path: Path, chat_format: ChatFormat, named: bool) -> list[str]:
     """A fault in a file that the user named is an error. In a folder's file it is only a notice."""
     text = None
     try:
         if (text := read_text(path)) is None:
             logger.warning("Skipped the binary file %s", path)
         elif path.suffix.lower() in CHAT_SUFFIXES:
-            return [message["content"] for chat in parse_chats(text, path) for message in chat.messages]
+            return [chat_format.written(message) for chat in parse_chats(text, path) for message in chat.messages]
     except LoadError as error:
         if named:
             raise

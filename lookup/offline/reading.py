@@ -1,6 +1,7 @@
 """Reads users' text files and JSON Lines of chats."""
 
 import codecs
+import contextlib
 import json
 import logging
 import os
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lookup.chat.tools import Tool
 from lookup.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -64,7 +66,8 @@ class RecordedChat:
     """One line of a JSON Lines file."""
 
     line: int
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]  # in transformers' form
+    tools: list[Tool]
     bucket: str
     fields: dict[str, Any]  # all of the line, with its keys in lower case
 
@@ -78,7 +81,7 @@ def parse_chats(text: str, path: Path) -> Iterator[RecordedChat]:
         try:
             record = _fields(json.loads(line))
             bucket = str(record.get("bucket") or record.get("category") or "all")
-            yield RecordedChat(number, _messages(record), bucket, record)
+            yield RecordedChat(number, _messages(record), _tools(record), bucket, record)
         except (ValueError, RecursionError) as error:
             reason = f"it is not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
             raise LoadError(f"{path}, line {number}: {reason}.") from None
@@ -90,7 +93,7 @@ def _fields(value: Any) -> dict[str, Any]:
     return {key.strip().lower(): item for key, item in value.items() if item is not None}
 
 
-def _messages(record: dict[str, Any]) -> list[dict[str, str]]:
+def _messages(record: dict[str, Any]) -> list[dict[str, Any]]:
     turns = record.get("messages", record.get("conversations", record.get("turns")))
     if turns is None:
         turns = [record[key] for key in ("prompt", "text") if key in record][:1]
@@ -100,7 +103,7 @@ def _messages(record: dict[str, Any]) -> list[dict[str, str]]:
     return [_message(turn) for turn in turns + answers[:1]]
 
 
-def _message(turn: Any) -> dict[str, str]:
+def _message(turn: Any) -> dict[str, Any]:
     fields = {"content": turn} if isinstance(turn, str) else _fields(turn)
     role, content = str(fields.get("role", fields.get("from", "user"))), fields.get("content", fields.get("value", ""))
     if isinstance(content, list):
@@ -108,4 +111,43 @@ def _message(turn: Any) -> dict[str, str]:
     if not isinstance(content, str):
         raise ValueError("a message's content must be text")
     role = role.strip().lower()
-    return {"role": _ROLES.get(role, role), "content": content.encode(errors="replace").decode()}
+    message = {"role": _ROLES.get(role, role), "content": content}
+    message |= {key: str(fields[key]) for key in ("tool_call_id", "reasoning_content") if key in fields}
+    calls = [_call(call) for call in _listed(fields, "tool_calls")]
+    return dict(_valid_unicode({**message, "tool_calls": calls} if calls else message))
+
+
+def _call(call: Any) -> dict[str, Any]:
+    function = _function(call)
+    arguments = function.get("arguments") or {}
+    with contextlib.suppress(TypeError, ValueError):  # They may be an object already, or have broken off.
+        arguments = json.loads(arguments)
+    function = {"name": function["name"], "arguments": arguments}
+    return {"id": str(_fields(call).get("id", "")), "type": "function", "function": function}
+
+
+def _tools(record: dict[str, Any]) -> list[Tool]:
+    """Those that are functions."""
+    listed = _valid_unicode(_listed(record, "tools"))
+    functions = [_function(tool) for tool in listed if _fields(tool).get("type", "function") == "function"]
+    return [Tool(each["name"], str(each.get("description", "")), each.get("parameters", {})) for each in functions]
+
+
+def _function(entry: Any) -> dict[str, Any]:
+    function = _fields(_fields(entry).get("function", entry))
+    if not isinstance(function.get("name"), str):
+        raise ValueError("a tool or a call must have a name")
+    return function
+
+
+def _listed(fields: dict[str, Any], key: str) -> list[Any]:
+    """Data sets often keep such a list as JSON text."""
+    value = fields.get(key) or []
+    value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, list):
+        raise ValueError(f"`{key}` must be a list")
+    return value
+
+
+def _valid_unicode(value: Any) -> Any:
+    return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))

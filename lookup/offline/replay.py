@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lookup.chat.conversation import Chat, ChatFormat
 from lookup.draft.drafter import Drafter, DraftTables
 from lookup.draft.tree import MAX_DRAFT_NODES, Draft
 from lookup.engine.commit import accepted_path
@@ -53,43 +54,44 @@ class Auto(Rule):
         self._tables, self._budget = tables, Budget(costs, 1, 0, 0, MAX_DRAFT_NODES)
 
     def start(self, prompt: list[int]) -> None:
-        self._guesser = Drafter(self._tables, np.array(prompt, np.int32))
+        self._drafter = Drafter(self._tables, np.array(prompt, np.int32))
 
     def accept(self, tokens: list[int]) -> None:
-        self._guesser.accept(np.array(tokens, np.int32))
+        self._drafter.accept(np.array(tokens, np.int32))
 
     def draft(self) -> Draft:
-        proposal = self._guesser.propose(MAX_DRAFT_NODES, MAX_DRAFT_NODES, self._budget.floor())
+        proposal = self._drafter.propose(MAX_DRAFT_NODES, MAX_DRAFT_NODES, self._budget.floor())
         return proposal.first(*self._budget.divide([proposal.chances], [0]))
 
     def finish(self) -> None:
-        self._guesser.finish()
+        self._drafter.finish()
 
 
 def read_recordings(path: Path, tokenizer: Tokenizer) -> list[Recording]:
     """One for each assistant message, with the conversation before it as the prompt."""
     if (text := read_text(path)) is None:
         raise LoadError(f"{path} is not a text file. Recordings are JSON Lines.")
-    recordings = []
+    recordings, chat_format = [], ChatFormat(tokenizer)
     for chat in parse_chats(text, path):
         turns = [turn for turn, message in enumerate(chat.messages) if turn and message["role"] == "assistant"]
         if not turns:
             raise LoadError(f"{path}, line {chat.line}: there is no answer. Add an assistant message, or `answer`.")
         for turn in turns:
             try:
-                prompt = _prompt(chat.messages[:turn], tokenizer)
+                prompt = _prompt(Chat(messages=chat.messages[:turn], tools=chat.tools), chat_format, tokenizer)
             except RequestError as error:
                 raise LoadError(f"{path}, line {chat.line}: {error}") from error
-            recordings.append(Recording(chat.bucket, prompt, tokenizer.encode_fragment(chat.messages[turn]["content"])))
+            answer = tokenizer.encode_fragment(chat_format.written(chat.messages[turn]))
+            recordings.append(Recording(chat.bucket, prompt, answer))
     if not any(len(recording.answer) > 1 for recording in recordings):
         raise LoadError(f"{path} has no answer of two tokens or more, so there is nothing to draft.")
     return recordings
 
 
-def _prompt(messages: list[dict[str, str]], tokenizer: Tokenizer) -> list[int]:
+def _prompt(chat: Chat, chat_format: ChatFormat, tokenizer: Tokenizer) -> list[int]:
     if tokenizer.has_chat_template:
-        return tokenizer.render(messages, {})
-    return tokenizer.encode("\n".join(message["content"] for message in messages) + "\n")
+        return chat_format.render(chat)
+    return tokenizer.encode("\n".join(map(chat_format.written, chat.messages)) + "\n")
 
 
 def replay(rule: Rule, recordings: Iterable[Recording], costs: StepCosts) -> dict[str, Score]:

@@ -29,7 +29,7 @@ def replay(
     from lookup.draft.history import History
     from lookup.offline import replay as offline
     from lookup.offline.rival_rules import PEERS
-    from lookup.offline.tokenizer import backend_of, open_tokenizer
+    from lookup.offline.tokenizer import open_tokenizer
 
     known = ["auto", *PEERS]
     names = list(dict.fromkeys(name.lower() for name in drafter or known))
@@ -43,7 +43,7 @@ def replay(
         for done, name in enumerate(names):
             progress("Replaying", done, len(names))
             if name == "auto":
-                tables = DraftTables(backend_of(tokenizer).get_vocab_size(), None if no_history else History(), index)
+                tables = DraftTables(tokenizer.size, None if no_history else History(), index, tokenizer)
                 scores[name] = offline.replay(offline.Auto(tables, costs), records, costs)
             else:
                 scores[name] = offline.replay(PEERS[name](), records, costs)

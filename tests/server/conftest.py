@@ -3,9 +3,10 @@ import functools
 
 import pytest
 
-from tests.support.dialects import save_dialect
+from tests.support.dialects import DIALECTS, save_dialect
 from tests.support.hosting import hosting
 from tests.support.models import SMOL
+from tests.support.published import save_published
 from tests.support.servers import serving
 
 
@@ -18,11 +19,13 @@ def server():
 
 @pytest.fixture(scope="session")
 def dialect(tmp_path_factory):
-    """A server for a tiny model, by its name in `tests.support.dialects`."""
+    """A server for a tiny model, by its name in `tests.support.dialects`, or by that of a published template."""
+
+    def save(name):
+        return (save_dialect if name in DIALECTS else save_published)(tmp_path_factory.mktemp(name), name)
+
     with contextlib.ExitStack() as stack:
-        yield functools.cache(
-            lambda name: stack.enter_context(hosting(save_dialect(tmp_path_factory.mktemp(name), name)))
-        )
+        yield functools.cache(lambda name: stack.enter_context(hosting(save(name))))
 
 
 @pytest.fixture

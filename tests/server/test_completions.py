@@ -5,7 +5,8 @@ import json
 import openai
 import pytest
 
-from tests.support.asking import asked, create, in_every_mode, user
+from tests.support.asking import agreed, asked, create, in_every_mode, user
+from tests.support.dialects import sentencepiece_tokenizer
 from tests.support.hosting import hosting
 from tests.support.models import reference_logits, reference_model, save_tiny_model
 
@@ -80,3 +81,37 @@ def test_tokenize_gives_the_prompt_that_chat_uses_and_detokenize_reverses_it(hos
     assert (counted["count"], counted["max_model_len"]) == (len(counted["tokens"]), 2048)
     assert post(hosted, "/detokenize", tokens=counted["tokens"]) == {"prompt": hosted.prompt}
     assert "Hé 🦜" in hosted.prompt
+
+
+def test_a_stream_sends_its_last_text_before_its_finish_reason(base):
+    with base.saying("abc"):
+        chunks = list(base.client.completions.create(**asked(base, prompt="a", max_tokens=3, stream=True)))
+    *texts, last = [(chunk.choices[0].text, chunk.choices[0].finish_reason) for chunk in chunks]
+    assert "".join(text for text, reason in texts if reason is None) == "abc" and last == ("", "length")
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    tokenizer, folder = sentencepiece_tokenizer(), tmp_path_factory.mktemp("sentencepiece")
+    tokenizer.add_tokens(["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<file_sep>"], special_tokens=True)
+    save_tiny_model(folder, "llama", settings={"vocab_size": len(tokenizer)})
+    tokenizer.save_pretrained(folder)
+    with hosting(folder) as hosted:
+        yield hosted
+
+
+def test_sentencepieces_space_starts_a_completion_and_no_chat(sentencepiece):
+    [word] = sentencepiece.service.tokenizer.encode_fragment("a")
+    fields = {"logit_bias": {word: 100}, "max_tokens": 2}
+    assert agreed(sentencepiece, **fields)[0]["content"] == sentencepiece.engine.decode([word, word]) == "a a"
+    assert complete(sentencepiece, "Say 🦙 and", **fields)[0].text == " a a"
+
+
+def test_a_suffix_asks_for_the_middle(sentencepiece, base):
+    end = sentencepiece.service.tokenizer.marker_id("<file_sep>")
+    [choice] = complete(sentencepiece, "x =", suffix="\n<fim_middle>", logit_bias={end: 100})
+    assert (choice.text, choice.finish_reason) == ("", "stop")
+    assert sentencepiece.prompt.endswith("<fim_prefix>x =<fim_suffix>\n<fim_middle><fim_middle>")
+    assert sentencepiece.engine.last_prompt.count(sentencepiece.engine.last_prompt[-1]) == 1
+    with pytest.raises(openai.BadRequestError, match="fill-in-the-middle tokens"):
+        complete(base, "x =", suffix="\n")

@@ -1,8 +1,11 @@
+import re
+
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from lookup_server.api import generation
 from tests.support.asking import asked, create, in_every_mode, user
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}]
@@ -15,6 +18,8 @@ class Verdict(BaseModel):
 
 def said(response):
     def part(item):
+        if item.type == "custom_tool_call":
+            return item.name, item.input
         return (item.name, item.arguments) if item.type == "function_call" else item.content[0].text
 
     return response.status, [(item.type, part(item)) for item in response.output], response.usage.total_tokens
@@ -81,3 +86,85 @@ def test_previous_response_id_is_refused_with_the_remedy(hosted):
     with pytest.raises(openai.BadRequestError, match="Send the whole conversation") as raised:
         hosted.client.responses.create(model="tiny", input="Hi", previous_response_id="resp_1")
     assert raised.value.param == "previous_response_id"
+
+
+GOALS = {"type": "namespace", "name": "goals", "description": "Goals.", "tools": [{**TOOLS[0], "name": "get"}]}
+HOSTED = {"type": "web_search", "external_web_access": False}
+
+
+def custom(syntax, definition):
+    return {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "syntax": syntax, "definition": definition},
+    }
+
+
+def test_a_namespaces_call_has_its_namespace_and_a_hosted_tool_is_left_out(hosted):
+    written, tools = CALL.replace("weather", "goals.get"), [*TOOLS, GOALS, HOSTED]
+    with hosted.saying(written):
+        [call] = respond(hosted, tools=tools, include=["reasoning.encrypted_content"]).output
+    assert (call.namespace, call.name) == ("goals", "get")
+    assert "Goals." in hosted.prompt and "web_search" not in hosted.prompt
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "None"}
+    respond(hosted, tools=tools, input=[*user("Hi"), call, result], max_output_tokens=1)
+    assert written in hosted.prompt
+    with pytest.raises(openai.BadRequestError, match="web_search.*can't run"):
+        respond(hosted, tools=tools, tool_choice={"type": "web_search"})
+
+
+def test_a_custom_tool_takes_free_text_and_goes_back_as_a_call(hosted):
+    written, tools = CALL.replace('"city": "Oslo"', r'"input": "a\n\"b\""'), [{"type": "custom", "name": "weather"}]
+    with hosted.saying(written):
+        [call] = respond(hosted, tools=tools).output
+        events = hosted.client.responses.create(**asked(hosted, "off", input="Hi", tools=tools, stream=True))
+        deltas = [event.delta for event in events if event.type == "response.custom_tool_call_input.delta"]
+    assert (call.type, call.input, deltas) == ("custom_tool_call", 'a\n"b"', [*'a\n"b"'])
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
+    respond(hosted, tools=tools, input=[*user("Hi"), call, result], max_output_tokens=1)
+    assert f"{written}<|im_end|>\n<|im_start|>tool\nDone" in hosted.prompt
+
+
+@pytest.mark.parametrize("name", ["plain", "qwen3_coder"])
+@pytest.mark.parametrize(
+    "tool", [custom("regex", r'("[a-c]"\n){2}'), custom("lark", 'start: line~2\nline: /"[a-c]"/ "\\n"')]
+)
+def test_a_custom_tools_input_follows_its_grammar(dialect, name, tool):
+    fields = {"tool_choice": {"type": "custom", "name": "patch"}, "temperature": 1, "extra": {"seed": 1}}
+    [call] = respond(dialect(name), tools=[tool], **fields, max_output_tokens=200).output
+    assert re.fullmatch(r'("[a-c]"\n){2}', call.input)
+
+
+def test_a_call_that_breaks_off_is_an_incomplete_item(hosted):
+    with hosted.saying(CALL.replace("}}", "")):
+        call, rest = respond(hosted, tools=TOOLS).output
+    assert (call.status, call.arguments, rest.content[0].text) == ("incomplete", '{"city": "Oslo"\n', "</tool_call>")
+
+
+def test_instructions_and_a_developer_message_both_reach_the_model(dialect):
+    server, developer = dialect("qwen3_5_think"), {"role": "developer", "content": "Be kind."}
+    respond(server, instructions="Be brief.", input=[developer, *user("Hi")], max_output_tokens=1)
+    assert "system\nBe brief.\n\nBe kind.<|im_end|>" in server.prompt
+
+
+def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(hosted):
+    turns = [{"role": role, "content": f"{role}{n} " + "x" * 200} for n in range(9) for role in ("assistant", "user")]
+    fields = {"instructions": "Be brief.", "input": turns, "max_output_tokens": 1}
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        respond(hosted, **fields)
+    assert 1800 < respond(hosted, truncation="auto", **fields).usage.input_tokens < 2048
+    assert "Be brief." in hosted.prompt and "user8" in hosted.prompt and "user0" not in hosted.prompt
+
+
+def test_logprobs_are_included_for_the_text_alone(hosted):
+    with hosted.saying(f"<think>Hm.</think>\n\nIt is so.\n{CALL}"):
+        _, message, _ = respond(hosted, tools=TOOLS, include=["message.output_text.logprobs"], top_logprobs=2).output
+    [part] = message.content
+    assert "".join(entry.token for entry in part.logprobs) == part.text == "It is so."
+    assert {len(entry.top_logprobs) for entry in part.logprobs} == {2}
+
+
+def test_a_silent_stream_says_that_it_is_still_in_progress(hosted, monkeypatch):
+    monkeypatch.setattr(generation, "PAUSE_SECONDS", 0.0001)
+    events = hosted.client.responses.create(**asked(hosted, input="y" * 1900, max_output_tokens=1, stream=True))
+    assert [event.type for event in events].count("response.in_progress") > 1

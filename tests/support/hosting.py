@@ -15,14 +15,18 @@ from tests.support.servers import Endpoint, wait_until
 
 
 class DictatedEngine(Engine):
-    """Makes a random model say `script`, by a grammar, in answer to a request that has no grammar of its own."""
+    """Makes a random model say `script`, by a grammar, in answer to a request that has no grammar of its own.
+
+    A list of scripts is said in turn.
+    """
 
     script = None
 
     def submit(self, prompt, params, on_event):
         self.last_prompt = list(prompt)
         if self.script is not None and params.grammar is None:
-            tokens = " ".join(f"<[{token}]>" for token in tokenizer_of(self).encode_fragment(self.script))
+            script = self.script.pop(0) if isinstance(self.script, list) else self.script
+            tokens = " ".join(f"<[{token}]>" for token in tokenizer_of(self).encode_fragment(script))
             params = dataclasses.replace(params, grammar=f"start: {tokens}")
         return super().submit(prompt, params, on_event)
 

@@ -16,20 +16,22 @@ _SPECIAL = r"<\|[\w\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{4,}\]|<(?:start|
 _ORDINARY = r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>"
 
 
-def published_tokenizer(name):
+def published_tokenizer(name, base=None):
     """`name` may also be a template's own text."""
     template = name if "{" in name else (FOLDER / f"{name}.jinja").read_text()
-    tokenizer = byte_tokenizer(template)
-    tokenizer.bos_token = "<|endoftext|>"
+    tokenizer = base or byte_tokenizer()
+    tokenizer.chat_template, tokenizer.bos_token = template, "<|endoftext|>"
     unwritten = ["<|constrain|>"] * (name == "gptoss") + ["<|tool_call_start|>", "<|tool_call_end|>"] * ("lfm" in name)
     tokenizer.add_tokens(sorted({*re.findall(_SPECIAL, template), *unwritten}), special_tokens=True)
     tokenizer.add_tokens(sorted(set(re.findall(_ORDINARY, template))))
     return tokenizer
 
 
-def save_published(folder, name, context=8192):
-    tokenizer = published_tokenizer(name)
-    save_tiny_model(folder, "llama", settings={"vocab_size": len(tokenizer), "max_position_embeddings": context})
+def save_published(folder, name, base=None, **settings):
+    tokenizer = published_tokenizer(name, base)
+    save_tiny_model(
+        folder, "llama", settings={"vocab_size": len(tokenizer), "max_position_embeddings": 4096, **settings}
+    )
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -90,7 +90,8 @@ def test_calls_are_written_out_for_a_template_that_would_drop_them(name, written
 def test_reasoning_goes_in_a_part_for_a_template_that_takes_it_only_so():
     template = (
         "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
-        "{{ '[THINK]' + p.thinking + '[/THINK]' if p.type == 'thinking' else p.text }}{% endfor %}{% endif %}{% endfor %}"
+        "{{ '[THINK]' + p.thinking + '[/THINK]' if p.type == 'thinking' else p.text }}"
+        "{% endfor %}{% endif %}{% endfor %}"
     )
     messages = [*user("Hi"), said("assistant", "Yes.", reasoning_content="Hm."), *user("So?")]
     assert published(template).prompt(Chat(messages=messages)) == "Hi[THINK]Hm.[/THINK]Yes.So?"

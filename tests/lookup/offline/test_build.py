@@ -6,7 +6,10 @@ from lookup import LoadError
 from lookup.draft.corpus import merge_corpora, open_corpus
 from lookup.draft.index import SEPARATOR, tokens_of
 from lookup.offline import build
+from lookup.offline.replay import read_recordings
 from lookup.progress import silent
+from tests.support.asking import user
+from tests.support.published import published, save_published
 
 
 @pytest.fixture
@@ -78,3 +81,21 @@ def test_merging_equals_building_from_all_the_inputs_even_in_place(corpus_of, tm
     corpus_of(a, name="a"), corpus_of(b, name="b"), corpus_of(a, b, name="both")
     merge_corpora(tmp_path / "a", [tmp_path / "a", tmp_path / "b"])
     assert (tmp_path / "a").read_bytes() == (tmp_path / "both").read_bytes()
+
+
+def test_calls_in_a_log_are_written_in_the_models_format(tmp_path):
+    call = {"id": "1", "function": {"name": "tide", "arguments": '{"port": "Brest"}'}}
+    messages = [*user("When?"), {"role": "assistant", "content": None, "tool_calls": [call]}]
+    messages += [{"role": "tool", "content": "Noon"}, {"role": "assistant", "content": "At noon."}]
+    log = write(
+        tmp_path / "log.jsonl", json.dumps({"messages": messages, "tools": [{"function": {"name": "offered"}}]})
+    )
+    written = "<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n</function>\n</tool_call>"
+    tokenizer = published("qwen3_coder").tokenizer
+
+    build.build_corpus([log], tmp_path / "out", str(save_published(tmp_path / "model", "qwen3_coder")), silent)
+    tokens = tokens_of(open_corpus(tmp_path / "out").index)
+    assert written in tokenizer.decode(tokens[tokens != SEPARATOR].tolist())
+    first, second = read_recordings(log, tokenizer)
+    assert tokenizer.decode(first.answer) == written and "offered" in tokenizer.decode(first.prompt)
+    assert written in tokenizer.decode(second.prompt)

@@ -1,0 +1,183 @@
+"""The Messages API, through Anthropic's SDK."""
+
+import json
+
+import anthropic
+import pytest
+from anthropic.types import Message
+
+from lookup import Failure, QueueFullError
+from lookup_server.api import generation
+from tests.support.asking import create, in_every_mode, user
+from tests.support.dialects import save_dialect
+from tests.support.hosting import hosting
+
+SCHEMA = {"type": "object", "properties": {"port": {"enum": ["Brest"]}, "days": {"enum": [2]}}, "required": ["port"]}
+TOOLS = [{"name": "tide", "description": "A port's tides.", "input_schema": SCHEMA}]
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+THINKING = {"type": "enabled", "budget_tokens": 1024}
+CALL = (
+    "<tool_call>\n<function=tide>\n<parameter=port>\nBrest\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
+    "</function>\n</tool_call>"
+)
+
+
+def client_of(server, **options):
+    options = options or {"api_key": "unused"}
+    return anthropic.Anthropic(base_url=server.url, max_retries=0, timeout=120, **options)
+
+
+def arguments(mode="auto", **fields):
+    extra = {"temperature": 0, "speculation": {"mode": mode}}
+    return {"model": "tiny", "max_tokens": 200, "messages": user("When?"), "extra_body": extra, **fields}
+
+
+def said(message):
+    fields = {"type", "text", "thinking", "name", "input"}
+    return [block.model_dump(include=fields) for block in message.content], message.stop_reason, message.stop_sequence
+
+
+def ask(server, **fields):
+    """A streamed message, which is the same whole, and with speculation off and on."""
+    messages = []
+
+    def once(mode):
+        whole = client.messages.create(**arguments(mode, **fields))
+        Message.model_validate(whole.to_dict())
+        with client.messages.stream(**arguments(mode, **fields)) as stream:
+            messages.append(stream.get_final_message())
+        assert said(messages[-1]) == said(whole) and messages[-1].usage.output_tokens == whole.usage.output_tokens
+        return said(whole)
+
+    with client_of(server) as client:
+        in_every_mode(once)
+    return messages[-1]
+
+
+@pytest.fixture
+def qwen(dialect):
+    return dialect("qwen3_5_think")
+
+
+def test_a_streamed_tool_round_trip_with_thinking(qwen):
+    fields, written = {"tools": [*TOOLS, SEARCH], "thinking": THINKING}, f"Hm.\n</think>\n\nLet me see.\n\n{CALL}"
+    with qwen.saying(written):
+        first = ask(qwen, **fields)
+    thought, text, use = first.content
+    assert (thought.thinking, text.text, first.stop_reason) == ("Hm.", "Let me see.", "tool_use")
+    assert (use.name, use.input) == ("tide", {"port": "Brest", "days": 2}) and "web_search" not in qwen.prompt
+
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": [{"type": "text", "text": "At noon."}]}
+    messages = [*user("When?"), {"role": "assistant", "content": first.content}, *user([result])]
+    with qwen.saying("So.\n</think>\n\nAt noon."):
+        second = ask(qwen, messages=messages, **fields)
+    assert (second.content[1].text, second.stop_reason) == ("At noon.", "end_turn")
+    assert f"<think>\n{written}<|im_end|>\n<|im_start|>user\n<tool_response>\nAt noon." in qwen.prompt
+
+    counted = client_of(qwen).messages.count_tokens(model="tiny", messages=messages, **fields).input_tokens
+    assert (second.usage.input_tokens, second.usage.cache_read_input_tokens) == (1, counted - 1)
+    assert counted == len(qwen.engine.last_prompt)
+
+
+def test_a_model_thinks_only_when_asked_and_goes_on_from_a_last_message_of_its_own(qwen, hosted):
+    ask(qwen, max_tokens=1)
+    assert qwen.prompt.endswith("<think>\n\n</think>\n\n")
+    assert ask(hosted, messages=[*user("When?"), {"role": "assistant", "content": "At"}], max_tokens=1)
+    assert hosted.prompt.endswith("assistant\nAt")
+
+
+def test_stop_reasons(qwen):
+    with qwen.saying("One. Two."):
+        stopped, cut = ask(qwen, stop_sequences=["x", " Tw"]), ask(qwen, max_tokens=2)
+    assert said(stopped) == ([{"type": "text", "text": "One."}], "stop_sequence", " Tw")
+    assert said(cut) == ([{"type": "text", "text": "On"}], "max_tokens", None)
+    with qwen.saying(CALL.partition("2")[0]):
+        broken = client_of(qwen).messages.create(**arguments(tools=TOOLS))
+    assert (broken.content[0].input, broken.stop_reason) == ({"port": "Brest"}, "max_tokens")
+
+
+@pytest.mark.parametrize(
+    "choice", [{"type": "tool", "name": "tide"}, {"type": "any", "disable_parallel_tool_use": True}]
+)
+def test_a_demanded_tool_is_called(qwen, choice):
+    [use] = ask(qwen, tools=TOOLS, tool_choice=choice).content
+    assert use.input["port"] == "Brest"
+
+
+def test_an_output_format_is_enforced(qwen):
+    [text] = ask(qwen, output_config={"format": {"type": "json_schema", "schema": {"const": [7]}}}).content
+    assert text.text == "[7]"
+
+
+def test_what_claude_code_sends_gives_the_prompt_of_the_same_chat(qwen):
+    billing = {"type": "text", "text": "x-anthropic-billing-header: cc_version=2.1; cch=51a2f;"}
+    system = [billing, {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
+    messages = [*user("When?"), {"role": "system", "content": "Be kind."}]
+    fields = arguments(system=system, messages=messages, max_tokens=1, extra_body={"context_management": {"edits": []}})
+    client_of(qwen).beta.messages.create(**fields)
+    prompt = qwen.prompt
+    create(
+        qwen, messages=[{"role": "system", "content": "Be brief."}, *messages], reasoning_effort="none", max_tokens=1
+    )
+    assert prompt == qwen.prompt and "Be kind." in prompt
+    assert qwen.metric("http_requests_total", route="/v1/messages", status="200") > 0
+
+
+def test_pings_fill_the_silence_of_a_long_prompt(qwen, monkeypatch):
+    monkeypatch.setattr(generation, "PAUSE_SECONDS", 0.0001)
+    body = {"messages": user("z" * 3000), "max_tokens": 1, "stream": True}
+    events = [line[7:] for line in qwen.request("POST", "/v1/messages", body)[1].split("\n") if line[:7] == "event: "]
+    assert events[:2] == ["message_start", "ping"] and events[-2:] == ["message_delta", "message_stop"]
+
+
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "kind", "cause"),
+    [
+        ({"model": "claude"}, anthropic.NotFoundError, "not_found_error", "has 'tiny'"),
+        ({"max_tokens": 0}, anthropic.BadRequestError, "invalid_request_error", "max_tokens"),
+        ({"stop_sequences": [1]}, anthropic.BadRequestError, "invalid_request_error", "stop_sequences[0]"),
+        ({"messages": user([IMAGE])}, anthropic.BadRequestError, "invalid_request_error", "'image'"),
+        ({"messages": user("a" * 5000)}, anthropic.BadRequestError, "invalid_request_error", "prompt is too long"),
+        (
+            {"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}},
+            anthropic.BadRequestError,
+            "invalid_request_error",
+            "can't run",
+        ),
+        ({"extra_headers": {"Origin": "null"}}, anthropic.PermissionDeniedError, "permission_error", "origin"),
+    ],
+)
+def test_the_sdk_understands_the_errors(qwen, fields, error, kind, cause):
+    with pytest.raises(error) as raised:
+        client_of(qwen).messages.create(**arguments(**fields), stream=True)
+    assert raised.value.body["type"] == "error" and raised.value.request_id
+    assert raised.value.body["error"]["type"] == kind and cause in raised.value.body["error"]["message"]
+
+
+def test_a_full_queue_and_a_failed_step(qwen, monkeypatch):
+    def refuse(*_):
+        raise QueueFullError("The queue is full.")
+
+    with monkeypatch.context() as patch, pytest.raises(anthropic.RateLimitError, match="rate_limit_error"):
+        patch.setattr(qwen.engine, "submit", refuse)
+        client_of(qwen).messages.create(**arguments())
+    monkeypatch.setattr(qwen.engine, "submit", lambda _, __, on_event: on_event(Failure("A step failed.")) or -1)
+    with pytest.raises(anthropic.InternalServerError, match="api_error"):
+        client_of(qwen).messages.create(**arguments())
+    with pytest.raises(anthropic.APIStatusError, match="api_error"):
+        list(client_of(qwen).messages.create(**arguments(), stream=True))
+
+
+def test_either_header_carries_the_key_and_keys_are_tenants(tmp_path):
+    with hosting(save_dialect(tmp_path, "plain"), keys=["one", "two"]) as server:
+
+        def cached(**key):
+            return client_of(server, **key).messages.create(**arguments(max_tokens=1)).usage.cache_read_input_tokens
+
+        assert cached(api_key="one") == cached(api_key="two") == 0 < cached(auth_token="one")
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            cached(api_key="three")
+        assert json.loads(server.request("POST", "/v1/messages/count_tokens", {})[1])["type"] == "error"
