@@ -60,10 +60,11 @@ class Lark:
             self._add(f"{name}{attributes}: {body}")
         return self._named[body, attributes]
 
-    def recursive(self, key: object, body: Callable[[], str]) -> str:
+    def recursive(self, key: tuple[int, str], body: Callable[[], str]) -> str:
         """One rule for each key. Its body is written later, and so may ask for the rule itself."""
         if key not in self._named:
             self._named[key] = f"rule{len(self._named)}"
+            self._characters += len(key[1])  # A schema that refers to itself may merge into ever larger ones.
             self._unwritten.append((self._named[key], body))
         return self._named[key]
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from lookup.chat.constraints import Constraint, Grammar, Json, OneOf, Regex
 from lookup_server.http.body import RequestBody, Schema, check_fields
@@ -27,6 +27,13 @@ def _decoded(schema: Any) -> Any:
     return schema
 
 
+def _positive_or_none(limit: int | None) -> int | None:
+    if limit is not None and limit < 1 and limit != -1:
+        raise ValueError("Input should be at least 1, or -1 for no limit")
+    return limit
+
+
+Limit = Annotated[int | None, AfterValidator(_positive_or_none)]
 JsonText = Annotated[dict[str, Any] | None, BeforeValidator(_decoded)]
 Choices = Annotated[list[str] | None, Field(max_length=MAX_CHOICE_STRINGS)]
 
@@ -76,10 +83,10 @@ class PeerRequest(RequestBody):
     json_schema: JsonText = None
     grammar: str | None = None
 
-    n_predict: int | None = Field(default=None, ge=-1)
+    n_predict: Limit = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    truncate_prompt_tokens: Limit = None
 
     @model_validator(mode="before")
     @classmethod
@@ -113,8 +120,6 @@ class PeerRequest(RequestBody):
 
     def truncated(self, prompt: list[int], context: int) -> list[int]:
         keep = self.truncate_prompt_tokens
-        if keep == 0:
-            raise ApiError(400, "truncate_prompt_tokens must be -1, or at least 1.", "truncate_prompt_tokens")
         return prompt if keep is None else prompt[-(context - 1 if keep == -1 else keep) :]
 
     def _constraints(self) -> Iterator[Constraint]:

@@ -26,6 +26,8 @@ def check_stream(path, text):
     assert end == ""
     if path == "/v1/responses":
         assert strict_json(contents[-1])["type"] in ("response.completed", "response.incomplete"), contents[-1]
+    elif path == "/v1/messages":
+        assert [strict_json(content) for content in contents][-1] == {"type": "message_stop"}, contents[-1]
     else:
         assert contents.pop() == "[DONE]"
         assert all("choices" in strict_json(content) for content in contents), contents[-1]
@@ -42,7 +44,7 @@ def test_no_request_gets_a_5xx_or_hangs(tmp_path, caplog):
         seen[path, status] += 1
         assert status in (200, 400), text
         if status == 400:
-            assert set(strict_json(text)["error"]) == {"message", "type", "param", "code"}
+            assert set(strict_json(text)["error"]) == {"message", "type", *(() if path == "/v1/messages" else ("param", "code"))}
         elif text.startswith("{"):
             assert not strict_json(text).get("error")
         else:

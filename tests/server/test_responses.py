@@ -109,7 +109,7 @@ def test_a_namespaces_call_has_its_namespace_and_a_hosted_tool_is_left_out(hoste
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "None"}
     respond(hosted, tools=tools, input=[*user("Hi"), call, result], max_output_tokens=1)
     assert written in hosted.prompt
-    with pytest.raises(openai.BadRequestError, match="web_search.*can't run"):
+    with pytest.raises(openai.BadRequestError, match=r"web_search.*can't run"):
         respond(hosted, tools=tools, tool_choice={"type": "web_search"})
 
 

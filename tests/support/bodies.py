@@ -99,6 +99,12 @@ _ITEM = st.one_of(
 )
 _FORMAT = one_of("json_schema", "json_object", "text")
 _PROMPT = TEXT | few(TOKEN, 1)
+_GRAMMAR = one_of('start: "a" start?', 'root ::= "a"+', "a+", "start: (")
+_CUSTOM = some(
+    {"type": one_of("custom"), "name": NAME},
+    format=some({"type": one_of("grammar"), "syntax": one_of("lark", "regex"), "definition": _GRAMMAR}),
+)
+_CONSTRAINT = some({"choice": few(TEXT)}) | some({"regex": TEXT}) | some({"grammar": _GRAMMAR}) | some({"json": SCHEMA})
 
 _CHAT = some(
     {"messages": few(_MESSAGE, 1), "max_tokens": _LENGTH, "logprobs": FLAG},
@@ -111,18 +117,39 @@ _CHAT = some(
     **_CONVERSATION,
 )
 _COMPLETION = some(
-    {"prompt": _PROMPT | few(_PROMPT, 1)}, max_tokens=st.integers(0, 10), echo=FLAG, logprobs=one_of(0, 5), **_CHOICES
+    {"prompt": _PROMPT | few(_PROMPT, 1)}, structured_outputs=_CONSTRAINT, max_tokens=st.integers(0, 10), echo=FLAG, logprobs=one_of(0, 5), **_CHOICES
 )
 _RESPONSE = some(
     {"input": TEXT | few(_ITEM, 1), "max_output_tokens": _LENGTH},
     instructions=TEXT,
-    tools=_FUNCTIONS,
+    tools=_FUNCTIONS | few(_CUSTOM | some({"type": one_of("namespace", "mcp"), "name": NAME, "tools": _FUNCTIONS})),
+    truncation=one_of("auto"),
+    include=few(one_of("message.output_text.logprobs")),
     text=some({"format": some({"type": _FORMAT, "schema": SCHEMA})}),
     reasoning=some(effort=TEXT),
     **_SAMPLING,
     **_CONVERSATION,
 )
+_BLOCK = st.one_of(
+    some({"type": one_of("text"), "text": TEXT}),
+    some({"type": one_of("thinking"), "thinking": TEXT}),
+    some({"type": one_of("tool_use"), "id": TEXT, "name": NAME}, input=SCHEMA),
+    some({"type": one_of("tool_result"), "tool_use_id": TEXT}, content=_CONTENT, is_error=FLAG),
+)
+_MESSAGES = some(
+    {
+        "messages": few(some({"role": one_of("user", "assistant"), "content": TEXT | few(_BLOCK)}), 1),
+        "max_tokens": _LENGTH,
+    },
+    system=_CONTENT,
+    tools=few(some({"name": NAME}, input_schema=SCHEMA, type=one_of("custom", "bash_20250124"))),
+    tool_choice=some({"type": one_of("auto", "any", "tool", "none")}, name=NAME),
+    thinking=some({"type": one_of("enabled", "disabled")}, budget_tokens=TOKEN),
+    stop_sequences=few(TEXT),
+    stream=FLAG,
+)
 BODIES = {
+    "/v1/messages": _MESSAGES,
     "/v1/chat/completions": _CHAT,
     "/v1/completions": _COMPLETION,
     "/v1/responses": _RESPONSE,

@@ -26,6 +26,7 @@ _ROLE = f"(?:{loosely(f'{_START}assistant')})?"
 _HEADER = (
     rf"{_ROLE}(?P<header>{SPACE}(?:to=|<\|channel\|>)(?:[^<{END}]|<\|channel\|>|<\|constrain\|>){{0,400}})<\|message\|>"
 )
+_NOTHING_MORE = rf"(?:{loosely(_START)}\w{{0,9}})?(?:<\|channel\|>\w{{0,10}})?{END}"  # or a header that was cut
 _ENDING = r"<\|(?:end|call|return)\|>|(?=<\|start\|>)"
 _RECIPIENT = regex.compile(rf"to=(?:functions\.)?{NAME}")
 
@@ -51,7 +52,7 @@ class _Harmony(Format):
         return None if start is Start.CONTINUING else ("", _FINAL)
 
     def read(self, answer: Answer, start: Start) -> Reading[None]:
-        while not (yield from answer.peek(f"{_ROLE}{END}")):
+        while not (yield from answer.peek(_NOTHING_MORE)):
             complete = yield from answer.read_call(self.call.read(answer))
             if complete:
                 continue
@@ -62,7 +63,7 @@ class _Harmony(Format):
             elif header:
                 answer.say(answer.take(header.end()))
             else:
-                yield from answer.match(regex.escape(_START))
+                yield from answer.match(rf"<\|start\|>(?:assistant|(?!assistant))")
             found = yield from answer.until(_ENDING, answer.say)
             answer.take(len(found or ""))
             answer.reasoning = False

@@ -32,9 +32,10 @@ def typed(text: str, types: Collection[str]) -> str:
     for load in (json.loads, ast.literal_eval):
         try:
             value = load(WORDS.get(word.lower(), word))
-            kind, written = type_of(value), json.dumps(value, ensure_ascii=False, allow_nan=False)
+            written = json.dumps(value, ensure_ascii=False, allow_nan=False)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
+        kind = type_of(json.loads(written))
         if kind != "string" and ("string" not in types or kind in types or (kind == "integer" and "number" in types)):
             return written
     return json.dumps(text, ensure_ascii=False)

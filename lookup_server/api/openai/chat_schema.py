@@ -16,6 +16,7 @@ from lookup_server.api.conversation_schema import (
 )
 from lookup_server.api.job import Job
 from lookup_server.api.openai.format_schema import ResponseFormat
+from lookup_server.api.peer_schema import Limit
 from lookup_server.api.sampling_schema import ChoicesRequest
 from lookup_server.api.service import Service
 from lookup_server.http.body import Schema, lower
@@ -49,7 +50,7 @@ class ChatRequest(ConversationRequest, ChoicesRequest):
     tool_choice: ToolChoice = ToolChoice.model_validate("auto")
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
-    max_completion_tokens: int | None = Field(default=None, ge=-1)
+    max_completion_tokens: Limit = None
     max_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)

@@ -57,6 +57,7 @@ def each_format(test):
             '<|start|>assistant to=functions.f<|channel|>analysis<|message|>{"a": 1}<|call|>',
             [("content", "So."), *CALL],
         ),
+        (HARMONY, "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>fin", [("reasoning", "Hm.")]),
         (QWEN, f"<think>Hm.\n{QWEN_CALL}\n", [("reasoning", "Hm."), *CALL]),
         (QWEN, f"<think>Hm.\n{QWEN_CALL}</think>", [("reasoning", "Hm."), *CALL]),
         (QWEN, f"<think>Like {QWEN_CALL}?</think>No.", [("reasoning", f"Like {QWEN_CALL}?"), ("content", "No.")]),
@@ -121,6 +122,7 @@ def test_a_call_that_breaks_after_it_was_sent_is_incomplete_and_nothing_is_lost(
         ({"type": "object"}, "{'k': ('v', False)}", {"k": ["v", False]}),
         ({"type": ["string", "array"]}, "[link](url)", "[link](url)"),
         ({"$ref": "#/properties/a"}, "1.5", 1.5),
+        ({"type": ["string", "array"]}, "[1, 2]", [1, 2]),
         ({}, "NaN", "NaN"),
     ],
 )
