@@ -25,7 +25,7 @@ _PLAIN = {'\\"': '"', "\\\\": "\\", "\\n": "\n", "\\r": "\r", "\\t": "\t"}
 
 class _Escaped(Text):
     followed, wakes_on = True, "\\"
-    priors = (1.0, 2.0, 1.5, 0.4, 0.5, 0.7, 0.0, 1.5, 0.5, 0.7, -0.4)
+    priors = (1.0, 2.0, 3.5, 0.4, 0.5, 0.7, 0.0, 1.5, 0.5, 0.7, -0.4)
 
     def __init__(self) -> None:
         self._index, self._text, self._decoded = NO_TEXT, "", 0
@@ -39,12 +39,17 @@ class _Escaped(Text):
         if not (woken and material.codec and len(original := tokens_of(self._original(material)))):
             return self._index
         recent = material.codec.decode(tokens_of(material.context)[-_RECENT_TOKENS:].tolist())
-        if not (escapes := list(_ESCAPE.finditer(recent))):
+        # A doubled backslash proves nothing: with one taken off, it matches the start of itself.
+        if not (ends := [escape.end() for escape in _ESCAPE.finditer(recent) if escape[0][1] != "\\"]):
             return self._index
         self._text += material.codec.decode(original[self._decoded :].tolist())
         self._decoded = len(original)
-        found = self._find(_ESCAPE.sub(lambda escape: _PLAIN[escape[0]], recent[: escapes[-1].end()]))
-        if found and not any(self._place in stretch for stretch in self._stretches):
+        written = recent[: ends[-1]]
+        if not self._find(_ESCAPE.sub(lambda escape: _PLAIN[escape[0]], written)):
+            return self._index
+        known = any(self._place in stretch for stretch in self._stretches)
+        # An escape that stands in the text too is being copied as it is.
+        if not known and self._text.find(written[-_NEEDLES[1] :], 0, max(len(self._text) - len(recent), 0)) < 0:
             start, stop = max(self._place - _BEHIND, 0), self._place + _AHEAD
             escaped = json.dumps(self._text[start:stop], ensure_ascii=False)[1:-1]
             tokens = np.array([*material.codec.encode_guess(escaped), SEPARATOR], np.int32)
