@@ -12,8 +12,8 @@ from lookup.jit import prefetch
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.download import fetch
 from lookup.progress import silent
-from lookup.runners.cpu.simd import LANES, lane_sum, load, splat
 from lookup.runners.cpu.buffers import zeros
+from lookup.runners.cpu.simd import LANES, lane_sum, load, splat
 
 # Processors differ in what suits them, so every way of reading is tried: (streams at once, floats prefetched ahead).
 WAYS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 256, 1024)]

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -47,10 +48,13 @@ def _cache(compiled: Any, function: Callable[..., Any]) -> None:
     # file also covers the kernels that it calls.
     configured = numba.config.CACHE_DIR
     root = Path(configured) if configured else cache_folder() / "kernels"
-    numba.config.CACHE_DIR = str(root / _digest(Path(inspect.getfile(function)).parent))
+    folder = root / _digest(Path(inspect.getfile(function)).parent)
+    numba.config.CACHE_DIR = str(folder)
     try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
         compiled.enable_caching()
-    except RuntimeError:  # No folder is writable: compile at every start.
+    except (OSError, RuntimeError):  # Compile at every start. numba would turn to a folder where code goes stale.
         pass
     finally:
         numba.config.CACHE_DIR = configured

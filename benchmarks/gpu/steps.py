@@ -73,7 +73,7 @@ def report_ties(runner: CudaRunner, plan: Plan) -> None:
 def device_seconds(runner: CudaRunner, requests: int, context: int, repeats: int) -> float:
     """The device's own time for a plain step: its graphs replayed back to back, with no host in between."""
     slots = np.arange(requests * (context + 1)).reshape(requests, -1) % runner.capacity
-    states = np.arange(requests) % max(1, runner.pool_size.states)
+    states = [request % max(1, runner.pool_size.states) for request in range(requests)]
     parts = [SegmentPlan(own[:-1], 1, state=_move(runner, state)) for own, state in zip(slots, states, strict=True)]
     batch = _batch(runner, parts, slots[:, -1])
     sampling, bucket = Sampling.greedy(requests), runner.step.feed.limits.bucket(requests)

@@ -28,7 +28,11 @@ def _experts(count: int, top: int, size: int) -> dict[str, Any]:
     return {"num_experts": count, "num_experts_per_tok": top, "moe_intermediate_size": size, "norm_topk_prob": True}
 
 
-_TINY = {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 16, "head_dim": 16}
+_TINY: dict[str, Any] = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "shared_expert_intermediate_size": 16,
+    "head_dim": 16,
+}
 SHAPES = {
     "llama-3.1-8b": _shape("llama", 32, 4096, 14336, 32, 8, vocab_size=128256),
     "smollm2-1.7b": _shape("llama", 24, 2048, 8192, 32, 32, vocab_size=49152, tied=True),

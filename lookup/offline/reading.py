@@ -119,7 +119,7 @@ def _message(turn: Any) -> dict[str, Any]:
 
 def _call(call: Any) -> dict[str, Any]:
     function = _function(call)
-    arguments = function.get("arguments") or {}
+    arguments: Any = function.get("arguments") or {}
     with contextlib.suppress(TypeError, ValueError):  # They may be an object already, or have broken off.
         arguments = json.loads(arguments)
     function = {"name": function["name"], "arguments": arguments}

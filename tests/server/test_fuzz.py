@@ -44,7 +44,11 @@ def test_no_request_gets_a_5xx_or_hangs(tmp_path, caplog):
         seen[path, status] += 1
         assert status in (200, 400), text
         if status == 400:
-            assert set(strict_json(text)["error"]) == {"message", "type", *(() if path == "/v1/messages" else ("param", "code"))}
+            assert set(strict_json(text)["error"]) == {
+                "message",
+                "type",
+                *(() if path == "/v1/messages" else ("param", "code")),
+            }
         elif text.startswith("{"):
             assert not strict_json(text).get("error")
         else:

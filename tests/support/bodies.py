@@ -117,7 +117,12 @@ _CHAT = some(
     **_CONVERSATION,
 )
 _COMPLETION = some(
-    {"prompt": _PROMPT | few(_PROMPT, 1)}, structured_outputs=_CONSTRAINT, max_tokens=st.integers(0, 10), echo=FLAG, logprobs=one_of(0, 5), **_CHOICES
+    {"prompt": _PROMPT | few(_PROMPT, 1)},
+    structured_outputs=_CONSTRAINT,
+    max_tokens=st.integers(0, 10),
+    echo=FLAG,
+    logprobs=one_of(0, 5),
+    **_CHOICES,
 )
 _RESPONSE = some(
     {"input": TEXT | few(_ITEM, 1), "max_output_tokens": _LENGTH},

@@ -8,7 +8,7 @@ HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
-# Safetensors formats come with a span of 32, 64 or 128, and any of the three types of scale. Each of those is here once.
+# Safetensors formats come with a span of 32, 64 or 128, and any of three types of scale. Each of those is here once.
 FORMATS = {
     each.name: each
     for each in [

@@ -63,7 +63,7 @@ class _Harmony(Format):
             elif header:
                 answer.say(answer.take(header.end()))
             else:
-                yield from answer.match(rf"<\|start\|>(?:assistant|(?!assistant))")
+                yield from answer.match(r"<\|start\|>(?:assistant|(?!assistant))")
             found = yield from answer.until(_ENDING, answer.say)
             answer.take(len(found or ""))
             answer.reasoning = False

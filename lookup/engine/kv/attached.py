@@ -77,4 +77,4 @@ class StatePool(AttachedPool):
         self.detach(self._slot[numbers[np.argsort(-self._stamps[numbers])[most:]]])
 
     def _ranks(self, numbers: np.ndarray) -> np.ndarray:
-        return super()._ranks(numbers) % _FAVOURED
+        return np.asarray(super()._ranks(numbers) % _FAVOURED)

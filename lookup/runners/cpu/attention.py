@@ -80,8 +80,10 @@ def plan_tasks(batch: Batch, group: int, window: int, sliding: bool) -> tuple[np
     tables, segments, length, tasks = [], list[tuple[int, ...]](), 0, 0
     for each in batch.segments:
         context = each.window_context if sliding and each.window_context is not None else each.context
-        known, queries, first = len(context), each.size * group, max(0, len(context) - window + 1) // SPAN
-        tables += [context[first * SPAN :], slots[each.start : each.stop]]
+        known, queries, horizon = len(context), each.size * group, max(0, len(context) - window + 1)
+        first, hidden = divmod(horizon, SPAN)
+        # Slots before the window may be another sequence's by now, and a share of zero would not hide its NaN.
+        tables += [slots[each.start].repeat(hidden), context[horizon:], slots[each.start : each.stop]]
         tiles, spans, table = -(-queries // QUERIES), -(-(known + each.size) // SPAN) - first, length - first * SPAN
         segments.append((tasks, tiles, spans, first, queries, each.start, table, known, each.trunk))
         length, tasks = table + known + each.size, tasks + tiles * spans

@@ -1,5 +1,6 @@
 """A forward pass as a table of operations, and the loop in which every thread runs it."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -65,8 +66,9 @@ class Interpreter:
         # A thread that outlives its step must not see the next one's counts.
         shared = (table, self._words, space.counts.copy(), space.addresses, new_board(len(table), threads))
         bases = np.zeros((threads, FIRST_BUFFER + len(space.addresses)), np.int64)
-        for thread in range(1, threads):
-            self._helpers.submit(_forward, *shared, thread, bases[thread], self._scratch[thread])
+        with contextlib.suppress(RuntimeError):  # Once the main thread has ended, this one does every task itself.
+            for thread in range(1, threads):
+                self._helpers.submit(_forward, *shared, thread, bases[thread], self._scratch[thread])
         _forward(*shared, 0, bases[0], self._scratch[0])
 
     def close(self) -> None:

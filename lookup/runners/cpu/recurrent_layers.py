@@ -14,7 +14,8 @@ from lookup.runners.cpu.tiles import PANEL
 
 
 def state_bytes(model: spec.Model) -> int:
-    return 4 * sum(_state_floats(part) for kind in (spec.Convolution, spec.DeltaRule) for part in model.find(kind))
+    parts: list[spec.Convolution | spec.DeltaRule] = [*model.find(spec.Convolution), *model.find(spec.DeltaRule)]
+    return 4 * sum(map(_state_floats, parts))
 
 
 def _state_floats(part: spec.Convolution | spec.DeltaRule) -> int:
@@ -86,7 +87,7 @@ class RecurrentLayers:
         return out
 
     def _keep(self, x: Buffer, size: int) -> Buffer:
-        kept = self._builder.space.buffer(self._drafts.rows, 2, padded(size, LANES))
+        kept = self._builder.space.buffer(self._drafts.rows, 2, padded(size, LANES), lasting=True)
         return self._builder.by_row(recurrent.keep, recurrent.Keep(kept, x, self._drafts, self._moves.turn))
 
     def _new_states(self, part: spec.Convolution | spec.DeltaRule) -> np.ndarray:

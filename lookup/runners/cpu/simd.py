@@ -18,9 +18,11 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable, typeof_impl
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+from lookup.runners.cpu import processor
+
+_TRIPLE, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 IS_X86 = _TRIPLE.startswith("x86_64")
-FEATURES = frozenset(name[1:] for name in _FEATURES.split(",") if name.startswith("+"))
+FEATURES = processor.features(_TRIPLE, _CPU, _FEATURES)
 IS_AMD = "sse4a" in FEATURES
 HAS_AVX512 = "avx512f" in FEATURES
 READS_FP16 = not IS_X86 or "f16c" in FEATURES

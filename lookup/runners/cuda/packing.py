@@ -42,12 +42,8 @@ class DeviceMatrix:
     @staticmethod
     def load(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> "DeviceMatrix":
         """A few rows at a time, so that neither the host nor the device holds the matrix in another form."""
-        planes = Planes(
-            *(
-                None if row is None else row.new_empty(matrix.rows, *row.shape[1:])
-                for row in _pack(matrix.read(np.arange(1)), dtype, device)
-            )
-        )
+        like = _pack(matrix.read(np.arange(1)), dtype, device)
+        planes = Planes._make(None if row is None else row.new_empty(matrix.rows, *row.shape[1:]) for row in like)
         for first, weights in matrix.chunks(weights=2**24):
             for plane, rows in zip(planes, _pack(weights, dtype, device), strict=True):
                 if plane is not None and rows is not None:

@@ -109,7 +109,7 @@ class States:
         self._drafted: dict[int, torch.Tensor] = {}
 
     def run(self, batch: Batch, advance: Advance) -> torch.Tensor:
-        results, drafted = [], {}
+        results, drafted = [], dict[int, torch.Tensor]()
         for segment in batch.segments:
             move, root = segment.state, segment.start + segment.trunk - 1
             state = self._start if move.source == NO_STATE else self._numbered[move.source]

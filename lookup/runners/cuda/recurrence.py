@@ -64,7 +64,7 @@ class Recurrence:
         taps = np.full(rows + ring * len(batch.segments), ZERO, np.int32)
         before = np.arange(len(taps))
         taps[:nodes] = before[:nodes]
-        walks, chunks, moves, record_of, extra = [], [], [], dict[int, int](), bucket
+        walks, chunks, moves, record_of, extra = [], [], list[tuple[int, int]](), dict[int, int](), bucket
         for index, segment in enumerate(batch.segments):
             state, first_draft = segment.state, segment.start + segment.trunk
             accepted, chain = len(state.accepted), len(state.accepted) + segment.trunk

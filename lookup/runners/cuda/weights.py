@@ -77,7 +77,7 @@ def with_tensors_on(model: Model, device: torch.device) -> Model:
             return tuple(map(move, value))
         if isinstance(value, torch.Tensor):
             return value.to(device).contiguous()
-        if isinstance(value, Linear | Matrix | Rope | type) or not dataclasses.is_dataclass(value):
+        if isinstance(value, Linear | Matrix | Rope) or not dataclasses.is_dataclass(value) or isinstance(value, type):
             return value
         if id(value) not in moved:
             fields = {each.name: move(getattr(value, each.name)) for each in dataclasses.fields(value)}

@@ -70,7 +70,9 @@ def test_only_the_stretch_that_is_repeated_is_escaped_and_its_source_is_credited
     assert 0 < codec.encoded < len(CODE) / 2
 
 
-@pytest.mark.parametrize(("answer", "looks"), [(CODE[:400], False), (CODE[:3000], True), ('print("Something new.\\n")\n' * 3, True)])
+@pytest.mark.parametrize(
+    ("answer", "looks"), [(CODE[:400], False), (CODE[:3000], True), ('print("Something new.\\n")\n' * 3, True)]
+)
 def test_other_answers_get_the_same_drafts_and_nothing_is_escaped_for_them(tokenizer, answer, looks):
     codec, records = Counting(tokenizer), [Recording("all", *map(tokenizer.encode_fragment, (CODE, answer)))]
     assert scores(tokenizer, records, codec) == scores(tokenizer, records, None)

@@ -8,10 +8,11 @@ import sys
 
 import pytest
 import torch
+from llvmlite import binding
 
 from lookup.models.matrix import Matrix
 from lookup.models.spec import Linear
-from lookup.runners.cpu import packing
+from lookup.runners.cpu import packing, processor
 from lookup.runners.cpu.dots import USABLE_DOTS
 from lookup.runners.cpu.products import INTEGER_ROWS
 from lookup.runners.cpu.simd import IS_X86
@@ -123,3 +124,17 @@ def test_the_dots_of_other_processors_compile(triple, features, instructions):
     assert listings.keys() == {name for name, each in FORMATS.items() if not each.fp8}
     assert all(instructions[0] in listing for listing in listings.values())
     assert all(instruction in listings["IQ4_XS"] for instruction in instructions)
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "has_dots"),
+    [
+        ("arm64-apple-darwin", "apple-m1", True),
+        ("aarch64-linux-gnu", "neoverse-n1", True),
+        ("aarch64-linux-gnu", "cortex-a72", False),
+    ],
+)
+def test_an_arm_processor_that_lists_no_feature_gets_its_dot_products(triple, cpu, has_dots):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    assert processor.features(triple, cpu, "") == ({"neon", "dotprod"} if has_dots else {"neon"})

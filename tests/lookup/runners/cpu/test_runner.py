@@ -10,8 +10,17 @@ import torch
 from lookup import LoadError
 from lookup.models.checkpoint import Checkpoint
 from lookup.runners.cpu.attention import SPAN
+from lookup.runners.cpu.pool import PAGE
 from tests.support.batches import Driver, open_runner, path_to, random_tokens
-from tests.support.models import FAMILY_MODELS, HYBRID, MODERN, reference_logits, reference_model, save_tiny_model
+from tests.support.models import (
+    FAMILY_MODELS,
+    HYBRID,
+    MODERN,
+    WINDOW,
+    reference_logits,
+    reference_model,
+    save_tiny_model,
+)
 from tests.support.operations import rounded_to_bytes
 from tests.support.plain_model import PlainModel
 
@@ -97,6 +106,27 @@ def test_16_bit_keys_and_values_take_half_the_room_and_are_the_default_only_with
     choices = {}, {"kv_cache_dtype": "bfloat16"}, {"quantization": "q8_0"}
     plain, asked, quantized = (open_runner(tiny(), "cpu", **choice).slot_bytes for choice in choices)
     assert plain == 2 * asked == 2 * quantized
+
+
+def test_a_nan_in_a_slot_before_the_window_changes_nothing(tiny):
+    driver = Driver(open_runner(tiny("mistral"), "cpu"))
+    _, context = driver.feed(random_tokens(WINDOW + 4), 64)
+    [(expected, _)] = driver.step((context, [7]))
+    [store] = driver.runner._forward._attention._stores
+    slot = driver._window_slot_of[context[4]] if store.sliding else context[4]
+    for rows in store.pool.rows_of.values():
+        rows[store.pool.row_of_slot[slot] + PAGE] = float("nan")  # the value, since there is one KV head
+    assert torch.equal(driver.step((context, [7]))[0][0], expected)
+
+
+def test_a_thread_may_generate_after_the_main_thread_has_ended(tiny):
+    program = f"""
+import threading
+from tests.support.batches import Driver, open_runner
+driver = Driver(open_runner({str(tiny())!r}, "cpu", threads=2))
+threading.Thread(target=lambda: (threading.main_thread().join(), print(len(driver.feed([5, 6], 1)[0])))).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2\n"
 
 
 def test_logits_do_not_depend_on_the_thread_count(tiny):
