@@ -21,7 +21,7 @@ ENDLESS = {"extra": {"ignore_eos": True}, "max_tokens": 400}
 FRAGILE = """
 from lookup_server.app import create_app
 from lookup_server.cli.main import main
-import server.app
+import lookup_server.app
 
 def breaking(service, *others):
     def run(*arguments):
@@ -29,7 +29,7 @@ def breaking(service, *others):
     service.engine._parts.runner.run = run
     return create_app(service, *others)
 
-server.app.create_app = breaking
+lookup_server.app.create_app = breaking
 main()
 """
 
@@ -67,7 +67,7 @@ def test_preparing_one_request_delays_no_stream(hosted, monkeypatch, work):
     steps = Gate(monkeypatch, parts.runner, "run")
     bystander = create(hosted, "Hi", stream=True)
     gate = Gate(
-        monkeypatch, *{"tokenizing": (parts.tokenizer, "render"), "compiling": (parts.grammars, "compile")}[work]
+        monkeypatch, *{"tokenizing": (parts.tokenizer, "render_marked"), "compiling": (parts.grammars, "compile")}[work]
     )
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(create, hosted, "Hi", response_format={"type": "json_object"})

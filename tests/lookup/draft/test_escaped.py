@@ -64,8 +64,9 @@ def test_only_the_stretch_that_is_repeated_is_escaped_and_its_source_is_credited
     tables = DraftTables(tokenizer.size, None, None, codec)
     predicted = source == Source.PREDICTION
     drafter = Drafter(tables, ids("Go." if predicted else CODE), prediction=index_of(ids(CODE)) if predicted else None)
-    drafter.accept(escaped[:60])
-    draft = drafter.propose(40, 40, 1e-4, branches=False).first(40)
+    for step in np.split(escaped[:60], [40, 50]):  # The first is long enough to have one place in the code.
+        drafter.accept(step)
+        draft = drafter.propose(40, 40, 1e-4, branches=False).first(40)
     assert draft.tokens.tolist() == escaped[60:100].tolist() and set(draft.sources) == {source}
     assert 0 < codec.encoded < len(CODE) / 2
 

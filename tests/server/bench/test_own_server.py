@@ -68,7 +68,7 @@ def test_a_race_waits_until_the_base_table_is_full(bench, peer, prompts, tmp_pat
 
 def test_a_server_that_does_not_start_is_reported(bench, tmp_path):
     (file := tmp_path / "weights").touch()
-    with pytest.raises(LoadError, match="weights is a file"):
+    with pytest.raises(LoadError, match="weights is not a GGUF file"):
         bench(file)
 
 

@@ -112,7 +112,7 @@ def test_a_type_that_the_kernels_lack_is_left_to_transformers(tiny, settings, pr
 
 
 def test_a_fault_that_outlasts_the_runner_says_how_to_start(tiny, settings, preferred, monkeypatch):
-    def fault(*arguments):
+    def fault(*arguments, **named):
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
     monkeypatch.setattr(selfcheck, "check_kernels", fault)
