@@ -48,6 +48,7 @@ class Habits:
     nameless_results: bool = False
     results_without_calls: bool = False
     user_after_results: bool = False
+    reasoning: bool = False
     reasoning_key: str = _REASONING_KEYS[0]
     reasoning_with_content: bool = True  # both beside calls
 
@@ -79,7 +80,7 @@ class Habits:
 
 def learn_habits(tokenizer: Tokenizer) -> Habits:
     probe = _Probe(tokenizer)
-    probe.adopt(lambda: probe.shows([_QUESTION], "Question"), {}, {"content_in_parts": True})
+    probe.adopt(lambda: probe.shows([_QUESTION], "Question1"), {}, {"content_in_parts": True})
     probe.learn_roles()
     probe.learn_calls()
     probe.learn_form()
@@ -95,8 +96,9 @@ def _call(number: int = 1, value: Any = None, id_length: int = 9) -> Message:
     return {"id": str(number).rjust(id_length, "a"), "type": "function", "function": function}
 
 
-_QUESTION, _ANSWER, _RULE = _said("user", "Question"), _said("assistant", "Answer"), _said("system", "Rule")
-_MORE = _said("user", "More")
+# The digit keeps each text apart from the words of a template's own system prompt.
+_QUESTION, _ANSWER, _RULE = _said("user", "Question1"), _said("assistant", "Answer1"), _said("system", "Rule1")
+_MORE = _said("user", "More1")
 
 
 class _Probe:
@@ -130,19 +132,21 @@ class _Probe:
     def exchange(self, *calls: Message, content: str | None = None, reasoning: str = "") -> list[Message]:
         calls, habits = calls or (_call(),), self.habits
         message = {**_said("assistant", content or habits.no_content), "tool_calls": [*map(habits.call, calls)]}
-        results = [{**_said("tool", "Result"), "tool_call_id": call["id"], "name": _CALLED.name} for call in calls]
+        results = [{**_said("tool", "Result1"), "tool_call_id": call["id"], "name": _CALLED.name} for call in calls]
         return [_QUESTION, habits.with_reasoning(message, reasoning) if reasoning else message, *results]
 
     def learn_roles(self) -> None:
-        shows, other = self.shows, _said("system", "Other")
+        shows, other = self.shows, _said("system", "Other1")
         self.habits = replace(
             self.habits,
-            system=shows([_RULE, _QUESTION], "Rule", "Question"),
-            several_systems=shows([_RULE, other, _QUESTION], "Rule", "Other", "Question"),
-            later_systems=shows([_RULE, _QUESTION, _ANSWER, other, _MORE], "Rule", "Answer", "Other", "More")
-            and shows([_QUESTION, other, _MORE], "Question", "Other", "More"),
-            repeated_roles=shows([_QUESTION, _MORE, _ANSWER, _ANSWER, _QUESTION], "Question", "More", *["Answer"] * 2),
-            any_start=shows([_ANSWER, _QUESTION], "Answer", "Question") and bool(self.render([_RULE])),
+            system=shows([_RULE, _QUESTION], "Rule1", "Question1"),
+            several_systems=shows([_RULE, other, _QUESTION], "Rule1", "Other1", "Question1"),
+            later_systems=shows([_RULE, _QUESTION, _ANSWER, other, _MORE], "Rule1", "Answer1", "Other1", "More1")
+            and shows([_QUESTION, other, _MORE], "Question1", "Other1", "More1"),
+            repeated_roles=shows(
+                [_QUESTION, _MORE, _ANSWER, _ANSWER, _QUESTION], "Question1", "More1", *["Answer1"] * 2
+            ),
+            any_start=shows([_ANSWER, _QUESTION], "Answer1", "Question1") and bool(self.render([_RULE])),
             tool_section=shows([_QUESTION], _OFFERED.name, tools=True),
         )
 
@@ -150,32 +154,33 @@ class _Probe:
         shows, exchange = partial(self.shows, tools=True), self.exchange
         styles = [{"arguments_as_text": text, "no_content": none} for none in ("", None) for text in (False, True)]
         calls = self.adopt(lambda: shows(exchange(), _CALLED.name, "Value1"), *styles)
-        results = shows(exchange(), "Result") and (calls or self.habits.tool_section)
+        results = shows(exchange(), "Result1") and (calls or self.habits.tool_section)
         turn = exchange if calls else lambda reasoning: [_QUESTION, self.habits.with_reasoning(_ANSWER, reasoning)]
         keys = [{"reasoning_key": key} for key in _REASONING_KEYS]
-        reasons = self.adopt(lambda: _shows_reasoning(self.render(turn(reasoning="Thought"))), *keys)
-        both = exchange(content="Answer", reasoning="Thought")
+        reasons = self.adopt(lambda: _shows_reasoning(self.render(turn(reasoning="Thought1"))), *keys)
+        both = exchange(content="Answer1", reasoning="Thought1")
         self.habits = replace(
             self.habits,
             calls=calls,
-            broken_arguments=shows(exchange(_call(value="Broken")), "Broken"),
-            content_with_calls=shows(exchange(content="Answer"), "Answer", "Result"),
+            broken_arguments=shows(exchange(_call(value="Broken1")), "Broken1"),
+            content_with_calls=shows(exchange(content="Answer1"), "Answer1", "Result1"),
             several_calls=shows(exchange(_call(1), _call(2)), "Value1", "Value2"),
-            long_ids=shows(exchange(_call(id_length=29)), "Question"),
+            long_ids=shows(exchange(_call(id_length=29)), "Question1"),
             results=results,
             nameless_results=shows(
-                [*exchange()[:2], {**_said("tool", "Result"), "tool_call_id": _call()["id"]}], "Result"
+                [*exchange()[:2], {**_said("tool", "Result1"), "tool_call_id": _call()["id"]}], "Result1"
             ),
-            results_without_calls=shows([_QUESTION, _ANSWER, exchange()[-1]], "Result"),
-            user_after_results=shows([*exchange(), _MORE], "Result", "More"),
-            reasoning_with_content=not (reasons and calls) or shows(both, "Question"),
+            results_without_calls=shows([_QUESTION, _ANSWER, exchange()[-1]], "Result1"),
+            user_after_results=shows([*exchange(), _MORE], "Result1", "More1"),
+            reasoning=reasons,
+            reasoning_with_content=not (reasons and calls) or shows(both, "Question1"),
         )
 
     def learn_form(self) -> None:
         tokenizer, habits = self._tokenizer, self.habits
         offer = self.render([_QUESTION], tools=True)
         if habits.calls:
-            written = self.render(self.exchange(), tools=True).rpartition("Question")[2]
+            written = self.render(self.exchange(), tools=True).rpartition("Question1")[2]
             forms = [form for form in FORMATS if _start_of_call(form) in written]
             forms += [form for form in FORMATS if _reads(form, written)]
         else:
@@ -212,7 +217,7 @@ class _Probe:
 
 def _shows_reasoning(prompt: str) -> bool:
     """A template that expects text prints a list of parts as Python does."""
-    return "Thought" in prompt and "'Thought'" not in prompt and '"Thought"' not in prompt
+    return "Thought1" in prompt and "'Thought1'" not in prompt and '"Thought1"' not in prompt
 
 
 def _start_of_call(form: Format) -> str:

@@ -82,7 +82,7 @@ def _fit_calls(messages: list[Message], habits: Habits) -> Iterator[Message]:
             continue
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         if not habits.calls:
-            yield _joined(rest, {"content": written_calls(calls, habits)}, "\n")
+            yield _joined(_with_thought(rest, habits), {"content": written_calls(calls, habits)}, "\n")
             continue
         if rest["content"] and not habits.content_with_calls:
             yield {"role": "assistant", "content": rest["content"]}
@@ -103,6 +103,14 @@ def _fit_calls(messages: list[Message], habits: Habits) -> Iterator[Message]:
         for number, call in enumerate(calls):
             yield {**(rest if number == 0 else {"role": "assistant", "content": ""}), "tool_calls": [call]}
             yield from results[number : number + 1 if number + 1 < len(calls) else None]
+
+
+def _with_thought(message: Message, habits: Habits) -> Message:
+    """For a call that is written out. A model that reads its result needs to see why it called."""
+    if habits.reasoning or not (habits.thinks and message.get("reasoning_content")):
+        return message
+    thought = "\n".join((habits.form.thinking.opener, message["reasoning_content"], habits.form.thinking.closer))
+    return _joined({"content": thought}, message, "\n")
 
 
 def _fit_arguments(call: Message, habits: Habits) -> Message:

@@ -103,3 +103,9 @@ def test_smollm3_gets_its_own_tool_section_and_every_system_message():
     expected = model.reference.apply_chat_template([said("system", "Word0\n\nWord1"), *user("Hi")], **options)
     prompt = model.format.render(Chat(messages=[*AWKWARD[:2], *user("Hi")], tools=[TOOL]))
     assert prompt == model.tokenizer.encode_fragment(expected) and model.tokenizer.marker_id("<tool_call>") in prompt
+
+
+def test_the_reasoning_behind_a_call_is_written_out_with_it_for_smollm3():
+    model = published(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM3-3B").chat_template)
+    messages = [*user("Hi"), said("assistant", "", reasoning_content="Hm.", tool_calls=[call(1)]), result(1, 2)]
+    assert "assistant\n<think>\nHm.\n</think>\n<tool_call>" in model.prompt(Chat(messages=messages, tools=[TOOL]))
