@@ -7,7 +7,9 @@ is llama.cpp's models folder, which has real vocabularies with the ids that thei
 """
 
 import argparse
+import contextlib
 import dataclasses
+import io
 import math
 import re
 import subprocess
@@ -16,9 +18,11 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import gguf
 import numpy as np
 import tokenizers
 import torch
+from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
 from lookup import EngineOptions, LoadError
 from lookup.engine.assembly import open_model
@@ -32,6 +36,7 @@ from lookup.runners.trial import SegmentPlan, make_batch, with_window_slots
 
 ROOT = Path(__file__).parents[1]
 MOST_ABOVE = 0.01
+_TRIES = 10  # On a tiny model, llama-perplexity often exits before it has written all of its log.
 _HARD_TEXT = "I'LL pay   1234.50 € for\tit.\r\n\r\n  x = 10**-3  # 日本語, e\u0301, 🙂\n"
 
 
@@ -60,10 +65,11 @@ def our_perplexity(file: Path, text: str, context: int, chunks: int, threads: in
 def their_perplexity(programs: Path, file: Path, text: Path, context: int, chunks: int, threads: int) -> float:
     settings = {"-m": file, "-f": text, "-c": context, "-b": context, "--chunks": chunks, "-t": threads}
     flags = [str(part) for setting in settings.items() for part in setting]
-    log = _run(programs / "llama-perplexity", *flags, "--no-escape", "--no-warmup")
-    if not (found := re.search(r"Final estimate: PPL = ([\d.]+)", log)):
-        raise LoadError(f"llama-perplexity gave no result: {log.strip().splitlines()[-1]}")
-    return float(found[1])
+    for _ in range(_TRIES):
+        log = _run(programs / "llama-perplexity", *flags, "--no-escape", "--no-warmup")
+        if found := re.search(rf"\[{chunks}\]([\d.]+),", log):  # the running figure after the last chunk
+            return float(found[1])
+    raise LoadError(f"llama-perplexity gave no result: {' '.join(log.split())[-200:]}")
 
 
 def check_vocabularies(folder: Path) -> None:
@@ -92,6 +98,16 @@ def _logits(runner: Runner, tokens: np.ndarray) -> torch.Tensor:
         rows.append(runner.logits(batch).float().clone())
     runner.release(0)
     return torch.cat(rows)
+
+
+def _with_a_merge(file: Path, copy: Path) -> Path:
+    """llama.cpp refuses a vocabulary with no merges, as the tiny models have. This one, of two NULs, never applies."""
+    reader = gguf.GGUFReader(file)
+    writer = gguf.GGUFWriter(copy, reader.fields[gguf.Keys.General.ARCHITECTURE].contents())
+    merges = MetadataDetails(gguf.GGUFValueType.ARRAY, ["Ā Ā"], sub_type=gguf.GGUFValueType.STRING)
+    with contextlib.redirect_stderr(io.StringIO()):  # its progress bar
+        copy_with_new_metadata(reader, writer, {gguf.Keys.Tokenizer.MERGES: merges}, [])
+    return copy
 
 
 def _default_text() -> str:
@@ -127,7 +143,8 @@ def main() -> None:
             ids = same_ids(file, original, text + _HARD_TEXT) if original else None
             ours = our_perplexity(file, text, args.context, args.chunks, args.threads)
             try:
-                theirs = their_perplexity(args.programs, file, text_file, args.context, args.chunks, args.threads)
+                same = file if original else _with_a_merge(file, Path(folder) / "merged.gguf")
+                theirs = their_perplexity(args.programs, same, text_file, args.context, args.chunks, args.threads)
             except LoadError as error:
                 print(f"| {file.name} | | {ours:.3f} | {error} | |")
                 failed = True

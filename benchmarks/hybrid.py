@@ -156,7 +156,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=200, help="the most in a forced answer")
     parser.add_argument("--llama-bench", default="llama-bench", help="the path of that program")
-    parser.add_argument("--gguf", type=Path, help="the checkpoint, converted by llama.cpp")
+    parser.add_argument("--gguf", type=Path, help="the checkpoint, converted by llama.cpp with --no-mtp")
     args = parser.parse_args(arguments)
     if args.part == "peer" and not (args.gguf and args.gguf.is_file()):
         parser.error("`peer` needs the converted checkpoint in --gguf.")
