@@ -23,7 +23,7 @@ screenshot: .venv/.dev
 	$(BIN)/python -m tests.deploy.screenshot $(ARGS)
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11 ...")'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("Python 3.11 to 3.14 is needed: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv .venv
 
 .venv/.serve: pyproject.toml constraints.txt | $(BIN)/python

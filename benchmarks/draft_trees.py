@@ -64,7 +64,7 @@ def main() -> None:
     }
     print_table(["tokens per step", *runs], ([name, *row] for name, row in cells.items()))
     print("Accepted by source:", dict(sum((Counter(step.accepted) for step in steps), Counter[str]())))
-    print("The calibration's weights at the end:", drafter.tables.weights[False].astype(float).round(1).tolist())
+    print("The calibration's weights at the end:", drafter.tables.weights[0].astype(float).round(1).tolist())
 
 
 if __name__ == "__main__":

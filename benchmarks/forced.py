@@ -7,19 +7,23 @@ import numpy as np
 from benchmarks.suite import Run, run, speculation
 from lookup import Engine, SamplingParams
 from lookup.runners.base import Batch, Runner
-from lookup.runners.sampler import Draws, Sampling
+from lookup.runners.sampling import Draws, Sampling
 
 
 def force(engine: Engine, runner: Runner, prompt: list[int], answer: list[int], params: SamplingParams) -> Run:
     """A node off the recorded path is never reached, so a draw need only depend on its position."""
-    text, compute = np.array(prompt + answer), runner.run
+    text, launch, collect, wanted = np.array(prompt + answer), runner.launch, runner.collect, list[np.ndarray]()
 
-    def forced(batch: Batch, sampling: Sampling) -> Draws:
-        draws = compute(batch, sampling)
-        draws.tokens[:] = text.take(batch.positions[batch.outputs] + 1, mode="clip")
+    def noted(batch: Batch, sampling: Sampling) -> None:
+        wanted.append(text.take(batch.positions[batch.outputs] + 1, mode="clip"))
+        launch(batch, sampling)
+
+    def forced() -> Draws:
+        draws = collect()
+        draws.tokens[:] = wanted.pop()
         return draws
 
-    with mock.patch.object(runner, "run", forced):
+    with mock.patch.multiple(runner, launch=noted, collect=forced):
         result = run(engine, prompt, params)
     if result.tokens != answer:
         raise RuntimeError("The loop did not give the answer that was forced through it.")

@@ -26,7 +26,7 @@ from lookup.engine.assembly import open_model
 from lookup.host import usable_cores
 from lookup.progress import silent
 from lookup.runners.base import STATELESS, Runner, StateMove
-from lookup.runners.sampler import Sampling
+from lookup.runners.sampling import Sampling
 from lookup.runners.select import load_runner
 from lookup.runners.trial import SegmentPlan, bushy_draft, lineage, make_batch
 
@@ -70,7 +70,7 @@ def step_seconds(runner: Runner, draft: list[int]) -> list[float]:
     for step in range(1 + _STEPS_A_ROUND):
         state = StateMove(0, 0, accepted) if runner.pool_size.states else STATELESS
         batch = make_batch([SegmentPlan(slots[:CONTEXT], 1, draft, state)], slots[CONTEXT:], runner.vocab_size, step)
-        sampling, start = Sampling.greedy(len(batch.tokens)), time.perf_counter()
+        sampling, start = Sampling.of(len(batch.tokens)), time.perf_counter()
         runner.run(batch, sampling)
         seconds.append(time.perf_counter() - start)
         accepted = tuple(lineage(batch, batch.segments[0], len(draft))[1:])

@@ -1,6 +1,5 @@
 """What this machine offers the process: cores, memory and a place for caches."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,23 +12,34 @@ CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
 def usable_cores() -> int:
     """Physical cores within the affinity mask and the cgroup's quota."""
-    logical = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    import joblib
+
     # A core's second hardware thread adds no arithmetic, but on a small machine it still hides memory latency.
-    cores = min(logical, max(psutil.cpu_count(logical=False) or logical, 4))
-    for group in _cgroups("cpu"):
-        quota = _numbers(group, "cpu.max") or _numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us")
-        if quota:
-            cores = min(cores, math.ceil(quota[0] / quota[1]))
+    cores: int = min(joblib.cpu_count(), max(joblib.cpu_count(only_physical_cores=True), 4))
+    for group in _cgroups("cpu"):  # joblib rounds a quota up, and threads that spin would then be throttled.
+        if quota := _numbers(group, "cpu.max") or _numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            cores = min(cores, max(1, quota[0] // quota[1]))
     return cores
 
 
 def available_memory() -> int:
-    """Bytes that this process can still take, within the cgroup's limit."""
+    """Bytes that this process can still take, within its cgroups' limits and beside their other members."""
     available = int(psutil.virtual_memory().available)
     for group in _cgroups("memory"):
-        if limit := _numbers(group, "memory.max") or _numbers(group, "memory.limit_in_bytes"):
-            available = min(available, limit[0] - resident_memory())
+        for file in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if limit := _numbers(group, file):
+                available = min(available, limit[0] - max(_unreclaimable(group), resident_memory()))
     return max(available, 0)
+
+
+def _unreclaimable(group: Path) -> int:
+    """What a cgroup uses, but for cached files."""
+    try:
+        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    except OSError:
+        return 0
+    cached = sum(int(stats.get(f"total_{name}", stats.get(name, 0))) for name in ("active_file", "inactive_file"))
+    return sum(_numbers(group, "memory.current") or _numbers(group, "memory.usage_in_bytes")) - cached
 
 
 def resident_memory() -> int:

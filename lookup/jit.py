@@ -1,5 +1,6 @@
 """How this package compiles with numba."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -9,8 +10,10 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
@@ -34,6 +37,13 @@ def entry_point(function: Function) -> Function:
     return cast(Function, compiled)
 
 
+def brief(function: Function) -> Function:
+    """An entry point that keeps the interpreter's lock. Getting it back from a busy thread would take longer."""
+    compiled = numba.njit(**{**_OPTIONS, "nogil": False})(function)
+    _cache(compiled, function)
+    return typed_once(cast(Function, compiled))
+
+
 def callback(function: Callable[..., Any], signature: Any) -> Any:
     """Compile a function that is called through its `address`, for as long as the result lives. It is cached too."""
     options = {**_OPTIONS, "no_cfunc_wrapper": False}
@@ -43,9 +53,25 @@ def callback(function: Callable[..., Any], signature: Any) -> Any:
     return compiled
 
 
+class _ForgivingCache(FunctionCache):
+    """A damaged entry is compiled again, and a full disk only means that nothing is kept."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # Unpickling can raise anything.
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, data: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(signature, data)
+
+
 def _cache(compiled: Any, function: Callable[..., Any]) -> None:
-    # numba notices a change only in the function's own file. Naming the cache after all the sources beside that
-    # file also covers the kernels that it calls.
+    # numba notices a change only in the function's own file. Naming the cache after all the sources beside and above
+    # that file also covers the kernels that it calls, and the constants that it reads.
     configured = numba.config.CACHE_DIR
     root = Path(configured) if configured else cache_folder() / "kernels"
     folder = root / _digest(Path(inspect.getfile(function)).parent)
@@ -54,6 +80,7 @@ def _cache(compiled: Any, function: Callable[..., Any]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
         compiled.enable_caching()
+        compiled._cache.__class__ = _ForgivingCache
     except (OSError, RuntimeError):  # Compile at every start. numba would turn to a folder where code goes stale.
         pass
     finally:
@@ -72,11 +99,11 @@ def typed_once(compiled: Function) -> Function:
     return cast(Function, call)
 
 
-def emit_prefetch(builder: ir.IRBuilder, pointer: Any) -> None:
+def emit_prefetch(builder: ir.IRBuilder, target: Any) -> None:
     word = ir.IntType(32)
     signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(function, [builder.bitcast(pointer, cgutils.voidptr_t), word(0), word(3), word(1)])  # read, keep, data
+    builder.call(function, [builder.bitcast(target, cgutils.voidptr_t), word(0), word(3), word(1)])  # read, keep, data
 
 
 def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
@@ -91,7 +118,33 @@ prefetch: Callable[[Any, int], None] = intrinsic(_prefetch)
 """In a kernel: start to load an array's element, by its flat index. Any index is safe."""
 
 
+def _array_at(typing_context: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    several = isinstance(shape, numba.types.BaseTuple)
+    kind = numba.types.Array(dtype.dtype, len(shape) if several else 1, "C")
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        array, size = (
+            context.make_array(kind)(context, builder),
+            context.get_abi_sizeof(context.get_data_type(kind.dtype)),
+        )
+        sizes = cgutils.unpack_tuple(builder, args[1]) if several else [args[1]]
+        strides = [context.get_constant(numba.intp, size)]
+        for each in sizes[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], each))
+        data = builder.inttoptr(args[0], array.data.type)
+        context.populate_array(array, data=data, shape=sizes, strides=strides, itemsize=size, meminfo=None)
+        return array._getvalue()
+
+    return kind(numba.int64, numba.types.UniTuple(numba.intp, kind.ndim) if several else numba.intp, dtype), lower
+
+
+array_at: Callable[[int, int | tuple[int, ...], Any], np.ndarray] = intrinsic(_array_at)
+"""In a kernel: the array at an address. One call can so reach those of many sequences, which Python keeps alive."""
+
+
 @functools.cache
 def _digest(folder: Path) -> str:
-    sources = (path.read_bytes() for path in [Path(__file__), *sorted(folder.rglob("*.py"))])
+    above = (parent for parent in folder.parents if parent.is_relative_to(Path(__file__).parent))
+    paths = {Path(__file__), *folder.rglob("*.py"), *(path for parent in above for path in parent.glob("*.py"))}
+    sources = (path.read_bytes() for path in sorted(paths))
     return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from lookup_server import playground
-from lookup_server.api import operations
+from lookup_server.api import openapi, operations
 from lookup_server.api.anthropic import messages
 from lookup_server.api.openai import chat, completions, models, responses, tokens
 from lookup_server.api.service import Service
@@ -18,7 +18,7 @@ from lookup_server.http.middleware import Observe
 def create_app(service: Service, api_keys: Sequence[str] = (), cors_origins: Sequence[str] = ()) -> FastAPI:
     app = FastAPI(title="lookup-server", openapi_url=None)
     app.state.service = service
-    for routes in (chat, completions, responses, messages, tokens, models, operations, playground):
+    for routes in (chat, completions, responses, messages, tokens, models, operations, openapi, playground):
         app.include_router(routes.router)
     for kind in HANDLED:
         app.add_exception_handler(kind, handle_error)

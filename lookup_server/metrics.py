@@ -1,17 +1,15 @@
 """The Prometheus series: vLLM's names behind the prefix `lookup_`."""
 
+import bisect
 import functools
 import time
+from collections.abc import Callable
 from importlib.metadata import version
-from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
 
-from lookup import Failure, Output, StepReport
+from lookup import Failure, Output, Status, StepReport
 from lookup.draft.tree import Source
-
-if TYPE_CHECKING:
-    from lookup import Engine
 
 # From a GPU's drafted token to a CPU's long prompt, in steps of about 1.5.
 _BOUNDS = [round(digits * 10.0**power, 6) for power in range(-4, 3) for digits in (1, 1.5, 2, 3, 5, 7)]
@@ -21,14 +19,9 @@ POSITIONS = 64  # of a draft; deeper tokens are in the other counters only
 
 
 class Metrics:
-    """Made before the engine, which needs `record_step`; `watch` then names the model."""
-
-    def __init__(self) -> None:
+    def __init__(self, model_name: str, read_status: Callable[[], Status]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = CollectorRegistry()
-
-    def watch(self, engine: "Engine", model_name: str) -> None:
-        self._engine, self._model = engine, model_name
+        self._registry, self._model, self._read_status = CollectorRegistry(), model_name, read_status
         histogram, counter = self._histogram, self._counter
         self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
         self.inter_token = histogram("inter_token_latency", "Between the steps that give a choice tokens.")
@@ -59,10 +52,13 @@ class Metrics:
         self.finished = self._counters(
             "request_success", "Choices ended.", "finished_reason", ["stop", "length", "abort", "error"]
         )
+        self._busy = counter("device_busy_seconds", "Time for which the device worked on steps.")
         self._decode_steps = counter("decode_steps", "Steps after a choice's first token, with a draft or without.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or computed.")
         self._generated = counter("generation_tokens", "Tokens generated.")
-        self._rejections = counter("admission_rejections", "Requests refused because the queue was full.")
+        self._rejections = counter(
+            "admission_rejections", "Requests refused because the queue or the memory budget was full."
+        )
         self._preemptions = counter("num_preemptions", "Times that a choice gave up its KV slots.")
         self._prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
@@ -78,7 +74,7 @@ class Metrics:
         self._snapshots = self._gauge("state_snapshots", "Recurrent states that only the prefix cache holds.")
         self._memory = self._gauge("device_memory_bytes", "Memory taken on the device. On a CPU, resident memory.")
         self._base_table = self._gauge("base_table_ratio", "How full the base table is. Below 1, idle time fills it.")
-        status = engine.status()
+        status = read_status()
         facts = ("device", "runner", "dtype", "speculation", "max_model_len", "kv_slots")
         labels = {"version": version("lookup-server"), **{name: str(getattr(status, name)) for name in facts}}
         self._gauge("info", "Always 1. Its labels say what is served.", **labels).set(1)
@@ -87,6 +83,7 @@ class Metrics:
         for phase, seconds in step.seconds.items():
             self._phase(phase).observe(seconds)
         for counter, amount in (
+            (self._busy, step.device_seconds),
             (self._drafts, step.drafts),
             (self._decode_steps, step.decode_steps),
             (self._prompt_tokens, step.prompt_tokens),
@@ -99,8 +96,9 @@ class Metrics:
         ):
             if amount:
                 counter.inc(amount)
-        for position in range(min(max(step.accepted_lengths, default=0), POSITIONS)):
-            self._by_position[str(position)].inc(sum(length > position for length in step.accepted_lengths))
+        lengths = sorted(step.accepted_lengths)
+        for position in range(min(max(lengths, default=0), POSITIONS)):
+            self._by_position[str(position)].inc(len(lengths) - bisect.bisect_right(lengths, position))
 
     def record_rejection(self) -> None:
         self._rejections.inc()
@@ -112,7 +110,7 @@ class Metrics:
         return RequestTimer(self, arrived)
 
     def render(self) -> bytes:
-        status = self._engine.status()
+        status = self._read_status()
         self._running.set(status.running)
         self._waiting.set(status.waiting)
         self._kv_usage.set(status.kv_slots_used / status.kv_slots)

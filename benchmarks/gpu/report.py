@@ -71,8 +71,8 @@ def _report_model(folder: Path, plan: Plan) -> None:
     with Engine(folder, options, on_step=clock) as engine:
         runner = engine._parts.runner
         assert isinstance(runner, CudaRunner)
-        report_steps(runner, bandwidth, plan)
         report_throughput(engine, runner, clock, plan)
+        report_steps(runner, bandwidth, plan)
         report_forced(engine, runner, plan)
         report_ties(runner, plan)
         published = measure_format(runner, plan)

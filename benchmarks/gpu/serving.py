@@ -1,5 +1,7 @@
 """Whole requests: through the engine's real loop, and through transformers' `generate`."""
 
+import dataclasses
+import itertools
 import queue
 import statistics
 import time
@@ -12,11 +14,11 @@ from transformers import AutoModelForCausalLM
 from benchmarks.forced import force, greedy
 from benchmarks.gpu.answers import read_recordings
 from benchmarks.gpu.plan import Plan
-from benchmarks.gpu.steps import device_seconds
 from benchmarks.suite import Run, decode_rate, print_table, tokens_per_step
 from lookup import Engine, Failure, StepReport
 from lookup.engine.events import Event
 from lookup.runners.cuda.runner import CudaRunner
+from lookup.runners.transformers.model import without_cudnn_attention
 
 _MODES = ("off", "classic", "auto")
 
@@ -25,20 +27,21 @@ class StepClock:
     """The time from each step's end to the next one's, which leaves nothing of the host's work out."""
 
     def __init__(self) -> None:
-        self.gaps: list[tuple[int, float]] = []  # the choices that were decoding, and the seconds
+        self.gaps: list[tuple[int, float, float]] = []  # the choices decoding, the seconds, and the device's own
         self._last = time.perf_counter()
 
     def __call__(self, report: StepReport) -> None:
         now = time.perf_counter()
-        self.gaps.append((report.decode_steps, now - self._last))
+        self.gaps.append((report.decode_steps, now - self._last, report.device_seconds))
         self._last = now
 
 
 def report_throughput(engine: Engine, runner: CudaRunner, clock: StepClock, plan: Plan) -> None:
-    params, rows = greedy(plan.answer, "off"), []
-    for requests in plan.crowds:
+    plain, rows = greedy(plan.answer, "off"), []
+    sampled = dataclasses.replace(plain, temperature=0.7, top_p=0.9, repetition_penalty=1.05)
+    for (kind, params), requests in itertools.product([("greedy", plain), ("top_p, penalty", sampled)], plan.crowds):
         if requests * (plan.prompt + plan.answer) > runner.capacity:
-            rows.append([str(requests), "the KV pool is too small", "", "", ""])
+            rows.append([kind, str(requests), "the KV pool is too small", "", "", ""])
             continue
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         clock.gaps.clear()
@@ -50,12 +53,12 @@ def report_throughput(engine: Engine, runner: CudaRunner, clock: StepClock, plan
                 raise RuntimeError(event.message)
             unfinished -= event.finish_reason is not None
         overall = requests * plan.answer / (time.perf_counter() - start)
-        step = statistics.median(seconds for decoding, seconds in clock.gaps if decoding == requests)
-        host = step - device_seconds(runner, requests, plan.prompt + plan.answer // 2, plan.repeats)
+        step, busy = (statistics.mean(gap[part] for gap in clock.gaps if gap[0] == requests) for part in (1, 2))
         figures = (f"{overall:.0f}", f"{requests / step:.0f}", f"{step * 1e3:.2f}")
-        rows.append([str(requests), *figures, f"{host * 1e3:.2f} ({host / step:.0%})"])
+        rows.append([kind, str(requests), *figures, f"{busy / step:.0%}"])
     print(f"The engine without speculation, on prompts of {plan.prompt} tokens and answers of {plan.answer}.\n")
-    print_table(["Requests", "Tokens/s, prompts included", "Tokens/s while decoding", "Step, ms", "Host, ms"], rows)
+    header = ["Sampling", "Requests", "Tokens/s, prompts included", "Tokens/s while decoding"]
+    print_table([*header, "Step, ms", "Device busy"], rows)
 
 
 def report_forced(engine: Engine, runner: CudaRunner, plan: Plan) -> None:
@@ -85,7 +88,8 @@ def report_generate(folder: Path, plan: Plan) -> None:
         prompts = torch.tensor(_prompts(requests, model.config.vocab_size, plan), device=plan.device)
         settings = {"min_new_tokens": length, "max_new_tokens": length, "do_sample": False, "pad_token_id": 0}
         start = time.perf_counter()
-        model.generate(prompts, attention_mask=torch.ones_like(prompts), **settings).cpu()
+        with without_cudnn_attention():
+            model.generate(prompts, attention_mask=torch.ones_like(prompts), **settings).cpu()
         return requests * length / (time.perf_counter() - start)
 
     tokens_per_second(1, 2)

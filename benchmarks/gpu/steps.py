@@ -16,7 +16,7 @@ from lookup.models.spec import Experts
 from lookup.runners.base import NO_STATE, STATELESS, Batch, StateMove
 from lookup.runners.cuda.backend import Backend, open_backend
 from lookup.runners.cuda.runner import CudaRunner
-from lookup.runners.sampler import SamplerVariant, Sampling
+from lookup.runners.sampling import Sampling
 from lookup.runners.trial import SegmentPlan, bushy_draft, lineage, make_batch, with_window_slots
 
 _CHAIN = 32
@@ -55,7 +55,7 @@ def report_ties(runner: CudaRunner, plan: Plan) -> None:
             chain = tokens[start : start + size]
             slots = np.arange(start + len(chain), dtype=np.int32)
             state = _move(runner, 0, tuple(range(1, size))) if start else _move(runner, NO_STATE)
-            draws = run_chain(runner, chain, slots, Sampling.greedy(len(chain), 2), state=state)
+            draws = run_chain(runner, chain, slots, Sampling.of(len(chain), 2), state=state)
             assert draws.top_logprobs is not None
             chosen.append(draws.tokens)
             gaps.append(draws.top_logprobs[:, 0] - draws.top_logprobs[:, 1])
@@ -68,23 +68,6 @@ def report_ties(runner: CudaRunner, plan: Plan) -> None:
         f"the top two logits lay at most {differing.max(initial=0):.3f} apart; the median is {np.median(gaps):.3f}.\n",
         flush=True,
     )
-
-
-def device_seconds(runner: CudaRunner, requests: int, context: int, repeats: int) -> float:
-    """The device's own time for a plain step: its graphs replayed back to back, with no host in between."""
-    slots = np.arange(requests * (context + 1)).reshape(requests, -1) % runner.capacity
-    states = [request % max(1, runner.pool_size.states) for request in range(requests)]
-    parts = [SegmentPlan(own[:-1], 1, state=_move(runner, state)) for own, state in zip(slots, states, strict=True)]
-    batch = _batch(runner, parts, slots[:, -1])
-    sampling, bucket = Sampling.greedy(requests), runner.step.feed.limits.bucket(requests)
-    runner.run(batch, sampling)
-    variant = SamplerVariant.of(sampling)
-    assert variant is not None
-    forward, draw = runner.graphs.forward[bucket], runner.graphs.draw[bucket, variant]
-    with torch.inference_mode():
-        seconds = _back_to_back(runner.backend, lambda: (forward(), draw()), repeats)
-    _release(runner, batch)
-    return seconds
 
 
 def measure_bandwidth(plan: Plan) -> float:
@@ -102,7 +85,7 @@ def prefill_seconds(runner: CudaRunner, context: int) -> float:
     for first in range(0, context, runner.token_budget):
         chunk = tokens[first : first + runner.token_budget]
         slots, state = np.arange(first + len(chunk), dtype=np.int32), _move(runner, 0 if first else NO_STATE)
-        run_chain(runner, chunk, slots, Sampling.greedy(1), state=state)
+        run_chain(runner, chunk, slots, Sampling.of(1), state=state)
     return time.perf_counter() - start
 
 
@@ -115,7 +98,7 @@ def step_seconds(runner: CudaRunner, context: int, nodes: int, repeats: int) -> 
     part = SegmentPlan(slots[:context], 1, bushy_draft(nodes), _move(runner, 0))
     batch, sampling, times = (
         _batch(runner, [part], slots[context:]),
-        Sampling.greedy(1 + nodes, WIDTH if nodes else 0),
+        Sampling.of(1 + nodes, WIDTH if nodes else 0),
         [],
     )
     runner.run(batch, sampling)

@@ -42,7 +42,9 @@ class Turn:
 class ChatFormat:
     """One model's way of holding a conversation."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, defaults: Mapping[str, Any] | None = None) -> None:
+        """`defaults` are template variables, over which a request's effort and its own variables win."""
+        self._defaults = defaults or {}
         self._tokenizer, self.habits = tokenizer, learn_habits(tokenizer)
         self._efforts, form = Efforts(tokenizer, self.habits), self.habits.form
         thinking = (form.thinking.opener, form.thinking.closer)
@@ -50,17 +52,17 @@ class ChatFormat:
         self._tokens = {**tokenizer.markers_in(form.markers), **self._thinking_tokens}
         self._shield = tokenizer.shield([*self._tokens, *RESULT_MARKERS])
 
-    def render(self, chat: Chat) -> list[int]:
+    def render(self, chat: Chat, must_fit: bool = False) -> list[int]:
         """The prompt. Users' text is marked before it is fitted, so that only the markup that we add is markup."""
         tools = [tool.for_template() for tool in chat.tools]
-        self._tokenizer.check_conversation(chat.messages, {"tools": tools, **chat.variables})
-        variables = {**self._efforts.variables(chat.effort), **chat.variables}
+        self._tokenizer.check_conversation(chat.messages, {"tools": tools, **self._defaults, **chat.variables})
+        variables = {**self._defaults, **self._efforts.variables(chat.effort), **chat.variables}
         messages, tools, variables = self._shield.mark([chat.messages, tools, variables])
         variables |= {"tools": tools} if tools and self.habits.tool_section else {}
-        return self._tokenizer.render_marked(fit(messages, tools, self.habits), variables, self._shield)
+        return self._tokenizer.render_marked(fit(messages, tools, self.habits), variables, self._shield, must_fit)
 
-    def prepare(self, chat: Chat) -> Turn:
-        tokenizer, form, prompt = self._tokenizer, self.habits.form, self.render(chat)
+    def prepare(self, chat: Chat, must_fit: bool = False) -> Turn:
+        tokenizer, form, prompt = self._tokenizer, self.habits.form, self.render(chat, must_fit)
         start = self._start(chat, prompt)
         grammar = self._grammar(chat, start)
         drops_space = start is not Start.CONTINUING and tokenizer.drops_leading_space

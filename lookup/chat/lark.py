@@ -12,8 +12,6 @@ from lookup.errors import RequestError
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_VALUES = 10_000
 MAX_GRAMMAR_CHARACTERS = 2**23
-# llguidance recurses along `$ref` chains, and a full stack kills the process. This holds MAX_SCHEMA_VALUES.
-STACK_BYTES = 128 * 2**20
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'

@@ -2,24 +2,24 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from lookup.draft import recycled
 from lookup.draft.calibration import new_miss_bias, prior_weights
-from lookup.draft.grow import Sources, grow, learn, new_workspace
+from lookup.draft.grow import CRAMPED, OWN, Shared, grow, learn, new_workspace
 from lookup.draft.history import History
-from lookup.draft.index import CAPACITY, LENGTH, index_of, tokens_of, with_room
+from lookup.draft.index import index_of, tokens_of, with_room
 from lookup.draft.matches import NO_CURSOR
 from lookup.draft.texts import TEXTS
 from lookup.draft.texts.base import NO_TEXT, Codec, Material, Text
 from lookup.draft.texts.plain import Context
 from lookup.draft.tree import Draft
+from lookup.limits import MAX_DRAFT_NODES
 
 RECYCLED_ROWS = 2**18  # 20 MiB
-NO_TOKENS = np.empty(0, np.int32)
 _SPARE_TOKENS = 512
 _NEVER = 2**31
 _LEAD_IN = 3  # prompt tokens that an answer keeps in the history: the end of the template's cue to answer
@@ -51,8 +51,13 @@ class DraftTables:
         self.recycled = recycled.new_table(RECYCLED_ROWS)
         self.secret = secrets.randbits(63)  # so that no tenant can aim at another's rows
         # Sampling makes every guess less likely, so it has a calibration of its own. They hold no tokens.
-        self.weights = {sampled: prior_weights([text.priors for text in TEXTS]) for sampled in (False, True)}
+        self.weights = np.stack([prior_weights([text.priors for text in TEXTS])] * 2)
         self.workspace = new_workspace(len(TEXTS))
+
+    @property
+    def shared(self) -> Shared:
+        tables = self.wakes, self.history.owners, self.base, self.recycled, self.weights
+        return Shared(len(TEXTS), *tables, self.vocab_size)
 
 
 @dataclass(slots=True)
@@ -68,82 +73,89 @@ class Proposal:
 
 
 class Drafter:
-    """Drafts for one sequence. `prediction` is an index."""
+    """Drafts for one sequence, whose answer starts at `answer_start` in its `tokens`. `prediction` is an index.
+
+    The engine passes many drafters' `address` to `grow` and `learn`. The last three methods do that for one.
+    """
 
     def __init__(
         self,
         tables: DraftTables,
-        prompt: np.ndarray,
+        tokens: np.ndarray,
         *,
+        answer_start: int | None = None,
         salt: str = "",
         prediction: np.ndarray | None = None,
         stop_ids: Iterable[int] = (),
         temperature: float = 0.0,
     ) -> None:
-        self._tables, self._work, tenant = tables, tables.workspace, tenant_id(salt)
-        self._stop_ids = np.fromiter(stop_ids, np.int32)
+        self._tables, self._tenant = tables, tenant_id(salt)
+        self._answer_start = len(tokens) if answer_start is None else answer_start
+        self.recycling_key = (self._tenant ^ tables.secret if tables.shares_text else secrets.randbits(63)) or 1
         self._material = Material(
-            context=index_of(prompt, _SPARE_TOKENS),
+            context=index_of(tokens, _SPARE_TOKENS),
             prediction=NO_TEXT if prediction is None else prediction,
             history=tables.history.index,
             corpus=tables.corpus,
             codec=tables.codec,
         )
-        self._texts, self._answer_start = [text() for text in TEXTS], len(prompt)
-        self._sources = Sources(
-            context=self._material.context,
-            texts=self._indexes(0),
-            traits=np.array([_traits(text, len(prompt)) for text in TEXTS], np.int64),
-            wakes=tables.wakes,
-            owners=tables.history.owners,
-            base=tables.base,
-            recycled=tables.recycled,
-            weights=tables.weights[temperature > 0],
-            miss_bias=new_miss_bias(temperature),
-            tenant=tenant,
-            recycling_key=tenant ^ tables.secret if tables.shares_text else secrets.randbits(63),
-            vocab_size=tables.vocab_size,
-        )
-        self._room = _SPARE_TOKENS
+        self._texts, self._addresses = [text() for text in TEXTS], np.zeros(len(TEXTS), np.int64)
+        self._forced, stops = np.zeros(MAX_DRAFT_NODES, np.int32), np.fromiter(stop_ids, np.int32)
+        traits = np.array([_traits(text, self._answer_start) for text in TEXTS], np.int64)
+        self._arrays = self._addresses, traits, new_miss_bias(temperature), stops
+        others = len(stops), self._forced.ctypes.data, 0, temperature > 0, self._tenant, self.recycling_key
+        self._own = np.array([(*(array.ctypes.data for array in self._arrays), *others)], OWN)
+        self.address: int = self._own.ctypes.data
+        self.wake(0)
+
+    def wake(self, woken: int) -> None:
+        """Act on what `learn` has found."""
+        if woken & CRAMPED:
+            self._material.context = with_room(self._material.context, _SPARE_TOKENS)
+        self._indexes = [text.index(self._material, bool(woken >> n & 1)) for n, text in enumerate(self._texts)]
+        self._addresses[:] = [index.ctypes.data for index in self._indexes]
+
+    def force(self, tokens: Sequence[int]) -> None:
+        """These are certain to come next."""
+        count = self._own["forced_count"] = min(len(tokens), MAX_DRAFT_NODES)
+        self._forced[:count] = tokens[:count]
+
+    def finish(self) -> None:
+        """Add the answer to the tenant's history."""
+        answer = tokens_of(self._material.context)[max(self._answer_start - _LEAD_IN, 0) :]
+        self._tables.history.add(self._tenant, answer)
 
     def propose(
-        self, size: int, max_depth: int, floor: float, branches: bool = True, forced: np.ndarray = NO_TOKENS
+        self, size: int, max_depth: int, floor: float, branches: bool = True, forced: Sequence[int] = ()
     ) -> Proposal:
-        """At most `size` nodes, each with a chance of at least `floor`. `forced` tokens are certain to come next."""
-        nodes, chances = np.empty((4, size), np.int32), np.empty(size)
-        forced, floor = np.ascontiguousarray(forced, np.int32), float(floor)
-        count = grow(self._sources, self._work, nodes, chances, forced, self._stop_ids, max_depth, floor, branches)
-        return Proposal(nodes, chances[:count])
+        """At most `size` nodes, each with a chance of at least `floor`."""
+        self.force(forced)
+        nodes, chances, count, tables = np.empty((1, 4, size), np.int32), np.empty((1, size)), _one(0), self._tables
+        limits = _one(max_depth), size, float(floor), branches
+        grow(tables.shared, tables.workspace, _one(self.address), *limits, nodes, chances, count)
+        return Proposal(nodes[0], chances[0, : count[0]])
 
     def accept(self, drawn: np.ndarray) -> None:
         """The answer goes on with these tokens."""
-        if len(drawn) > self._room:
-            context = self._material.context = with_room(self._material.context, len(drawn))
-            self._sources = self._sources._replace(context=context, texts=self._indexes(0))
-            self._room = context[CAPACITY] - context[LENGTH]
-        self._room -= len(drawn)
-        if woken := learn(self._sources, self._work, np.ascontiguousarray(drawn, np.int32)):
-            self._sources = self._sources._replace(texts=self._indexes(woken))
+        tables, woken = self._tables, _one(0)
+        for start in range(0, len(drawn), 1 + MAX_DRAFT_NODES):
+            part = np.array(drawn[start : start + 1 + MAX_DRAFT_NODES], np.int32)
+            if learn(tables.shared, tables.workspace, _one(self.address), _one(len(part)), part, woken):
+                self.wake(int(woken[0]))
 
     def recycle(self, known: np.ndarray, draft: Draft, top_tokens: np.ndarray, top_logprobs: np.ndarray) -> None:
         """Keep the likeliest tokens after `known`, and after each node of the draft under it.
 
         Call it after `accept`, or the calibration would learn from rows that already hold the answer.
         """
-        table, key = self._sources.recycled, self._sources.recycling_key
-        recycled.record(table, key, known, draft.tokens, draft.parents, top_tokens, top_logprobs)
+        last = np.array([[*known[::-1][: recycled.DEPTH], *[-1] * recycled.DEPTH][: recycled.DEPTH]], np.int32)
+        nodes, tops = np.array([[draft.tokens, draft.parents]], np.int32), np.array(top_tokens, np.int32)
+        rows = _one(self.recycling_key), last, _one(0), _one(len(draft)), nodes
+        recycled.record(self._tables.recycled, recycled.Reports(*rows, tops, np.array(top_logprobs, np.float32)))
 
-    def finish(self) -> None:
-        """Add the answer to the tenant's history."""
-        sources = self._sources
-        answer = tokens_of(sources.context)[max(self._answer_start - _LEAD_IN, 0) :]
-        self._tables.history.add(sources.tenant, answer)
 
-    def _indexes(self, woken: int) -> tuple[np.ndarray, ...]:
-        views = [text.index(self._material, bool(woken >> n & 1)).view() for n, text in enumerate(self._texts)]
-        for view in views:
-            view.flags.writeable = False  # as a mapped corpus is
-        return tuple(views)
+def _one(number: int) -> np.ndarray:
+    return np.array([number], np.int64)
 
 
 def _traits(text: type[Text], prompt_length: int) -> tuple[int, ...]:

@@ -6,22 +6,21 @@ The JSON has `version`, `tokenizer` (a fingerprint), `model`, `bytes` (of the pa
 """
 
 import contextlib
-import fcntl
-import glob
 import json
 import os
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from lookup.errors import LoadError
 
 VERSION = 1
 _MAX_HEADER = 65536
+_LOCK_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -76,29 +75,27 @@ def write_file(
     replace(path, [header + b" " * (-(len(header) + 1) % 64) + b"\n", payload.data], 0o600 if private else 0o666)
 
 
+def locked(path: Path) -> contextlib.AbstractContextManager[object]:
+    """Keeps other processes from writing the file. Its holder may take it again. A long wait is an OSError."""
+    path = path.resolve()
+    return FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_SECONDS, is_singleton=True)
+
+
 def replace(path: Path, parts: list[bytes | memoryview], mode: int = 0o666) -> None:
+    """The partial file has one name, so what a kill leaves is gone after the next write."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(path)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            with contextlib.suppress(OSError):  # a file system without locks
-                fcntl.flock(file, fcntl.LOCK_EX)
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
+    partial = path.with_name(f".{path.name}.partial")
+    with locked(path):
+        try:
+            partial.unlink(missing_ok=True)
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                file.writelines(parts)
+                file.flush()
+                os.fsync(file.fileno())
             os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _remove_abandoned(path: Path) -> None:
-    """A writer locks its partial file, so one that can be locked was left by a kill."""
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
-        with contextlib.suppress(OSError), partial.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            partial.unlink()
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _magic(kind: str) -> bytes:

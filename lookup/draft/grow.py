@@ -1,11 +1,14 @@
-"""The compiled hot path: poll the sources, grow a tree best first, and learn from the tokens that were drawn."""
+"""The compiled hot path: poll the sources, grow a tree best first, and learn from the tokens that were drawn.
+
+One call serves a whole batch, and knows each sequence's drafter by the address of its OWN.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from lookup.draft.calibration import CandidatePool, clear, correct, new_candidate_pool, score_candidates
-from lookup.draft.index import LENGTH, TOKENS, append
+from lookup.draft.index import CAPACITY, LENGTH, TOKENS, append
 from lookup.draft.matches import (
     NO_TOKEN,
     PLACE,
@@ -20,29 +23,75 @@ from lookup.draft.matches import (
     prefetch_heads,
 )
 from lookup.draft.recycled import DEPTH, WIDTH, offer_successors, prefetch_successors
-from lookup.draft.tree import MAX_DRAFT_NODES, Source
-from lookup.jit import entry_point, kernel, typed_once
+from lookup.draft.tree import Source
+from lookup.jit import array_at, brief, kernel
+from lookup.limits import MAX_DRAFT_NODES
 
 # A text's row of `Sources.traits` starts with its cursor. The rest is as in `texts/base.py`.
 SOURCE, FOLLOWED, OWNED, ANSWER_START = range(2, 6)
 _NOT_DRAWN: int = np.int64(-1)  # type: ignore[assignment]  # A literal would compile `_poll` a second time.
 
 
-class Sources(NamedTuple):
-    """Everything that one sequence drafts from."""
+# What is one sequence's own. The first four are addresses.
+OWN = np.dtype(
+    [
+        *((name, np.int64) for name in ("texts", "traits", "miss_bias", "stop_ids")),
+        *((name, np.int64) for name in ("stops", "forced", "forced_count", "sampled", "tenant", "recycling_key")),
+    ]
+)
+CRAMPED = 1 << 62  # beside the bits of woken texts: the context may not hold another step's tokens
+_ANY_LENGTH = 2**40  # An index says itself how long it is.
 
-    context: np.ndarray  # an index
-    texts: tuple[np.ndarray, ...]  # indexes, all read-only so that they have one type
-    traits: np.ndarray  # [text, column]
+
+class Shared(NamedTuple):
+    """What all sequences draft from."""
+
+    texts: int  # how many each has. The first is its context.
     wakes: np.ndarray  # for each token, a bit for each text that waits for it
     owners: np.ndarray  # the tenant of each position of the history
     base: np.ndarray
     recycled: np.ndarray
+    weights: np.ndarray  # [whether sampled, feature]
+    vocab_size: int
+
+
+class Sources(NamedTuple):
+    """Everything that one sequence drafts from."""
+
+    context: np.ndarray  # an index
+    texts: np.ndarray  # the addresses of indexes
+    traits: np.ndarray  # [text, column]
+    owners: np.ndarray
+    base: np.ndarray
+    recycled: np.ndarray
     weights: np.ndarray
     miss_bias: np.ndarray
+    stop_ids: np.ndarray
+    forced: np.ndarray  # tokens that are certain to come next
     tenant: int
     recycling_key: int
     vocab_size: int
+
+
+@kernel
+def _sources(shared: Shared, address: int) -> Sources:
+    own = array_at(address, 1, OWN)[0]
+    texts = array_at(own["texts"], shared.texts, np.int64)
+    return Sources(
+        array_at(texts[0], _ANY_LENGTH, np.int32),
+        texts,
+        array_at(own["traits"], (shared.texts, ANSWER_START + 1), np.int64),
+        shared.owners,
+        shared.base,
+        shared.recycled,
+        shared.weights[own["sampled"]],
+        array_at(own["miss_bias"], 2, np.float32),
+        array_at(own["stop_ids"], own["stops"], np.int32),
+        array_at(own["forced"], own["forced_count"], np.int32),
+        own["tenant"],
+        own["recycling_key"],
+        shared.vocab_size,
+    )
 
 
 class Workspace(NamedTuple):
@@ -65,11 +114,12 @@ def _poll(sources: Sources, work: Workspace, tail: np.ndarray, depth: int, drawn
     # The large sources are far from the cache. They are asked first, and answer while the near ones are searched.
     prefetch_successors(sources.base, sources.recycled, sources.recycling_key, tail)
     for text in range(len(sources.texts)):
-        if not sources.traits[text, FOLLOWED] and sources.texts[text][LENGTH]:
-            prefetch_heads(sources.texts[text], tail, sources.tenant * sources.traits[text, OWNED])
+        index = array_at(sources.texts[text], _ANY_LENGTH, np.int32)
+        if not sources.traits[text, FOLLOWED] and index[LENGTH]:
+            prefetch_heads(index, tail, sources.tenant * sources.traits[text, OWNED])
     clear(pool)
     for text in range(len(sources.texts)):
-        index, traits, found = sources.texts[text], sources.traits[text], 0
+        index, traits, found = array_at(sources.texts[text], _ANY_LENGTH, np.int32), sources.traits[text], 0
         if not index[LENGTH]:
             continue
         if traits[FOLLOWED]:
@@ -84,30 +134,60 @@ def _poll(sources: Sources, work: Workspace, tail: np.ndarray, depth: int, drawn
     return score_candidates(pool, sources.weights, sources.miss_bias)
 
 
-@typed_once
-@entry_point
-def learn(sources: Sources, work: Workspace, drawn: np.ndarray) -> int:
-    """Correct the calibration by each drawn token in turn, and add it to the context. Return the texts that wake."""
-    woken = 0
-    for token in drawn:
-        if token < len(sources.wakes):
-            woken |= sources.wakes[token]
-        _read_tail(work.tails[0], sources.context)
-        _poll(sources, work, work.tails[0], 0, np.int64(token))  # type: ignore[arg-type]
-        correct(work.pool, sources.weights, sources.miss_bias, token)
-        append(sources.context, token, 0)
-    return woken
+@brief
+def learn(
+    shared: Shared, work: Workspace, drafters: np.ndarray, counts: np.ndarray, drawn: np.ndarray, woken: np.ndarray
+) -> bool:
+    """Each drafter has drawn the next `counts` of `drawn`. An address of 0 is none. Returns whether any is `woken`.
+
+    Each token corrects the calibration, and joins the context.
+    """
+    stop, any_woken = 0, False
+    for number, address in enumerate(drafters):
+        start, stop, woken[number] = stop, stop + counts[number], 0
+        if not address:
+            continue
+        sources = _sources(shared, address)
+        for token in drawn[start:stop]:
+            if token < len(shared.wakes):
+                woken[number] |= shared.wakes[token]
+            _read_tail(work.tails[0], sources.context)
+            _poll(sources, work, work.tails[0], 0, np.int64(token))  # type: ignore[arg-type]
+            correct(work.pool, sources.weights, sources.miss_bias, token)
+            append(sources.context, token, 0)
+        if sources.context[CAPACITY] - sources.context[LENGTH] <= MAX_DRAFT_NODES:
+            woken[number] |= CRAMPED
+        any_woken |= woken[number] != 0
+    return any_woken
 
 
-@typed_once
-@entry_point
+@brief
 def grow(
+    shared: Shared,
+    work: Workspace,
+    drafters: np.ndarray,
+    max_depths: np.ndarray,
+    size: int,
+    floor: float,
+    branches: bool,
+    nodes: np.ndarray,
+    chances: np.ndarray,
+    counts: np.ndarray,
+) -> None:
+    """For each drafter, at most `size` nodes with a chance of at least `floor`. The last three arrays are filled."""
+    for number, address in enumerate(drafters):
+        counts[number] = 0
+        if address and max_depths[number]:
+            sources, own = _sources(shared, address), chances[number][:size]
+            counts[number] = _grow(sources, work, nodes[number], own, max_depths[number], floor, branches)
+
+
+@kernel
+def _grow(
     sources: Sources,
     work: Workspace,
     nodes: np.ndarray,
     chances: np.ndarray,
-    forced: np.ndarray,
-    stop_ids: np.ndarray,
     max_depth: int,
     floor: float,
     branches: bool,
@@ -117,6 +197,7 @@ def grow(
     A node's chance is the product along its path, so any first few nodes form a tree, and the best of that size.
     """
     tails, frontier, candidates = work.tails, work.frontier, work.pool.candidates
+    forced, stop_ids = sources.forced, sources.stop_ids
     _read_tail(tails[0], sources.context)
     size = waiting = depth = 0
     chance = 1.0

@@ -4,12 +4,14 @@ Every verified node reports its likeliest tokens, the rejected nodes too. They g
 under keys that include the tenant. The base table has the same rows, one for each token, and holds no user's text.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lookup.draft.calibration import REST, TABLE_FEATURES, CandidatePool, nominate, support
 from lookup.draft.index import mix
 from lookup.draft.tree import Source
-from lookup.jit import entry_point, kernel, prefetch
+from lookup.jit import brief, kernel, prefetch
 
 WIDTH = 8  # successors in a row
 DEPTH = 3  # the most tokens in a key
@@ -65,27 +67,32 @@ def _offer_row(pool: CandidatePool, row: np.void, depth: int) -> None:
         support(pool, REST, features + REST_MASS, mass)
 
 
-@entry_point
-def record(
-    table: np.ndarray,
-    tenant: int,
-    known: np.ndarray,
-    tokens: np.ndarray,
-    parents: np.ndarray,
-    top_tokens: np.ndarray,
-    top_logprobs: np.ndarray,
-) -> None:
-    """Take in the reports of a root, which is the last of the `known` tokens, and of the draft under it."""
-    for report in range(len(top_tokens) - 1, -1, -1):
-        key, node, back = tenant, report - 1, len(known) - 1
-        for _ in range(DEPTH):
-            if node >= 0:
-                key, node = mix(key, tokens[node]), parents[node]
-            elif back >= 0:
-                key, back = mix(key, known[back]), back - 1
-            else:
-                break
-            _blend(table[_place(table, key)], key, top_tokens[report], top_logprobs[report])
+class Reports(NamedTuple):
+    """A step's likeliest tokens: for each sequence, a row for its root and then one for each node of its draft."""
+
+    keys: np.ndarray  # [sequence]: its tenant's, or 0 if it has nothing to record
+    known: np.ndarray  # [sequence, DEPTH]: the root's token and those before it, newest first, and then -1
+    roots: np.ndarray  # [sequence]: a row
+    sizes: np.ndarray  # [sequence]
+    nodes: np.ndarray  # [sequence, (tokens, parents, ...), node]
+    top_tokens: np.ndarray  # [row, rank]
+    top_logprobs: np.ndarray
+
+
+@brief
+def record(table: np.ndarray, reports: Reports) -> None:
+    for sequence, tenant in enumerate(reports.keys):
+        tokens, parents, known = reports.nodes[sequence, 0], reports.nodes[sequence, 1], reports.known[sequence]
+        for report in range(reports.sizes[sequence] if tenant else -1, -1, -1):
+            key, node, back, row = tenant, report - 1, 0, reports.roots[sequence] + report
+            for _ in range(DEPTH):
+                if node >= 0:
+                    key, node = mix(key, tokens[node]), parents[node]
+                elif known[back] >= 0:
+                    key, back = mix(key, known[back]), back + 1
+                else:
+                    break
+                _blend(table[_place(table, key)], key, reports.top_tokens[row], reports.top_logprobs[row])
 
 
 @kernel

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-MAX_DRAFT_NODES = 64
-
 
 class Source(enum.IntEnum):
     """Where a guess came from."""

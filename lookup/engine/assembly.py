@@ -18,6 +18,7 @@ from lookup.engine.kv.slots import SlotPool
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
 from lookup.engine.probe import SAMPLE_TEXT, measure_costs, probe
+from lookup.engine.rehearsal import rehearse
 from lookup.engine.scheduler import Scheduler
 from lookup.engine.speculation.base_table import LEAD_IN, BaseTable, cache_file
 from lookup.engine.speculation.costs import StepCosts
@@ -57,7 +58,7 @@ def open_model(model: str | None, options: EngineOptions, progress: Progress) ->
     """Fetch the model, and settle what its runner needs to know."""
     device = resolve_device(options.device, options.runner)
     model = model or (CPU_MODEL if device.type == "cpu" else GPU_MODEL)
-    checkpoint = Checkpoint(model, fetch(model, progress), options.quantization)
+    checkpoint = Checkpoint(model, fetch(model, progress, revision=options.revision), options.quantization)
     return checkpoint, RunnerOptions(
         device=device,
         dtype=None if options.dtype == "auto" else getattr(torch, options.dtype),
@@ -67,6 +68,7 @@ def open_model(model: str | None, options: EngineOptions, progress: Progress) ->
         max_num_seqs=options.max_num_seqs,
         kv_cache_bytes=None if options.kv_cache_gib is None else int(options.kv_cache_gib * GIB),
         context_is_fixed=options.max_model_len is not None,
+        memory_share=options.gpu_memory_utilization,
     )
 
 
@@ -90,13 +92,16 @@ def assemble(
     budget = max(runner.token_budget, options.max_num_seqs + PROMPT_ROOM)
     scheduler = Scheduler(pool, runner, budget, options.max_num_seqs)
     eos_ids = {*checkpoint.eos_ids, *tokenizer.eos_ids}
-    defaults = ModelDefaults(checkpoint.generation_config, eos_ids, runner.vocab_size, context, speculation)
+    defaults = ModelDefaults(
+        checkpoint.generation_config, eos_ids, runner.vocab_size, context, speculation, options.sampling_defaults
+    )
     grammars = Grammars(tokenizer.to_json, runner.vocab_size, defaults.eos_ids)
     costs = StepCosts(np.ones(budget + 1), learns=False)
     if runner.rewinds:
         costs = measure_costs(runner, budget, context, np.array(tokenizer.encode_fragment(SAMPLE_TEXT), np.int32))
     drafter = BatchDrafter(DraftTables(runner.vocab_size, history, corpus, tokenizer), costs, runner.branches)
     drafter.warm_up()
+    rehearse(defaults, tokenizer)
     lead_in, base_table = tokenizer.encode_fragment(LEAD_IN), None
     if speculation == "auto" and len(lead_in) < min(context, pool.nodes_available):
         base_table = BaseTable(drafter.tables.base, cache_file(checkpoint), lead_in, runner, pool)

@@ -1,111 +1,120 @@
-"""Lays a step's plan out flat, for the runner."""
-
-import functools
-from dataclasses import dataclass
+"""Lays a step's plan out flat, for the runner: its nodes, and the rules of each draw."""
 
 import numpy as np
 
-from lookup.engine.adjustments import adjustments, grammar_masks
-from lookup.engine.scheduler import Work
+from lookup.engine.plan import DEPTH_OF, PARENT, TOKEN, Columns, Plan
+from lookup.engine.sequence import NUMBERS, SequenceState
+from lookup.jit import array_at, brief, kernel
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import STATELESS, Batch, Segment
-from lookup.runners.sampler import Sampling
+from lookup.runners.sampling import NO_ROW, RULE, Sampling, new_tally
 
 
-@dataclass(frozen=True, slots=True)
-class Rows:
-    """Where one Work's draws lie. From `start`: prompt tokens to score, then `root`, then one for each draft node.
-
-    The root is the last known token. It and the draft are there only if the work draws.
-    """
-
-    start: int
-    root: int
-    stop: int
-
-
-def build_batch(plan: list[Work]) -> tuple[Batch, Sampling, list[Rows]]:
-    nodes: list[list[int]] = [[], [], [], [], []]
-    tokens, positions, slots, parents, window_slots = nodes
-    outputs: list[int] = []
-    segments, rows = [], []
-    for work in plan:
-        sequence, draft, count = work.sequence, work.draft, work.count
-        start, first, last = len(tokens), sequence.computed, sequence.computed + count
-        tokens += sequence.tokens[first:last].tolist()
-        positions += range(first, last)
-        slots += sequence.slots[first:last].tolist() + work.draft_slots
-        parents += range(-1, count - 1)
-        if work.draft_slots:
-            tokens += draft.tokens.tolist()
-            positions += [last - 1 + depth for depth in draft.depths.tolist()]
-            parents += [count + parent for parent in draft.parents.tolist()]
-        stop, window_context, move = len(tokens), None, sequence.state.move if sequence.state else STATELESS
-        if window := sequence.window:
-            window_context = window.numbers[:first]
-            window_slots += window.numbers[first:last].tolist() + window.draft
-        segments.append(Segment(sequence.key, sequence.slots[:first], start, stop, count, window_context, move))
-
-        row, drawn = len(outputs), 1 + len(draft) if work.draws else 0
-        scored = len(_scored_tokens(work)) if sequence.request.scoring_prompt else 0
-        outputs += range(stop - drawn - scored, stop)
-        rows.append(Rows(row, row + scored, len(outputs)))
-
-    windowed = _array(window_slots) if window_slots else None
-    batch = Batch(
-        _array(tokens), _array(positions), _array(slots), _array(parents), tuple(segments), _array(outputs), windowed
-    )
-    return batch, _sampling(plan, rows, batch), rows
+def constrain(plan: Plan) -> None:
+    """Prune what each sequence's grammar forbids from its draft, and set the masks for the nodes that are left."""
+    for index, sequence in enumerate(plan.sequences):
+        if (matcher := sequence.matcher) and plan.columns.draws[index]:
+            draft = plan.draft(index)
+            allowed = matcher.explore(draft.tokens.tolist(), draft.parents.tolist())
+            plan.set_draft(index, draft.keep(sorted(allowed)))
+            plan.columns.mask[index] = 1 + len(plan.masks)
+            plan.masks += [matcher.mask(), *(allowed[node] for node in sorted(allowed))]
 
 
-def _array(numbers: list[int]) -> np.ndarray:
-    return np.array(numbers, np.int32)
+def build_batch(plan: Plan, vocab_size: int) -> tuple[Batch, Sampling]:
+    columns, size = plan.columns, plan.trunk_nodes + len(plan.draft_slots)
+    opened = {}
+    for sequence in plan.sequences:
+        if sequence.adjusted and not sequence.tallied and sequence.count == sequence.pending:
+            opened[sequence.tally], sequence.tallied = _tally(sequence, vocab_size), sequence.length
+
+    nodes, rules = np.empty((5, size), np.int32), np.empty(size, RULE)
+    counted = np.empty(len(plan.sequences) * (1 + MAX_DRAFT_NODES), np.int64)
+    rows, cells, top = _lay_out(columns, plan.drafts, plan.draft_slots, nodes, rules, counted, vocab_size)
+
+    segments, window_slots, stop = [], list[np.ndarray | list[int]](), 0
+    for sequence, drafted in zip(plan.sequences, columns.drafted.tolist(), strict=True):
+        first, count, window, state = sequence.computed, sequence.count, sequence.window, sequence.state
+        start, stop = stop, stop + count + drafted
+        if window:
+            window_slots += [window.numbers[first : first + count], window.draft]
+        memory = window and window.numbers[:first], state.move if state else STATELESS
+        segments.append(Segment(sequence.key, sequence.slots[:first], start, stop, count, *memory))
+    windowed = np.concatenate(window_slots).astype(np.int32) if window_slots else None
+    batch = Batch(nodes[0], nodes[1], nodes[2], nodes[3], tuple(segments), nodes[4, :rows], windowed)
+    masks = np.stack(plan.masks) if plan.masks else None
+    return batch, Sampling(rules[:rows], max(top, plan.top), top >= 0, masks, opened, counted[:cells])
 
 
-def _scored_tokens(work: Work) -> np.ndarray:
-    """The prompt tokens whose logprobs this work yields."""
-    sequence, request = work.sequence, work.sequence.request
-    if not request.scoring_prompt:
-        return request.prompt[:0]
-    return request.prompt[len(request.prompt_logprobs) + 1 : sequence.computed + work.count + 1]
+def _tally(sequence: SequenceState, vocab_size: int) -> np.ndarray:
+    request, answer = sequence.request, sequence.tokens[sequence.prompt_length : sequence.length]
+    stops = np.fromiter(request.rules.stop_ids, np.int32)
+    return new_tally(vocab_size, request.prompt, answer, stops, request.rules.bias_ids, request.rules.bias_values)
 
 
-def _sampling(plan: list[Work], rows: list[Rows], batch: Batch) -> Sampling:
-    sizes, filters, drawing = [], [], []
-    top, scores, random = 0, False, False
-    for work, span in zip(plan, rows, strict=True):
-        request, rules = work.sequence.request, work.sequence.request.rules
-        sizes.append(span.stop - span.start)
-        filters.append((rules.temperature, rules.top_p, rules.top_k, rules.min_p))
-        top = max(top, work.top, request.params.logprobs or 0)
-        scores |= request.params.logprobs is not None or request.scoring_prompt
-        random |= rules.temperature != 0
-        if work.draws:
-            drawing.append((work, span.root))
+@brief
+def _lay_out(
+    columns: Columns,
+    drafts: np.ndarray,
+    draft_slots: np.ndarray,
+    nodes: np.ndarray,
+    rules: np.ndarray,
+    counted: np.ndarray,
+    vocab_size: int,
+) -> tuple[int, int, int]:
+    """Returns how much of `rules` and `counted` is filled, and the most likeliest tokens that a client wants, or -1."""
+    tokens, positions, slots, parents, outputs = nodes[0], nodes[1], nodes[2], nodes[3], nodes[4]
+    node = row = cells = taken = 0
+    top = -1
+    for i, address in enumerate(columns.address):
+        own, first, count = array_at(address, 1, NUMBERS)[0], columns.context[i], columns.count[i]
+        length = own["length"]
+        known, held = (
+            array_at(own["tokens_at"], length, np.int32),
+            array_at(own["slots_at"], length, np.int32),
+        )
+        columns.row[i] = row
+        for position in range(first, first + count):
+            tokens[node], positions[node], slots[node] = known[position], position, held[position]
+            parents[node] = position - first - 1
+            if own["unscored"] <= position + 1 < own["prompt_length"]:
+                _set_rule(rules[row], own, position)
+                rules[row]["temperature"], rules[row]["tally"], rules[row]["scored"] = 0, NO_ROW, known[position + 1]
+                outputs[row], row, top = node, row + 1, max(top, own["logprobs"], 0)
+            node += 1
+        columns.root[i] = root = row
+        if not columns.draws[i]:
+            continue
 
-    temperature, top_p, top_k, min_p, keys = _by_row(tuple(filters), tuple(sizes))
-    if random:
-        randomness = np.array([work.sequence.randomness for work in plan], np.uint64).repeat(sizes)
-        keys = draw_keys(randomness, batch.positions[batch.outputs])
-    scored = None
-    if scores:
-        scored = np.full(len(batch.outputs), -1, np.int64)
-        for work, span in zip(plan, rows, strict=True):
-            scored[span.start : span.root] = _scored_tokens(work)
-    penalties, biases = adjustments(drawing)
-    return Sampling(temperature, top_p, top_k, min_p, keys, penalties, biases, grammar_masks(drawing), top, scored)
+        top, draft = max(top, own["logprobs"]), drafts[i]
+        for guess in range(-1, columns.drafted[i]):
+            position = length - 1 + (draft[DEPTH_OF, guess] if guess >= 0 else 0)
+            _set_rule(rules[row], own, position)
+            if columns.mask[i]:
+                rules[row]["mask"] = columns.mask[i] + guess
+            if guess >= 0:
+                tokens[node], positions[node], slots[node] = draft[TOKEN, guess], position, draft_slots[taken]
+                parents[node] = count + draft[PARENT, guess]
+                rules[row]["parent"], rules[row]["token"] = root + 1 + draft[PARENT, guess], draft[TOKEN, guess]
+                node, taken = node + 1, taken + 1
+            outputs[row], row = node - 1, row + 1
+        if own["tally"] != NO_ROW:
+            for position in range(own["tallied"], length):
+                counted[cells], cells = own["tally"] * 2 * vocab_size + known[position], cells + 1
+            own["tallied"] = length
+    return row, cells, top
 
 
-@functools.lru_cache(maxsize=128)
-def _by_row(filters: tuple[tuple[float, float, int, float], ...], sizes: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-    """The first fields of a `Sampling`, with keys of zero. Steps are much alike, so they share these arrays."""
-    columns = zip(zip(*filters, strict=True), (np.float32, np.float32, np.int64, np.float32), strict=True)
-    return *(np.array(values, dtype).repeat(sizes) for values, dtype in columns), np.zeros((sum(sizes), 2), np.int32)
-
-
-def draw_keys(randomness: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """SplitMix64's output number `position`. It depends on nothing else, so no draft can change a seeded answer."""
-    bits = randomness + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+@kernel
+def _set_rule(rule: np.void, own: np.void, position: int) -> None:
+    """For the draw after the token at `position`."""
+    rule["temperature"], rule["top_p"], rule["min_p"] = own["temperature"], own["top_p"], own["min_p"]
+    rule["repetition"], rule["frequency"], rule["presence"] = own["repetition"], own["frequency"], own["presence"]
+    rule["top_k"], rule["tally"], rule["too_early"] = own["top_k"], own["tally"], position + 1 < own["min_length"]
+    rule["parent"], rule["token"], rule["mask"], rule["scored"] = NO_ROW, 0, NO_ROW, -1
+    # SplitMix64's output number `position`. It depends on nothing else, so no draft can change a seeded answer.
+    bits = np.uint64(own["randomness"]) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    keys: np.ndarray = (bits ^ bits >> np.uint64(31)).view(np.int32).reshape(-1, 2)
-    return keys
+    bits ^= bits >> np.uint64(31)
+    rule["key_low"], rule["key_high"] = np.int32(bits), np.int32(bits >> np.uint64(32))

@@ -14,12 +14,13 @@ from lookup.errors import LoadError
 from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
 from lookup.runners.base import Runner
-from lookup.runners.comparison import Comparison, compare, trace
+from lookup.runners.comparison import SLOTS_NEEDED, Comparison, compare, trace
 from lookup.runners.memory import free_memory, require_room
 from lookup.runners.select import load_runner
 
 STEP_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 _REPEATS = 3
+_GPU_LEAD_IN, _CPU_LEAD_IN = 4096, 300  # tokens of context: several blocks of keys for each of attention's tasks
 # Activations in 8 bits are about as coarse as bfloat16, but now and then tip a token's routing or attention over.
 # A wrong mask or position shows at more tokens than these.
 _SPARED = 4
@@ -44,7 +45,8 @@ def check_runner(model: str | None, options: EngineOptions, progress: Progress) 
     try:
         runner.bind_thread()
         progress("Compiling and running", 0, None)
-        found = trace(runner)
+        lead_in = _CPU_LEAD_IN if runner.device.type == "cpu" else _GPU_LEAD_IN
+        found = trace(runner, max(0, min(lead_in, runner_options.max_model_len - SLOTS_NEEDED)))
         step_seconds = _step_seconds(runner, runner_options.max_model_len, progress)
     finally:
         runner.close()

@@ -8,23 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from lookup.engine.params import Mode, SamplingParams
+from lookup.engine.params import NEUTRAL_SAMPLING, Mode, SamplingParams
 from lookup.engine.request import Rules
 from lookup.errors import RequestError, context_exceeded
 
 logger = logging.getLogger(__name__)
 
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-
 
 class ModelDefaults:
     def __init__(
-        self, generation_config: Mapping[str, Any], eos_ids: Iterable[int], vocab_size: int, context: int, mode: Mode
+        self,
+        generation_config: Mapping[str, Any],
+        eos_ids: Iterable[int],
+        vocab_size: int,
+        context: int,
+        mode: Mode,
+        overrides: Mapping[str, Any],
     ) -> None:
         self._vocab_size, self._context, self._mode = vocab_size, context, mode
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
-        self._sampling: dict[str, Any] = dict(_NEUTRAL)
-        for name in _NEUTRAL:
+        self._sampling: dict[str, Any] = dict(NEUTRAL_SAMPLING)
+        for name in NEUTRAL_SAMPLING:
             if (value := generation_config.get(name)) is not None:
                 try:
                     SamplingParams(**{name: value})
@@ -33,6 +37,7 @@ class ModelDefaults:
                     logger.warning("Not using a default of the model's generation config: %s", error)
         if generation_config.get("do_sample") is False:
             self._sampling["temperature"] = 0.0
+        self._sampling |= {name: value for name, value in overrides.items() if value is not None}
 
     def prompt(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         if isinstance(token_ids, str):
@@ -48,7 +53,7 @@ class ModelDefaults:
             value = getattr(params, name)
             return self._sampling[name] if value is None else value
 
-        room = self._context - prompt_length
+        room = min(self._context - prompt_length, self._sampling.get("max_new_tokens", self._context))
         stop_ids = frozenset(self._token_array(params.stop_token_ids, "stop_token_ids").tolist())
         stop_ids |= frozenset() if params.ignore_eos else self.eos_ids
         if params.min_tokens and len(stop_ids) == self._vocab_size:

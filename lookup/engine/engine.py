@@ -16,7 +16,8 @@ from lookup.draft.index import index_of
 from lookup.engine.assembly import assemble
 from lookup.engine.events import Event, Failure, Output, Status, StepReport
 from lookup.engine.params import EngineOptions, SamplingParams
-from lookup.engine.request import Request, SequenceState
+from lookup.engine.request import Request
+from lookup.engine.sequence import SequenceState
 from lookup.engine.worker import Worker
 from lookup.errors import EngineError, RequestError
 from lookup.progress import Progress, silent
@@ -60,30 +61,35 @@ class Engine:
         return self._parts.tokenizer.decode(token_ids)
 
     def submit(
-        self, prompt: Sequence[int] | np.ndarray, params: SamplingParams, on_event: Callable[[Event], object]
+        self,
+        prompt: Sequence[int] | np.ndarray,
+        params: SamplingParams,
+        on_event: Callable[[Event], object],
+        *,
+        beside: int | None = None,
     ) -> int:
         """Start a request and return its id. Raises RequestError, QueueFullError, or EngineError once closed.
 
-        A grammar is compiled and a prediction tokenized here, on the caller's thread.
+        A grammar is compiled and a prediction tokenized here, while the caller waits. A request `beside` an earlier
+        one's id shares that one's turn at the seats, as its choices do.
 
         `on_event` is called on the engine's thread, so it should only hand the event on. Events end when every
         choice has had an Output with a `finish_reason`, or with a Failure.
         """
-        parts, request_id = self._parts, next(self._ids)
+        parts, prediction = self._parts, None
         tokens = parts.defaults.prompt(prompt)
         rules = parts.defaults.rules(params, len(tokens))
-        request = Request(request_id, tokens, params, rules, functools.partial(self._worker.deliver, request_id))
         if params.prediction and rules.speculation.mode == "auto":
             guess = params.prediction.encode(errors="replace").decode()  # A guess need not be valid Unicode.
-            request.prediction = index_of(np.array(parts.tokenizer.encode_fragment(guess), np.int32))
+            prediction = index_of(np.array(parts.tokenizer.encode_fragment(guess), np.int32))
         matcher = None if params.grammar is None else parts.grammars.compile(params.grammar)
-        choices = []
-        for choice in range(params.n):
-            text = parts.tokenizer.stream(
-                tokens, params.stop_strings, params.skip_special_tokens, params.reasoning_markers
-            )
-            choices.append(SequenceState(request, choice, text, matcher.copy() if matcher and choice else matcher))
-        self._worker.submit(choices, on_event)
+        new_text = functools.partial(
+            parts.tokenizer.stream, tokens, params.stop_strings, params.skip_special_tokens, params.reasoning_markers
+        )
+        request_id = next(self._ids)
+        party, deliver = request_id if beside is None else beside, functools.partial(self._worker.deliver, request_id)
+        request = Request(request_id, party, tokens, params, rules, deliver, new_text, matcher, prediction)
+        self._worker.submit([SequenceState(request, choice) for choice in range(params.n)], on_event)
         return request_id
 
     def cancel(self, request_id: int) -> None:
@@ -122,8 +128,8 @@ class Engine:
             kv_slots=runner.capacity,
             kv_bytes=runner.pool_size.bytes,
             alive=self._worker.alive,
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            running=len(scheduler.seats.running),
+            waiting=scheduler.admission.waiting,
             kv_slots_used=scheduler.pool.used,
             device_memory_bytes=runner.memory_used(),
             base_table_filled=self._worker.base_table_filled,
@@ -138,6 +144,7 @@ class Engine:
         """Fail the unfinished requests, save the history, and stop the engine's threads."""
         atexit.unregister(self.close)
         self._worker.stop()
+        self._worker.join()
         if self._parts.history_file:
             self._parts.history_file.close()
 
@@ -150,12 +157,27 @@ class Engine:
         self.close()
 
 
-def tokenizer_of(engine: Engine) -> Tokenizer:
-    """For the server, which needs more of the tokenizer than the public interface promises."""
-    return engine._parts.tokenizer
+class ServedEngine(Engine):
+    """For the server, which needs more than the public interface promises."""
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._parts.tokenizer
 
-def warm_up_grammars(engine: Engine) -> None:
-    """The first grammar indexes the vocabulary under the interpreter's lock, which would pause a server's streams."""
-    with contextlib.suppress(RequestError):  # A request with a grammar is told why there are none.
-        engine._parts.grammars.compile('start: "a"')
+    @property
+    def alive(self) -> bool:
+        return self._worker.alive
+
+    def stop(self) -> None:
+        self._worker.stop()
+
+    def wait(self) -> None:
+        """Until it has been stopped, or has died."""
+        self._worker.join()
+
+    def start_serving(self, on_step: Callable[[StepReport], object], after_events: Callable[[], object]) -> None:
+        """`after_events` is called on the engine's thread once each step's events are all out."""
+        self._parts.loop.on_step, self._parts.loop.after_events = on_step, after_events
+        # The first grammar indexes the vocabulary under the interpreter's lock, which would pause the streams.
+        with contextlib.suppress(RequestError):  # A request with a grammar is told why there are none.
+            self._parts.grammars.compile('start: "a"')

@@ -67,7 +67,7 @@ Event = Output | Failure
 class StepReport:
     """What one step did, over all its requests."""
 
-    seconds: Mapping[str, float]  # by phase: schedule, draft, forward, verify, commit
+    seconds: Mapping[str, float]  # by phase: schedule, draft, forward, verify, commit. They add up to the step.
     prompt_tokens: int  # of the requests that got their first token
     generated_tokens: int
     decode_steps: int  # one for each choice that was decoding
@@ -78,6 +78,7 @@ class StepReport:
     preemptions: int
     prefix_queries: int  # prompt tokens looked up in the prefix cache
     prefix_hits: int
+    device_seconds: float = 0.0  # for which the device worked on it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -116,15 +117,13 @@ class StepCounts:
     preemptions: int = 0
     prefix_queries: int = 0
     prefix_hits: int = 0
-    _mark: float = field(default_factory=time.perf_counter)
+    device_seconds: float = 0.0
+    mark: float = field(default_factory=time.perf_counter)  # Every moment since belongs to some phase.
 
     def lap(self, phase: str) -> None:
         """Charge the time since the last lap to `phase`."""
         now = time.perf_counter()
-        self.seconds[phase], self._mark = now - self._mark, now
-
-    def elapsed(self) -> float:
-        return sum(self.seconds.values()) + time.perf_counter() - self._mark
+        self.seconds[phase], self.mark = self.seconds.get(phase, 0.0) + now - self.mark, now
 
     def report(self) -> StepReport:
         return StepReport(
@@ -139,4 +138,5 @@ class StepCounts:
             preemptions=self.preemptions,
             prefix_queries=self.prefix_queries,
             prefix_hits=self.prefix_hits,
+            device_seconds=self.device_seconds,
         )

@@ -1,24 +1,38 @@
 """The decode loop: schedule, draft, forward, verify, commit. One thread calls everything here.
 
-A step on a CPU leaves the processor's caches cold, and each different numpy operation after it then takes about ten
-microseconds. So the phases handle a step's few nodes as lists, or in compiled functions.
+Only what the next step needs stands between two steps. The rest is done while the device runs:
+
+    host     | schedule draft launch | publish the last step |      | verify commit | schedule draft launch | ...
+    device                           | forward                      |                                       | ...
+
+Each phase is one compiled call for the whole batch, with Python only around what is rare, such as a grammar.
 """
 
 import logging
+import time
 from collections.abc import Callable
 
-from lookup.engine.adjustments import constrain
-from lookup.engine.batching import build_batch
-from lookup.engine.commit import accepted_path, commit
-from lookup.engine.events import Failure, Output, StepCounts, StepReport
+import numpy as np
+
+from lookup.engine.batching import build_batch, constrain
+from lookup.engine.commit import commit, verify
+from lookup.engine.events import Event, Failure, Output, StepCounts, StepReport
+from lookup.engine.outputs import outputs_of, score_prompts
+from lookup.engine.plan import BROKEN, ENDINGS, Plan
 from lookup.engine.probe import probe
-from lookup.engine.request import SequenceState
-from lookup.engine.scheduler import Scheduler, Work
-from lookup.engine.speculation.drafting import BatchDrafter, step_size
+from lookup.engine.request import Request
+from lookup.engine.scheduler import Scheduler
+from lookup.engine.sequence import SequenceState
+from lookup.engine.speculation.drafting import BatchDrafter
 from lookup.errors import first_line
 from lookup.runners.base import Runner
 
 logger = logging.getLogger(__name__)
+
+_NOT_A_NUMBER = (
+    "The model's logits hold NaN or infinity. Its weights may be damaged, or it overflows in this type: "
+    "try --dtype bfloat16 or float32."
+)
 
 
 class DecodeLoop:
@@ -29,9 +43,12 @@ class DecodeLoop:
         drafter: BatchDrafter,
         on_step: Callable[[StepReport], object] | None = None,
     ) -> None:
-        self.scheduler, self.drafter = scheduler, drafter
-        self._runner, self._on_step = runner, on_step
+        self.scheduler, self.drafter, self.on_step = scheduler, drafter, on_step
+        self.after_events: Callable[[], object] = lambda: None  # once for all the events of a step
+        self._runner, self._counts = runner, StepCounts()
         self._live: dict[int, list[SequenceState]] = {}  # each request's unfinished choices
+        self._unpublished: Plan | None = None
+        self._endings: list[tuple[Request, Event | SequenceState]] = []  # failures, and aborted sequences
 
     @property
     def idle(self) -> bool:
@@ -39,80 +56,108 @@ class DecodeLoop:
 
     def step(self) -> None:
         """Run one step. An error in it fails its requests, and is raised only if the runner no longer works."""
-        counts = StepCounts()
+        counts = self._counts
         plan = self.scheduler.schedule(counts)
         counts.lap("schedule")
-        try:
-            outputs = self._advance(plan, counts)
-        except Exception as error:
-            logger.exception("A step failed")
-            for work in plan:
-                if work.sequence.state:
-                    work.sequence.state.spoil()
-            for work in plan:
-                self.fail(work.sequence.request.id, f"The model failed on this request: {first_line(error)}")
-            probe(self._runner, self.scheduler.pool)
+        if not self._attempt(self._launch, plan):
             return
-        for work, output in zip(plan, outputs, strict=True):
-            if output and output.finish_reason:
-                self._retire(work.sequence)
-            elif output and work.sequence.decode_steps == 0:
-                self.scheduler.remember(work.sequence)
+        self.publish()
+        if not self._attempt(self._collect, plan):
+            return
+        self.scheduler.advance(plan, commit(plan))
+        self.drafter.accept(plan)
+        self._settle(plan)
         counts.lap("commit")
-        # Figures go out before the events, so that they are complete by the time a caller has its answer.
-        if self._on_step:
-            self._on_step(counts.report())
-        for work, output in zip(plan, outputs, strict=True):
-            if output:
-                work.sequence.request.on_event(output)
-        for sequence in (work.sequence for work in plan):
-            if sequence.matcher and not sequence.finish_reason and (problem := sequence.matcher.error()):
-                self.fail(sequence.request.id, f"The grammar could not be followed: {problem}", "grammar")
 
-    def _advance(self, plan: list[Work], counts: StepCounts) -> list[Output | None]:
-        pool = self.scheduler.pool
-        try:
-            self.drafter.draft(plan, self.scheduler.draft_room(plan))
-            for work in plan:
-                constrain(work)
-                if len(work.draft):
-                    self.scheduler.reserve_draft(work)
-            size = step_size(plan)
-            counts.lap("draft")
+        self._unpublished, self._counts = plan, StepCounts(mark=counts.mark)
+        self._publish_unless_hidden()
+        self._counts.lap("commit")
 
-            batch, sampling, rows = build_batch(plan)
-            draws = self._runner.run(batch, sampling)
-            counts.lap("forward")
+    def _launch(self, plan: Plan) -> None:
+        self.drafter.draft(plan, self.scheduler.draft_room(plan))
+        constrain(plan)
+        self.scheduler.reserve_drafts(plan)
+        plan.counts.lap("draft")
+        plan.batch, sampling = build_batch(plan, self._runner.vocab_size)
+        self._runner.launch(plan.batch, sampling)
 
-            spans = list(zip(plan, rows, strict=True))
-            paths = [accepted_path(work.draft, draws.tokens[span.root : span.stop]) for work, span in spans]
-            counts.lap("verify")
+    def _collect(self, plan: Plan) -> None:
+        self.drafter.prepare(plan)
+        plan.draws, plan.counts.device_seconds = self._runner.collect(), self._runner.busy_seconds
+        plan.counts.lap("forward")
+        verify(plan)
+        plan.counts.lap("verify")
 
-            outputs = [commit(work, span, draws, path, counts) for (work, span), path in zip(spans, paths, strict=True)]
-            if pool.attached:
-                for work, segment, path in zip(plan, batch.segments, paths, strict=True):
-                    self.scheduler.advance(work.sequence, segment, path)
-            for (work, span), output in zip(spans, outputs, strict=True):
-                self.drafter.learn(work, span, draws, len(output.tokens) if output else 0)
-            if len(batch.outputs) == len(batch.tokens):  # A prompt's nodes need no logits, and so cost less.
-                self.drafter.costs.observe(*size, counts.elapsed())
-            return outputs
-        finally:
-            for work in reversed(plan):
-                pool.give_back(work.draft_slots)
+    def publish(self) -> None:
+        """Learn from the last step, and tell the callers of it and of whatever has ended since."""
+        plan, self._unpublished = self._unpublished, None
+        events: list[tuple[Request, Event | SequenceState]] = []
+        if plan:
+            events += outputs_of(plan)
+            self.drafter.learn(plan)
+            if self.on_step:  # Figures go out first, so that they are complete by the time a caller has its answer.
+                self.on_step(plan.counts.report())
+        events, self._endings = events + self._endings, []
+        for request, event in events:
+            if isinstance(event, SequenceState):
+                event = Output(choice=event.choice, tokens=(), finish_reason="abort", summary=event.summary())
+            request.on_event(event)
+        if plan or events:
+            self.after_events()
 
     def add(self, choices: list[SequenceState]) -> None:
-        self._live[choices[0].request.id] = list(choices)
-        self.scheduler.waiting.extend(choices)
+        if self.idle:
+            self._counts = StepCounts()
+        self._live[choices[0].request.id] = choices
+        self.scheduler.add(choices)
 
     def cancel(self, request_id: int) -> None:
-        for sequence in self._withdraw(request_id):
-            aborted = Output(choice=sequence.choice, tokens=(), finish_reason="abort", summary=sequence.summary())
-            sequence.request.on_event(aborted)
+        self._endings += [(sequence.request, sequence) for sequence in self._withdraw(request_id)]
+        self._publish_unless_hidden()
 
-    def fail(self, request_id: int, message: str, param: str | None = None) -> None:
+    def _settle(self, plan: Plan) -> None:
+        """Retire what has ended, and offer the prompts that are now whole to the prefix cache."""
+        columns, sequences = plan.columns, plan.sequences
+        score_prompts(plan)
+        for index in range(plan.decoding, len(sequences)):
+            if columns.draws[index]:
+                sequences[index].first_token_at = sequences[index].first_token_at or time.perf_counter()
+                self.scheduler.remember(sequences[index])
+        broken = []
+        for index in np.flatnonzero(columns.ending).tolist():
+            if (ending := columns.ending[index]) == BROKEN:
+                broken.append(sequences[index].request.id)
+                continue
+            sequences[index].finish_reason = ENDINGS[ending]
+            plan.finished += filter(None, [sequences[index].drafter if columns.new[index] else None])
+            self._retire(sequences[index])
+        for request_id in broken:
+            self._fail(request_id, _NOT_A_NUMBER)
+        for sequence in map(sequences.__getitem__, plan.texts):
+            if sequence.matcher and not sequence.finish_reason and (problem := sequence.matcher.error()):
+                self._fail(sequence.request.id, f"The grammar could not be followed: {problem}", "grammar")
+
+    def _publish_unless_hidden(self) -> None:
+        if self.idle or not self._runner.overlaps:
+            self.publish()
+
+    def _attempt(self, phases: Callable[[Plan], None], plan: Plan) -> bool:
+        try:
+            phases(plan)
+            return True
+        except Exception as error:
+            logger.exception("A step failed")
+            self.scheduler.abandon(plan)
+            for sequence in plan.sequences:
+                self._fail(sequence.request.id, f"The model failed on this request: {first_line(error)}")
+        self.publish()
+        self._counts = StepCounts()
+        probe(self._runner, self.scheduler.pool)
+        return False
+
+    def _fail(self, request_id: int, message: str, param: str | None = None) -> None:
         if choices := self._withdraw(request_id):
-            choices[0].request.on_event(Failure(message=message, param=param))
+            self._endings.append((choices[0].request, Failure(message=message, param=param)))
 
     def _withdraw(self, request_id: int) -> list[SequenceState]:
         choices = list(self._live.get(request_id, ()))

@@ -5,10 +5,11 @@ import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from lookup.draft.classic import Match
 from lookup.errors import LoadError, RequestError
+from lookup.limits import MAX_DRAFT_NODES, MAX_TOP
 
 Mode = Literal["auto", "classic", "off"]
 RunnerName = Literal["auto", "cpu", "cuda", "transformers"]
@@ -17,11 +18,13 @@ QuantizationName = Literal["q8_0", "q4_0"]
 
 CPU_MODEL, GPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
+NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
 MAX_CHOICES = 128
 MAX_PREDICTION_LENGTH = 2**18
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = MAX_TOP
 
 
 def _require(name: str, value: object, low: float, high: float = math.inf, *, whole: bool = False) -> None:
@@ -51,7 +54,7 @@ class Speculation:
     def __post_init__(self) -> None:
         _require_one_of("speculation.mode", "auto" if self.mode is None else self.mode, Mode)
         _require("speculation.max_ngram_size", self.max_ngram_size, 1, 64, whole=True)
-        _require("speculation.num_pred_tokens", self.num_pred_tokens, 1, 64, whole=True)
+        _require("speculation.num_pred_tokens", self.num_pred_tokens, 1, MAX_DRAFT_NODES, whole=True)
         _require_one_of("speculation.match", self.match, Match)
 
 
@@ -133,6 +136,10 @@ class EngineOptions:
     chat_template: str | None = None  # Jinja source, in place of the model's own
     quantization: QuantizationName | None = None  # of unquantized weights, as they load
     kv_cache_dtype: DtypeName = "auto"
+    revision: str | None = None  # a branch, tag or commit on the hub
+    gpu_memory_utilization: float | None = None  # the share of a GPU's memory to stay within; `kv_cache_gib` wins
+    # In place of the model's generation config: temperature, top_p, top_k, min_p, repetition_penalty, max_new_tokens.
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         try:
@@ -147,6 +154,14 @@ class EngineOptions:
             _require("max_num_seqs", self.max_num_seqs, 1, 1024, whole=True)
             _require("max_queue", self.max_queue, 0, whole=True)
             _require("kv_cache_gib", self.kv_cache_gib, 0)
+            _require("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
+            _require("max_new_tokens", self.sampling_defaults.get("max_new_tokens"), 1, whole=True)
+            for name in self.sampling_defaults.keys() - {"max_new_tokens"}:
+                if name not in NEUTRAL_SAMPLING:
+                    raise LoadError(
+                        f"{name} can't have a default. {', '.join(NEUTRAL_SAMPLING)} and max_new_tokens can."
+                    )
+                SamplingParams(**{name: self.sampling_defaults[name]})
         except RequestError as error:
             raise LoadError(str(error)) from None
         if self.history and not self.use_history:

@@ -1,18 +1,17 @@
 """Steps that belong to no request: the health probe, and the measuring of step costs."""
 
 import bisect
-import dataclasses
 import itertools
 import time
 
 import numpy as np
 
 from lookup.draft.recycled import WIDTH
-from lookup.draft.tree import MAX_DRAFT_NODES
 from lookup.engine.kv.slots import SlotPool
 from lookup.engine.speculation.costs import StepCosts
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import STATELESS, Batch, Runner, Segment, StateMove
-from lookup.runners.sampler import Draws, Sampling
+from lookup.runners.sampling import Draws, Sampling
 
 KEY = -1  # of a segment that belongs to no sequence
 # In a mixture of experts, a step costs what its tokens wake. So steps are timed on the kind of text that gets drafted.
@@ -35,7 +34,7 @@ _LONG_CONTEXT = 1024
 def probe(runner: Runner, pool: SlotPool) -> None:
     """Run one token through the model and the sampler. It warms a new runner, and raises if the runner is broken."""
     if pool.nodes_available:
-        sampling = dataclasses.replace(Sampling.greedy(1), temperature=np.ones(1, np.float32))
+        sampling = Sampling.of(1, temperature=1)
         window_slots = pool.windows.spare(1) if pool.windows else None
         run_chain(runner, np.zeros(1, np.int32), pool.spare(1), sampling, window_slots)
 
@@ -45,7 +44,7 @@ def time_step(runner: Runner, nodes: int, context: int = 0, top: int = 0, text: 
 
     The nodes are the tokens of `text`, over and over, or else are spread over the vocabulary.
     """
-    slots, sampling = np.arange(context + nodes, dtype=np.int32), Sampling.greedy(nodes, top)
+    slots, sampling = np.arange(context + nodes, dtype=np.int32), Sampling.of(nodes, top)
     tokens = np.resize(np.arange(1, nodes + 1) * _STRIDE if text is None else text, nodes) % runner.vocab_size
     state = StateMove(0, 0) if runner.pool_size.states else STATELESS
     start = time.perf_counter()
@@ -105,7 +104,7 @@ def run_chain(
     Those after the first that is drawn from are a draft, as far as a draft can go. Window slots that the model needs
     and the caller does not name are taken in a ring.
     """
-    nodes, drawn = len(tokens), len(sampling.keys)
+    nodes, drawn = len(tokens), len(sampling.rules)
     context, order = len(slots) - nodes, np.arange(nodes, dtype=np.int32)
     if window_slots is None and runner.pool_size.window_slots:
         window_slots = slots % runner.pool_size.window_slots

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from lookup.engine.events import Event, Failure
 from lookup.engine.loop import DecodeLoop
-from lookup.engine.request import SequenceState
+from lookup.engine.sequence import SequenceState
 from lookup.engine.speculation.base_table import BaseTable
 from lookup.errors import EngineError, QueueFullError, first_line
 from lookup.runners.base import Runner
+from lookup.text.stack import start_deep_thread
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,7 @@ class Worker:
         self._lock = threading.Lock()
         self._listeners: dict[int, _Listener] = {}
         self._stopped: str | None = None  # why it takes no more requests
-        self._thread = threading.Thread(target=self._run, name="lookup-engine", daemon=True)
-        self._thread.start()
+        self._thread = start_deep_thread(self._run, "lookup-engine")  # It follows grammars.
 
     @property
     def alive(self) -> bool:
@@ -65,6 +65,8 @@ class Worker:
 
     def stop(self) -> None:
         self._inbox.put(None)
+
+    def join(self) -> None:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -89,6 +91,7 @@ class Worker:
             while self._read_inbox():
                 if not self._loop.idle:
                     self._loop.step()
+            self._loop.publish()
         except BaseException as error:
             logger.exception("The engine has died")
             reason = f"The engine has died: {first_line(error)}"
@@ -96,6 +99,7 @@ class Worker:
             self._stopped = reason
         for request_id in list(self._listeners):
             self.deliver(request_id, Failure(message=reason))
+        self._loop.after_events()
         self._runner.close()
         if self._base_table:
             self._base_table.save()

@@ -1,13 +1,16 @@
 """Turns a model's name into a local folder or GGUF file."""
 
+import fnmatch
+import json
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, model_info, snapshot_download
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+from huggingface_hub import constants, hf_hub_download, model_info, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RevisionNotFoundError
+from huggingface_hub.file_download import repo_folder_name
 
 from lookup.errors import LoadError, first_line
 from lookup.models.gguf.choice import choose_file, model_files
@@ -20,7 +23,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
-def fetch(model: str, progress: Progress, *, weights: bool = True) -> Path:
+def fetch(model: str, progress: Progress, *, weights: bool = True, revision: str | None = None) -> Path:
     """The folder or file `model`, or else the hub's model of that name, from the cache where the hub is out of reach.
 
     `NAME:Q4_K_M` chooses one of the GGUF files in a folder or on the hub.
@@ -38,39 +41,56 @@ def fetch(model: str, progress: Progress, *, weights: bool = True) -> Path:
         raise LoadError(f"There is no file {place}. For a GGUF file on the hub, write OWNER/REPO:Q4_K_M.")
     progress(f"Fetching {model}", 0, None)
     with _hub_errors(place):
-        if wanted is None:
-            folder = _fetch_folder(model, weights)
-            whole = any(any(folder.glob(pattern)) for pattern in (WEIGHT_FILES if weights else ["tokenizer*"]))
-            if whole or not model_files(_hub_files(place)[0]):
-                return folder
-        names, cached = _hub_files(place)
-        parts = parts_of(choose_file(place, names, wanted))
-        if cached:
-            return cached / parts[0]
-        paths = [Path(hf_hub_download(place, part)) for part in (parts if weights else parts[:1])]
-        return paths[0]
-
-
-def _fetch_folder(model: str, weights: bool) -> Path:
-    for pattern in WEIGHT_FILES:
-        wanted = [*_SMALL_FILES, pattern] if weights else _SMALL_FILES
-        folder = Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["onnx/*", "original/*"]))
-        if not weights or any(folder.glob(pattern)):
-            break
-    return folder
-
-
-def _hub_files(repo: str) -> tuple[list[str], Path | None]:
-    """The names of the files on the hub. Where it is out of reach: of those in the cache, and their folder."""
-    try:
-        return [file.rfilename for file in model_info(repo, timeout=10).siblings or ()], None
-    except Exception as error:
         try:
-            cached = Path(snapshot_download(repo, local_files_only=True, allow_patterns=[]))
-        except Exception:
-            raise error from None
-        logger.warning("The hub is out of reach, so only the files of %s that are in its cache can be chosen.", repo)
-        return _files_under(cached, "**/*"), cached
+            return _from_hub(place, wanted, weights, revision)
+        except (LoadError, HFValidationError, RevisionNotFoundError):
+            raise
+        except Exception as error:
+            if cached := _from_cache(place, wanted, weights, revision):
+                logger.warning("Using the cached copy of %s. The hub's answer was: %s", model, first_line(error))
+                return cached
+            raise
+
+
+def _from_hub(repo: str, wanted: str | None, weights: bool, revision: str | None) -> Path:
+    names = [file.rfilename for file in model_info(repo, revision=revision, timeout=10).siblings or ()]
+    patterns = [pattern for pattern in (WEIGHT_FILES if weights else ["tokenizer*"]) if fnmatch.filter(names, pattern)]
+    if wanted is None and (patterns or not model_files(names)):
+        files, others = [*_SMALL_FILES, *(patterns[:1] if weights else ())], ["onnx/*", "original/*"]
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=files, ignore_patterns=others))
+    parts = parts_of(choose_file(repo, names, wanted))
+    paths = [hf_hub_download(repo, part, revision=revision) for part in (parts if weights else parts[:1])]
+    return Path(paths[0])
+
+
+def _from_cache(repo: str, wanted: str | None, weights: bool, revision: str | None) -> Path | None:
+    """The newest copy that is whole. Another program may have cached it, and a failed update may have moved its ref."""
+    root = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+    ref = root / "refs" / (revision or "main")
+    commit = ref.read_text().strip() if ref.is_file() else revision
+    copies = sorted(
+        root.glob("snapshots/*"), key=lambda copy: (copy.name == commit, copy.stat().st_mtime), reverse=True
+    )
+    for copy in copies:
+        if revision and copy.name != commit:
+            break
+        if wanted is None and _is_whole(copy, weights):
+            return copy
+        with suppress(LoadError):
+            return copy / choose_file(repo, _files_under(copy, "**/*"), wanted)
+    return None
+
+
+def _is_whole(folder: Path, weights: bool) -> bool:
+    if not weights:
+        return any(folder.glob("tokenizer*"))
+    for first in ("model.safetensors", "pytorch_model.bin"):
+        files = [first]
+        with suppress(OSError, ValueError, KeyError):
+            files = list(json.loads((folder / f"{first}.index.json").read_bytes())["weight_map"].values())
+        if all((folder / file).is_file() for file in {"config.json", *files}):
+            return True
+    return False
 
 
 def _files_under(folder: Path, pattern: str) -> list[str]:
@@ -85,6 +105,8 @@ def _hub_errors(model: str) -> Iterator[None]:
         raise
     except HFValidationError as error:
         raise LoadError(f"There is no folder {model}, and it is not a hub name of the form owner/model.") from error
+    except RevisionNotFoundError as error:
+        raise LoadError(f"{model} has no such branch, tag or commit. Check --revision.") from error
     except GatedRepoError as error:
         raise LoadError(f"{model} is gated. Accept its terms on huggingface.co, and set HF_TOKEN.") from error
     except Exception as error:  # The hub's client has many types for a failed download.

@@ -20,4 +20,10 @@ def load_tokenizer(name: str, path: Path) -> Any:
     except LoadError:
         raise
     except Exception as error:  # transformers and tokenizers raise many types for missing or damaged files
+        others = [file for file in ("tokenizer.model", "tekken.json") if (path / file).is_file()]
+        if others and not (path / "tokenizer.json").is_file():
+            raise LoadError(
+                f"{name} has its tokenizer only as {others[0]}, which can't be read here. "
+                "Put a tokenizer.json beside it, or serve a GGUF file of the model."
+            ) from error
         raise LoadError(f"Can't load the tokenizer of {name}: {first_line(error)} Download it again.") from error

@@ -9,11 +9,11 @@ import numpy as np
 
 from lookup.chat.conversation import Chat, ChatFormat
 from lookup.draft.drafter import Drafter, DraftTables
-from lookup.draft.tree import MAX_DRAFT_NODES, Draft
-from lookup.engine.commit import accepted_path
+from lookup.draft.tree import Draft
 from lookup.engine.speculation.budget import Budget
 from lookup.engine.speculation.costs import StepCosts
 from lookup.errors import LoadError, RequestError
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.offline.reading import parse_chats, read_text
 from lookup.offline.rival_rules import Rule
 from lookup.text.tokenizer import Tokenizer
@@ -61,7 +61,7 @@ class Auto(Rule):
 
     def draft(self) -> Draft:
         proposal = self._drafter.propose(MAX_DRAFT_NODES, MAX_DRAFT_NODES, self._budget.floor())
-        return proposal.first(*self._budget.divide([proposal.chances], [0]))
+        return proposal.first(self._budget.count(proposal.chances))
 
     def finish(self) -> None:
         self._drafter.finish()
@@ -94,17 +94,26 @@ def _prompt(chat: Chat, chat_format: ChatFormat, tokenizer: Tokenizer) -> list[i
     return tokenizer.encode("\n".join(map(chat_format.written, chat.messages)) + "\n")
 
 
+def _accepted(draft: Draft, following: list[int]) -> int:
+    """How many of the following tokens lie on one path of the draft."""
+    count, current = 0, -1
+    for node, (token, parent) in enumerate(zip(draft.tokens.tolist(), draft.parents.tolist(), strict=True)):
+        if parent == current and token == following[count]:
+            count, current = count + 1, node
+    return count
+
+
 def replay(rule: Rule, recordings: Iterable[Recording], costs: StepCosts) -> dict[str, Score]:
     """Scores by bucket. The rule sees each answer once, in order."""
     scores: dict[str, Score] = defaultdict(Score)
     for recording in recordings:
-        answer, done = np.array(recording.answer), 1
+        answer, done = recording.answer, 1
         rule.start(recording.prompt)
         rule.accept(recording.answer[:1])
         while done < len(answer):
             draft, left = rule.draft(), len(answer) - done
             draft = draft.keep(np.flatnonzero(draft.depths < left).tolist())
-            accepted = len(accepted_path(draft, answer[done + np.concatenate([[0], draft.depths])]))
+            accepted = _accepted(draft, answer[done : done + len(draft)])
             rule.accept(recording.answer[done : done + accepted + 1])
             done += accepted + 1
 

@@ -1,16 +1,21 @@
 """The interface between the engine and a model."""
 
+import functools
+import sys
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from lookup.host import resident_memory
-from lookup.runners.sampler import Draws, Sampling, sample
+from lookup.runners.sampler import Tallies, sample
+from lookup.runners.sampling import Draws, Sampling
 
 MIN_SEGMENTS = 64  # that a batch may hold, however low `max_num_seqs` is
-
+_FULL_CHUNKS_UP_TO = 2**15  # tokens of context
 
 NO_STATE = -1
 
@@ -32,8 +37,7 @@ class StateMove:
 STATELESS = StateMove(NO_STATE, NO_STATE)
 
 
-@dataclass(frozen=True, slots=True)
-class Segment:
+class Segment(NamedTuple):
     """One sequence's part of a batch: the nodes `start` to `stop`, which follow its context.
 
     The first `trunk` nodes are known tokens, in a chain. The rest are a draft tree under the trunk's last node,
@@ -54,6 +58,9 @@ class Segment:
     def size(self) -> int:
         return self.stop - self.start
 
+    def context_slots(self, windowed: bool) -> np.ndarray:
+        return self.window_context if windowed and self.window_context is not None else self.context
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:
@@ -67,6 +74,9 @@ class Batch:
     outputs: np.ndarray  # the nodes to draw from, in rising order
     window_slots: np.ndarray | None = None  # as `slots`, for the layers that use window slots. None: the same numbers
 
+    def own_slots(self, windowed: bool) -> np.ndarray:
+        return self.window_slots if windowed and self.window_slots is not None else self.slots
+
 
 @dataclass(frozen=True, slots=True)
 class RunnerOptions:
@@ -78,6 +88,7 @@ class RunnerOptions:
     kv_cache_bytes: int | None  # None: sized from the free memory
     kv_dtype: torch.dtype | None = None  # None: the runner's choice
     context_is_fixed: bool = False  # whether the user asked for `max_model_len`, so that it may not shrink
+    memory_share: float | None = None  # of a GPU's whole memory, that this process stays within
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,6 +132,8 @@ class Runner(ABC):
     pool_size: PoolSize
     branches = True  # whether a draft may be a tree, and not only a chain
     rewinds = True  # whether all that it keeps lies in slots and numbered states, as drafts and shared prefixes need
+    overlaps = False  # whether the host is free between `launch` and `collect`
+    busy_seconds = 0.0  # for which the device worked on the step that was collected last
 
     @property
     def capacity(self) -> int:
@@ -142,6 +155,12 @@ class Runner(ABC):
         """Nodes in a step: enough to keep the device busy, and few enough that a prompt doesn't stall streams."""
         return 120 if self.device.type == "cpu" else 2048
 
+    def prompt_budget(self, context: int) -> int:
+        """A prompt's tokens in a step. On a CPU, attention over a long context would make a full step take too long."""
+        if self.device.type != "cpu" or context <= _FULL_CHUNKS_UP_TO:
+            return sys.maxsize
+        return max(self.token_budget * _FULL_CHUNKS_UP_TO // context, 1)
+
     @abstractmethod
     def logits(self, batch: Batch) -> torch.Tensor:
         """Write every node's keys and values, and return [output, vocabulary], which the next step may overwrite."""
@@ -149,7 +168,20 @@ class Runner(ABC):
     @torch.inference_mode()
     def run(self, batch: Batch, sampling: Sampling) -> Draws:
         """One step. `sampling` and the result have a row for each of `batch.outputs`."""
-        return sample(self.logits(batch), sampling)
+        return sample(self.logits(batch), sampling, self.tallies)
+
+    def launch(self, batch: Batch, sampling: Sampling) -> None:
+        """`run`, in two halves. Nothing else may be asked of the runner between them."""
+        start = time.perf_counter()
+        self._draws = self.run(batch, sampling)
+        self.busy_seconds = time.perf_counter() - start
+
+    def collect(self) -> Draws:
+        return self._draws
+
+    @functools.cached_property
+    def tallies(self) -> Tallies:
+        return Tallies(self.vocab_size, self.device)
 
     def memory_used(self) -> int:
         if self.device.type == "cpu":

@@ -11,11 +11,13 @@ import torch
 
 from lookup.errors import LoadError
 from lookup.runners.base import NO_STATE, STATELESS, Batch, Runner, Segment, StateMove
+from lookup.runners.transformers.model import without_cudnn_attention
 from lookup.runners.trial import SegmentPlan, bushy_draft, lineage, make_batch, relative_error, with_window_slots
 
 SLOTS_NEEDED, STATES_NEEDED = 96, 3
 _SEGMENTS = 3
 _DRAFT_NODES = 12
+_COMPARED = 64  # No sequence has more tokens after its lead-in.
 # Rounding alone stays well below these. A wrong mask, position or slot is far above.
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.04, torch.bfloat16: 0.25}
 
@@ -47,7 +49,10 @@ class _Past:
 
 @dataclass(frozen=True)
 class _Move:
-    """A segment that continues after the node `after` of the last step's segment number `follows`."""
+    """A segment that continues after the node `after` of the last step's segment number `follows`.
+
+    The segment -1 is empty.
+    """
 
     follows: int
     trunk: int
@@ -58,7 +63,7 @@ class _Move:
 
 def _script(runner: Runner) -> list[list[_Move]]:
     draft = bushy_draft(_DRAFT_NODES) if runner.branches else range(-1, _DRAFT_NODES - 1 if runner.rewinds else -1)
-    steps = [[_Move(0, 41, 0), _Move(0, 19, 1)], [_Move(0, 1, 0, draft), _Move(1, 7, 1)]]
+    steps = [[_Move(0, 41, 0), _Move(-1, 19, 1)], [_Move(0, 1, 0, draft), _Move(1, 7, 1)]]
     if not runner.pool_size.states:
         return [*steps, [_Move(0, 1, 0), _Move(1, 1, 1)]]
     # Two segments read one state and accept different paths. Then a state that was written elsewhere is read.
@@ -67,8 +72,11 @@ def _script(runner: Runner) -> list[list[_Move]]:
 
 
 @torch.inference_mode()
-def trace(runner: Runner) -> Trace:
-    """Run two sequences through a prompt, a draft and a plain step, in scattered slots. It overwrites the pool."""
+def trace(runner: Runner, lead_in: int = 0) -> Trace:
+    """Run two sequences through a prompt, a draft and a plain step, in scattered slots. It overwrites the pool.
+
+    The first starts with up to `lead_in` more tokens, so that attention has many blocks of keys to go through.
+    """
     size = runner.pool_size
     room = min(size.slots, size.window_slots or size.slots)
     if room < SLOTS_NEEDED or 0 < size.states < STATES_NEEDED:
@@ -78,10 +86,13 @@ def trace(runner: Runner) -> Trace:
             f"{f' and {size.states}' if states else ''}. Raise --kv-cache-gib."
         )
     random = np.random.default_rng(0)
-    free, window_slots = random.permutation(SLOTS_NEEDED), random.permutation(SLOTS_NEEDED)
+    lead_in = min(lead_in, room - SLOTS_NEEDED)
+    free, window_slots = random.permutation(SLOTS_NEEDED + lead_in), random.permutation(SLOTS_NEEDED + lead_in)
+    chunks = [min(lead_in - start, runner.token_budget) for start in range(0, lead_in, runner.token_budget)]
     found: Trace = {}
     ends = [[_Past((), free[:0])]]  # [segment, node] of the last step
-    for step, moves in enumerate(_script(runner)):
+    for step, moves in enumerate([*([_Move(0, chunk, 0)] for chunk in chunks), *_script(runner)]):
+        ends.append([_Past((), free[:0])])
         pasts, parts = [ends[move.follows][move.after] for move in moves], []
         for move, past in zip(moves, pasts, strict=True):
             state = StateMove(past.state, move.target, past.accepted) if size.states else STATELESS
@@ -91,7 +102,8 @@ def trace(runner: Runner) -> Trace:
             batch = with_window_slots(batch, window_slots, size.footprint.window)
         logits, free = runner.logits(batch).float().cpu().clone(), free[len(batch.tokens) :]
         ends = [_ends(batch, segment, past) for segment, past in zip(batch.segments, pasts, strict=True)]
-        found |= {end.tokens: row for end, row in zip(itertools.chain(*ends), logits, strict=True)}
+        if step >= len(chunks):
+            found |= {end.tokens: row for end, row in zip(itertools.chain(*ends), logits, strict=True)}
     for key in range(_SEGMENTS):
         runner.release(key)
     return found
@@ -117,8 +129,10 @@ def compare(found: Trace, reference: Any, dtype: torch.dtype, spared: int = 0) -
     wanted: Trace = {}
     for tokens in sorted(found, key=len, reverse=True):
         if tokens not in wanted:
-            logits = reference(input_ids=torch.tensor([tokens], device=reference.device)).logits[0].float().cpu()
-            wanted |= {tokens[: position + 1]: row for position, row in enumerate(logits)}
+            with without_cudnn_attention():
+                logits = reference(input_ids=torch.tensor([tokens], device=reference.device)).logits[0]
+            last = logits[-_COMPARED:].float().cpu()
+            wanted |= {tokens[:length]: row for length, row in enumerate(last, len(tokens) - len(last) + 1)}
     actual, expected = (torch.stack([side[tokens] for tokens in found]) for side in (found, wanted))
     ours, theirs = (side - side.mean(1, keepdim=True) for side in (actual, expected))
     errors = sorted(map(relative_error, ours[:, None], theirs[:, None]))

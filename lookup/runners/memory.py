@@ -48,7 +48,10 @@ def size_pool(footprint: Footprint, options: RunnerOptions, reserve: int | None 
     size = _pool_bytes(footprint, options, reserve)
     if size < _least_bytes(footprint, _LEAST_CONTEXT):
         if not footprint.state_bytes:
-            raise LoadError("There is no room for a KV cache. Raise --kv-cache-gib, or choose a smaller model.")
+            flag = (
+                "--gpu-memory-utilization" if options.memory_share and not options.kv_cache_bytes else "--kv-cache-gib"
+            )
+            raise LoadError(f"There is no room for a KV cache. Raise {flag}, or choose a smaller model.")
         context = options.max_model_len if options.context_is_fixed else _LEAST_CONTEXT
         raise LoadError(
             f"A KV cache of {size / GIB:.3g} GiB has no room for one recurrent state and {context} tokens. "
@@ -104,6 +107,11 @@ def _window_slots(footprint: Footprint, size: int, options: RunnerOptions) -> in
     return min(even, useful, max(room, least))
 
 
+def _left_of_share(device: torch.device, share: float) -> int:
+    total = getattr(torch, device.type).mem_get_info(device)[1]
+    return int(share * total) - int(torch.accelerator.memory_reserved(device))
+
+
 def _pool_bytes(footprint: Footprint, options: RunnerOptions, reserve: int | None) -> int:
     free, size = max(0, free_memory(options.device) - (reserve or 0)), options.kv_cache_bytes
     if size is not None:
@@ -117,6 +125,8 @@ def _pool_bytes(footprint: Footprint, options: RunnerOptions, reserve: int | Non
     states = _STATES_PER_SEQUENCE * options.max_num_seqs + tokens // _TOKENS_PER_STATE
     size = max(PoolSize(footprint, tokens, tokens, states).bytes, 2 * states * footprint.state_bytes)
     if options.device.type not in ("cpu", "mps"):
+        if options.memory_share:
+            return min(size, free, _left_of_share(options.device, options.memory_share) - (reserve or free // 16))
         return min(size, free * 3 // 4 if reserve is None else free * 19 // 20)
     # Other programs need this memory too. The half again is the third that states or window slots get.
     one = _least_bytes(footprint, context)

@@ -1,187 +1,86 @@
-"""The one sampler, in torch, so that logits never leave the device.
+"""What a draw is, in plain torch. The transformers runner uses it, and the native runners' kernels are held to it.
 
 A draw is the argmax of the logits plus Gumbel noise, and the noise is a hash of the row's key and the token. So a
 draw depends on nothing else in the batch, and rounding in the logits can change it only at a near-tie.
 """
 
 import functools
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-GREEDY_BELOW = 1e-5
-VARIANT_TOP = 8  # the largest `Sampling.top` that a variant serves
-_RECIPE_TOP_K = 128
+from lookup.runners.sampling import (
+    GREEDY_BELOW,
+    IS_STOP,
+    LAST_RESORT,
+    NO_ROW,
+    NOT_A_NUMBER,
+    ONCE_IN_ANSWER,
+    Draws,
+    Sampling,
+)
+
+MIXERS = 0x2C1B3C6D, 0x297A2D39, 0x5BD1E995  # of the noise's hash
 _SHORTLIST = 256
 _BLOCK = 128
 
 
-@dataclass(frozen=True, slots=True)
-class Cells:
-    """A value for some (row, token) pairs of the logits. No pair appears twice."""
+class Tallies:
+    """The sequences' tallies, on the runner's device. `table` moves only when one beyond `count` is opened."""
 
-    rows: np.ndarray
-    tokens: np.ndarray
-    values: np.ndarray
+    def __init__(self, vocab_size: int, device: torch.device, count: int = 0) -> None:
+        self.table = torch.zeros(count, 2, vocab_size, dtype=torch.int32, device=device)
 
+    def open(self, opened: dict[int, np.ndarray]) -> None:
+        for number, tally in opened.items():
+            if number >= len(self.table):
+                self.table = torch.cat([self.table, self.table.new_zeros(number + 1, *tally.shape)])
+            self.table[number].copy_(torch.from_numpy(tally))
 
-@dataclass(frozen=True, slots=True)
-class Masks:
-    """The tokens that some rows may draw: token t is bit t % 32 of the int32 word t // 32."""
-
-    rows: np.ndarray
-    words: np.ndarray
-
-
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """How to draw from each row of logits. Steps may share its arrays, so a runner must not write to them."""
-
-    temperature: np.ndarray  # float32
-    top_p: np.ndarray  # float32
-    top_k: np.ndarray  # int64; 0 keeps every token
-    min_p: np.ndarray  # float32
-    keys: np.ndarray  # int32 [row, 2]: the row's randomness
-    penalties: Cells | None = None  # divide a positive logit, and multiply a negative one
-    biases: Cells | None = None  # added after the penalties
-    masks: Masks | None = None
-    top: int = 0  # how many of each row's likeliest tokens to report
-    scored: np.ndarray | None = None  # int64: the token whose logprob to report for each row; -1 for its draw
-
-    @classmethod
-    def greedy(cls, rows: int, top: int = 0) -> "Sampling":
-        zeros = np.zeros(rows, np.float32)
-        return cls(zeros, zeros + 1, np.zeros(rows, np.int64), zeros, np.zeros((rows, 2), np.int32), top=top)
-
-    @property
-    def takes_the_maximum(self) -> bool:
-        """Whether every draw is just its row's highest logit."""
-        adjusted = self.penalties or self.biases or self.masks
-        return not adjusted and max(self.temperature.tolist(), default=0) < GREEDY_BELOW
-
-    def part(self, start: int, stop: int) -> "Sampling":
-        """For these rows alone."""
-
-        def within(rows: np.ndarray, *others: np.ndarray) -> list[np.ndarray]:
-            kept = (start <= rows) & (rows < stop)
-            return [rows[kept] - start, *(other[kept] for other in others)]
-
-        temperature, top_p, top_k, min_p, keys = (
-            rule[start:stop] for rule in (self.temperature, self.top_p, self.top_k, self.min_p, self.keys)
-        )
-        penalties, biases = (
-            cells and Cells(*within(cells.rows, cells.tokens, cells.values)) for cells in (self.penalties, self.biases)
-        )
-        masks = self.masks and Masks(*within(self.masks.rows, self.masks.words))
-        scored = None if self.scored is None else self.scored[start:stop]
-        return Sampling(temperature, top_p, top_k, min_p, keys, penalties, biases, masks, self.top, scored)
+    def update(self, sampling: Sampling) -> None:
+        self.open(sampling.opened)
+        if len(sampling.counted):
+            cells = _upload(sampling.counted, self.table)
+            self.table.view(-1).index_add_(0, cells, torch.full_like(cells, ONCE_IN_ANSWER, dtype=torch.int32))
 
 
-class SamplerVariant(NamedTuple):
-    """Which stages some row needs. A variant's operations don't depend on the data, so a graph can hold them."""
-
-    random: bool
-    top_k: bool
-    top_p: bool
-    reports: bool  # logprobs and the likeliest tokens
-
-    @classmethod
-    def of(cls, sampling: Sampling) -> "SamplerVariant | None":
-        """None if the rows need `sample`."""
-        if sampling.penalties or sampling.biases or sampling.masks or sampling.top > VARIANT_TOP:
-            return None
-        random, reports = sampling.temperature >= GREEDY_BELOW, sampling.top > 0 or sampling.scored is not None
-        if not random.any():
-            return cls(False, False, False, reports)
-        if (top_k := int(sampling.top_k[random].max())) > _RECIPE_TOP_K:
-            return None
-        return cls(True, top_k > 0, bool(sampling.top_p[random].min() < 1), reports)
-
-
-VARIANTS = tuple(  # the one that needs most memory first
-    SamplerVariant(random, top_k, top_p, reports)
-    for random, top_k, top_p, reports in itertools.product((True, False), repeat=4)
-    if random or not (top_k or top_p)
-)
-
-
-@dataclass(frozen=True, slots=True)
-class Draws:
-    """Logprobs are the model's own, before penalties, masks and temperature."""
-
-    tokens: np.ndarray  # [row]
-    logprobs: np.ndarray | None = None  # [row], where `Sampling.scored` asks
-    top_tokens: np.ndarray | None = None  # [row, top], likeliest first, where `Sampling.top` asks
-    top_logprobs: np.ndarray | None = None
-
-
-def sample(logits: torch.Tensor, sampling: Sampling) -> Draws:
+def sample(logits: torch.Tensor, sampling: Sampling, tallies: Tallies | None = None) -> Draws:
     """Draw a token from each row. `logits` is overwritten."""
-    logits = logits.float()
-    logprobs = logits.log_softmax(-1) if sampling.top or sampling.scored is not None else None
-    _adjust(logits, sampling)
-    if len(random := np.flatnonzero(sampling.temperature >= GREEDY_BELOW)):
+    logits, rules = logits.float(), sampling.rules
+    broken = ~logits.amax(-1).isfinite()
+    logprobs = logits.log_softmax(-1) if sampling.top or sampling.scores else None
+    if tallies:
+        tallies.update(sampling)
+        _adjust(logits, rules, tallies.table)
+    if sampling.masks is not None:
+        masked = np.flatnonzero(rules["mask"] != NO_ROW)
+        rows, words = _upload(masked, logits), _upload(sampling.masks[rules["mask"][masked]], logits)
+        bits = (words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device) & 1).flatten(1)
+        logits[rows] = logits[rows].masked_fill(bits[:, : logits.shape[1]] == 0, -torch.inf)
+    if len(random := np.flatnonzero(rules["temperature"] >= GREEDY_BELOW)):
         rows = _upload(random, logits)
-        logits[rows] = _perturb(logits[rows], sampling, random)
-    tokens = _argmax(logits)
+        logits[rows] = _perturb(logits[rows], rules[random])
+    tokens = _argmax(logits).masked_fill(broken, NOT_A_NUMBER).int().cpu().numpy()
+    return Draws(tokens) if logprobs is None else with_reports(tokens, logprobs, sampling)
 
+
+def with_reports(tokens: np.ndarray, logprobs: torch.Tensor, sampling: Sampling) -> Draws:
     chosen = top_tokens = top_logprobs = None
-    if logprobs is not None and sampling.scored is not None:
-        chosen = _score(logprobs, tokens, _upload(sampling.scored, logits)).cpu().numpy()
-    if logprobs is not None and sampling.top:
-        top_logprobs, top_tokens = (part.cpu().numpy() for part in _top(logprobs, sampling.top))
-    return Draws(tokens.cpu().numpy(), chosen, top_tokens, top_logprobs)
-
-
-def sample_in_parts(logits: Callable[[int, int], torch.Tensor], sampling: Sampling, most: int) -> Draws:
-    """`sample`, with at most `most` rows in memory. `logits` computes the rows from a start to a stop."""
-    rows = len(sampling.temperature)
-    if rows <= most:
-        return sample(logits(0, rows), sampling)
-    spans = [(start, min(start + most, rows)) for start in range(0, rows, most)]
-    parts = [sample(logits(*span), sampling.part(*span)) for span in spans]
-    fields = {name: [getattr(part, name) for part in parts] for name in Draws.__slots__}
-    return Draws(**{name: np.concatenate(arrays) for name, arrays in fields.items() if arrays[0] is not None})
-
-
-def draw_by_variant(
-    logits: torch.Tensor,
-    variant: SamplerVariant,
-    temperature: torch.Tensor,
-    top_k: torch.Tensor,
-    top_p: torch.Tensor,
-    min_p: torch.Tensor,
-    keys: torch.Tensor,
-    scored: torch.Tensor,
-) -> tuple[torch.Tensor, ...]:
-    """The draws of `sample`, as the fields of `Draws`, without a word to the host. The four rules are [row, 1]."""
-    logits = scores = logits.float()
-    if variant.random:  # Every row takes every stage. Greedy rows then go back to their logits.
-        scores = _cool(logits, temperature.clamp(min=GREEDY_BELOW))
-        if variant.top_k:
-            _keep_top_k(scores, top_k, _RECIPE_TOP_K)
-        if variant.top_p:
-            _keep_nucleus(scores, top_p.masked_fill(top_p >= 1, torch.inf), shortlist=False)
-        _keep_min_p(scores, min_p)
-        scores = torch.where(temperature >= GREEDY_BELOW, scores.add_(_gumbel(keys, logits.shape[1])), logits)
-    tokens = scores.argmax(-1)
-    if not variant.reports:
-        return (tokens,)
-    logprobs = logits.log_softmax(-1)
-    top_logprobs, top_tokens = logprobs.topk(min(VARIANT_TOP, logits.shape[1]))
-    return tokens, _score(logprobs, tokens, scored), top_tokens, top_logprobs
-
-
-def _score(logprobs: torch.Tensor, tokens: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:
-    return logprobs.gather(1, torch.where(scored < 0, tokens, scored)[:, None])[:, 0]
+    if sampling.scores:
+        scored = np.where(sampling.rules["scored"] < 0, tokens.clip(0), sampling.rules["scored"])
+        chosen = logprobs.gather(1, _upload(scored[:, None], logprobs).long())[:, 0].cpu().numpy()
+    if sampling.top:
+        values, places = _top(logprobs, sampling.top)
+        top_tokens, top_logprobs = places.int().cpu().numpy(), values.cpu().numpy()
+    return Draws(tokens, chosen, top_tokens, top_logprobs)
 
 
 def _upload(array: np.ndarray, beside: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(array).to(beside.device, non_blocking=True)
+    return torch.from_numpy(array.copy()).to(beside.device, non_blocking=True)
+
+
+def _columns(rules: np.ndarray, beside: torch.Tensor, *names: str) -> list[torch.Tensor]:
+    return [_upload(rules[name], beside)[:, None] for name in names]
 
 
 def _argmax(scores: torch.Tensor) -> torch.Tensor:
@@ -201,69 +100,63 @@ def _top(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     return values, best.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
 
 
-def _adjust(logits: torch.Tensor, sampling: Sampling) -> None:
-    if cells := sampling.penalties:
-        where, factors = (_upload(cells.rows, logits), _upload(cells.tokens, logits)), _upload(cells.values, logits)
-        seen = logits[where]
-        logits[where] = torch.where(seen > 0, seen / factors, seen * factors)
-    if cells := sampling.biases:
-        logits[_upload(cells.rows, logits), _upload(cells.tokens, logits)] += _upload(cells.values, logits)
-    if masks := sampling.masks:
-        rows, shifts = _upload(masks.rows, logits), torch.arange(32, dtype=torch.int32, device=logits.device)
-        bits = (_upload(masks.words, logits)[:, :, None] >> shifts & 1).flatten(1)[:, : logits.shape[1]]
-        logits[rows] = logits[rows].masked_fill(bits == 0, -torch.inf)
+def _adjust(logits: torch.Tensor, rules: np.ndarray, table: torch.Tensor) -> None:
+    """Penalties, biases and `min_tokens`, for each draft node as if its path had been generated."""
+    if not len(adjusted := np.flatnonzero(rules["tally"] != NO_ROW)):
+        return
+    own, rows = rules[adjusted], _upload(adjusted, logits)
+    marks, biases = table[_upload(own["tally"], logits)].unbind(1)
+    places, nodes = np.arange(len(own)), adjusted
+    while (drafted := rules["parent"][nodes] != NO_ROW).any():
+        places, nodes = places[drafted], nodes[drafted]
+        marks[_upload(places, logits), _upload(rules["token"][nodes], logits)] += ONCE_IN_ANSWER
+        nodes = rules["parent"][nodes]
+
+    repetition, frequency, presence, too_early = _columns(
+        own, logits, "repetition", "frequency", "presence", "too_early"
+    )
+    x, counts = logits[rows], marks // ONCE_IN_ANSWER
+    x = torch.where(marks & ~IS_STOP == 0, x, torch.where(x > 0, x / repetition, x * repetition))
+    bias = biases.view(torch.float32) - (frequency * counts + presence * (counts > 0))
+    logits[rows] = x + bias.masked_fill((marks & IS_STOP) * too_early != 0, LAST_RESORT)
 
 
-def _perturb(logits: torch.Tensor, sampling: Sampling, rows: np.ndarray) -> torch.Tensor:
+def _perturb(logits: torch.Tensor, rules: np.ndarray) -> torch.Tensor:
     """Scores whose argmax is a draw from the filtered distribution."""
-    logits = _cool(logits, _upload(sampling.temperature[rows, None], logits))
-    top_k, top_p, min_p = sampling.top_k[rows], sampling.top_p[rows], sampling.min_p[rows]
-    if top_k.any():
-        _keep_top_k(logits, _upload(top_k[:, None], logits), int(top_k.max()))
-    if len(cut := np.flatnonzero(top_p < 1)):
-        where = _upload(cut, logits)
-        logits[where] = _keep_nucleus(logits[where], _upload(top_p[cut, None], logits), logits.device.type == "cpu")
-    if min_p.any():
-        _keep_min_p(logits, _upload(min_p[:, None], logits))
-    return logits.add_(_gumbel(_upload(sampling.keys[rows], logits), logits.shape[1]))
+    temperature, top_k, top_p, min_p = _columns(rules, logits, "temperature", "top_k", "top_p", "min_p")
+    scores = (logits - logits.amax(-1, keepdim=True)) / temperature
+    if largest := min(int(rules["top_k"].max()), scores.shape[1]):
+        floor = scores.topk(largest).values.gather(1, top_k.clamp(1, largest).long() - 1)
+        scores.masked_fill_((scores < floor) & (top_k > 0), -torch.inf)
+    if len(cut := np.flatnonzero(rules["top_p"] < 1)):
+        where = _upload(cut, scores)
+        scores[where] = _keep_nucleus(scores[where], top_p[where])
+    if rules["min_p"].any():
+        scores.masked_fill_(scores < min_p.log(), -torch.inf)
+    return scores.add_(_gumbel(*_columns(rules, logits, "key_low", "key_high"), scores.shape[1]))
 
 
-def _cool(logits: torch.Tensor, temperature: torch.Tensor) -> torch.Tensor:
-    return (logits - logits.amax(-1, keepdim=True)) / temperature
-
-
-def _keep_top_k(logits: torch.Tensor, top_k: torch.Tensor, largest: int) -> None:
-    ranked = logits.topk(min(largest, logits.shape[1])).values
-    floor = ranked.gather(1, top_k.clamp(1, ranked.shape[1]) - 1)
-    logits.masked_fill_((logits < floor) & (top_k > 0), -torch.inf)
-
-
-def _keep_min_p(logits: torch.Tensor, min_p: torch.Tensor) -> None:
-    logits.masked_fill_(logits < min_p.log(), -torch.inf)
-
-
-def _keep_nucleus(logits: torch.Tensor, top_p: torch.Tensor, shortlist: bool) -> torch.Tensor:
-    probabilities = logits.softmax(-1)
-    # Sorting a vocabulary takes a CPU milliseconds, and the nucleus is nearly always short.
-    short = shortlist and logits.shape[1] > _SHORTLIST
-    ranked = probabilities.topk(_SHORTLIST).values if short else None
-    if ranked is None or (ranked.cumsum(-1)[:, -1:] < top_p).any():
+def _keep_nucleus(scores: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:
+    """A token stays if the likelier ones together have less than `top_p`."""
+    probabilities = scores.softmax(-1)
+    ranked = probabilities.topk(min(_SHORTLIST, scores.shape[1])).values  # The nucleus is nearly always short.
+    if (ranked.cumsum(-1)[:, -1:] < top_p).any():
         ranked = probabilities.sort(descending=True).values
     last = (ranked.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp_(max=ranked.shape[1] - 1)
-    return logits.masked_fill_(probabilities < ranked.gather(1, last), -torch.inf)
+    return scores.masked_fill_(probabilities < ranked.gather(1, last), -torch.inf)
 
 
 @functools.cache
-def _token_salts(vocab_size: int, device: torch.device) -> torch.Tensor:
+def token_salts(vocab_size: int, device: torch.device) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randint(-(2**31), 2**31, (vocab_size,), dtype=torch.int32, generator=generator).to(device)
 
 
-def _gumbel(keys: torch.Tensor, vocab_size: int) -> torch.Tensor:
+def _gumbel(key_low: torch.Tensor, key_high: torch.Tensor, vocab_size: int) -> torch.Tensor:
     # Two keyed rounds of multiply and fold. int32 wraps around, and is several times faster than int64.
-    bits = (_token_salts(vocab_size, keys.device) ^ keys[:, :1]).mul_(0x2C1B3C6D)
-    bits = bits.bitwise_xor_(bits >> 15).add_(keys[:, 1:]).mul_(0x297A2D39)
-    bits = bits.bitwise_xor_(bits >> 14).mul_(0x5BD1E995).bitwise_and_(2**31 - 1)
+    bits = (token_salts(vocab_size, key_low.device) ^ key_low).mul_(MIXERS[0])
+    bits = bits.bitwise_xor_(bits >> 15).add_(key_high).mul_(MIXERS[1])
+    bits = bits.bitwise_xor_(bits >> 14).mul_(MIXERS[2]).bitwise_and_(2**31 - 1)
     # A rare token wins only with `uniform` near 0, which is where floats are finest.
     uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()

@@ -3,6 +3,8 @@
 import gc
 import logging
 import os
+import re
+from pathlib import Path
 
 import torch
 
@@ -14,6 +16,9 @@ from lookup.runners.base import Runner, RunnerOptions
 
 logger = logging.getLogger(__name__)
 
+DRIVER_VERSION = Path("/proc/driver/nvidia/version")
+_DRIVER_FOR_CUDA_13 = 580
+
 
 class _UntrustedError(Exception):
     """The cuda runner could not compile, capture or pass its comparisons."""
@@ -22,12 +27,32 @@ class _UntrustedError(Exception):
 def resolve_device(name: str, runner: str) -> torch.device:
     if name == "auto":
         accelerator = None if runner == "cpu" else torch.accelerator.current_accelerator(check_available=True)
+        if accelerator and accelerator.type == "mps":  # Only the transformers runner could use it.
+            return torch.device("cpu")
+        if not accelerator and runner != "cpu" and (advice := _driver_advice()):
+            logger.warning("Using the CPU. %s", advice)
         return accelerator or torch.device("cpu")
     try:
         return torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0][:120]
-        raise LoadError(f"The device {name} is not available ({reason}). Try --device auto.") from error
+        raise LoadError(
+            f"The device {name} is not available ({reason}). {_driver_advice() or 'Try --device auto.'}"
+        ) from error
+
+
+def _driver_advice() -> str:
+    """Why torch can't use an NVIDIA driver that is loaded, if that is the reason."""
+    try:
+        found = re.search(r"\b(\d{3})\.\d+", DRIVER_VERSION.read_text())
+    except OSError:
+        return ""
+    if found and str(torch.version.cuda).startswith("13.") and int(found[1]) < _DRIVER_FOR_CUDA_13:
+        return (
+            f"The NVIDIA driver is {found[0]}, and this torch needs {_DRIVER_FOR_CUDA_13} or newer. "
+            "Update the driver, or install torch's build for CUDA 12."
+        )
+    return ""
 
 
 def load_runner(name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress) -> Runner:

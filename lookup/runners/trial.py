@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lookup.runners.base import STATELESS, Batch, Segment, StateMove
+from lookup.runners.sampling import Sampling, new_tally
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def with_window_slots(batch: Batch, numbers: np.ndarray, window: int) -> Batch:
     for segment in batch.segments:
         context = numbers[segment.context].astype(np.int32)
         context[: max(0, len(context) + 1 - window)] = own[segment.start]
-        segments.append(replace(segment, window_context=context))
+        segments.append(segment._replace(window_context=context))
     return replace(batch, segments=tuple(segments), window_slots=own)
 
 
@@ -57,6 +58,31 @@ def make_batch(parts: Sequence[SegmentPlan], slots: np.ndarray, vocab_size: int,
         segments=tuple(segments),
         outputs=np.arange(nodes, dtype=np.int32),
     )
+
+
+def varied_sampling(rows: int, vocab_size: int, seed: int = 0) -> Sampling:
+    """Every rule, in many mixtures. The second to the fourth row are a draft's."""
+    random = np.random.default_rng(seed)
+
+    def turns(*values: float) -> np.ndarray:
+        return np.resize(values, rows)
+
+    def tokens(count: int) -> np.ndarray:
+        return random.integers(vocab_size, size=count)
+
+    row, biases = np.arange(rows), random.normal(size=9)
+    sampling = Sampling.of(rows, 3, temperature=turns(1, 0, 0.7, 1.5, 0.3), top_k=turns(0, 0, 5, 0, 40, 0, 150))
+    rules = {"top_p": turns(0.9, 1, 0.4, 1), "min_p": turns(0, 0, 0.05), "mask": turns(-1, -1, -1, 0, -1, 1)}
+    rules |= {"tally": turns(1, 1, 1, 1, -1, 0, -1, -1), "too_early": turns(0, 1), "scored": turns(-1, -1, 2)}
+    rules |= {"repetition": turns(1.3), "frequency": turns(0.4), "presence": turns(0.2, -1.5), "token": tokens(rows)}
+    rules |= {"parent": np.where(row < 4, row - 1, -1), "key_low": tokens(rows) * 7919, "key_high": -row}
+    for name, values in rules.items():
+        sampling.rules[name] = values
+    sampling.scores, sampling.counted = True, 2 * vocab_size + tokens(4).repeat(2)
+    sampling.masks = random.integers(-(2**31), 2**31, (2, -(-vocab_size // 32)), np.int32)
+    for tally in range(2):
+        sampling.opened[tally] = new_tally(vocab_size, *map(tokens, [vocab_size // 4] * 3), tokens(9), biases)
+    return sampling
 
 
 def lineage(batch: Batch, segment: Segment, node: int) -> list[int]:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from lookup.errors import RequestError
+from lookup.text.stack import with_stack_for
 
 
 def grammar_fault(source: str) -> str:
     """Why llguidance would refuse a grammar, or nothing."""
     from llguidance import LLMatcher
 
-    return _without_source(LLMatcher.validate_grammar(source))
+    return _without_source(with_stack_for(source, lambda: LLMatcher.validate_grammar(source)))
 
 
 def _without_source(error: str) -> str:
@@ -91,13 +92,16 @@ class Matcher:
 
 
 class Grammars:
-    """Compiles grammars for one vocabulary, on the caller's thread."""
+    """Compiles grammars for one vocabulary."""
 
     def __init__(self, tokenizer_json: Callable[[], str | None], vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer_json, self._vocab_size, self._eos_ids = tokenizer_json, vocab_size, eos_ids
         self._lock = threading.Lock()
 
     def compile(self, source: str) -> Matcher:
+        return with_stack_for(source, lambda: self._compile(source))
+
+    def _compile(self, source: str) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
         with self._lock:

@@ -28,7 +28,7 @@ class Infill:
     stop_ids: list[int]
 
 
-def infill(tokenizer: Tokenizer, prefix: str, suffix: str) -> Infill:
+def infill(tokenizer: Tokenizer, prefix: str, suffix: str, must_fit: bool = False) -> Infill:
     texts = {_PREFIX: prefix, _SUFFIX: suffix}
     for layout in _LAYOUTS:
         markers = [part for part in layout if part not in texts]
@@ -40,7 +40,7 @@ def infill(tokenizer: Tokenizer, prefix: str, suffix: str) -> Infill:
     for part in layout:
         if part in texts:
             tokenizer.check_text(texts[part], "prompt")
-            prompt += tokenizer.encode_marked(shield.mark(texts[part]), shield, continues=True)
+            prompt += tokenizer.encode_marked(shield.mark(texts[part]), shield, continues=True, must_fit=must_fit)
         else:
             prompt += tokenizer.marker_ids([part])
     return Infill(prompt, tokenizer.marker_ids((*markers, *_ENDINGS)))

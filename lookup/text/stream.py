@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = 4  # A character has at most as many.
+_LONGEST_WINDOW = 32
 
 
 class Detokenizer:
@@ -25,14 +26,28 @@ class Detokenizer:
     def push(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
-        if text.endswith(_UNFINISHED):  # Release what lies before the unfinished character.
-            fresh = text.rstrip(_UNFINISHED)[self._sent :]
-            self._sent += len(fresh)
-            return fresh
-        fresh = text[self._sent :]
-        if fresh:
+        fresh = text.rstrip(_UNFINISHED)[self._sent :]  # What lies before an unfinished character can be released.
+        if fresh and not text.endswith(_UNFINISHED):
             self._window = self._window[self._settled :]
             self._settled, self._sent = len(self._window), len(self._decode(self._window))
+            return fresh
+        self._sent += len(fresh)
+        if not fresh and not self._decode([token, token]):  # a token that is skipped
+            self._window.pop()
+        return fresh + self._shorten() if len(self._window) > _LONGEST_WINDOW else fresh
+
+    def _shorten(self) -> str:
+        """In a run of tokens that each end with U+FFFD, only the last of those can still become a character."""
+
+        def boundary(latest: int) -> int:
+            """A place between characters, if there is one. Bytes that stop inside one may each be spelled as U+FFFD."""
+            places = range(latest, latest - _CONTEXT_TOKENS, -1)
+            return min(places, key=lambda place: len(self._decode(self._window[:place])))
+
+        stop = boundary(len(self._window))
+        start, head = boundary(stop - _CONTEXT_TOKENS), self._decode(self._window[:stop])
+        fresh, dropped = head[self._sent : -1], len(head) - len(self._decode(self._window[start:stop]))
+        self._window, self._settled, self._sent = self._window[start:], 0, self._sent + len(fresh) - dropped
         return fresh
 
     def flush(self) -> str:

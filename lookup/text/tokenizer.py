@@ -1,10 +1,9 @@
 """The model's tokenizer and chat template, safe to use from several threads."""
 
-import copy
 import functools
 import inspect
+import math
 import re
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,24 +14,30 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lookup.errors import LoadError, RequestError, context_exceeded, first_line
 from lookup.models.tokenizer import load_tokenizer
+from lookup.text.long_text import encode_long
 from lookup.text.shield import Shield
 from lookup.text.stream import Detokenizer, TextStream
 
 _TEMPLATE_ARGUMENTS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
+_LEAST_WINDOW, _LARGEST_WINDOW = 2**14, 2**17  # characters that are tokenized at once
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
     def __init__(self, name: str, path: Path, context: int, chat_template: str | None = None) -> None:
+        self.source = name, path, context, chat_template  # from which another process can make the same one
         self._tokenizer = load_tokenizer(name, path)
         vocabulary = self._tokenizer.get_vocab()
         if len(vocabulary) <= len(self._tokenizer.added_tokens_encoder):
             raise LoadError(f"{name} has no tokenizer. Put its tokenizer.json beside config.json.")
         self._tokenizer.model_max_length = 2**62  # The engine reports a long prompt; transformers would log it too.
-        self._context = context
+        self._context, self._window = context, min(max(8 * context, _LEAST_WINDOW), _LARGEST_WINDOW)
         self._max_characters = context * max(map(len, vocabulary))
-        self._lock = threading.Lock()  # Encoding changes the tokenizer's state.
-        self._encode_unlocked, self._decode = _independent_codec(self._tokenizer)
+        # The first call settles truncation and padding. Later ones change nothing, so they need no lock.
+        self._before, self._after = _added_around(self._tokenizer)
+        self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        plain = functools.partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._decode: Callable[..., str] = self._backend.decode if self._backend else plain
         self._arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._pieces = {token: piece for piece, token in vocabulary.items()}
         self.size = max(self._pieces) + 1
@@ -88,7 +93,11 @@ class Tokenizer:
         self.check_text([messages, variables], "messages")
 
     def render_marked(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], shield: Shield
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        shield: Shield,
+        must_fit: bool = False,
     ) -> list[int]:
         """For a conversation that has been checked, and in which `shield` has marked the users' text."""
         arguments = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
@@ -98,15 +107,18 @@ class Tokenizer:
             raise RequestError(
                 f"The chat template rejected the conversation: {first_line(error)}", "messages"
             ) from error
-        return self.encode_marked(text, shield)
+        return self.encode_marked(text, shield, must_fit=must_fit)
 
-    def encode_marked(self, text: str, shield: Shield, continues: bool = False) -> list[int]:
+    def encode_marked(self, text: str, shield: Shield, continues: bool = False, must_fit: bool = False) -> list[int]:
         """`continues` says that the text follows other text."""
         first, *others = shield.pieces(text)
         if len(others) >= self._context:
             raise context_exceeded(self._context, f"more than {len(others)} tokens")
-        ids = self._encode_continuation(first) if continues else self.encode_fragment(first)
-        return ids + [token for piece in others for token in self._encode_continuation(piece)]
+        room = self._context if must_fit else math.inf
+        ids = self._encode_continuation(first, room) if continues else self._encode(first, room)
+        for piece in others:
+            ids += self._encode_continuation(piece, room - len(ids))
+        return ids
 
     def try_template(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """What the template writes for a conversation, or nothing if it fails."""
@@ -145,28 +157,28 @@ class Tokenizer:
         """The tokens that hold a printable ASCII character."""
         return [token for token, piece in self._pieces.items() if character in piece]
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, must_fit: bool = False) -> list[int]:
+        """With `must_fit`, a text that is longer than the context is refused as soon as that is certain."""
         self.check_text(text, "prompt")
-        with self._lock:
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        if len(text) <= self._window:
+            ids = list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        else:
+            ids = self._encode(text, self._context if must_fit else math.inf)
+            ids = [*self._before, *ids, *self._after] if add_special_tokens else ids
+        if must_fit and len(ids) >= self._context:
+            raise context_exceeded(self._context, f"{len(ids)} tokens")
+        return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return self._decode(list(token_ids), skip_special_tokens=False)
 
     def encode_fragment(self, text: str) -> list[int]:
         """Text of any length, as it would stand within an answer."""
-        with self._lock:
-            return list(self._tokenizer.encode(text, add_special_tokens=False))
-
-    def encode_guess(self, text: str) -> list[int]:
-        """A fragment, for the decode loop: it never waits for another thread."""
-        return self._encode_unlocked(text)
+        return self._encode(text, math.inf)
 
     def to_json(self) -> str | None:
         """The contents of a tokenizer.json, for a tokenizer that has such a form."""
-        backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        with self._lock:
-            return None if backend is None else str(backend.to_str())
+        return None if self._backend is None else str(self._backend.to_str())
 
     def stream(
         self,
@@ -188,12 +200,20 @@ class Tokenizer:
             if entry.special or entry.content in named or (entry.content.strip() and entry.content in template)
         ]
 
-    def _encode_continuation(self, text: str) -> list[int]:
+    def _encode(self, text: str, room: float) -> list[int]:
+        if room >= 0 and (len(text) <= self._window or not self._backend):
+            return list(self._tokenizer.encode(text, add_special_tokens=False))
+        if room < 0 or (ids := encode_long(self._backend, text, self._window, room)) is None:
+            raise context_exceeded(self._context, f"more than {self._context} tokens")
+        return ids
+
+    def _encode_continuation(self, text: str, room: float) -> list[int]:
         """A line break before the text takes the space that SentencePiece would add to it."""
         if not self.drops_leading_space:
-            return self.encode_fragment(text)
-        line_break, ids = self.encode_fragment("\n"), self.encode_fragment("\n" + text)
-        return ids[len(line_break) :] if ids[: len(line_break)] == line_break else self.encode_fragment(text)
+            return self._encode(text, room)
+        line_break = self.encode_fragment("\n")
+        ids = self._encode("\n" + text, room + len(line_break))
+        return ids[len(line_break) :] if ids[: len(line_break)] == line_break else self._encode(text, room)
 
     def _token_bytes(self, token: int) -> bytes:
         """A token's text as it stands after another, which may be part of a character."""
@@ -210,6 +230,8 @@ class Tokenizer:
         characters = 0
         for text in _strings(value):
             characters += len(text)
+            if text.isascii():
+                continue
             try:
                 text.encode()
             except UnicodeEncodeError:
@@ -227,16 +249,11 @@ class Tokenizer:
                 ) from cause
 
 
-def _independent_codec(tokenizer: Any) -> tuple[Callable[[str], list[int]], Callable[..., str]]:
-    """A copy for the decode loop, which then never waits while a long prompt is encoded."""
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
-        backend = copy.deepcopy(backend)
-        backend.no_truncation()
-        backend.no_padding()
-        return lambda text: backend.encode(text, add_special_tokens=False).ids, backend.decode
-    spare = copy.deepcopy(tokenizer)
-    encode = functools.partial(spare.encode, add_special_tokens=False)
-    return encode, functools.partial(spare.decode, clean_up_tokenization_spaces=False)
+def _added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that go before a text, and after it."""
+    whole, bare = (list(tokenizer.encode("a", add_special_tokens=special)) for special in (True, False))
+    start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
+    return whole[:start], whole[start + len(bare) :]
 
 
 def _strings(value: object) -> Iterator[str]:

@@ -164,7 +164,7 @@ class ConversationRequest(SamplingRequest):
 
     def job(self, service: Service, chat: Chat, messages_field: str, **sampling: Any) -> Job:
         try:
-            turn = service.chat_format.prepare(chat)
+            turn = service.chat_format.prepare(chat, self.must_fit)
         except RequestError as error:
             error.param = messages_field if error.param in ("prompt", "messages") else error.param
             raise

@@ -2,25 +2,30 @@
 
 import asyncio
 import dataclasses
+from array import array
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
-from lookup import Failure, Output, RequestError, Summary
+from lookup import Failure, Output, QueueFullError, RequestError, Summary
 from lookup_server.api.choices import Choice, Delta
 from lookup_server.api.intake import take_in
 from lookup_server.api.job import Job
 from lookup_server.api.service import Service, service_of
+from lookup_server.api.weights import echo_bytes, job_bytes, output_bytes
 from lookup_server.http.access import pool_of
 from lookup_server.http.body import Body
-from lookup_server.http.errors import ApiError
+from lookup_server.http.errors import ApiError, as_api_error
+from lookup_server.http.visits import Visit
+from lookup_server.metrics import RequestTimer
 
-# What may be held of an answer that the client has not been sent, and about what its parts take.
+# What may be held of an answer that the client has not been sent.
 MAX_STREAM_BYTES, MAX_WHOLE_BYTES = 16 * 2**20, 256 * 2**20
-_TOKEN_BYTES, _ALTERNATIVE_BYTES = 300, 100
 PAUSE_SECONDS = 10.0  # Agents give up on a stream that is silent for minutes, as it is during a long prompt.
+_WRITTEN_AT_ONCE = 2**18  # bytes held, above which writing an answer would hold up the event loop
 
 
 async def generate(
@@ -29,8 +34,8 @@ async def generate(
     """Submits before it returns, so that a refusal comes before any response. The caller must `close` the result."""
     generation = Generation(request)
 
-    def prepare(body: Body) -> Body:
-        generation.submit(translate(generation.service, body))
+    def prepare(body: Body, visit: Visit) -> Body:
+        generation.submit(translate(generation.service, body), visit)
         return body
 
     try:
@@ -38,7 +43,7 @@ async def generate(
     except BaseException:
         generation.close()
         raise
-    generation.watch_client()
+    generation.follow_visit()
     return body, generation
 
 
@@ -47,54 +52,55 @@ class Generation:
 
     def __init__(self, request: Request) -> None:
         self.service, self._request, self._loop = service_of(request), request, asyncio.get_running_loop()
-        self._events: asyncio.Queue[tuple[int, Output] | Exception] = asyncio.Queue()
+        self._events: asyncio.Queue[tuple[int, Output, int] | Exception] = asyncio.Queue()
         self._ids: list[int] = []
         self._choices: list[Choice] = []
         self._summaries: dict[int, Summary] = {}
-        self._completion_tokens = self._held_bytes = 0
-        self._watcher: asyncio.Task[None] | None = None
+        self._completion_tokens = self._unsent_bytes = 0
         self._error: Exception | None = None
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, visit: Visit) -> None:
         """Not on the event loop: a grammar is compiled here."""
-        self.job, service = job, self.service
+        self.job, self._visit, service = job, visit, self.service
         salt = pool_of(self._request, job.params.cache_salt)
         params = dataclasses.replace(job.params, cache_salt=salt, skip_special_tokens=job.markers == frozenset())
-        scored = sum(map(len, job.prompts)) * params.n if params.prompt_logprobs else 0
-        if scored * (_TOKEN_BYTES + _ALTERNATIVE_BYTES * (params.logprobs or 0)) > MAX_WHOLE_BYTES:
+        if echo_bytes(job) > MAX_WHOLE_BYTES:
             message = f"The prompts' logprobs would be over the limit of {MAX_WHOLE_BYTES // 2**20} MiB. Ask for fewer."
             raise ApiError(400, message, "logprobs", "answer_too_large")
-        for index in range(len(job.prompts) * params.n):
-            self._choices.append(Choice(index, job, service.tokenizer))
+        visit.hold(job_bytes(job))
+        self._choices = [Choice(index, job, service.tokenizer) for index in range(len(job.prompts) * params.n)]
         for number, prompt in enumerate(job.prompts):
             timer = service.metrics.time_request(self._request.state.arrived)
+            on_event = partial(service.mailbox.post, partial(self._receive, number * params.n, timer))
             try:
-                on_event = partial(self._hand_over, number * params.n, timer.record)
-                self._ids.append(service.engine.submit(prompt, params, on_event))
+                self._ids.append(service.engine.submit(prompt, params, on_event, beside=next(iter(self._ids), None)))
             except RequestError as error:
                 error.param = job.fields.get(error.param or "", error.param)
                 raise
+            if self._error:  # It ended meanwhile.
+                self._cancel()
+                return
+        self.job = dataclasses.replace(job, prompts=[array("i", prompt) for prompt in job.prompts])
 
-    def watch_client(self) -> None:
-        async def watch() -> None:
-            while (await self._request.receive())["type"] != "http.disconnect":
-                pass
-            self._fail(ClientDisconnect())
+    def follow_visit(self) -> None:
+        self._visit.ended.add_done_callback(self._on_end)
 
-        self._watcher = asyncio.create_task(watch())
+    async def write(self, render: Callable[[], Response]) -> Response:
+        """Make the response to a collected answer."""
+        return await asyncio.to_thread(render) if self._visit.held > _WRITTEN_AT_ONCE else render()
 
     async def deltas(self) -> AsyncIterator[Delta]:
         """Raises ApiError, or ClientDisconnect."""
         while len(self._summaries) < len(self._choices):
-            yield self._read(await self._events.get())
+            yield self._read(await self._events.get(), kept=not self.job.stream)
 
     async def deltas_and_pauses(self) -> AsyncIterator[Delta | None]:
-        """With a None whenever PAUSE_SECONDS pass with nothing to tell the client."""
+        """With a None whenever PAUSE_SECONDS pass with nothing to tell the client. The caller keeps the answer."""
         deadline = self._loop.time() + PAUSE_SECONDS
         while len(self._summaries) < len(self._choices):
             try:
                 async with asyncio.timeout_at(deadline):
-                    delta = self._read(await self._events.get())
+                    delta = self._read(await self._events.get(), kept=True)
             except TimeoutError:
                 delta = None
             yield delta
@@ -112,9 +118,9 @@ class Generation:
         return choices
 
     def close(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-        if len(self._summaries) < len(self._choices):
+        if self._choices:
+            self._visit.ended.remove_done_callback(self._on_end)
+        if len(self._summaries) < len(self._choices) or not self._choices:
             self._fail(ClientDisconnect())
             self._cancel()
         if self._ids:
@@ -152,11 +158,13 @@ class Generation:
         }
         return {"speculative_decoding": figures}
 
-    def _read(self, event: tuple[int, Output] | Exception) -> Delta:
+    def _read(self, event: tuple[int, Output, int] | Exception, kept: bool) -> Delta:
         if isinstance(event, Exception):
             raise event
-        index, output = event
-        self._held_bytes -= _weight(output) if self.job.stream else 0
+        index, output, size = event
+        self._unsent_bytes -= size * self.job.stream
+        if not kept:
+            self._visit.hold(-size)
         self._completion_tokens += len(output.tokens)
         if output.summary:
             self._summaries[index] = output.summary
@@ -165,27 +173,32 @@ class Generation:
     def _total(self, name: str) -> int:
         return sum(getattr(summary, name) for summary in self._summaries.values())
 
-    def _hand_over(self, first: int, record: Callable[[Output | Failure], None], event: Output | Failure) -> None:
-        """On the engine's thread."""
-        record(event)
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._receive, first, event)
-
-    def _receive(self, first: int, event: Output | Failure) -> None:
+    def _receive(self, first: int, timer: RequestTimer, event: Output | Failure) -> None:
+        timer.record(event)
         if self._error:
             return
         if isinstance(event, Failure):
             status = 400 if event.param else 503 if self.service.draining else 500
             self._fail(ApiError(status, event.message, self.job.fields.get(event.param or "")))
             return
-        self._held_bytes += _weight(event)
-        self._events.put_nowait((first + event.choice, event))
-        if self.job.stream and self._held_bytes > MAX_STREAM_BYTES:
+        size = output_bytes(event)
+        self._unsent_bytes += size
+        self._events.put_nowait((first + event.choice, event, size))
+        if self.job.stream and self._unsent_bytes > MAX_STREAM_BYTES:
             message = f"The stream is read too slowly: {MAX_STREAM_BYTES // 2**20} MiB of the answer were waiting."
             self._fail(ApiError(408, message, code="slow_reader"))
-        elif self._held_bytes > MAX_WHOLE_BYTES:
+        elif self._unsent_bytes > MAX_WHOLE_BYTES:
             message = f"The answer is over the limit of {MAX_WHOLE_BYTES // 2**20} MiB. Stream it, or ask for less."
             self._fail(ApiError(400, message, code="answer_too_large"))
+        elif not self._visit.ended.done():
+            try:
+                self._visit.hold(size)
+            except QueueFullError as error:
+                self.service.metrics.record_rejection()
+                self._fail(as_api_error(error))
+
+    def _on_end(self, ended: asyncio.Future[Exception]) -> None:
+        self._fail(ended.result())
 
     def _fail(self, error: Exception) -> None:
         """Stop generating, drop what is unread, and wake the reader with the error."""
@@ -199,7 +212,3 @@ class Generation:
     def _cancel(self) -> None:
         for request_id in self._ids:
             self.service.engine.cancel(request_id)
-
-
-def _weight(output: Output) -> int:
-    return sum(_TOKEN_BYTES + _ALTERNATIVE_BYTES * len(token.top_logprobs) for token in output.tokens)

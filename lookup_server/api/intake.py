@@ -1,59 +1,66 @@
-"""Takes a request in: reads its body, then decodes and prepares it off the event loop, within a memory budget."""
+"""Takes a request in: reads its body, then decodes and prepares it off the event loop, within the memory budget."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
 from starlette.requests import Request
 
 from lookup import QueueFullError
+from lookup.text.long_text import CHECKPOINT
 from lookup_server.api.service import service_of
-from lookup_server.http.body import Body, parse
+from lookup_server.http.body import Body, decoded_bytes, parse
 from lookup_server.http.errors import ApiError
+from lookup_server.http.visits import Visit
 
 MAX_BODY_BYTES = 32 * 2**20
-MAX_INTAKE_BYTES = 512 * 2**20  # of all requests together
-WAITING_BYTES = 256 * 2**10  # charged for each that waits for a thread, so that small ones are bounded too
 BODY_SECONDS = 120
 
 Result = TypeVar("Result")
 
 
-async def take_in(request: Request, schema: type[Body], prepare: Callable[[Body], Result]) -> Result:
-    service, body, held = service_of(request), bytearray(), 0
-
-    def hold(size: int) -> None:
-        nonlocal held
-        if service.intake_bytes + size > MAX_INTAKE_BYTES:
-            raise QueueFullError("Too many requests are being read.")
-        service.intake_bytes += size
-        held += size
+async def take_in(request: Request, schema: type[Body], prepare: Callable[[Body, Visit], Result]) -> Result:
+    service, body = service_of(request), bytearray()
 
     def work() -> Result:
+        CHECKPOINT.set(visit.check)
+        visit.hold(decoded_bytes(body) - len(body))
         parsed = parse(body, schema)
+        body.clear()
         service.require_model(parsed.model)
-        return prepare(parsed)
+        return prepare(parsed, visit)
+
+    async def read_and_prepare() -> Result:
+        await _read(request, visit, body)
+        visit.watch_client()
+        return await service.lanes.run(len(body), work)
 
     service.require_ready()
     _check_size(int(request.headers.get("content-length", 0)))
     try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in request.stream():
-                _check_size(len(body) + len(chunk))
-                hold(len(chunk))
-                body += chunk
-        hold(WAITING_BYTES)
-        return await asyncio.to_thread(work)
-    except TimeoutError:
-        message = f"The request body did not arrive within {BODY_SECONDS} seconds."
-        raise ApiError(408, message, headers={"Connection": "close"}) from None
+        visit = service.visits.begin(request)
+        return await visit.unless_ended(read_and_prepare())
     except QueueFullError:
         service.metrics.record_rejection()
         raise
     finally:
-        service.intake_bytes -= held
+        body = bytearray()
+
+
+async def _read(request: Request, visit: Visit, body: bytearray) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                _check_size(len(body) + len(chunk))
+                visit.hold(len(chunk))
+                body += chunk
+            return
+    message = f"The request body did not arrive within {BODY_SECONDS} seconds."
+    raise ApiError(408, message, headers={"Connection": "close"})
 
 
 def _check_size(size: int) -> None:
+    """Starlette's own limit answers in plain text, which the SDKs don't show."""
     if size > MAX_BODY_BYTES:
         raise ApiError(413, f"The request body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")

@@ -118,6 +118,10 @@ class PeerRequest(RequestBody):
         limit = max_tokens if self.n_predict is None else self.n_predict
         return None if limit == -1 else limit
 
+    @property
+    def must_fit(self) -> bool:
+        return self.truncate_prompt_tokens is None
+
     def truncated(self, prompt: list[int], context: int) -> list[int]:
         keep = self.truncate_prompt_tokens
         return prompt if keep is None else prompt[-(context - 1 if keep == -1 else keep) :]

@@ -1,34 +1,52 @@
 """What every route works with."""
 
 import time
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from starlette.requests import Request
 
 from lookup.chat.conversation import ChatFormat
-from lookup.engine.engine import Engine, tokenizer_of, warm_up_grammars
-from lookup_server.http.errors import ApiError
+from lookup.engine.engine import ServedEngine
+from lookup_server.api.lanes import Lanes
+from lookup_server.api.mailbox import Mailbox
+from lookup_server.http.connections import LEAST_CONNECTIONS, connection_cap
+from lookup_server.http.errors import ApiError, draining
+from lookup_server.http.visits import Visits
 from lookup_server.metrics import Metrics
+from lookup_server.process.proxy import EngineProcess
 
 
 class Service:
-    def __init__(self, engine: Engine, model_name: str, metrics: Metrics) -> None:
-        self.engine, self.model_name, self.metrics = engine, model_name, metrics
-        self.tokenizer = tokenizer_of(engine)
-        self.chat_format = ChatFormat(self.tokenizer)
-        warm_up_grammars(engine)
+    def __init__(
+        self,
+        engine: ServedEngine | EngineProcess,
+        names: Sequence[str],
+        template_variables: Mapping[str, Any] | None = None,
+        connections: int = LEAST_CONNECTIONS,
+    ) -> None:
+        """The first of `names` is the model's in answers and metrics, and the others are aliases."""
+        self.engine, self.names, self.model_name, self.tokenizer = engine, names, names[0], engine.tokenizer
+        self.chat_format = ChatFormat(self.tokenizer, template_variables or {})
         self.max_model_len = engine.status().max_model_len
+        self.max_connections = connection_cap(connections)
+        self.metrics, self.mailbox, self.lanes = Metrics(self.model_name, engine.status), Mailbox(), Lanes()
+        self.visits = Visits(self.max_connections * 3 // 4)  # The rest keeps /health answering.
         self.started = int(time.time())
         self.draining = False
-        self.intake_bytes = 0  # held by requests that have not reached the engine
+        engine.start_serving(self.metrics.record_step, self.mailbox.flush)
 
     def require_ready(self) -> None:
         if self.draining:
-            raise ApiError(503, "The server is shutting down.", code="draining", headers={"Retry-After": "1"})
+            raise draining()
 
-    def require_model(self, name: str | None) -> None:
-        if name is not None and name.casefold() != self.model_name.casefold():
-            message = f"The model {name[:200]!r} does not exist. This server has {self.model_name!r}."
-            raise ApiError(404, message, "model", "model_not_found")
+    def require_model(self, name: str | None) -> str:
+        """Returns the name as this server spells it."""
+        for ours in self.names:
+            if name is None or name.casefold() == ours.casefold():
+                return ours
+        message = f"The model {str(name)[:200]!r} does not exist. This server has {', '.join(map(repr, self.names))}."
+        raise ApiError(404, message, "model", "model_not_found")
 
 
 def service_of(request: Request) -> Service:

@@ -11,6 +11,7 @@ _SEQUENCES = 2  # as many as the check runs, which keeps the KV pool small
 
 def check(
     model: options.Model = None,
+    revision: options.Revision = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     quantization: options.Quantization = None,
@@ -23,6 +24,7 @@ def check(
 
     chosen = EngineOptions(
         device=device.lower(),
+        revision=revision,
         dtype=dtype,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,

@@ -22,10 +22,10 @@ class _CurrentStderr(logging.Handler):
             self.handleError(record)
 
 
-def configure_logging() -> None:
+def configure_logging(level: int | str = logging.INFO) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[_CurrentStderr()])
     for package in ("lookup", "lookup_server"):
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(level)
 
 
 @contextmanager

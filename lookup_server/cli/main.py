@@ -1,6 +1,8 @@
 """The `lookup` command. Subcommands import torch only once they run, so that help and usage errors are instant."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -8,16 +10,26 @@ from lookup import LoadError
 from lookup_server.cli import bench, check, corpus, replay, serve
 from lookup_server.cli.console import configure_logging
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(context_settings={"auto_envvar_prefix": "LOOKUP"})(serve.serve)
+_HELP = {"help_option_names": ["--help", "-h"]}
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, context_settings=_HELP)
+app.command(cls=serve.ServeCommand, context_settings={"auto_envvar_prefix": "LOOKUP"})(serve.serve)
 app.command(context_settings={"auto_envvar_prefix": "LOOKUP"})(check.check)
 app.command()(bench.bench)
 app.command()(replay.replay)
 app.add_typer(corpus.app, name="corpus")
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"lookup {metadata.version('lookup-server')}")
+        raise typer.Exit
+
+
 @app.callback()
-def lookup() -> None:
+def lookup(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
     """An OpenAI-compatible inference server with prompt-lookup speculation."""
     configure_logging()
 

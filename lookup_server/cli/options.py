@@ -14,6 +14,7 @@ Model = Annotated[
         "Default: SmolLM2-360M-Instruct on a CPU, SmolLM2-1.7B-Instruct on a GPU.",
     ),
 ]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]
 Device = Annotated[str, typer.Option(help="auto, or a torch device: cpu, cuda, cuda:1, mps.")]
 Dtype = Annotated[DtypeName, typer.Option(case_sensitive=False, help="The type of unquantized weights in memory.")]
 Quantization = Annotated[

@@ -1,27 +1,35 @@
 """`lookup serve`."""
 
-import ipaddress
 import logging
+import os
 import re
-import sys
-import threading
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
-import lookup
 from lookup import EngineOptions, LoadError
-from lookup.chat.lark import STACK_BYTES
-from lookup.engine.params import Mode
+from lookup.engine.params import NEUTRAL_SAMPLING, Mode
 from lookup_server.cli import options
-from lookup_server.cli.console import show_progress
+from lookup_server.cli.console import configure_logging
+from lookup_server.cli.peer_flags import json_object, token_count, translate
 
-logger = logging.getLogger(__name__)
+Default = Annotated[float | None, typer.Option(help="For requests that send none.", rich_help_panel="Sampling")]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+
+
+class ServeCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        flags = (each for each in self.get_params(ctx) if each.param_type_name == "option")
+        takes_value = {name: not flag.is_flag for flag in flags for name in flag.opts}  # type: ignore[attr-defined]
+        return super().parse_args(ctx, translate(args, takes_value))
 
 
 def serve(
     model: options.Model = None,
+    model_flag: Annotated[str | None, typer.Option("--model", help="MODEL, as a flag.", show_envvar=False)] = None,
+    revision: options.Revision = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     device: options.Device = "auto",
@@ -31,10 +39,12 @@ def serve(
     runner: options.Runner = "auto",
     threads: options.Threads = None,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API. Default: MODEL.")] = None,
-    max_model_len: Annotated[int | None, typer.Option(min=2, help="Tokens of prompt plus answer.")] = None,
+    alias: Annotated[list[str] | None, typer.Option(help="Another name for it. Repeatable.")] = None,
+    max_model_len: Annotated[str | None, typer.Option(help="Tokens of prompt plus answer: 8192, 32K.")] = None,
     max_num_seqs: Annotated[int, typer.Option(min=1, help="Answers generated at once.")] = 64,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait beyond those.")] = 256,
     kv_cache_gib: Annotated[float | None, typer.Option(min=0, help="Default: sized from the free memory.")] = None,
+    gpu_memory_utilization: Annotated[float | None, typer.Option(help="The share of a GPU's memory to take.")] = None,
     no_prefix_cache: Annotated[bool, typer.Option("--no-prefix-cache", help="Compute every prompt afresh.")] = False,
     speculation: Annotated[Mode, typer.Option(case_sensitive=False, help="A request can override this.")] = "auto",
     corpus: Annotated[Path | None, typer.Option(help="A file from `lookup corpus build`, to draft from.")] = None,
@@ -43,11 +53,36 @@ def serve(
     api_key: Annotated[list[str] | None, typer.Option(help="A key that clients must send. Repeatable.")] = None,
     cors_origin: Annotated[list[str] | None, typer.Option(help="A web origin to allow, or *. Repeatable.")] = None,
     chat_template: Annotated[Path | None, typer.Option(help="A Jinja file to use as the chat template.")] = None,
+    default_chat_template_kwargs: Annotated[str | None, typer.Option(help="Template variables, as JSON.")] = None,
+    temperature: Default = None,
+    top_p: Default = None,
+    top_k: Annotated[int | None, typer.Option(help="For requests that send none.", rich_help_panel="Sampling")] = None,
+    min_p: Default = None,
+    repetition_penalty: Default = None,
+    override_generation_config: Annotated[
+        str | None, typer.Option(help="The same five, and max_new_tokens, as JSON.", rich_help_panel="Sampling")
+    ] = None,
+    generation_config: Annotated[
+        Literal["auto", "vllm"], typer.Option(help="vllm ignores the model's defaults.", rich_help_panel="Sampling")
+    ] = "auto",
+    engine_process: Annotated[
+        Literal["auto", "on", "off"], typer.Option(help="Whether the engine has its own. auto: except on a CPU.")
+    ] = "auto",
+    log_level: Annotated[LogLevel, typer.Option(case_sensitive=False, help="warning hides the requests.")] = "info",
 ) -> None:
-    """Serve a model over the OpenAI API."""
-    from lookup_server.http.listen import HttpServer, banner, listen
-    from lookup_server.metrics import Metrics
+    """Serve a model over the OpenAI API. The common flags of vLLM and llama-server work too."""
+    from lookup_server.launch import Frontage, launch
 
+    configure_logging(getattr(logging, log_level.upper()))
+    if model and model_flag and model != model_flag and model != os.environ.get("LOOKUP_MODEL"):
+        raise LoadError(f"Two models are named: {model} and {model_flag}. Name one.")
+    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
+    sampling |= {"repetition_penalty": repetition_penalty}
+    defaults = {
+        **(NEUTRAL_SAMPLING if generation_config == "vllm" else {}),
+        **json_object("--override-generation-config", override_generation_config),
+        **{name: value for name, value in sampling.items() if value is not None},
+    }
     engine_options = EngineOptions(
         device=device.lower(),
         dtype=dtype,
@@ -55,7 +90,7 @@ def serve(
         kv_cache_dtype=kv_cache_dtype,
         runner=runner,
         threads=threads,
-        max_model_len=max_model_len,
+        max_model_len=token_count(max_model_len),
         max_num_seqs=max_num_seqs,
         max_queue=max_queue,
         kv_cache_gib=kv_cache_gib,
@@ -65,39 +100,21 @@ def serve(
         history=history,
         use_history=not no_history,
         chat_template=_read_template(chat_template) if chat_template else None,
+        revision=revision,
+        gpu_memory_utilization=gpu_memory_utilization,
+        sampling_defaults=defaults,
     )
-    keys = [key.strip() for key in api_key or () if key.strip()]
-    origins = [_origin(origin) for origin in cors_origin or () if origin]
-    threading.stack_size(STACK_BYTES)
-    with listen(host, port) as listener:  # first, so that a taken port is reported before minutes of loading
-        metrics = Metrics()
-        with show_progress() as progress:
-            progress("Starting", 0, None)
-            from lookup_server.api.service import Service
-            from lookup_server.app import create_app  # These load torch, which takes a while.
-
-            engine = lookup.Engine(model, engine_options, progress=progress, on_step=metrics.record_step)
-        with engine:
-            status = engine.status()
-            if not status.has_chat_template:
-                logger.warning("%s has no chat template. Use /v1/completions, or pass --chat-template.", status.model)
-            service = Service(engine, served_model_name or status.model, metrics)
-            metrics.watch(engine, service.model_name)
-            _log_exposure(listener.getsockname()[0], bool(keys))
-            server = HttpServer(create_app(service, keys, origins), service, banner(service, listener, bool(keys)))
-            server.run([listener])
-    if server.engine_died:
-        sys.exit("lookup: The engine has died. The log above has the cause.")
-
-
-def _log_exposure(address: str, has_keys: bool) -> None:
-    logger.info(
-        "%s share one pool of cached and drafted text, and can infer each other's text from timing and acceptance "
-        "counts. They can separate themselves with `cache_salt`.",
-        "Clients that share an API key" if has_keys else "With no API key, all clients",
+    names = [served_model_name, *(name.strip() for each in alias or () for name in each.split(","))]
+    frontage = Frontage(
+        host=host,
+        port=port,
+        names=list(dict.fromkeys(filter(None, names))),
+        keys=[key.strip() for key in api_key or () if key.strip()],
+        origins=[_origin(origin) for origin in cors_origin or () if origin],
+        template_variables=json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
+        own_process={"auto": None, "on": True, "off": False}[engine_process],
     )
-    if not has_keys and not ipaddress.ip_address(address).is_loopback:
-        logger.warning("Listening on %s with no --api-key: anyone who can reach this port can use the model.", address)
+    launch(model_flag or model, engine_options, frontage)
 
 
 def _origin(text: str) -> str:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lookup_server.http.errors import ApiError
 
-OPEN_PATHS = ("/", "/health", "/metrics")
+OPEN_PATHS = ("/", "/health", "/metrics", "/version", "/openapi.json")
 
 
 class RequireKey:

@@ -52,6 +52,13 @@ class RequestBody(Schema):
 Body = TypeVar("Body", bound=RequestBody)
 
 
+def decoded_bytes(body: bytes | bytearray) -> int:
+    """About what a body takes once it is decoded. One wide character can make a string take four bytes for each."""
+    wide = not body.isascii() or b"\\u" in body
+    values, objects = min(body.count(b","), MAX_VALUES), min(body.count(b"{") + body.count(b"["), MAX_OBJECTS)
+    return len(body) * (4 if wide else 1) + 64 * values + 1024 * objects
+
+
 def parse(body: bytes | bytearray, schema: type[Body]) -> Body:
     """The content type is not consulted, since `curl -d` sends a wrong one. A BOM and UTF-16 are understood."""
     # Estimated beforehand, because decoding holds the interpreter's lock and takes many times the body's memory.
@@ -76,7 +83,10 @@ def parse(body: bytes | bytearray, schema: type[Body]) -> Body:
 
 
 def check_fields(fields: dict[str, Any]) -> None:
-    """Refuse what Python's decoder lets through, and JSON or the parts behind this one can't take."""
+    """Refuse what Python's decoder lets through, and JSON or the parts behind this one can't take.
+
+    A stricter decoder would give a line and a column. Clients need the field, as `param`.
+    """
     objects = 0
 
     def check(value: object, param: str, depth: int) -> None:

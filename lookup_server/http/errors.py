@@ -50,6 +50,10 @@ class ApiError(Exception):
         return JsonResponse(envelope, self.status, self.headers)
 
 
+def draining() -> ApiError:
+    return ApiError(503, "The server is shutting down.", code="draining", headers={"Retry-After": "1"})
+
+
 def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():

@@ -1,19 +1,24 @@
 """The listening socket, and the server's life on it."""
 
 import asyncio
+import contextlib
 import errno
 import json
 import logging
 import shlex
 import socket
+import threading
 import time
+from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lookup import LoadError
+from lookup_server.http.connections import ACCEPTED_AT_ONCE, LEAST_CONNECTIONS, Connection, connection_cap
+from lookup_server.http.errors import ApiError, draining
 
 if TYPE_CHECKING:
     from lookup_server.api.service import Service
@@ -22,12 +27,13 @@ logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 25
 STALL_SECONDS = 60  # A client that takes no data for this long is dropped, with what is buffered for it.
+_BACKLOG = 2048
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise LoadError(f"Port {port} is in use on {host}. Stop what uses it, or pass another --port.") from error
@@ -39,19 +45,57 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-class HttpServer(uvicorn.Server):
+@contextlib.contextmanager
+def starting(listener: socket.socket) -> Iterator[None]:
+    """Answers every request with a 503 meanwhile."""
+
+    async def not_yet(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = {"Retry-After": "1", "Connection": "close"}
+        error = ApiError(503, "The model is still loading.", code="loading", headers=headers)
+        await error.response(scope["path"])(scope, receive, send)
+
+    server = _Server(not_yet, connection_cap(LEAST_CONNECTIONS))
+    thread = threading.Thread(target=server.run, args=([listener.dup()],), name="lookup-starting", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, max_connections: int) -> None:
+        protocol = type("CappedConnection", (Connection,), {"cap": max_connections})
+        quiet: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+        config = uvicorn.Config(app, http=protocol, backlog=ACCEPTED_AT_ONCE, timeout_graceful_shutdown=1, **quiet)
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(_BACKLOG)  # asyncio has one number for both.
+
+    async def on_tick(self, counter: int) -> bool:
+        for connection in list(self.server_state.connections) if counter % 10 == 0 else ():
+            cast(Connection, connection).drop_if_late()
+        return await super().on_tick(counter)
+
+
+class HttpServer(_Server):
     """Runs until a signal has drained it or the engine has died, and then closes the engine.
 
     uvicorn's own way would stop listening at once, leaving /health unanswered, and end by raising the signal again.
     """
 
-    def __init__(self, app: FastAPI, service: "Service", greeting: str) -> None:
-        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=1))
+    def __init__(self, app: ASGIApp, service: "Service", greeting: str) -> None:
+        super().__init__(app, service.max_connections)
         self._service, self._greeting = service, greeting
         self._deadline = 0.0
         self.engine_died = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.mailbox.loop = asyncio.get_running_loop()
         await super().startup(sockets)
         print(self._greeting, flush=True)
 
@@ -62,16 +106,18 @@ class HttpServer(uvicorn.Server):
 
     async def main_loop(self) -> None:
         await super().main_loop()
-        self.engine_died = not self._service.engine.status().alive
-        if self._service.draining and (requests := self.server_state.tasks):
+        service = self._service
+        if service.draining and (requests := self.server_state.tasks):
             logger.info("Finishing %d requests, for up to %d s. Ctrl-C stops now.", len(requests), DRAIN_SECONDS)
             while requests and time.monotonic() < self._deadline:
                 await asyncio.sleep(0.05)
-        await asyncio.to_thread(self._service.engine.close)  # What is unfinished gets an error, not a cut connection.
+        self.engine_died = not service.engine.alive
+        if not self.engine_died:
+            service.visits.end_all(draining())  # What is unfinished gets an error, not a cut connection.
+        await asyncio.to_thread(service.engine.close)
 
     async def on_tick(self, counter: int) -> bool:
-        dead = counter % 10 == 0 and not self._service.engine.status().alive
-        return await super().on_tick(counter) or dead or self._service.draining
+        return await super().on_tick(counter) or not self._service.engine.alive or self._service.draining
 
 
 def banner(service: "Service", listener: socket.socket, needs_key: bool) -> str:

@@ -51,6 +51,8 @@ class Observe:
             if not status:
                 await as_api_error(error).response(scope["path"])(scope, receive, observed_send)
         finally:
+            if visit := state.pop("visit", None):
+                visit.close()
             logger.log(
                 logging.DEBUG if status == 200 and scope["path"] in _POLLED else logging.INFO,
                 "%s %s %d %.3fs id=%s%s",

@@ -43,7 +43,14 @@ def run_benchmark(pytestconfig):
 def test_the_gpu_benchmark_checks_and_reports_with_no_network_and_no_web_packages(run_benchmark, argument):
     result = run_benchmark(*argument.split(), "tiny-hybrid-experts")
     assert result.returncode == 0, result.stderr
-    parts = ["Against transformers", "draft nodes", "Host, ms", "FORCED ANSWERS", "Speculation changed"]
+    parts = [
+        "Against transformers",
+        "Device busy",
+        "top_p, penalty",
+        "draft nodes",
+        "FORCED ANSWERS",
+        "Speculation changed",
+    ]
     parts += ["| FP8 |", "| 4 bits (AWQ) |", "`generate`"]
     assert sorted(parts, key=result.stdout.index) == parts
     assert ("SMOKE RUN" in result.stdout) == (argument == "--smoke")

@@ -141,7 +141,7 @@ def test_the_drain_refuses_new_requests_and_is_bounded(tiny, monkeypatch):
         stream = create(server, "Hi", "off", stream=True, **ENDLESS)
         server.http.handle_exit(signal.SIGTERM, None)
         assert server.request("GET", "/health")[0] == server.request("POST", CHAT, {"messages": user("Hi")})[0] == 503
-        with pytest.raises(openai.APIError, match="closed"):
+        with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
 
 

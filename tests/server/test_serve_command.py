@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from lookup_server.cli.serve import _log_exposure
+from lookup_server.launch import log_exposure
 from tests.support.models import save_tiny_model
 from tests.support.servers import run_lookup, serving
 
@@ -75,8 +75,8 @@ def test_an_unavailable_device_is_reported(tiny):
 
 
 def test_only_an_address_beyond_loopback_with_no_key_gets_a_warning(caplog):
-    _log_exposure("127.0.0.1", has_keys=False)
-    _log_exposure("0.0.0.0", has_keys=True)
+    log_exposure("127.0.0.1", has_keys=False)
+    log_exposure("0.0.0.0", has_keys=True)
     assert "--api-key" not in caplog.text
-    _log_exposure("0.0.0.0", has_keys=False)
+    log_exposure("0.0.0.0", has_keys=False)
     assert "no --api-key" in caplog.text

@@ -67,7 +67,14 @@ def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, 
     with mock.patch.object(JITFunction, "run", compile_only):
         for bucket in buckets:
             step.forward(bucket)
+            step.draw(bucket)
     return list(kernels.values())
+
+
+def loads_in_flight(ttgir):
+    """For each `for` loop, the fewest groups of copies that stay under way whenever it waits for one."""
+    loops = re.findall(r"(?ms)^( +)[^\n]*scf\.for .*?\n(.*?)^\1\}", ttgir)
+    return [min(map(int, re.findall(r"async_wait.*num = (\d+)", body)), default=0) for _, body in loops]
 
 
 def every_case():
@@ -83,6 +90,7 @@ if __name__ == "__main__":
         for kernel, head_dim in compile_kernels(**case):
             figures = {"shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"]), "head_dim": head_dim}
             figures["tensor_cores"] = re.search(r"\b(mma\.sync|wgmma)\b", kernel.asm["ptx"]) is not None
+            figures["in_flight"] = loads_in_flight(kernel.asm["ttgir"])
             print(json.dumps({**case, "name": kernel.name, **figures}), flush=True)
             if figures["shared"] > SHARED_KIB[case["chip"]] * 1024:
                 sys.exit(f"{kernel.name} needs too much shared memory in {case}.")

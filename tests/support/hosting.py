@@ -4,17 +4,16 @@ import contextlib
 import dataclasses
 import threading
 
-from lookup import Engine, EngineOptions
-from lookup.engine.engine import tokenizer_of
+from lookup import EngineOptions
+from lookup.engine.engine import ServedEngine
 from lookup_server.api.service import Service
 from lookup_server.app import create_app
 from lookup_server.http.listen import HttpServer, listen
-from lookup_server.metrics import Metrics
 from tests.conftest import with_cheap_nodes
 from tests.support.servers import Endpoint, wait_until
 
 
-class DictatedEngine(Engine):
+class DictatedEngine(ServedEngine):
     """Makes a random model say `script`, by a grammar, in answer to a request that has no grammar of its own.
 
     A list of scripts is said in turn.
@@ -22,13 +21,13 @@ class DictatedEngine(Engine):
 
     script = None
 
-    def submit(self, prompt, params, on_event):
+    def submit(self, prompt, params, on_event, **others):
         self.last_prompt = list(prompt)
         if self.script is not None and params.grammar is None:
             script = self.script.pop(0) if isinstance(self.script, list) else self.script
-            tokens = " ".join(f"<[{token}]>" for token in tokenizer_of(self).encode_fragment(script))
+            tokens = " ".join(f"<[{token}]>" for token in self.tokenizer.encode_fragment(script))
             params = dataclasses.replace(params, grammar=f"start: {tokens}")
-        return super().submit(prompt, params, on_event)
+        return super().submit(prompt, params, on_event, **others)
 
 
 class Hosted(Endpoint):
@@ -51,12 +50,10 @@ class Hosted(Endpoint):
 
 
 @contextlib.contextmanager
-def hosting(model, keys=(), origins=(), **options):
-    metrics = Metrics()
-    engine = DictatedEngine(model, EngineOptions(device="cpu", threads=1, **options), on_step=metrics.record_step)
+def hosting(model, keys=(), origins=(), connections=1024, **options):
+    engine = DictatedEngine(model, EngineOptions(device="cpu", threads=1, **options))
     with with_cheap_nodes(engine), listen("127.0.0.1", 0) as listener:
-        service = Service(engine, "tiny", metrics)
-        metrics.watch(engine, service.model_name)
+        service = Service(engine, ["tiny"], connections=connections)
         server = HttpServer(create_app(service, keys, origins), service, "")
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

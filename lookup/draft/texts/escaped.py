@@ -13,7 +13,8 @@ import numpy as np
 
 from lookup.draft.index import SEPARATOR, extend, tokens_of, with_room
 from lookup.draft.texts.base import NO_TEXT, Material, Text
-from lookup.draft.tree import MAX_DRAFT_NODES, Source
+from lookup.draft.tree import Source
+from lookup.limits import MAX_DRAFT_NODES
 
 _RECENT_TOKENS = MAX_DRAFT_NODES + 32  # all that one step can add, and what leads up to it
 _NEEDLES = (8, 24, 64, 160)  # characters. The longest that is found gives the place.
@@ -52,7 +53,7 @@ class _Escaped(Text):
         if not known and self._text.find(written[-_NEEDLES[1] :], 0, max(len(self._text) - len(recent), 0)) < 0:
             start, stop = max(self._place - _BEHIND, 0), self._place + _AHEAD
             escaped = json.dumps(self._text[start:stop], ensure_ascii=False)[1:-1]
-            tokens = np.array([*material.codec.encode_guess(escaped), SEPARATOR], np.int32)
+            tokens = np.array([*material.codec.encode_fragment(escaped), SEPARATOR], np.int32)
             self._index = with_room(self._index, len(tokens))
             extend(self._index, tokens, 0)
             self._stretches.append(range(start, min(stop - _LEAST_AHEAD, len(self._text) + 1)))

@@ -52,6 +52,12 @@ class NumberPool(ABC):
             self._holders[number], self._free[self._free_count] = 0, number
             self._free_count += 1
 
+    def return_fresh(self, numbers: np.ndarray) -> None:
+        """`give_back`, for a whole step's."""
+        self.used -= len(numbers)
+        self._holders[numbers] = 0
+        NumberPool._push(self, numbers)
+
     def spare(self, count: int) -> np.ndarray:
         """Free numbers, left free: what is written to them lasts until the next allocation."""
         self._make_free(count)
@@ -59,6 +65,9 @@ class NumberPool(ABC):
 
     def unheld(self, numbers: np.ndarray) -> int:
         return int(np.count_nonzero(self._holders[numbers] == 0))
+
+    def held_once(self, numbers: np.ndarray) -> int:
+        return int(np.count_nonzero(self._holders[numbers] == 1))
 
     def share(self, numbers: np.ndarray) -> None:
         self.used += self.unheld(numbers)
@@ -79,7 +88,7 @@ class NumberPool(ABC):
 
     @abstractmethod
     def _evict(self, count: int) -> None:
-        """Take about `count` numbers out of the cache, and at least one."""
+        """Free about `count` numbers that only the cache holds, or come closer to that."""
 
     @abstractmethod
     def _cache_contents(self) -> np.ndarray: ...

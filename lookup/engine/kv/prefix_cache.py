@@ -29,7 +29,7 @@ class PrefixCache:
 
     def __init__(self) -> None:
         self._root = _Run(NONE, NONE, "", None)
-        # Least recently used first. A run is always touched after its descendants, so the first is a leaf.
+        # Least recently used first. A run is always touched after its descendants, so the first is a leaf, or held.
         self._by_age: OrderedDict[_Run, None] = OrderedDict()
 
     def match(self, salt: str, tokens: np.ndarray) -> np.ndarray:
@@ -50,20 +50,29 @@ class PrefixCache:
         self._touch(path)
         return found
 
-    def evict(self, count: int) -> np.ndarray:
-        """Forget up to `count` tokens from the end of the oldest prefix, and return their slots."""
+    def evict(self, count: int, holders: np.ndarray) -> np.ndarray:
+        """Forget up to `count` tokens from the end of the oldest prefix, and return their slots.
+
+        A slot with `holders` stays. Whoever holds it holds those before it too, so its run leaves the queue until its
+        holder offers it again.
+        """
         leaf = next(iter(self._by_age))
-        kept = max(len(leaf.slots) - count, 0)
+        kept = len(leaf.slots) if holders[leaf.slots[-1]] else max(len(leaf.slots) - count, 0)
+        kept += int(np.count_nonzero(holders[leaf.slots[kept:]]))
         dropped = leaf.slots[kept:]
-        if kept:
-            leaf.tokens, leaf.slots = leaf.tokens[:kept], leaf.slots[:kept]
-        else:
+        if not kept:
             assert leaf.parent is not None
-            del leaf.parent.children[leaf.edge], self._by_age[leaf]
+            del leaf.parent.children[leaf.edge]
+        if not kept or holders[leaf.slots[kept - 1]]:
+            del self._by_age[leaf]
+        leaf.tokens, leaf.slots = leaf.tokens[:kept], leaf.slots[:kept]
         return dropped
 
     def slots(self) -> np.ndarray:
-        return np.concatenate([NONE, *(run.slots for run in self._by_age)])
+        runs = [self._root]
+        for run in runs:
+            runs += run.children.values()
+        return np.concatenate([run.slots for run in runs])
 
     def _descend(self, salt: str, tokens: np.ndarray) -> list[_Run]:
         """The runs that spell the longest cached prefix. A run that matches only in part is split there."""

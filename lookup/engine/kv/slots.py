@@ -44,15 +44,23 @@ class SlotPool(NumberPool):
             whole &= missing == missing[np.maximum(np.arange(len(whole)) + 1 - self.window, 0)]
         return slots[: np.flatnonzero(whole)[-1]]
 
-    def remember(self, salt: str, tokens: np.ndarray, slots: np.ndarray) -> None:
-        """Offer computed tokens, whose slots the caller holds, to the prefix cache."""
+    def remember(self, salt: str, tokens: np.ndarray, slots: np.ndarray) -> bool:
+        """Offer computed tokens, whose slots the caller holds, to the prefix cache.
+
+        Where the cache has computed them too, the caller gets its slots instead, in `slots`. Returns whether any did.
+        """
         if not self._cache:
-            return
+            return False
         known = self._cache.insert(salt, tokens, slots)
         self._cached[slots[len(known) :]] = True
+        if not len(again := np.flatnonzero(known != slots[: len(known)])):
+            return False
         for pool in self.attached:
-            again = np.flatnonzero(known != slots[: len(known)])  # tokens that were computed a second time
             pool.hand_over(slots[again], known[again])
+        self.share(known[again])
+        self.release(slots[again])
+        slots[again] = known[again]
+        return True
 
     def audit(self, held: list[np.ndarray]) -> None:
         super().audit(held)
@@ -60,7 +68,7 @@ class SlotPool(NumberPool):
 
     def _evict(self, count: int) -> None:
         assert self._cache is not None
-        self._uncache(self._cache.evict(count))
+        self._uncache(self._cache.evict(count, self._holders))
 
     def _cache_contents(self) -> np.ndarray:
         return self._cache.slots() if self._cache else NONE

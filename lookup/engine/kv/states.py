@@ -8,9 +8,9 @@ from collections import deque
 
 import numpy as np
 
-from lookup.draft.tree import MAX_DRAFT_NODES
 from lookup.engine.kv.attached import StatePool
 from lookup.engine.kv.forks import SLACK
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import NO_STATE, StateMove
 
 INTERVAL = 2048  # the most tokens between two snapshots
@@ -59,8 +59,14 @@ class StateHold:
     def move(self) -> StateMove:
         return StateMove(self._source, self._target, self._accepted)
 
-    def will_snapshot(self, after: int, until: int) -> bool:
-        return any(after < stop <= until for stop in self._stops)
+    def last_snapshot(self, after: int, until: int) -> int:
+        """The latest position in this range at which it will leave a snapshot, or 0."""
+        return max((stop for stop in self._stops if after < stop <= until), default=0)
+
+    def expect_fork(self, fork: int) -> None:
+        """Another sequence leaves this one's tokens there."""
+        if not self.last_snapshot(fork - SLACK - 1, fork):
+            self._stops = deque(sorted({*self._stops, *snapshot_positions(self._position, [fork])[-1:]}))
 
     def limit(self, count: int) -> int:
         """How many of the next `count` tokens one step may compute: a state exists only at the end of a trunk."""

@@ -4,7 +4,6 @@ import hashlib
 import io
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from lookup.engine.probe import KEY, run_chain
 from lookup.host import cache_folder
 from lookup.models.checkpoint import Checkpoint
 from lookup.runners.base import MIN_SEGMENTS, NO_STATE, Batch, Runner, Segment, StateMove
-from lookup.runners.sampler import Sampling
+from lookup.runners.sampling import Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +57,7 @@ class BaseTable:
         windows = pool.windows.spare(len(slots)) if pool.windows else None
         state = int(pool.states.spare(1)[0]) if pool.states else NO_STATE
         before = None if windows is None else windows[:known]
-        run_chain(self._runner, self._lead_in, slots[:known], Sampling.greedy(0), before, StateMove(NO_STATE, state))
+        run_chain(self._runner, self._lead_in, slots[:known], Sampling.of(0), before, StateMove(NO_STATE, state))
         after_lead_in = Segment(KEY, slots[:known], 0, 1, 1, before, StateMove(state, NO_STATE))
         while not self.complete:
             yield
@@ -78,11 +77,11 @@ class BaseTable:
 
     def _step(self, first: Segment, slots: np.ndarray, window_slots: np.ndarray | None) -> None:
         nodes = np.arange(len(slots), dtype=np.int32)
-        segments = tuple(replace(first, key=KEY - node, start=node, stop=node + 1) for node in range(len(nodes)))
+        segments = tuple(first._replace(key=KEY - node, start=node, stop=node + 1) for node in range(len(nodes)))
         positions, parents = np.full_like(nodes, len(first.context)), np.full_like(nodes, -1)
         try:
             batch = Batch(self._done + nodes, positions, slots, parents, segments, nodes, window_slots)
-            draws = self._runner.run(batch, Sampling.greedy(len(nodes), WIDTH))
+            draws = self._runner.run(batch, Sampling.of(len(nodes), WIDTH))
         finally:
             for segment in segments:
                 self._runner.release(segment.key)

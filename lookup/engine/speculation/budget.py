@@ -1,11 +1,9 @@
 """How many draft nodes a step should verify: as many as raise its expected tokens per second."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from lookup.engine.speculation.costs import StepCosts
-from lookup.jit import entry_point
+from lookup.jit import brief
 
 MIN_CHANCE = 0.002
 # In a large batch, an accepted node is worth this much less than a token. It delays every other sequence, and when its
@@ -28,22 +26,22 @@ class Budget:
             return 1.0
         return max(_cheapest_node(self._curve) * self._tokens / (self._curve.item(0) + self._fixed), MIN_CHANCE)
 
-    def divide(self, chances: Sequence[np.ndarray], contexts: Sequence[int]) -> list[int]:
-        """How many nodes each sequence gets, given their chances in falling order. Zero is a valid answer."""
-        if len(chances) == 1:
-            best = chances[0][: self.room]
-            return [self._count(best, np.array([contexts[0]] * len(best), np.int64))]
-        merged, owners = np.concatenate(chances), np.arange(len(chances)).repeat([len(each) for each in chances])
-        order = np.argsort(-merged, kind="stable")[: self.room]
-        count = self._count(merged[order], np.array(contexts, np.int64)[owners[order]])
-        counts: list[int] = np.bincount(owners[order[:count]], minlength=len(chances)).tolist()
-        return counts
+    def count(self, chances: np.ndarray) -> int:
+        """`divide`, for one sequence with no context."""
+        sizes, contexts, counts = np.array([[len(chances)], [0], [0]], np.int64)
+        self.divide(np.array([chances], np.float64), sizes, contexts, counts)
+        return int(counts[0])
 
-    def _count(self, chances: np.ndarray, contexts: np.ndarray) -> int:
-        return _best_count(chances, contexts, self._curve, self._tokens, self._fixed, self._per_pair)
+    def divide(self, chances: np.ndarray, sizes: np.ndarray, contexts: np.ndarray, counts: np.ndarray) -> None:
+        """Add to `counts` how many nodes each sequence gets. Zero is a valid answer.
+
+        A sequence's row of `chances` has `sizes` of them, in falling order.
+        """
+        scratch = np.zeros(len(sizes) + self.room, np.int64)
+        _divide(chances, sizes, contexts, counts, scratch, self._curve, self._tokens, self._fixed, self._per_pair)
 
 
-@entry_point
+@brief
 def _cheapest_node(curve: np.ndarray) -> float:
     """The least that a draft of any size costs for each of its nodes."""
     cheapest = np.inf
@@ -52,16 +50,32 @@ def _cheapest_node(curve: np.ndarray) -> float:
     return cheapest
 
 
-@entry_point
-def _best_count(
-    chances: np.ndarray, contexts: np.ndarray, curve: np.ndarray, tokens: float, fixed: float, per_pair: float
-) -> int:
-    """Every count is tried, because a curve has steps: a node that doesn't pay may open the way for several."""
+@brief
+def _divide(
+    chances: np.ndarray,
+    sizes: np.ndarray,
+    contexts: np.ndarray,
+    counts: np.ndarray,
+    scratch: np.ndarray,
+    curve: np.ndarray,
+    tokens: float,
+    fixed: float,
+    per_pair: float,
+) -> None:
+    """Every total is tried, because a curve has steps: a node that doesn't pay may open the way for several."""
+    taken, owners = scratch[: len(sizes)], scratch[len(sizes) :]
     best, best_rate, accepted, pairs = 0, tokens / (curve[0] + fixed), 0.0, 0
-    for node in range(len(chances)):
-        accepted += chances[node]
-        pairs += contexts[node]
+    for node in range(len(owners)):
+        owner, chance = -1, -1.0
+        for other in range(len(sizes)):
+            if taken[other] < sizes[other] and chances[other, taken[other]] > chance:
+                owner, chance = other, chances[other, taken[other]]
+        if owner < 0:
+            break
+        owners[node], accepted, pairs = owner, accepted + chance, pairs + contexts[owner]
+        taken[owner] += 1
         rate = (tokens + accepted) / (curve[node + 1] + fixed + per_pair * pairs)
         if rate > best_rate:
             best, best_rate = node + 1, rate
-    return best
+    for owner in owners[:best]:
+        counts[owner] += 1

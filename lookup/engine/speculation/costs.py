@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lookup.jit import entry_point
+from lookup.jit import brief
 
 _KNOTS = np.log([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16, 20, 24, 32, 48, 64, 128, 256, 1024])
 _SPEED, _PER_CONTEXT, _PER_PAIR, _FIRST_RISE = range(4)
@@ -41,7 +41,7 @@ class StepCosts:
         if not self._learns:
             return
         curve, per_context, per_pair = self._first
-        terms = curve.item(nodes), per_context * context, per_pair * pairs
+        terms = curve.item(nodes), per_context * int(context), per_pair * int(pairs)
         _correct(self._state, self._covariance, self._scratch, self._climbed[nodes], *terms, float(seconds))
         self._steps += 1
         if self._steps % _STEPS_PER_DRAW == 0:
@@ -58,7 +58,7 @@ class StepCosts:
         self.per_pair = per_pair * math.exp(self._state[_PER_PAIR])
 
 
-@entry_point
+@brief
 def _correct(
     state: np.ndarray,
     covariance: np.ndarray,

@@ -5,27 +5,17 @@ import mmap
 import numpy as np
 
 from lookup.draft.classic import PromptLookup
-from lookup.draft.drafter import NO_TOKENS, Drafter, DraftTables
+from lookup.draft.drafter import Drafter, DraftTables
+from lookup.draft.grow import grow, learn
 from lookup.draft.index import index_of
-from lookup.draft.recycled import WIDTH
-from lookup.draft.tree import MAX_DRAFT_NODES, NO_DRAFT, Draft, Source
-from lookup.engine.batching import Rows
-from lookup.engine.request import SequenceState
-from lookup.engine.scheduler import Work
+from lookup.draft.recycled import WIDTH, Reports, record
+from lookup.draft.tree import NO_DRAFT, Draft, Source
+from lookup.engine.plan import Plan
 from lookup.engine.speculation.budget import Budget
 from lookup.engine.speculation.costs import StepCosts
-from lookup.runners.sampler import Draws
+from lookup.limits import MAX_DRAFT_NODES
 
 _RECYCLING_FLOOR = 0.5  # On a device so busy that only likelier nodes pay, recycled logits are not worth reporting.
-
-
-def step_size(plan: list[Work]) -> tuple[int, int, int]:
-    """What a step's cost depends on: its nodes, its tokens of context, and the pairs of the two."""
-    nodes = context = pairs = 0
-    for work in plan:
-        size, computed = work.count + len(work.draft), work.sequence.computed
-        nodes, context, pairs = nodes + size, context + computed, pairs + size * computed
-    return nodes, context, pairs
 
 
 class BatchDrafter:
@@ -41,62 +31,70 @@ class BatchDrafter:
         drafter.accept(tokens)
         costs = StepCosts(np.ones(3))
         budget = Budget(costs, 1, 0, 0, 1)
-        budget.divide([drafter.propose(1, 1, budget.floor()).chances], [0])
+        budget.count(drafter.propose(1, 1, budget.floor()).chances)
         costs.observe(1, 0, 0, 1)
-        drafter.recycle(tokens, NO_DRAFT, np.zeros((1, WIDTH), np.int64), np.zeros((1, WIDTH), np.float32))
+        drafter.recycle(tokens, NO_DRAFT, np.zeros((1, WIDTH)), np.zeros((1, WIDTH)))
 
-    def draft(self, plan: list[Work], room: int) -> None:
-        """Set each work's draft, with at most `room` nodes in all."""
-        automatic = []
-        for work in plan:
-            sequence, wanted = work.sequence, work.sequence.request.rules.speculation
-            if not (sequence.decoding and sequence.remaining > 1 and room):
-                continue
-            if wanted.mode == "classic":
+    def draft(self, plan: Plan, room: int) -> None:
+        """Set each sequence's draft, with at most `room` nodes in all."""
+        nodes, pairs, automatic = plan.trunk_nodes, plan.pairs, False
+        for index, sequence in enumerate(plan.sequences[: plan.decoding]):
+            if drafter := sequence.drafter:
+                automatic = True
+                if sequence.matcher:
+                    drafter.force(sequence.matcher.forced())
+            elif (wanted := sequence.request.rules.speculation).mode == "classic":
                 size = min(wanted.num_pred_tokens, sequence.remaining - 1, room)
-                guess = PromptLookup(wanted.max_ngram_size, size, match=wanted.match)
-                work.draft = Draft.chain(guess(sequence.tokens[: sequence.length]), Source.CONTEXT)
-                room -= len(work.draft)
-            elif sequence.drafter:
-                automatic.append(work)
-        if automatic:
-            self._draft_within(Budget(self.costs, *step_size(plan), room), automatic)
-
-    def _draft_within(self, budget: Budget, works: list[Work]) -> None:
-        floor, size, proposals = budget.floor(), min(budget.room, MAX_DRAFT_NODES), []
-        for sequence in (work.sequence for work in works):
-            assert sequence.drafter
-            forced = np.array(sequence.matcher.forced(), np.int32) if sequence.matcher else NO_TOKENS
-            proposals.append(sequence.drafter.propose(size, sequence.remaining - 1, floor, self._branches, forced))
-        counts = budget.divide([each.chances for each in proposals], [work.sequence.computed for work in works])
-        for work, proposal, count in zip(works, proposals, counts, strict=True):
-            work.draft = proposal.first(count)
-            work.top = WIDTH if floor < _RECYCLING_FLOOR else 0
-
-    def learn(self, work: Work, rows: Rows, draws: Draws, drawn: int) -> None:
-        """The work has been committed, and gave its sequence `drawn` tokens."""
-        sequence = work.sequence
-        if sequence.request.rules.speculation.mode != "auto" or not drawn:
+                guess = PromptLookup(wanted.max_ngram_size, size, match=wanted.match)(
+                    sequence.tokens[: sequence.length]
+                )
+                plan.set_draft(index, Draft.chain(guess, Source.CONTEXT))
+                room, nodes, pairs = room - len(guess), nodes + len(guess), pairs + len(guess) * sequence.computed
+        if not (automatic and room):
             return
-        drafter = sequence.drafter = sequence.drafter or self._new_drafter(sequence)
-        before = sequence.length - drawn
-        drafter.accept(sequence.tokens[before : sequence.length])
-        if work.top and draws.top_tokens is not None and draws.top_logprobs is not None:
-            span = slice(rows.root, rows.stop)
-            top_tokens = np.ascontiguousarray(draws.top_tokens[span], np.int64)
-            top_logprobs = np.ascontiguousarray(draws.top_logprobs[span], np.float32)
-            drafter.recycle(sequence.tokens[:before], work.draft, top_tokens, top_logprobs)
-        if sequence.finish_reason:
-            drafter.finish()
-            sequence.drafter = None
+        budget, columns, tables = Budget(self.costs, nodes, plan.context, pairs, room), plan.columns, self.tables
+        floor, chances, sizes = budget.floor(), np.empty(plan.drafts.shape[::2]), np.empty_like(columns.drafted)
+        limits = columns.max_depth, min(budget.room, MAX_DRAFT_NODES), floor, self._branches
+        grow(tables.shared, tables.workspace, columns.drafter, *limits, plan.drafts, chances, sizes)
+        budget.divide(chances, sizes, columns.context, columns.drafted)
+        plan.top = WIDTH if floor < _RECYCLING_FLOOR else 0
 
-    def _new_drafter(self, sequence: SequenceState) -> Drafter:
-        request = sequence.request
-        return Drafter(
-            self.tables,
-            request.prompt,
-            salt=request.params.cache_salt,
-            prediction=request.prediction,
-            stop_ids=sorted(request.rules.stop_ids)[:16],
-            temperature=request.rules.temperature,
-        )
+    def prepare(self, plan: Plan) -> None:
+        """Index the text of each sequence that is about to draw for the first time since it was seated."""
+        for index, sequence in enumerate(plan.sequences):
+            if sequence.drafter or not (
+                sequence.request.rules.speculation.mode == "auto" and plan.columns.draws[index]
+            ):
+                continue
+            request = sequence.request
+            sequence.drafter = drafter = Drafter(
+                self.tables,
+                sequence.tokens[: sequence.length],
+                answer_start=sequence.prompt_length,
+                salt=request.params.cache_salt,
+                prediction=request.prediction,
+                stop_ids=sorted(request.rules.stop_ids)[:16],
+                temperature=request.rules.temperature,
+            )
+            plan.columns.drafter[index] = sequence.drafter_at = drafter.address
+            sequence.recycling_key = drafter.recycling_key
+
+    def accept(self, plan: Plan) -> None:
+        """The plan has been committed. The next drafts need this."""
+        columns, tables, woken = plan.columns, self.tables, np.empty_like(plan.columns.new)
+        if learn(tables.shared, tables.workspace, columns.drafter, columns.new, plan.new_tokens, woken):
+            for sequence, bits in zip(plan.sequences, woken.tolist(), strict=True):
+                if bits and sequence.drafter:
+                    sequence.drafter.wake(bits)
+
+    def learn(self, plan: Plan) -> None:
+        """What the next drafts can do without. The plan's sequences may have moved on."""
+        columns, draws = plan.columns, plan.draws
+        if plan.top and draws.top_tokens is not None and draws.top_logprobs is not None:
+            rows = columns.recycling_key, plan.known, columns.root, columns.drafted, plan.drafts
+            record(self.tables.recycled, Reports(*rows, draws.top_tokens, draws.top_logprobs))
+        for drafter in plan.finished:
+            drafter.finish()
+        if len(plan.batch.outputs) == len(plan.batch.tokens):  # A prompt's nodes need no logits, and so cost less.
+            pairs = plan.pairs + columns.drafted @ columns.context
+            self.costs.observe(len(plan.batch.tokens), plan.context, pairs, sum(plan.counts.seconds.values()))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lookup.jit import kernel
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import Batch
 from lookup.runners.cpu.attention_tiles import SCORE_ROWS, score_tiles, value_tiles
 from lookup.runners.cpu.buffers import Scratch
@@ -25,17 +26,17 @@ from lookup.runners.cpu.tiles import TILE_ROWS
 
 SPAN = 256
 QUERIES = 3 * LANES
-MOST_KEYS = SPAN + 64 + 16  # in a task: its span, a draft, and the rest of a vector
+MOST_KEYS = SPAN + MAX_DRAFT_NODES + 16  # in a task: its span, a draft, and the rest of a vector
 _VALUE_KEYS = 32  # few enough to stay in the first cache while every query passes over them
 _PEAK, _TOTAL = 0, 1
 _NO_PEAK = -3e38
 
 # A segment's tasks start at `task`: `tiles` of queries for each of its `spans`, which start at `first_span`.
-# `table` is where position 0 would lie in the tables, which leave out the earlier spans.
+# `table` is where position 0 would lie in the tables, which leave out the earlier spans. Partial sums start at `sum`.
 SEGMENT = np.dtype(
     [
         (name, np.int64)
-        for name in ("task", "tiles", "spans", "first_span", "queries", "start", "table", "context", "trunk")
+        for name in ("task", "tiles", "spans", "first_span", "queries", "start", "table", "context", "trunk", "sum")
     ]
 )
 
@@ -51,7 +52,7 @@ class Plan(NamedTuple):
     parents: Array
     tables: Array  # for each segment, its context's slots and then its nodes', as offsets into the pool
     segments: Array
-    partial: Array  # [task, QUERIES, padded head_dim]: each query's sum over one span
+    partial: Array  # [KV head, segment, span, query] of [padded head_dim]: each query's sum over one span
     softmax: Array  # [task, 2, QUERIES]: its highest score there, and the total of its shares
 
 
@@ -74,27 +75,37 @@ class Merge(NamedTuple):
     mixed: Array  # scratch [padded head_dim]
 
 
-def plan_tasks(batch: Batch, group: int, window: int, sliding: bool) -> tuple[np.ndarray, list[tuple[int, ...]], int]:
-    """The tables as slots, or as window slots if `sliding`, then `Plan.segments`, and the tasks for each KV head."""
-    slots = batch.window_slots if sliding and batch.window_slots is not None else batch.slots
-    tables, segments, length, tasks = [], list[tuple[int, ...]](), 0, 0
+class Tasks(NamedTuple):
+    tables: np.ndarray
+    segments: list[tuple[int, ...]]
+    tasks: int  # these two, for each KV head
+    sums: int
+
+
+def plan_tasks(batch: Batch, group: int, window: int, sliding: bool) -> Tasks:
+    """The tables hold slots, or window slots if `sliding`."""
+    slots, tables, segments = batch.own_slots(sliding), [], list[tuple[int, ...]]()
+    length = tasks = sums = 0
     for each in batch.segments:
-        context = each.window_context if sliding and each.window_context is not None else each.context
+        context = each.context_slots(sliding)
         known, queries, horizon = len(context), each.size * group, max(0, len(context) - window + 1)
         first, hidden = divmod(horizon, SPAN)
-        # Slots before the window may be another sequence's by now, and a share of zero would not hide its NaN.
-        tables += [slots[each.start].repeat(hidden), context[horizon:], slots[each.start : each.stop]]
+        if (
+            hidden
+        ):  # Slots before the window may be another sequence's by now, and a share of zero would not hide a NaN.
+            tables.append(slots[each.start].repeat(hidden))
+        tables += [context[horizon:], slots[each.start : each.stop]]
         tiles, spans, table = -(-queries // QUERIES), -(-(known + each.size) // SPAN) - first, length - first * SPAN
-        segments.append((tasks, tiles, spans, first, queries, each.start, table, known, each.trunk))
-        length, tasks = table + known + each.size, tasks + tiles * spans
+        segments.append((tasks, tiles, spans, first, queries, each.start, table, known, each.trunk, sums))
+        length, tasks, sums = table + known + each.size, tasks + tiles * spans, sums + queries * spans
     tables.append(slots[-1:].repeat(MOST_KEYS))  # Whole tiles and prefetches read past a table's end.
-    return np.concatenate(tables), segments, tasks
+    return Tasks(np.concatenate(tables), segments, tasks, sums)
 
 
 @kernel
 def _locate(plan: Plan, task: int) -> tuple[int, int, int, int, int]:
     """A task's KV head, segment and span, and its first query and their count. Tasks that share keys are adjacent."""
-    head, index = divmod(task, len(plan.partial) // plan.kv_heads)
+    head, index = divmod(task, len(plan.softmax) // plan.kv_heads)
     number = len(plan.segments) - 1
     while plan.segments[number]["task"] > index:
         number -= 1
@@ -102,6 +113,13 @@ def _locate(plan: Plan, task: int) -> tuple[int, int, int, int, int]:
     span, tile = divmod(index - segment["task"], segment["tiles"])
     first = tile * QUERIES
     return head, number, segment["first_span"] + span, first, min(QUERIES, segment["queries"] - first)
+
+
+@kernel
+def _first_sum(plan: Plan, head: int, segment: np.void, span: int, first: int) -> int:
+    """Where the partial sums of a task's queries start."""
+    before = head * (len(plan.partial) // plan.kv_heads) + segment["sum"]
+    return int(before + (span - segment["first_span"]) * segment["queries"] + first)
 
 
 @kernel
@@ -121,7 +139,7 @@ def attend(op: Attend, task: int) -> None:
         begin = max(low, min(begin, positions[node] - window + 1) // LANES * LANES)
     length, table = max(end - begin, 0), plan.tables[segment["table"] + begin :]
     keys, values = kv[head * PAGE], kv[(plan.kv_heads + head) * PAGE]
-    next_head, next_number, next_span, _, _ = _locate(plan, (task + 1) % len(plan.partial))
+    next_head, next_number, next_span, _, _ = _locate(plan, (task + 1) % len(plan.softmax))
     later, later_table = kv[next_head * PAGE], plan.tables[plan.segments[next_number]["table"] + next_span * SPAN :]
     gap = plan.kv_heads * PAGE * len(keys)
 
@@ -169,7 +187,8 @@ def attend(op: Attend, task: int) -> None:
             op.lanes[(key if key < known else positions[key - context]) % LANES] += scores[key - begin]
         plan.softmax[task, _TOTAL, row] = lane_sum(load(op.lanes, 0))
 
-    _mix(op, plan.partial[task], count, values, table, length, later, later_table[length // 2 :], gap)
+    out = plan.partial[_first_sum(plan, head, segment, span, first) :]
+    _mix(op, out, count, values, table, length, later, later_table[length // 2 :], gap)
 
 
 @kernel
@@ -194,11 +213,13 @@ def merge(op: Merge, task: int) -> None:
             store(softmax[part, _PEAK], row, weight)
             total = total + weight * load(softmax[part, _TOTAL], row)
         store(softmax[task, _TOTAL], row, total)
+    sums = op.plan.partial[_first_sum(op.plan, head, segment, span, first) :]
     for row in range(count):
         for i in range(0, size, LANES):
-            mixed = splat(0.0)
+            mixed, at = splat(0.0), row
             for part in parts:
-                mixed = mixed + splat(softmax[part, _PEAK, row]) * load(op.plan.partial[part, row], i)
+                mixed = mixed + splat(softmax[part, _PEAK, row]) * load(sums[at], i)
+                at += segment["queries"]
             store(op.mixed, i, mixed)
         node, member = divmod(first + row, group)
         out = op.out[segment["start"] + node][(head * group + member) * size :]

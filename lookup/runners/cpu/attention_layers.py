@@ -53,13 +53,13 @@ class AttentionLayers:
         for rope, buffer in self._rotations.items():
             space.fill(buffer, rope.rotations(batch.positions))
         for store in self._stores:
-            slots = batch.window_slots if store.sliding and batch.window_slots is not None else batch.slots
-            space.fill(store.slots, store.pool.row_of_slot[slots])
+            space.fill(store.slots, store.pool.row_of_slot[batch.own_slots(store.sliding)])
         for (store, group, window), plan in self._plans.items():
-            tables, segments, tasks = attention.plan_tasks(batch, group, window, store.sliding)
+            tables, segments, tasks, sums = attention.plan_tasks(batch, group, window, store.sliding)
             space.fill(plan.tables, store.pool.offset_of_slot[tables])
             space.fill(plan.segments, segments)
-            space.set(plan.partial.rows, plan.kv_heads * tasks)
+            space.set(plan.softmax.rows, plan.kv_heads * tasks)
+            space.set(plan.partial.rows, plan.kv_heads * sums)
 
     def add(self, a: spec.Attention, x: Buffer) -> Buffer:
         """Returns what `a.output` reads."""
@@ -79,9 +79,9 @@ class AttentionLayers:
         scratch = Scratch((attention.QUERIES, pool.width)), Scratch((pool.width, LANES))
         attend = attention.Attend(plan, queries, float(a.scale), pool.layout, pool.rows_of[a.kv], *scratch)
         sinks = constant(torch.full((a.heads,), -torch.inf) if a.sinks is None else a.sinks)
-        builder.program.add(attention.attend, attend, plan.partial.rows)
+        builder.program.add(attention.attend, attend, plan.softmax.rows)
         builder.program.add(
-            attention.merge, attention.Merge(plan, out, sinks, Scratch((pool.width,))), plan.partial.rows
+            attention.merge, attention.Merge(plan, out, sinks, Scratch((pool.width,))), plan.softmax.rows
         )
         return builder.pair("attended", rows.gate_each, out, results[a.gate], width) if a.gate else out
 
@@ -106,12 +106,11 @@ class AttentionLayers:
     def _plan(self, a: spec.Attention, store: _Store) -> attention.Plan:
         group, window, space = a.heads // a.kv.heads, a.kv.window or _NO_WINDOW, self._builder.space
         if (store, group, window) not in self._plans:
-            tasks = space.count()
             self._plans[store, group, window] = attention.Plan(
                 *(a.kv.heads, group, a.kv.head_dim, window, self._positions, self._parents),
                 tables=space.buffer(space.count(), dtype=np.int64),
                 segments=space.buffer(space.count(), dtype=attention.SEGMENT),
-                partial=space.buffer(tasks, attention.QUERIES, store.pool.width),
-                softmax=space.buffer(tasks, 2, attention.QUERIES),
+                partial=space.buffer(space.count(), store.pool.width),
+                softmax=space.buffer(space.count(), 2, attention.QUERIES),
             )
         return self._plans[store, group, window]

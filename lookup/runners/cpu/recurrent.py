@@ -16,7 +16,6 @@ from lookup.runners.cpu.simd import LANES, load, multiply_add, splat, store
 from lookup.runners.cpu.tiles import PANEL
 
 CHANNELS = 256  # of a convolution's task
-MOST_DRAFTS = 64  # in a segment
 
 # `first` to `last` is its run of `Moves.accepted`.
 MOVE = np.dtype([(name, np.int64) for name in ("start", "stop", "trunk", "source", "target", "first", "last")])
@@ -140,8 +139,8 @@ class Delta(NamedTuple):
     moves: Moves
     states: np.ndarray  # [state, float]. Each is [head, slice, key_dim, PANEL]
     heads: Heads
-    copies: Array  # scratch [MOST_DRAFTS + 1, key_dim * PANEL]
-    tree: Array  # scratch [2, MOST_DRAFTS + 1]
+    copies: Array  # scratch [MAX_DRAFT_NODES + 1, key_dim * PANEL]
+    tree: Array  # scratch [2, MAX_DRAFT_NODES + 1]
 
 
 @kernel

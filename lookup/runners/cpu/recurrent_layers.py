@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.models import spec
 from lookup.runners.base import Batch
 from lookup.runners.cpu import recurrent, rows
@@ -59,7 +60,7 @@ class RecurrentLayers:
         mixed = self._convolve(d.convolution, qkv, width, silu=True)
         decay = constant(d.decay_scale), constant(d.decay_bias)
         builder.by_row(recurrent.prepare, recurrent.Prepare(mixed, heads, rates, decays, *decay))
-        out, most = builder.buffer("read", x.rows, d.value_heads * apart), recurrent.MOST_DRAFTS + 1
+        out, most = builder.buffer("read", x.rows, d.value_heads * apart), MAX_DRAFT_NODES + 1
         scratch = Scratch((most, d.key_dim * PANEL)), Scratch((2, most), np.int64)
         operation = recurrent.Delta(
             out, mixed, self._keep(mixed, width), self._moves, self._new_states(d), heads, *scratch

@@ -1,7 +1,5 @@
 """The runner for CPUs. Its logits are the same, bit for bit, whatever the batch."""
 
-import dataclasses
-
 import numpy as np
 import torch
 
@@ -10,13 +8,17 @@ from lookup.models.checkpoint import Checkpoint
 from lookup.models.spec import KeyValues, Model
 from lookup.progress import Progress
 from lookup.runners.base import Batch, Footprint, Runner, RunnerOptions
+from lookup.runners.cpu.drawing import draw, new_scratch
 from lookup.runners.cpu.forward import Forward
 from lookup.runners.cpu.pool import slot_bytes
 from lookup.runners.cpu.ranking import rank
 from lookup.runners.cpu.recurrent_layers import state_bytes
 from lookup.runners.cpu.simd import READS_FP16
 from lookup.runners.memory import require_room, size_pool, uses_window_slots
-from lookup.runners.sampler import Draws, Sampling, sample
+from lookup.runners.sampler import token_salts, with_reports
+from lookup.runners.sampling import Draws, Sampling
+
+_NO_MASKS = np.empty((0, 0), np.int32)
 
 
 class CpuRunner(Runner):
@@ -29,24 +31,32 @@ class CpuRunner(Runner):
         self.pool_size = size_pool(footprint(checkpoint, model, options), options, checkpoint.weight_bytes(self.dtype))
         torch.set_num_threads(options.threads)
         self._forward = Forward(model, self.pool_size, options, kv_dtype, progress)
+        self._salts, self._scratch = token_salts(self.vocab_size, self.device).numpy(), new_scratch(self.vocab_size)
+        self._table = self.tallies.table.numpy()
 
     def bind_thread(self) -> None:
-        # torch only samples here. Its workers would go on spinning after that, on the cores of the next step.
+        # torch only reports logprobs here. Its workers would go on spinning after that, on the cores of the next step.
         torch.set_num_threads(1)
 
     def run(self, batch: Batch, sampling: Sampling) -> Draws:
         """A step leaves the caches cold, and torch's operations are then slow. So the commonest steps use none."""
-        if sampling.scored is not None:  # Logprobs that a client will see are the sampler's.
-            return super().run(batch, sampling)
         logits, top_tokens, top_logprobs = np.ascontiguousarray(self.logits(batch).numpy()), None, None
+        if sampling.scores:  # Logprobs that a client will see are the sampler's.
+            logprobs = torch.from_numpy(logits).log_softmax(-1)
+            return with_reports(self._draw(logits, sampling), logprobs, sampling)
         if sampling.top:
             shape = len(logits), sampling.top
-            top_tokens, top_logprobs = np.empty(shape, np.int64), np.empty(shape, np.float32)
+            top_tokens, top_logprobs = np.empty(shape, np.int32), np.empty(shape, np.float32)
             rank(logits, top_tokens, top_logprobs)
-        if sampling.takes_the_maximum:
-            return Draws(logits.argmax(-1), None, top_tokens, top_logprobs)
-        tokens = sample(torch.from_numpy(logits), dataclasses.replace(sampling, top=0)).tokens
-        return Draws(tokens, None, top_tokens, top_logprobs)
+        return Draws(self._draw(logits, sampling), None, top_tokens, top_logprobs)
+
+    def _draw(self, logits: np.ndarray, sampling: Sampling) -> np.ndarray:
+        if sampling.opened:
+            self.tallies.open(sampling.opened)
+            self._table = self.tallies.table.numpy()
+        tokens, masks = np.empty(len(logits), np.int32), _NO_MASKS if sampling.masks is None else sampling.masks
+        draw(logits, sampling.rules, self._table, sampling.counted, masks, self._salts, self._scratch, tokens)
+        return tokens
 
     def logits(self, batch: Batch) -> torch.Tensor:
         return torch.from_numpy(self._forward.run(batch)[:, : self.vocab_size])

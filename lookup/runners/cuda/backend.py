@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
 
 import torch
 
 from lookup.errors import UnsupportedError
 from lookup.host import cache_folder
+from lookup.runners.cuda.tiling import programs_at_once
 
 Launch = Callable[[], None]
 
@@ -18,6 +20,17 @@ class Backend:
     token_budget = 128
     programs = 16
     dtypes = (torch.float32, torch.float16)  # the first is the default
+    graphs_checked: int | None = 2  # None is all
+
+    def start_clock(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop_clock(self) -> None:
+        self._stopped = time.perf_counter()
+
+    def clocked_seconds(self) -> float:
+        """The device's time for the work between those two calls. Wait for it first."""
+        return self._stopped - self._started
 
     def bind_thread(self) -> None:
         pass
@@ -40,20 +53,31 @@ class Backend:
 class Gpu(Backend):
     token_budget = 2048
     dtypes = (torch.bfloat16, torch.float16)
+    graphs_checked = None
 
     def __init__(self, device: torch.device) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index
         properties = torch.cuda.get_device_properties(self._index)
         if torch.version.hip or properties.major < 8:
             raise UnsupportedError(f"the {properties.name} (it needs NVIDIA's compute capability 8.0 or later)")
-        self.programs = 2 * properties.multi_processor_count
+        self.programs = programs_at_once(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
         self.bind_thread()
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._start, self._stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         if "TRITON_HOME" not in os.environ:
             os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
 
     def bind_thread(self) -> None:
         torch.cuda.set_device(self._index)  # Triton launches on the thread's current device.
+
+    def start_clock(self) -> None:
+        self._start.record()
+
+    def stop_clock(self) -> None:
+        self._stop.record()
+
+    def clocked_seconds(self) -> float:
+        return float(self._start.elapsed_time(self._stop)) / 1e3
 
     def wait(self) -> None:
         torch.cuda.current_stream(self._index).synchronize()

@@ -27,10 +27,9 @@ class StagingBuffer:
         self.host = SimpleNamespace(**{name: view.numpy() for name, view in views(self._host).items()})
         self.device = SimpleNamespace(**views(self._device))
 
-    def upload(self) -> None:
-        """Returns at once. Wait for the device before writing to the host's arrays again."""
-        self._device.copy_(self._host, non_blocking=True)
+    def upload(self, size: int | None = None) -> None:
+        """All, or the first bytes. It returns at once, so wait for the device before touching the host's arrays."""
+        self._device[:size].copy_(self._host[:size], non_blocking=True)
 
-    def download(self) -> None:
-        """Waits for all work on the device."""
-        self._host.copy_(self._device)
+    def download(self, size: int) -> None:
+        self._host[:size].copy_(self._device[:size], non_blocking=True)

@@ -45,8 +45,8 @@ class Decoder:
         return normalize(residual, self._last_norm, self.dtype, change)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits, cap = multiply(hidden, self._head), self.model.logit_cap
-        return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
+        logits, cap = multiply(hidden, self._head, wide=True), self.model.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def rotations(self, positions: torch.Tensor) -> dict[spec.Rope, torch.Tensor]:
         """[node, 2, frequency]: cosines and sines."""

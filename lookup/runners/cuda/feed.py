@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from lookup.jit import brief
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.models.spec import Attention, Convolution, KeyValues, Model
-from lookup.runners.base import Batch
+from lookup.runners.base import NO_STATE, Batch, PoolSize
 from lookup.runners.cuda.buffers import Fields, StagingBuffer
 from lookup.runners.cuda.recurrence import Recurrence
 from lookup.runners.cuda.tables import CATCH_UP, SlotTables
-from lookup.runners.cuda.tiling import DRAFT_BITS, AttentionShape, Limits, Tiling
-from lookup.runners.sampler import Sampling
-
-DRAW_ROWS = 256  # rows of logits that exist at once
+from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling
+from lookup.runners.sampling import RULE, Sampling
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,15 @@ class Feed(StagingBuffer):
         }
         widths = [each.weight.shape[1] for each in model.find(Convolution)]
         self.recurrence = Recurrence(max(2, *widths), limits) if widths else None
+        self._vocab_size = model.vocab_size
+        self.masks = StagingBuffer({"words": (torch.int32, (limits.nodes, -(-model.vocab_size // 32)))}, device)
         super().__init__(self._fields() | (self.recurrence.fields() if self.recurrence else {}), device)
 
     def write_nothing(self) -> None:
         """A step of padding alone, for profiling and capturing."""
         host = self.host
         host.slots[:], host.owners[:], host.items[:], host.cells[:] = -1, -1, -1, self.tables[0].sink
+        host.draw_counts[:] = 0
         if self.recurrence:
             self.recurrence.write_nothing(host)
 
@@ -63,22 +66,46 @@ class Feed(StagingBuffer):
             host.slots[1:, :nodes] = batch.window_slots
         host.slots[:, nodes:bucket] = host.owners[nodes:bucket] = -1
         host.outputs[: len(batch.outputs)] = batch.outputs
-        for index, segment in enumerate(batch.segments):
-            host.owners[segment.start : segment.stop] = index
-        self._write_ancestors(batch)
+        spans = np.array([(len(s.context), s.start, s.stop - s.start, s.trunk) for s in batch.segments], np.int64)
+        if not _write_trees(spans, batch.parents.astype(np.int32), host.owners, host.ancestors):
+            raise ValueError(f"A draft can hold {MAX_DRAFT_NODES} nodes")
         if self.recurrence:
             self.recurrence.write(host, batch, bucket)
 
-        firsts = [self._write_cells(batch, pool, bucket) for pool in range(len(self.tables))]
+        firsts = []
+        for pool, tables in enumerate(self.tables):
+            starts, counts, past = tables.update(batch)
+            firsts.append(np.array(starts))
+            cells = host.cells[pool, : bucket + CATCH_UP], host.cell_slots[pool]
+            _write_cells(spans, firsts[-1], np.array(counts), past, host.slots[pool], tables.sink, *cells)
         for work in self.attention.values():
-            self._write_items(batch, work.index, firsts[work.pool], work.tilings[bucket])
+            tiling, records = work.tilings[bucket], host.segments[work.index]
+            splits, items = tiling.splits(spans[:, 0], spans[:, 2]), host.items[work.index, : tiling.items]
+            _write_items(spans, firsts[work.pool], splits, tiling.nodes, records, items)
         return bucket
 
     def write_sampling(self, sampling: Sampling) -> None:
-        host, rows = self.host, len(sampling.temperature)
-        host.temperature[:rows, 0], host.top_k[:rows, 0] = sampling.temperature, sampling.top_k
-        host.top_p[:rows, 0], host.min_p[:rows, 0] = sampling.top_p, sampling.min_p
-        host.keys[:rows], host.scored[:rows] = sampling.keys, -1 if sampling.scored is None else sampling.scored
+        """All but the tallies that it opens."""
+        host, rows, counted = self.host, len(sampling.rules), len(sampling.counted)
+        host.rules[:rows].view(RULE)[:, 0], host.counted[:counted] = sampling.rules, sampling.counted
+        host.draw_counts[:] = rows, counted, min(sampling.top, self._vocab_size)
+        if (masks := sampling.masks) is not None:
+            staged = self.masks.host.words[: len(masks)]
+            staged[:] = masks[:, : staged.shape[1]]
+            self.masks.upload(staged.nbytes)
+
+    def require_in_bounds(self, batch: Batch, size: PoolSize) -> None:
+        """A stray read or write would end the process's use of the GPU."""
+        if batch.slots.max() >= size.slots:
+            raise ValueError(f"The slot {batch.slots.max()} lies outside the KV pool")
+        if size.footprint.window_slot_bytes and (slot := batch.own_slots(True).max()) >= size.window_slots:
+            raise ValueError(f"The window slot {slot} lies outside the KV pool")
+        for segment in batch.segments if self.recurrence else ():
+            for state in (segment.state.source, segment.state.target):
+                if not NO_STATE <= state < size.states:
+                    raise ValueError(f"The state {state} lies outside the pool")
+        if batch.tokens.min() < 0 or batch.tokens.max() >= self._vocab_size:
+            raise ValueError("A token lies outside the model's vocabulary")
 
     def release(self, key: int) -> None:
         for tables in self.tables:
@@ -87,7 +114,7 @@ class Feed(StagingBuffer):
     def _fields(self) -> Fields:
         limits, pools, shapes = self.limits, len(self.tables), len(self.attention)
         items = max((each.items for work in self.attention.values() for each in work.tilings.values()), default=0)
-        by_node, by_row = (torch.int32, (limits.nodes,)), (torch.float32, (DRAW_ROWS, 1))
+        by_node = torch.int32, (limits.nodes,)
         return {
             "tokens": by_node,
             "positions": by_node,
@@ -100,43 +127,65 @@ class Feed(StagingBuffer):
             "items": (torch.int32, (shapes, items, 3)),  # segment, first node, split
             "cells": (torch.int64, (pools, limits.nodes + CATCH_UP)),
             "cell_slots": (torch.int32, (pools, limits.nodes + CATCH_UP)),
-            "temperature": by_row,
-            "top_p": by_row,
-            "min_p": by_row,
-            "top_k": (torch.int64, (DRAW_ROWS, 1)),
-            "keys": (torch.int32, (DRAW_ROWS, 2)),
-            "scored": (torch.int64, (DRAW_ROWS,)),
+            "rules": (torch.int32, (limits.nodes, RULE.itemsize // 4)),
+            "counted": (torch.int64, (limits.nodes + limits.segments,)),
+            "draw_counts": (torch.int32, (3,)),  # of the rules, of `counted`, and of the likeliest tokens to report
         }
 
-    def _write_ancestors(self, batch: Batch) -> None:
-        ancestors = self.host.ancestors.view(np.uint64)
-        ancestors[: len(batch.tokens)] = 0
-        for segment in batch.segments:
-            if (first := segment.start + segment.trunk) < segment.stop:
-                if segment.stop - first > DRAFT_BITS:
-                    raise ValueError(f"A draft can hold {DRAFT_BITS} nodes")
-                masks = [0]  # the root's, then each draft node's
-                for node, parent in enumerate(batch.parents[first : segment.stop].tolist()):
-                    masks.append(masks[parent - segment.trunk + 1] | 1 << node)
-                ancestors[first : segment.stop] = np.array(masks[1:], np.uint64)
 
-    def _write_cells(self, batch: Batch, pool: int, bucket: int) -> list[int]:
-        """Returns the first cell of each segment's table."""
-        host, (firsts, cells, slots) = self.host, self.tables[pool].update(batch)
-        host.cells[pool, : len(cells)], host.cell_slots[pool, : len(cells)] = cells, slots
-        host.cells[pool, len(cells) : bucket + CATCH_UP] = self.tables[pool].sink
-        return firsts
+# A segment's span is its context's length, its first node, its size and its trunk.
 
-    def _write_items(self, batch: Batch, shape: int, tables: list[int], tiling: Tiling) -> None:
-        host, records, partial = self.host, [], 0
-        items: list[int] = []
-        for index, (segment, splits) in enumerate(zip(batch.segments, tiling.splits(batch.segments), strict=True)):
-            size = segment.size
-            records.append((tables[index], len(segment.context), segment.start, size, segment.trunk, splits, partial))
-            partial += splits * size if splits > 1 else 0
-            for first in reversed(range(0, size, tiling.nodes)):  # A prompt's last tiles take longest.
-                for split in range(splits):
-                    items += (index, first, split)
-        host.segments[shape, : len(records)] = records
-        host.items[shape].reshape(-1)[: len(items)] = items
-        host.items[shape, len(items) // 3 : tiling.items] = -1
+
+@brief
+def _write_trees(spans: np.ndarray, parents: np.ndarray, owners: np.ndarray, ancestors: np.ndarray) -> bool:
+    for index in range(len(spans)):
+        _, start, size, trunk = spans[index]
+        if size - trunk > MAX_DRAFT_NODES:
+            return False
+        for node in range(start, start + size):
+            drafted = node - start - trunk
+            owners[node], ancestors[node] = (
+                index,
+                ancestors[start + parents[node]] | 1 << drafted if drafted >= 0 else 0,
+            )
+    return True
+
+
+@brief
+def _write_cells(
+    spans: np.ndarray,
+    tables: np.ndarray,
+    missing: np.ndarray,
+    past: np.ndarray,
+    own: np.ndarray,
+    sink: int,
+    cells: np.ndarray,
+    slots: np.ndarray,
+) -> None:
+    filled = taken = 0
+    for index in range(len(spans)):
+        context, start, size, _ = spans[index]
+        taken += missing[index]
+        for offset in range(-missing[index], size):
+            cells[filled] = tables[index] + context + offset
+            slots[filled], filled = past[taken + offset] if offset < 0 else own[start + offset], filled + 1
+    for place in range(filled, len(cells)):
+        cells[place] = sink
+
+
+@brief
+def _write_items(
+    spans: np.ndarray, tables: np.ndarray, splits: np.ndarray, tile: int, records: np.ndarray, items: np.ndarray
+) -> None:
+    filled = partial = 0
+    for index in range(len(spans)):
+        context, start, size, trunk = spans[index]
+        for column, value in enumerate((tables[index], context, start, size, trunk, splits[index], partial)):
+            records[index, column] = value
+        partial += splits[index] * size if splits[index] > 1 else 0
+        for first in range((size - 1) // tile * tile, -1, -tile):  # A prompt's last tiles take longest.
+            for split in range(splits[index]):
+                items[filled, 0], items[filled, 1], items[filled, 2] = index, first, split
+                filled += 1
+    for item in range(filled, len(items)):
+        items[item, 0] = -1

@@ -2,19 +2,21 @@
 
 import functools
 import gc
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from lookup.progress import Progress
 from lookup.runners.cuda.backend import Backend, Launch
-from lookup.runners.cuda.feed import DRAW_ROWS
 from lookup.runners.cuda.step import Step
-from lookup.runners.sampler import VARIANTS, SamplerVariant
 
 
 @dataclass(frozen=True)
 class Graphs:
-    forward: dict[int, Launch]
-    draw: dict[tuple[int, SamplerVariant], Launch]
+    """They are dropped together or not at all: freeing one can free the cuBLAS workspace that the others share."""
+
+    forward: Mapping[int, Launch]
+    draw: Mapping[int, Launch]
 
 
 def capture_graphs(step: Step, backend: Backend, progress: Progress) -> Graphs:
@@ -22,11 +24,10 @@ def capture_graphs(step: Step, backend: Backend, progress: Progress) -> Graphs:
     gc.collect()  # An old graph that was collected in the middle of a capture would spoil it.
     step.feed.write_nothing()
     step.feed.upload()
-    graphs, buckets = Graphs({}, {}), step.feed.limits.buckets[::-1]
+    forward, draw, buckets = {}, {}, step.feed.limits.buckets[::-1]
     for done, bucket in enumerate(buckets):
         progress("Capturing graphs", done, len(buckets))
-        graphs.forward[bucket] = backend.capture(functools.partial(step.forward, bucket))
-        for variant in VARIANTS if bucket <= DRAW_ROWS else ():
-            graphs.draw[bucket, variant] = backend.capture(functools.partial(step.draw, bucket, variant))
+        forward[bucket] = backend.capture(functools.partial(step.forward, bucket))
+        draw[bucket] = backend.capture(functools.partial(step.draw, bucket))
     backend.wait()
-    return graphs
+    return Graphs(MappingProxyType(forward), MappingProxyType(draw))

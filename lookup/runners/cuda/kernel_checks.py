@@ -92,7 +92,7 @@ class KernelChecks:
             self._expect("RoPE", actual, expected)
 
         if pool and batch.window_slots is not None:
-            segments = tuple(dataclasses.replace(each, context=each.window_context) for each in batch.segments)  # type: ignore[arg-type]
+            segments = tuple(each._replace(context=each.context_slots(True)) for each in batch.segments)
             batch = dataclasses.replace(batch, slots=batch.window_slots, segments=segments)
         # Scores of about 1, whatever the model's scale, so that every key counts.
         queries = self._noise(*queries.shape) / (a.scale * a.kv.head_dim**0.5)

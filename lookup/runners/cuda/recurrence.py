@@ -16,11 +16,12 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import NO_STATE, Batch, Segment
 from lookup.runners.cuda.buffers import Fields
-from lookup.runners.cuda.tiling import DRAFT_BITS, Limits
+from lookup.runners.cuda.tiling import Limits
 
-CHUNK = DRAFT_BITS  # rows that the delta rule solves together, so that a draft is one chunk
+CHUNK = MAX_DRAFT_NODES  # rows that the delta rule solves together, so that a draft is one chunk
 SERIAL = 8  # a chain of at most this many rows goes token by token
 ZERO = -1
 _RECORDS = 256  # draft nodes in a step. Beyond about that many, nodes are no longer cheap on a GPU.
@@ -32,9 +33,10 @@ class Recurrence:
         self.width, self.records, self._limits = width, min(_RECORDS, limits.nodes), limits
         self._record_of: dict[int, int] = {}  # by the last batch's draft nodes
         self._first_record = 0
+        self._before = self._record_of, self._first_record
 
     def rows(self, bucket: int) -> int:
-        return bucket + min(self.records, DRAFT_BITS * bucket)
+        return bucket + min(self.records, MAX_DRAFT_NODES * bucket)
 
     def moves(self, bucket: int) -> int:
         return min(self.records, bucket) + min(self._limits.segments, bucket) * (self.width - 1)
@@ -58,6 +60,7 @@ class Recurrence:
 
     def write(self, host: SimpleNamespace, batch: Batch, bucket: int) -> None:
         self._validate(batch)
+        self._before = self._record_of, self._first_record
         self._first_record = self.records - self._first_record
         # Each input's tap, and the input before it. They are numbered as the rows are, and the states' come after.
         nodes, rows, ring = len(batch.tokens), self.rows(bucket), self.width - 1
@@ -93,6 +96,10 @@ class Recurrence:
             getattr(host, f"{name}_count")[0] = len(entries)
             if entries:
                 getattr(host, f"{name}s")[: len(entries)] = entries
+
+    def rewind(self) -> None:
+        """Let the last batch be written again."""
+        self._record_of, self._first_record = self._before
 
     def _past_taps(self, segment: Segment) -> list[int]:
         """The state's inputs and the accepted nodes', from the oldest on."""

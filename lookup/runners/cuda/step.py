@@ -1,19 +1,25 @@
 """What the graphs hold. `forward` and `draw` read only static buffers, and never wait for the device."""
 
+import numpy as np
 import torch
 
+from lookup.limits import MAX_TOP
 from lookup.models.spec import KeyValues, Model
 from lookup.progress import Progress
 from lookup.runners.base import RunnerOptions
-from lookup.runners.cuda.buffers import Fields, StagingBuffer
+from lookup.runners.cuda.buffers import StagingBuffer
 from lookup.runners.cuda.decoder import Decoder
-from lookup.runners.cuda.feed import DRAW_ROWS, Feed
+from lookup.runners.cuda.feed import Feed
+from lookup.runners.cuda.kernels.sampling import count_tokens, draw
 from lookup.runners.cuda.pools import Pools
 from lookup.runners.cuda.tables import CATCH_UP
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.cuda.weights import Loader, with_tensors_on
 from lookup.runners.memory import uses_window_slots
-from lookup.runners.sampler import VARIANT_TOP, Draws, SamplerVariant, Sampling, draw_by_variant
+from lookup.runners.sampler import Tallies, token_salts
+from lookup.runners.sampling import Draws, Sampling
+
+DRAW_ROWS = 256  # rows of logits that exist at once
 
 
 class Step:
@@ -27,14 +33,9 @@ class Step:
         self.feed = Feed(model, windowed, limits, device)
         self.pools = Pools(model, windowed, self.feed.recurrence, dtype, options.kv_dtype or dtype, device)
         self.hidden = torch.zeros(limits.nodes, model.hidden, dtype=dtype, device=device)  # from `forward` to `draw`
-        top = min(VARIANT_TOP, model.vocab_size)
-        fields: Fields = {
-            "tokens": (torch.int64, (DRAW_ROWS,)),
-            "logprobs": (torch.float32, (DRAW_ROWS,)),
-            "top_tokens": (torch.int64, (DRAW_ROWS, top)),
-            "top_logprobs": (torch.float32, (DRAW_ROWS, top)),
-        }
-        self._draws = StagingBuffer(fields, device)
+        self.tallies = Tallies(model.vocab_size, device, limits.segments)
+        self._salts = token_salts(model.vocab_size, device)
+        self._draws = StagingBuffer({"rows": (torch.int32, (limits.nodes, 2 + 2 * MAX_TOP))}, device)
 
     def forward(self, bucket: int) -> None:
         self.write_tables(bucket)
@@ -49,20 +50,22 @@ class Step:
         """For these of the batch's outputs, after `forward`."""
         return self.decoder.logits(self.hidden.index_select(0, self.feed.device.outputs[start:stop]))
 
-    def draw(self, rows: int, variant: SamplerVariant) -> None:
-        inputs, out = self.feed.device, self._draws.device
-        rules = (inputs.temperature, inputs.top_k, inputs.top_p, inputs.min_p, inputs.keys, inputs.scored)
-        results = draw_by_variant(self.logits(0, rows), variant, *(rule[:rows] for rule in rules))
-        for target, result in zip((out.tokens, out.logprobs, out.top_tokens, out.top_logprobs), results, strict=False):
-            target[:rows].copy_(result)
+    def draw(self, rows: int) -> None:
+        inputs, table, masks = self.feed.device, self.tallies.table, self.feed.masks.device.words
+        count_tokens(table, inputs)
+        for first in range(0, rows, DRAW_ROWS):
+            logits = self.logits(first, min(first + DRAW_ROWS, rows))
+            draw(logits, first, inputs, table, masks, self._salts, self._draws.device.rows)
+
+    def fetch_draws(self, rows: int) -> None:
+        self._draws.download(self._draws.host.rows[:rows].nbytes)
 
     def read_draws(self, sampling: Sampling) -> Draws:
-        """What `draw` left. This is a step's one wait for the device."""
-        self._draws.download()
-        out, rows, top = self._draws.host, len(sampling.temperature), sampling.top
+        """Once the device has fetched them."""
+        out, top = self._draws.host.rows[: len(sampling.rules)], min(sampling.top, self.model.vocab_size)
         return Draws(
-            out.tokens[:rows].copy(),
-            None if sampling.scored is None else out.logprobs[:rows].copy(),
-            out.top_tokens[:rows, :top].copy() if top else None,
-            out.top_logprobs[:rows, :top].copy() if top else None,
+            out[:, 0].copy(),
+            out.view(np.float32)[:, 1].copy() if sampling.scores else None,
+            out[:, 2 : 2 + top].copy() if top else None,
+            out.view(np.float32)[:, 2 + MAX_TOP : 2 + MAX_TOP + top].copy() if top else None,
         )

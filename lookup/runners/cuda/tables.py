@@ -26,28 +26,25 @@ class SlotTables:
         # By key, least recently used first: the table's first cell, and how much of the context it holds.
         self._held: OrderedDict[int, tuple[int, int]] = OrderedDict()
 
-    def update(self, batch: Batch) -> tuple[list[int], np.ndarray, np.ndarray]:
-        """Each segment's first cell, then the cells that the step must write and their slots."""
-        tables, firsts, counts, slots, room = [], [], [], [], CATCH_UP
-        own = batch.slots if self.window is None or batch.window_slots is None else batch.window_slots
+    def update(self, batch: Batch) -> tuple[list[int], list[int], np.ndarray]:
+        """Each segment's first cell, how many of its context's last slots the step must write, and all those slots."""
+        tables, counts, slots, room, held = [], [], [], CATCH_UP, self._held
+        windowed = self.window is not None
         for segment in batch.segments:
-            past = segment.context if self.window is None or segment.window_context is None else segment.window_context
-            context = len(past)
-            if context + segment.size > self._width:
+            context = len(past := segment.context_slots(windowed))
+            if context + segment.stop - segment.start > self._width:
                 raise ValueError(f"A sequence of {context + segment.size} tokens is longer than the runner's context")
-            table, known = self._held.pop(segment.key) if segment.key in self._held else (self._claim(), 0)
-            self._held[segment.key] = table, context
-            known = max(known, context - (self.window or context))
-            if context - known > room:
-                self.cells[table + known : table + context].copy_(torch.tensor(past[known:]))
-                known = context
-            room -= context - known
+            table, known = held.pop(segment.key, None) or (self._claim(), 0)
+            held[segment.key] = table, context
+            missing = min(context - known, self.window or context)
+            if missing > room:
+                self.cells[table + context - missing : table + context].copy_(torch.tensor(past[-missing:]))
+                missing = 0
+            room -= missing
             tables.append(table)
-            firsts.append(table + known)
-            counts.append(context - known + segment.size)
-            slots += [past[known:], own[segment.start : segment.stop]]
-        ends = np.cumsum(counts)
-        return tables, (np.add(firsts, counts) - ends).repeat(counts) + np.arange(ends[-1]), np.concatenate(slots)
+            counts.append(missing)
+            slots.append(past[context - missing :])
+        return tables, counts, np.concatenate(slots, dtype=np.int32)
 
     def release(self, key: int) -> None:
         if held := self._held.pop(key, None):

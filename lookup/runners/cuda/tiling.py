@@ -1,20 +1,27 @@
 """The sizes that a graph is captured for, and how a step's attention is cut into programs.
 
-A tile is some neighbouring nodes of one segment, times the query heads that share a KV head. A step with few tiles
-would leave most of the GPU idle, so each tile's keys are split further. An item is one split of one tile.
+A tile is some neighbouring nodes of one segment, times the query heads that share a KV head. A long tile would
+leave most of the GPU waiting for it, so its keys are split further. An item is one split of one tile.
 """
 
 import bisect
 from dataclasses import dataclass
 from functools import cached_property
 
-from lookup.models.spec import Attention
-from lookup.runners.base import Segment
+import numpy as np
 
-MAX_SPLITS = 32
-DRAFT_BITS = 64
-_SPLIT_UP_TO = 512  # nodes; a larger step has tiles enough
-_SMALLEST_TILE = 16  # rows that a tensor core takes
+from lookup.models.spec import Attention
+
+MAX_SPLITS = 128
+SMALLEST_TILE = 16  # rows that a tensor core takes
+PROGRAM_BYTES = 99 * 2**10  # of shared memory: what the smaller chips give one program
+_LEAST_BLOCKS = 4  # of a split, below which a program would only fill its pipeline
+_LARGE_STEP = 512  # nodes
+_WAVES = 2  # of programs, so that the last, which is partly empty, costs little
+
+
+def programs_at_once(processors: int, shared_bytes: int) -> int:
+    return processors * max(1, shared_bytes // PROGRAM_BYTES)
 
 
 @dataclass(frozen=True)
@@ -60,23 +67,27 @@ class Tiling:
     rows: int  # of a tile
     nodes: int  # of a tile
     keys: int  # read at a time
-    split_items: int  # shared among the tiles that are split; 0 if none is
+    split_items: int  # that the tiles' keys are shared among
     items: int
     window: int | None
 
     @classmethod
     def of(cls, a: AttentionShape, limits: Limits, bucket: int) -> "Tiling":
-        group, splits, wide_heads = a.heads // a.kv_heads, bucket <= _SPLIT_UP_TO, a.head_dim > 128
-        rows = _SMALLEST_TILE if bucket * group <= _SMALLEST_TILE else 64 if splits or wide_heads else 128
+        group, wide_heads = a.heads // a.kv_heads, a.head_dim > 128
+        rows = SMALLEST_TILE if bucket * group <= SMALLEST_TILE else 64 if bucket <= _LARGE_STEP or wide_heads else 128
         rows, keys = (min(rows, 32), 16) if a.head_dim > 256 else (rows, 32 if wide_heads else 64)  # to fit 99 KiB
         rows = max(rows, 1 << (group - 1).bit_length())
-        nodes, split_items = rows // group, limits.programs // a.kv_heads if splits else 0
+        nodes, split_items = rows // group, -(-_WAVES * limits.programs // a.kv_heads)
         tiles = min(bucket, limits.segments + bucket // nodes)
         return cls(rows, nodes, keys, split_items, tiles + split_items, a.window)
 
-    def splits(self, segments: tuple[Segment, ...]) -> list[int]:
+    @property
+    def partial_nodes(self) -> int:
+        """Rounding the splits up at most doubles them."""
+        return 2 * self.split_items * self.nodes
+
+    def splits(self, contexts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """For each segment, the splits of each of its tiles. Longer ones get more, so that items take equally long."""
-        seen = (min(len(segment.context), self.window or len(segment.context)) + segment.size for segment in segments)
-        blocks = [-(-keys // self.keys) for keys in seen]
-        total = sum(count * -(-segment.size // self.nodes) for count, segment in zip(blocks, segments, strict=True))
-        return [max(1, min(count * self.split_items // total, count, MAX_SPLITS)) for count in blocks]
+        blocks = -(-(sizes + (np.minimum(contexts, self.window) if self.window else contexts)) // self.keys)
+        share = max(_LEAST_BLOCKS, -(-int(blocks @ -(-sizes // self.nodes)) // self.split_items))
+        return np.minimum(-(-blocks // share), MAX_SPLITS)  # type: ignore[no-any-return]

@@ -1,11 +1,20 @@
 """A transformers model, with the differences between forward signatures smoothed over."""
 
 import inspect
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")  # by version and architecture
+
+
+def without_cudnn_attention() -> AbstractContextManager[object]:
+    """torch prefers it on recent GPUs. It plans anew for every length, and has given wrong results on some."""
+    wanted = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+    context: AbstractContextManager[object] = sdpa_kernel(wanted)
+    return context
 
 
 class CausalModel:
@@ -26,7 +35,8 @@ class CausalModel:
         """The logits of the last `keep` columns, and the cache, if the model has one."""
         offered = {"logits_to_keep": keep, "use_cache": True, **optional}
         arguments = {name: value for name, value in offered.items() if name in self._accepts}
-        if self._cache_argument is None:
-            return self.module(input_ids=tokens, **arguments).logits[:, -keep:], None
-        output = self.module(input_ids=tokens, **{self._cache_argument: cache}, **arguments)
+        with without_cudnn_attention():
+            if self._cache_argument is None:
+                return self.module(input_ids=tokens, **arguments).logits[:, -keep:], None
+            output = self.module(input_ids=tokens, **{self._cache_argument: cache}, **arguments)
         return output.logits[:, -keep:], getattr(output, self._cache_argument, None)

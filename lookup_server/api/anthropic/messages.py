@@ -1,6 +1,7 @@
 """POST /v1/messages and /v1/messages/count_tokens."""
 
 import uuid
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,7 @@ from lookup_server.api.intake import take_in
 from lookup_server.api.service import service_of
 from lookup_server.http.errors import ApiError
 from lookup_server.http.sse import EventStream, JsonResponse, event
+from lookup_server.http.visits import Visit
 
 router = APIRouter()
 
@@ -37,15 +39,19 @@ async def create_message(request: Request) -> Response:
     if generation.job.stream:
         return EventStream(_stream(writer, generation), generation.close)
     [choice] = await generation.collect()
-    *_, last, _ = writer.events(choice)
-    return JsonResponse(writer.message() | last["delta"] | {"metrics": last["metrics"]})
+
+    def render() -> Response:
+        last, _ = deque(writer.events(choice), maxlen=2)
+        return JsonResponse(writer.message() | last["delta"] | {"metrics": last["metrics"]})
+
+    return await generation.write(render)
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(request: Request) -> Response:
     chat_format = service_of(request).chat_format
 
-    def answer(body: CountRequest) -> Response:
+    def answer(body: CountRequest, visit: Visit) -> Response:
         return JsonResponse({"input_tokens": len(chat_format.render(body.as_chat()))})
 
     return await take_in(request, CountRequest, answer)

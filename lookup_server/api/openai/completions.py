@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -20,6 +21,7 @@ from lookup_server.api.openai.format_schema import ResponseFormat
 from lookup_server.api.sampling_schema import ChoicesRequest
 from lookup_server.api.service import Service
 from lookup_server.http.errors import ApiError
+from lookup_server.http.sse import Deferred
 
 router = APIRouter()
 
@@ -56,7 +58,7 @@ async def create_completion(request: Request) -> Response:
 def _job(service: Service, body: CompletionRequest) -> Job:
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise ApiError(400, f"The number of prompts times n may be at most {MAX_CHOICES}.", "prompt")
-    prompts, stop_ids = _prompts(service.tokenizer, body)
+    prompts, stop_ids = _prompts(service.tokenizer, body, service.max_model_len)
     constraint, lark, limit = body.constraint(body.response_format.constraint()), Lark({}), body.limit(body.max_tokens)
     params = body.sampling_params(
         stop_ids,
@@ -67,7 +69,7 @@ def _job(service: Service, body: CompletionRequest) -> Job:
         grammar=lark.source(constraint.expression(lark)) if constraint else None,
     )
     return Job(
-        prompts=[body.truncated(prompt, service.max_model_len) for prompt in prompts],
+        prompts=prompts,
         params=params,
         stream=body.stream,
         markers=frozenset() if body.skip_special_tokens else None,
@@ -76,15 +78,15 @@ def _job(service: Service, body: CompletionRequest) -> Job:
     )
 
 
-def _prompts(tokenizer: Tokenizer, body: CompletionRequest) -> tuple[list[list[int]], list[int]]:
+def _prompts(tokenizer: Tokenizer, body: CompletionRequest, context: int) -> tuple[list[list[int]], list[int]]:
     """With the tokens that end an answer to them."""
     if not body.suffix:
-        special = body.add_special_tokens
-        return [tokenizer.encode(each, special) if isinstance(each, str) else each for each in body.prompt], []
+        encode = partial(tokenizer.encode, add_special_tokens=body.add_special_tokens, must_fit=body.must_fit)
+        return [body.truncated(encode(each) if isinstance(each, str) else each, context) for each in body.prompt], []
     if body.echo or not all(isinstance(prompt, str) for prompt in body.prompt):
         raise ApiError(400, "suffix needs a prompt that is text, and can't be used with echo.", "suffix")
-    infills = [infill(tokenizer, prompt, body.suffix) for prompt in body.prompt]
-    return [each.prompt for each in infills], infills[0].stop_ids
+    infills = [infill(tokenizer, prompt, body.suffix, body.must_fit) for prompt in body.prompt]
+    return [body.truncated(each.prompt, context) for each in infills], infills[0].stop_ids
 
 
 class _Offsets:
@@ -143,7 +145,10 @@ class _Completion(Envelope):
         }
 
     def _logprobs(self, scored: Sequence[tuple[Token, bytes]], offsets: _Offsets) -> dict[str, Any]:
-        def likeliest(token: Token, data: bytes) -> dict[str, float]:
+        def likeliest(each: tuple[Token, bytes]) -> dict[str, float] | None:
+            token, data = each
+            if token.logprob is None:
+                return None
             top: dict[str, float] = {}
             for other, logprob in token.top_logprobs:
                 top.setdefault(
@@ -155,7 +160,7 @@ class _Completion(Envelope):
         return {
             "tokens": [_spelling(data) for _, data in scored],
             "token_logprobs": [None if token.logprob is None else finite(token.logprob) for token, _ in scored],
-            "top_logprobs": [None if token.logprob is None else likeliest(token, data) for token, data in scored],
+            "top_logprobs": Deferred(likeliest, scored),
             "text_offset": [offsets.take(data) for _, data in scored],
         }
 

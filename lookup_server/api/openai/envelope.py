@@ -1,10 +1,9 @@
 """What chat completions and completions share: the object around the choices, whole or in chunks."""
 
-import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any, ClassVar
 
 from starlette.responses import Response
@@ -14,7 +13,7 @@ from lookup_server.api.choices import Delta, Scored
 from lookup_server.api.generation import Generation
 from lookup_server.api.sampling_schema import ChoicesRequest
 from lookup_server.http.errors import ApiError
-from lookup_server.http.sse import DONE, EventStream, JsonResponse, event
+from lookup_server.http.sse import DONE, Deferred, EventStream, event, event_parts, json_response
 
 
 def finite(logprob: float | None) -> float:
@@ -22,17 +21,16 @@ def finite(logprob: float | None) -> float:
     return logprob if logprob is not None and logprob > -9999 else -9999.0
 
 
-def logprob_entries(scored: Iterable[Scored], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+def logprob_entries(scored: Sequence[Scored], tokenizer: Tokenizer) -> Deferred:
     def entry(data: bytes, logprob: float | None) -> dict[str, Any]:
         return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
 
-    return [
-        {
-            **entry(data, token.logprob),
-            "top_logprobs": [entry(tokenizer.token_bytes(other), value) for other, value in token.top_logprobs],
-        }
-        for token, data in scored
-    ]
+    def with_likeliest(each: Scored) -> dict[str, Any]:
+        token, data = each
+        likeliest = [entry(tokenizer.token_bytes(other), value) for other, value in token.top_logprobs]
+        return {**entry(data, token.logprob), "top_logprobs": likeliest}
+
+    return Deferred(with_likeliest, scored)
 
 
 class Envelope(ABC):
@@ -68,10 +66,9 @@ class Envelope(ABC):
 
         def render() -> Response:
             whole = [self.whole(choice) for choice in choices]
-            return JsonResponse({**self._head, "choices": whole, **self.once(), **self._totals()})
+            return json_response({**self._head, "choices": whole, **self.once(), **self._totals()})
 
-        large = any(choice.scored or choice.prompt_logprobs for choice in choices)
-        return await asyncio.to_thread(render) if large else render()
+        return await self._generation.write(render)
 
     def _token_fields(self, delta: Delta) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -90,7 +87,9 @@ class Envelope(ABC):
             async for delta in self._generation.deltas():
                 for choice in self.chunks(delta):
                     usage = {"usage": self._generation.usage() if options.continuous_usage_stats else None}
-                    yield event({**self._head, "choices": [choice], **once, **(usage if options.include_usage else {})})
+                    chunk = {**self._head, "choices": [choice], **once, **(usage if options.include_usage else {})}
+                    for part in event_parts(chunk):
+                        yield part
                     once = {}
             if options.include_usage:
                 yield event({**self._head, "choices": [], **self._totals()})

@@ -12,19 +12,19 @@ router = APIRouter()
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    return JsonResponse({"object": "list", "data": [_card(service_of(request))]})
+    service = service_of(request)
+    return JsonResponse({"object": "list", "data": [_card(service, name) for name in service.names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
     service = service_of(request)
-    service.require_model(name)
-    return JsonResponse(_card(service))
+    return JsonResponse(_card(service, service.require_model(name)))
 
 
-def _card(service: Service) -> dict[str, Any]:
+def _card(service: Service, name: str) -> dict[str, Any]:
     return {
-        "id": service.model_name,
+        "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "lookup-server",

@@ -3,18 +3,19 @@
 import itertools
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from lookup.chat.reply import Piece
-from lookup_server.api.choices import Delta, ScoredContent
+from lookup_server.api.choices import Delta, Scored, ScoredContent
 from lookup_server.api.generation import Generation, generate
 from lookup_server.api.openai.envelope import logprob_entries
 from lookup_server.api.openai.responses_schema import ResponseRequest, response_job
 from lookup_server.http.errors import ApiError
-from lookup_server.http.sse import EventStream, JsonResponse, event
+from lookup_server.http.sse import EventStream, event_parts, json_response
 
 router = APIRouter()
 
@@ -36,26 +37,27 @@ async def create_response(request: Request) -> Response:
     if body.stream:
         return EventStream(_stream(writer, generation), generation.close)
     [choice] = await generation.collect()
-    *_, last = writer.events(choice)
-    return JsonResponse(last["response"])
+    return await generation.write(lambda: json_response(deque(writer.events(choice), maxlen=1)[0]["response"]))
 
 
 async def _stream(writer: "_Writer", generation: Generation) -> AsyncGenerator[bytes, None]:
     numbers = itertools.count()
 
-    def numbered(content: Event) -> bytes:
-        return event({**content, "sequence_number": next(numbers)}, content["type"])
+    def numbered(content: Event) -> Iterator[bytes]:
+        return event_parts({**content, "sequence_number": next(numbers)}, content["type"])
 
     for kind in ("response.created", "response.in_progress"):
-        yield numbered({"type": kind, "response": writer.response("in_progress")})
+        yield b"".join(numbered({"type": kind, "response": writer.response("in_progress")}))
     try:
         async for delta in generation.deltas_and_pauses():
             pause = {"type": "response.in_progress", "response": writer.response("in_progress")} if not delta else {}
             for content in writer.events(delta) if delta else [pause]:
-                yield numbered(content)
+                for part in numbered(content):
+                    yield part
     except ApiError as error:
         failure = {"code": "server_error", "message": str(error)}
-        yield numbered({"type": "response.failed", "response": {**writer.response("failed"), "error": failure}})
+        for part in numbered({"type": "response.failed", "response": {**writer.response("failed"), "error": failure}}):
+            yield part
 
 
 class _Writer:
@@ -66,7 +68,7 @@ class _Writer:
         self._items: list[dict[str, Any]] = []
         self._kind: str | None = None  # of the pieces that the last item takes, while it is open
         self._text: list[str] = []
-        self._logprobs: list[dict[str, Any]] = []
+        self._scored: list[Scored] = []
         self._members = {member.name: member for member in body.members()}
         choice = body.tool_choice
         named = choice.mode == "required" and len(choice.names) == 1
@@ -113,10 +115,9 @@ class _Writer:
                 yield from self._open(piece)
             if piece.kind != "call":
                 scored = piece.scored if isinstance(piece, ScoredContent) else ()
-                logprobs = logprob_entries(scored, self._generation.service.tokenizer)
                 self._text.append(piece.text)
-                self._logprobs += logprobs
-                yield self._text_event("delta", logprobs, delta=piece.text)
+                self._scored += scored
+                yield self._text_event("delta", scored, delta=piece.text)
         if delta.finish_reason:
             status = "incomplete" if delta.finish_reason == "length" else "completed"
             if not self._items:
@@ -131,7 +132,7 @@ class _Writer:
         return {**member.tool.model_dump(include={"name", *fields}), **namespace}
 
     def _open(self, piece: Piece) -> Iterator[Event]:
-        self._kind, self._text, self._logprobs = piece.kind, [], []
+        self._kind, self._text, self._scored = piece.kind, [], []
         if piece.kind == "call":
             self._kind = "input" if self._members[piece.text].tool.type == "custom" else "arguments"
         kind, prefix, _ = _ITEMS[self._kind]
@@ -154,7 +155,7 @@ class _Writer:
             yield self._text_event("done", [], name=item["name"], **{self._kind: text})
         else:
             item["content"] = [self._part(text)]
-            yield self._text_event("done", self._logprobs, text=text)
+            yield self._text_event("done", self._scored, text=text)
             yield self._item_event("content_part.done", part=item["content"][0])
         item["status"], self._kind = status, None
         yield {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": item}
@@ -162,11 +163,14 @@ class _Writer:
     def _part(self, text: str) -> dict[str, Any]:
         if self._kind == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
+        return {"type": "output_text", "text": text, "annotations": [], **self._logprobs(self._scored)}
 
-    def _text_event(self, stage: str, logprobs: list[dict[str, Any]], /, **fields: Any) -> Event:
+    def _logprobs(self, scored: Sequence[Scored]) -> dict[str, Any]:
+        return {"logprobs": logprob_entries(scored, self._generation.service.tokenizer)}
+
+    def _text_event(self, stage: str, scored: Sequence[Scored], /, **fields: Any) -> Event:
         assert self._kind is not None
-        fields |= {"logprobs": logprobs} if self._kind == "content" else {}
+        fields |= self._logprobs(scored) if self._kind == "content" else {}
         return self._item_event(f"{_ITEMS[self._kind][2]}.{stage}", **fields)
 
     def _item_event(self, name: str, /, **fields: Any) -> Event:

@@ -160,7 +160,7 @@ def _truncated(service: Service, chat: Chat, max_tokens: int | None) -> Chat:
 
     def fits(first: int, room: int) -> bool:
         try:
-            return len(service.chat_format.render(from_message(first))) + room <= context
+            return len(service.chat_format.render(from_message(first), must_fit=True)) + room <= context
         except RequestError as error:
             return error.code != "context_length_exceeded"  # Any other fault is reported when the job is made.
 

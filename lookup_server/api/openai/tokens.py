@@ -11,6 +11,7 @@ from lookup_server.api.service import service_of
 from lookup_server.http.body import RequestBody
 from lookup_server.http.errors import ApiError
 from lookup_server.http.sse import JsonResponse
+from lookup_server.http.visits import Visit
 
 router = APIRouter()
 
@@ -29,14 +30,14 @@ class DetokenizeRequest(RequestBody):
 async def tokenize(request: Request) -> Response:
     service = service_of(request)
 
-    def answer(body: TokenizeRequest) -> Response:
+    def answer(body: TokenizeRequest, visit: Visit) -> Response:
         if (body.prompt is None) != bool(body.messages):
             raise ApiError(400, "Send either prompt or messages.", "prompt")
         if body.prompt is None:
             tokens = service.chat_format.render(body.as_chat())
         else:
             tokens = service.tokenizer.encode(body.prompt, body.add_special_tokens)
-        return JsonResponse({"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens})
+        return _held(visit, {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens})
 
     return await take_in(request, TokenizeRequest, answer)
 
@@ -45,9 +46,16 @@ async def tokenize(request: Request) -> Response:
 async def detokenize(request: Request) -> Response:
     tokenizer = service_of(request).tokenizer
 
-    def answer(body: DetokenizeRequest) -> Response:
+    def answer(body: DetokenizeRequest, visit: Visit) -> Response:
         if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < tokenizer.size:
             raise ApiError(400, f"tokens must hold token ids from 0 to {tokenizer.size - 1}.", "tokens")
-        return JsonResponse({"prompt": tokenizer.decode(body.tokens)})
+        return _held(visit, {"prompt": tokenizer.decode(body.tokens)})
 
     return await take_in(request, DetokenizeRequest, answer)
+
+
+def _held(visit: Visit, content: object) -> Response:
+    """A client may be slow to read it."""
+    response = JsonResponse(content)
+    visit.hold(2 * len(response.body))
+    return response

@@ -36,9 +36,9 @@ class Counting:
         self.decoded += len(token_ids)
         return self._tokenizer.decode(token_ids)
 
-    def encode_guess(self, text):
+    def encode_fragment(self, text):
         self.encoded += len(text)
-        return self._tokenizer.encode_guess(text)
+        return self._tokenizer.encode_fragment(text)
 
 
 def scores(tokenizer, records, codec):

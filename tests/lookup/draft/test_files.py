@@ -46,6 +46,10 @@ HARMS = {
 }
 
 
+def leftovers(path):
+    return [file for file in path.parent.iterdir() if file != path and file.suffix != ".lock"]
+
+
 def drafted(tables):
     proposal = Drafter(tables, TEXT[:9], salt="salt").propose(5, 5, 1e-4, branches=False)
     return proposal.first(len(proposal.chances)).tokens.tolist()
@@ -60,7 +64,7 @@ def test_a_bad_file_is_refused_by_name_and_never_overwritten(tmp_path, kind, har
     for use in (READ[kind], WRITE[kind]):
         with pytest.raises(LoadError, match=f"precious.*{message}"):
             use(path, OURS)
-    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == before and leftovers(path) == []
 
 
 def test_one_kind_is_not_taken_for_the_other(tmp_path):
@@ -104,7 +108,7 @@ file.close()
     assert subprocess.run([sys.executable, "-c", program]).returncode == -9
     assert path.read_bytes() == before
     assert drafted(DraftTables(200, read_history(path, OURS))) == TEXT[9:14].tolist()
-    assert list(tmp_path.iterdir()) == [path]
+    assert leftovers(path) == []
 
 
 def test_files_of_format_1_still_open_and_draft(tiny, tmp_path):

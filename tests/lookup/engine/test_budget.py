@@ -21,7 +21,9 @@ def fixed(curve, **terms):
 def counts(costs, *chances, context=0, room=64):
     sequences = len(chances)
     budget = Budget(costs, sequences, context * sequences, context * sequences, room)
-    return budget.divide([np.array(each, float) for each in chances], [context] * sequences)
+    padded, divided = np.array([[*each, *[0.0] * (64 - len(each))] for each in chances]), np.zeros(sequences, np.int64)
+    budget.divide(padded, np.array([len(each) for each in chances]), np.full(sequences, context), divided)
+    return divided.tolist()
 
 
 @given(

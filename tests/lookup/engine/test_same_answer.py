@@ -80,11 +80,11 @@ def test_a_branching_draft_gives_the_same_answer(start_engine, monkeypatch, sett
     plain = answer(engine, PROMPT, logprobs=3, **settings)
 
     def decoys_then_truth(drafter, plan, room):
-        for work in plan:
-            if work.sequence.decoding and (truth := plain.ids[work.sequence.generated : -1][:4]):
+        for index, sequence in enumerate(plan.sequences):
+            if sequence.decoding and (truth := plain.ids[sequence.generated : -1][:4]):
                 tokens = [token for right in truth for token in ((right + 1) % VOCAB_SIZE, right)]
                 depths = np.arange(len(tokens), dtype=np.int32) // 2 + 1
-                work.draft = Draft(np.array(tokens, np.int32), 2 * depths - 3, depths, np.zeros_like(depths))
+                plan.set_draft(index, Draft(np.array(tokens), 2 * depths - 3, depths, np.zeros_like(depths)))
 
     monkeypatch.setattr(BatchDrafter, "draft", decoys_then_truth)
     drafted = answer(engine, PROMPT, "classic", logprobs=3, **settings)

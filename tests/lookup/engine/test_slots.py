@@ -91,7 +91,7 @@ def churn(start, seed, /, longest=40, **fields):
 
     # Everything happens on the engine's thread, between steps, so that a seed always gives the same run.
     def on_step(step):
-        engine._parts.loop.scheduler.audit()
+        engine._parts.loop.scheduler.seats.audit()
         preemptions.append(step.preemptions)
         if unfinished and rng.random() < 0.15:
             engine.cancel(rng.choice(list(unfinished)[-12:]))
@@ -104,7 +104,7 @@ def churn(start, seed, /, longest=40, **fields):
     assert done.is_set() and set(endings) == {"stop", "length", "abort"} and sum(preemptions) > 0
     status = engine.status()
     assert status.kv_slots_used == status.window_slots_used == status.states_used == 0
-    engine._parts.loop.scheduler.audit()
+    engine._parts.loop.scheduler.seats.audit()
     return answers
 
 

@@ -1,21 +1,39 @@
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from lookup.engine.batching import draw_keys
-from lookup.runners.sampler import Cells, Masks, Sampling, sample
+from lookup.runners import sampler
+from lookup.runners.cpu import drawing
+from lookup.runners.sampler import Tallies, token_salts, with_reports
+from lookup.runners.sampling import NOT_A_NUMBER, Sampling, new_tally
+from lookup.runners.trial import varied_sampling
 from tests.support.statistics import SIGNIFICANCE, p_value
+
+CPU = torch.device("cpu")
+
+
+def in_torch(logits, sampling):
+    return sampler.sample(logits, sampling, Tallies(logits.shape[1], CPU))
+
+
+def compiled(logits, sampling):
+    size, tokens, logprobs = logits.shape[1], np.empty(len(logits), np.int32), logits.log_softmax(-1)
+    tallies, masks = Tallies(size, CPU), np.empty((0, 0), np.int32) if sampling.masks is None else sampling.masks
+    tallies.open(sampling.opened)
+    others = masks, token_salts(size, CPU).numpy(), drawing.new_scratch(size), tokens
+    drawing.draw(logits.numpy(), sampling.rules, tallies.table.numpy(), sampling.counted, *others)
+    return with_reports(tokens, logprobs, sampling)
+
+
+@pytest.fixture(params=[in_torch, compiled])
+def sample(request):
+    return request.param
 
 
 def sampling(rows, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0):
-    def each(value, dtype):
-        return np.broadcast_to(np.array(value, dtype), rows).copy()
-
-    keys = draw_keys(np.full(rows, 12345, np.uint64), np.arange(rows))
-    return Sampling(each(temperature, "f4"), each(top_p, "f4"), each(top_k, "i8"), each(min_p, "f4"), keys)
+    low, high = np.random.default_rng(0).integers(-(2**31), 2**31, (2, rows))
+    return Sampling.of(rows, temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, key_low=low, key_high=high)
 
 
 def noise(*shape):
@@ -35,7 +53,7 @@ def noise(*shape):
     ],
     ids=str,
 )
-def test_draws_follow_the_distribution_that_transformers_defines(settings):
+def test_draws_follow_the_distribution_that_transformers_defines(sample, settings):
     logits = scores = 1.5 * noise(1, 300)
     warpers = [TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper]
     for name, warper in zip(["temperature", "top_k", "top_p", "min_p"], warpers, strict=True):
@@ -47,33 +65,27 @@ def test_draws_follow_the_distribution_that_transformers_defines(settings):
 @pytest.mark.parametrize(
     "settings", [{"temperature": 0}, {"temperature": 1e-6}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}]
 )
-def test_extreme_settings_are_greedy(settings):
+def test_extreme_settings_are_greedy(sample, settings):
     logits = noise(50, 300)
     assert sample(logits.clone(), sampling(50, **settings)).tokens.tolist() == logits.argmax(-1).tolist()
 
 
-def test_a_row_is_drawn_the_same_alone_and_in_any_batch():
+def test_a_row_is_drawn_the_same_alone_and_in_any_batch(sample):
     logits = 3 * noise(60, 1001)
     mixed = sampling(60, [0, 0.7, 2] * 20, [1, 0.3, 0.999, 0.9] * 15, [0, 0, 5, 0, 900] * 12, [0, 0.01] * 30)
     together = sample(logits.clone(), mixed).tokens
     for row in range(60):
-        alone = Sampling(*(values[row : row + 1] for values in dataclasses.astuple(mixed)[:5]))
+        alone = Sampling(mixed.rules[row : row + 1])
         assert sample(logits[row : row + 1].clone(), alone).tokens[0] == together[row]
 
 
-def test_adjustments_steer_the_draw_and_leave_the_logprobs_raw():
+def test_adjustments_steer_the_draw_and_leave_the_logprobs_raw(sample):
     logits = torch.tensor([[3.0, 2, 1, *[-9] * 37]]).repeat(4, 1)
 
-    def cell(row, token, value):
-        return Cells(np.array([row]), np.array([token]), np.array([value], np.float32))
-
-    adjusted = dataclasses.replace(
-        Sampling.greedy(4, top=2),
-        penalties=cell(0, 0, 2),
-        biases=cell(1, 2, 5),
-        masks=Masks(np.array([2]), np.array([[0, 1 << 3]], np.int32)),
-        scored=np.array([-1, -1, -1, 2]),
-    )
+    none = np.empty(0, int)
+    adjusted = Sampling.of(4, 2, tally=[0, 1, -1, -1], repetition=2, mask=[-1, -1, 0, -1], scored=[-1, -1, -1, 2])
+    adjusted.opened = {0: new_tally(40, [0], none, none, none, []), 1: new_tally(40, none, none, none, [2], [5])}
+    adjusted.scores, adjusted.masks = True, np.array([[0, 1 << 3]], np.int32)
     draws, raw = sample(logits.clone(), adjusted), logits[0].log_softmax(-1)
     assert draws.tokens.tolist() == [1, 2, 35, 0]
     np.testing.assert_allclose(draws.logprobs, raw[[1, 2, 35, 2]])
@@ -81,9 +93,22 @@ def test_adjustments_steer_the_draw_and_leave_the_logprobs_raw():
     np.testing.assert_allclose(draws.top_logprobs[2], raw[:2])
 
 
+@pytest.mark.parametrize("size", [5, 272, 9001])
+def test_the_compiled_sampler_draws_as_plain_torch_does_in_every_mixture_of_rules(size):
+    logits, rules = 2 * noise(840, size), varied_sampling(840, size)
+    assert compiled(logits.clone(), rules).tokens.tolist() == in_torch(logits, rules).tokens.tolist()
+
+
+def test_nan_and_infinity_draw_no_token(sample):
+    logits = noise(4, 300)
+    logits[0, 299], logits[1, 5], logits[2] = torch.nan, torch.inf, torch.nan
+    best = int(logits[3].argmax())
+    assert sample(logits, sampling(4, [0, 1, 1, 0], 0.5)).tokens.tolist() == [NOT_A_NUMBER] * 3 + [best]
+
+
 @pytest.mark.parametrize("vocab_size", [5, 49152, 50257])
 def test_the_likeliest_tokens_are_reported_in_order(vocab_size):
     logits = noise(3, vocab_size)
     logits[0, :4] += 9  # several in one block
-    draws = sample(logits.clone(), Sampling.greedy(3, top=8))
+    draws = in_torch(logits.clone(), Sampling.of(3, top=8))
     assert draws.top_tokens.tolist() == logits.argsort(descending=True)[:, :8].tolist()

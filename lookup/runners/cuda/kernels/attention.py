@@ -19,9 +19,11 @@ import triton.language as tl
 
 from lookup.models.spec import Attention
 from lookup.runners.cuda.feed import Feed
-from lookup.runners.cuda.tiling import MAX_SPLITS, AttentionShape
+from lookup.runners.cuda.tiling import SMALLEST_TILE, AttentionShape
 
-_MERGE_TILE = 4096
+_MERGE_TILE = 8192
+_FEW_ROWS = 2048  # to merge. Beyond those, most programs only find that they have nothing to do.
+_NARROW = tl.constexpr(SMALLEST_TILE)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NOTHING = tl.constexpr(-1e30)  # the best score before any key is seen; finite, so that subtracting it gives no NaN
 
@@ -41,7 +43,7 @@ def attend(a: Attention, feed: Feed, queries: torch.Tensor, kv: torch.Tensor, wi
     inputs, work, dim = feed.device, feed.attention[AttentionShape.of(a)], a.kv.head_dim
     tiling, out, block = work.tilings[len(queries)], torch.empty_like(queries), max(16, triton.next_power_of_2(dim))
     segments, items = inputs.segments[work.index], inputs.items[work.index]
-    partials = queries.new_empty((max(1, tiling.split_items * tiling.nodes), a.heads, dim), dtype=torch.float32)
+    partials = queries.new_empty((tiling.partial_nodes, a.heads, dim), dtype=torch.float32)
     weights = partials.new_empty(partials.shape[:2])
     _attend[(a.kv.heads, tiling.items)](
         *(queries, kv[0], kv[1], a.sinks, out, partials, weights),
@@ -55,13 +57,14 @@ def attend(a: Attention, feed: Feed, queries: torch.Tensor, kv: torch.Tensor, wi
         KEYS=tiling.keys,
         BLOCK=block,
         num_warps=8 if tiling.rows > 64 or block > 256 else 4,
-        num_stages=3,
+        num_stages=5,  # A key's slot is loaded first, which takes half of them.
     )
-    if tiling.split_items:
-        count, rows = len(queries) * a.heads, max(1, _MERGE_TILE // (MAX_SPLITS * block))
-        _merge[(triton.cdiv(count, rows),)](
-            partials, weights, out, segments, inputs.owners, count, a.heads, dim, MAX_SPLITS, rows, block
-        )
+    count = len(queries) * a.heads
+    splits = 32 if count <= _FEW_ROWS else 4  # at a time
+    rows = max(1, _MERGE_TILE // (splits * block))
+    _merge[(triton.cdiv(count, rows),)](
+        partials, weights, out, segments, inputs.owners, count, a.heads, dim, splits, rows, block
+    )
     return out
 
 
@@ -88,11 +91,37 @@ def _attend(
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    kv_head, item = tl.program_id(0), items + 3 * tl.program_id(1)
+    item = items + 3 * tl.program_id(1)
     owner, first, split = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     if owner < 0:
         return
     record = segments + 7 * owner
+    memory = queries, keys, values, out, partials, weights, tables, positions, ancestors
+    # A plain step beside others fills only a few rows of the bucket's tile, and takes a narrow one.
+    if ROWS > _NARROW and (tl.load(record + 3) - first) * (HEADS // KV_HEADS) <= _NARROW:
+        _tile(memory, sinks, record, first, split, window, scale, HEADS, KV_HEADS, DIM, _NARROW, KEYS, BLOCK)
+    else:
+        _tile(memory, sinks, record, first, split, window, scale, HEADS, KV_HEADS, DIM, ROWS, KEYS, BLOCK)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _tile(
+    memory: tl.tuple,
+    sinks: tl.tensor,
+    record: tl.tensor,
+    first: tl.tensor,
+    split: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    queries, keys, values, out, partials, weights, tables, positions, ancestors = memory
+    kv_head = tl.program_id(0)
     table, context, start = tables + tl.load(record), tl.load(record + 1), tl.load(record + 2)
     size, trunk, splits, partial = tl.load(record + 3), tl.load(record + 4), tl.load(record + 5), tl.load(record + 6)
 
@@ -184,11 +213,17 @@ def _merge(
     if tl.max(splits, 0) == 1:
         return
     start, size, partial = tl.load(record + 2, real, 0), tl.load(record + 3, real, 0), tl.load(record + 6, real, 0)
-    index = ((partial - start) * HEADS + row)[:, None] + split * size[:, None] * HEADS
-    used = (splits[:, None] > 1) & (split < splits[:, None])
-    weight = tl.load(weights + index, used, _NOTHING)
-    parts = tl.load(partials + index[:, :, None] * DIM + dim[None, None, :], used[:, :, None] & (dim < DIM), 0.0)
-    shares = tl.exp2(weight - tl.max(weight, 1)[:, None])
-    merged = tl.sum(parts * shares[:, :, None], 1) / tl.sum(shares, 1)[:, None]
+    best, total = tl.full((ROWS,), _NOTHING, tl.float32), tl.full((ROWS,), 0.0, tl.float32)
+    merged, done = tl.full((ROWS, BLOCK), 0.0, tl.float32), 0 * count
+    while done < tl.max(splits, 0):
+        index = ((partial - start) * HEADS + row)[:, None] + (done + split) * size[:, None] * HEADS
+        used = (splits[:, None] > 1) & (done + split < splits[:, None])
+        weight = tl.load(weights + index, used, -float("inf"))
+        parts = tl.load(partials + index[:, :, None] * DIM + dim[None, None, :], used[:, :, None] & (dim < DIM), 0.0)
+        new_best = tl.maximum(best, tl.max(weight, 1))
+        decay, shares = tl.exp2(best - new_best), tl.exp2(weight - new_best[:, None])
+        merged = merged * decay[:, None] + tl.sum(parts * shares[:, :, None], 1)
+        best, total, done = new_best, total * decay + tl.sum(shares, 1), done + SPLITS
+    merged /= total[:, None]
     inside = (splits[:, None] > 1) & (dim[None, :] < DIM)
     tl.store(out + row[:, None] * DIM + dim[None, :], merged.to(out.dtype.element_ty), inside)

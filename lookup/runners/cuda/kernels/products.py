@@ -43,9 +43,13 @@ class _Format:
 
 
 def multiply(
-    x: torch.Tensor, matrix: DeviceMatrix, bias: torch.Tensor | None = None, routes: Routes | None = None
+    x: torch.Tensor,
+    matrix: DeviceMatrix,
+    bias: torch.Tensor | None = None,
+    routes: Routes | None = None,
+    wide: bool = False,
 ) -> torch.Tensor:
-    """`x @ matrix.T + bias`.
+    """`x @ matrix.T + bias`. A `wide` result is fp32, never rounded to the type of `x`, and takes no bias.
 
     With `routes`, the result has a row for each node's each choice, made with that expert's rows of the matrix and the
     bias. `x` has a row either for each node, or for each choice.
@@ -53,14 +57,15 @@ def multiply(
     if matrix.order is not None:
         x = x.index_select(1, matrix.order)
     quantization, columns = matrix.quantization, matrix.source.columns
-    if routes is None and quantization is None:
-        return functional.linear(x, matrix.planes.codes, bias)
-    if routes is None and len(x) > UNPACK_ABOVE:
-        return functional.linear(x, _unpacked(matrix, None, x.dtype), bias)
+    if routes is None and (quantization is None or len(x) > UNPACK_ABOVE):
+        weights = _unpacked(matrix, None, x.dtype) if quantization else matrix.planes.codes
+        if wide and x.device.type == "cpu":  # where torch has no such product
+            return x.float() @ weights.float().T
+        return torch.mm(x, weights.T, out_dtype=torch.float32) if wide else functional.linear(x, weights, bias)
 
     nodes, top, experts = (*routes.weights.shape, len(routes.members)) if routes else (len(x), 1, 1)
     rows, outputs, depth = (16, 32, 256) if nodes <= 16 else (64, 64, 128 if quantization else 64)
-    out = x.new_empty(nodes * top, matrix.source.rows // experts)
+    out = x.new_empty(nodes * top, matrix.source.rows // experts, dtype=torch.float32 if wide else None)
     # Programs that share weights are launched together, so that all but the first find them in the cache.
     grid = triton.cdiv(nodes * top, rows * experts), triton.cdiv(out.shape[1], outputs), min(experts, nodes * top)
     groups = (routes.woken, routes.counts, routes.members) if routes else None

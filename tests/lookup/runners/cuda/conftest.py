@@ -36,7 +36,7 @@ def settings(device):
 def unchecked(monkeypatch):
     """Skips the self-check, which takes the interpreter seconds and has tests of its own."""
     monkeypatch.setattr("lookup.runners.cuda.selfcheck.check_kernels", lambda step: None)
-    monkeypatch.setattr("lookup.runners.cuda.selfcheck.check_graphs", lambda step, graphs: None)
+    monkeypatch.setattr("lookup.runners.cuda.selfcheck.check_graphs", lambda *arguments: None)
 
 
 @pytest.fixture

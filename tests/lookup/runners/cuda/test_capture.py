@@ -7,7 +7,6 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from lookup.runners.cuda import parts
-from lookup.runners.sampler import VARIANTS
 from tests.support.quantized import FORMATS
 from tests.support.shapes import make_step
 
@@ -64,9 +63,24 @@ def test_the_layers_and_the_head_never_wait_for_the_host(capture, name, format, 
     assert capture(step.logits, 0, 8) == ["_multiply"] * bool(format)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_sampler_never_waits_for_the_host(capture, variant):
-    assert capture(make_step("llama", torch.bfloat16, "meta").draw, 8, variant) == []
+@pytest.mark.parametrize(("rows", "parts"), [(8, 1), (640, 3)])
+def test_the_sampler_is_two_launches_for_each_part_of_the_rows_and_never_waits_for_the_host(capture, rows, parts):
+    assert capture(make_step("llama", torch.bfloat16, "meta").draw, rows) == ["_count", *["_survey", "_draw"] * parts]
+
+
+@pytest.mark.parametrize("format", [None, "Q4_K"])
+def test_logits_are_never_rounded_to_the_models_type(capture, format):
+    step, results = make_step("llama", torch.bfloat16, "meta", quantization=FORMATS.get(format), hidden_size=768), set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            result = operation(*arguments, **(options or {}))
+            results.add((result.shape, result.dtype))
+            return result
+
+    with Watch():
+        step.logits(0, 8)
+    assert {dtype for shape, dtype in results if shape == (8, step.model.vocab_size)} == {torch.float32}
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,9 @@ OTHERS = {
     "_keep",
     "_gates",
     "_unpack",
+    "_count",
+    "_survey",
+    "_draw",
 }
 SHAPE_OF_HEAD = {64: "gpt-oss-20b", 96: "phi-3-mini", 128: "ministral-3-8b", 512: "gemma-4-12b"}  # and 256 below
 # Every chip gets each way of coding a weight, and between them they get every plane.
@@ -37,7 +40,7 @@ def cases(chip):
         yield {"chip": chip, "dtype": dtype, "shape": "square", "buckets": [64], "format": format, "only": only}
 
 
-def test_every_kernel_compiles_for_each_chip_at_the_published_head_sizes_within_shared_memory(pytestconfig):
+def test_every_kernel_compiles_for_each_chip_within_shared_memory_and_attention_is_pipelined(pytestconfig):
     command = [sys.executable, "-m", "tests.support.compiler", json.dumps([c for chip in FORMATS for c in cases(chip)])]
     output = subprocess.run(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE, check=True).stdout
     kernels = [json.loads(line) for line in output.splitlines()]
@@ -48,3 +51,5 @@ def test_every_kernel_compiles_for_each_chip_at_the_published_head_sizes_within_
         for kernel in own:
             assert kernel["cubin"] > 0 and kernel["shared"] <= limit * 1024, kernel
             assert kernel["tensor_cores"] == (kernel["name"] in ON_TENSOR_CORES), kernel
+            if kernel["name"] == "_attend":  # Each tile has two loops, of which the first is over the context.
+                assert kernel["in_flight"] and min(kernel["in_flight"][::2]) >= 2, kernel

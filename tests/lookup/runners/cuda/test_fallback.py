@@ -94,9 +94,20 @@ def test_a_graph_that_froze_a_value_of_the_host_is_caught(refusal, graphs_only, 
 
 
 def test_a_wrong_sampler_is_caught(refusal, graphs_only, monkeypatch):
-    draw = step_module.draw_by_variant
-    monkeypatch.setattr(step_module, "draw_by_variant", lambda logits, *rules: draw(logits.roll(1, 1), *rules))
+    draw = step_module.draw
+    monkeypatch.setattr(step_module, "draw", lambda logits, *rules: draw(logits.roll(1, 1), *rules))
     assert "The sampler's graph" in refusal()
+
+
+def test_a_kernel_that_goes_wrong_only_in_the_pools_last_slots_is_caught(refusal, graphs_only, monkeypatch):
+    place = parts.place_heads
+    monkeypatch.setattr(parts, "place_heads", lambda *inputs: place(*inputs[:4], inputs[4].clamp(max=999), inputs[5]))
+    assert "differs from the eager step" in refusal()
+
+
+def test_no_graph_can_be_dropped_alone(runner):
+    with pytest.raises(TypeError):
+        del runner.graphs.forward[1]
 
 
 def test_without_triton_transformers_serves(tiny, settings, preferred, monkeypatch, caplog):

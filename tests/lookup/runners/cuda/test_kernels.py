@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lookup.models import spec
@@ -14,7 +14,7 @@ from lookup.runners.cuda import kernel_checks, packing, recurrence, selfcheck
 from lookup.runners.cuda.kernel_checks import KernelChecks, SelfCheckError
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.heads import place_heads
-from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling
+from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling, programs_at_once
 from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch
 from tests.support.quantized import FORMATS
 from tests.support.shapes import H100, make_step
@@ -149,15 +149,39 @@ def test_slots_beyond_two_to_the_31_elements_are_addressed(device):
 
 
 @pytest.mark.triton
+@settings(max_examples=500)
 @given(
     st.sampled_from(
-        [(32, 8, 128, None), (32, 32, 96, 2047), (28, 4, 128, None), (32, 1, 256, 512), (16, 2, 512, None)]
+        [(32, 8, 128, None), (32, 32, 96, 2047), (28, 4, 128, None), (32, 1, 256, None), (16, 2, 512, 512)]
     ),
-    st.lists(st.tuples(st.integers(0, 4000), st.sampled_from([1, 2, 17, 33, 65])), min_size=1, max_size=31),
+    st.sampled_from([(58, 100), (108, 164), (132, 228)]),  # the processors and shared KiB of an L4, an A100 and an H100
+    st.lists(st.tuples(st.integers(0, 4000) | st.integers(0, 200_000), st.sampled_from([1, 2, 17])), max_size=63),
+    st.tuples(st.integers(0, 100_000), st.integers(1, 900)),
 )
-def test_every_batch_fits_the_launch_of_its_bucket(shape, segments):
-    batch = make_batch([SegmentPlan(np.zeros(context), size) for context, size in segments], np.arange(2048), 50)
-    tiling = Tiling.of(AttentionShape(*shape), H100, H100.bucket(len(batch.tokens)))
-    work = list(zip(tiling.splits(batch.segments), (size for _, size in segments), strict=True))
-    assert sum(splits * -(-size // tiling.nodes) for splits, size in work) <= tiling.items
-    assert sum(splits * size for splits, size in work if splits > 1) <= tiling.split_items * tiling.nodes
+@example((32, 8, 128, None), (132, 228), [(100_000, 1)], (0, 520))
+def test_every_batch_fits_its_launch_and_no_program_has_much_more_than_its_share(shape, chip, segments, prompt):
+    limits = dataclasses.replace(H100, programs=programs_at_once(chip[0], chip[1] * 1024))
+    a, (contexts, sizes) = AttentionShape(*shape), np.array([*segments, prompt]).T
+    tiling = Tiling.of(a, limits, limits.bucket(sizes.sum()))
+    splits = tiling.splits(contexts, sizes)
+    assert splits @ -(-sizes // tiling.nodes) <= tiling.items
+    assert splits @ (sizes * (splits > 1)) <= tiling.partial_nodes
+
+    tiles = []  # the blocks of each, as the kernel counts them, and its splits
+    for context, size, count in zip(contexts, sizes, splits, strict=True):
+        for first in range(0, size, tiling.nodes):
+            begin = max(context + first - a.window + 1, 0) // tiling.keys if a.window else 0
+            tiles.append((-(-(context + min(first + tiling.nodes, size)) // tiling.keys) - begin, count))
+    even = sum(blocks for blocks, _ in tiles) * a.kv_heads / limits.programs
+    assert max(-(-blocks // count) for blocks, count in tiles) <= max(4 * even, 16)
+
+
+def test_two_programs_share_a_processor_only_where_their_memory_fits():
+    assert [programs_at_once(1, kib * 1024) for kib in (100, 164, 228)] == [1, 1, 2]
+
+
+def test_more_splits_than_the_merge_takes_at_once(device):
+    limits, shape = Limits(nodes=16, segments=2, context=9000, programs=64), {"num_key_value_heads": 1, **ONE_LAYER}
+    step = make_step("llama", torch.float16, device, limits, **shape)
+    selfcheck.check_batches(step, [make_batch([SegmentPlan(np.resize(SLOTS[1:], 9000), 1)], SLOTS, 50)])
+    assert step.feed.host.segments[0, 0, 5] > 32

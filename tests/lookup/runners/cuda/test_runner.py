@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import itertools
 import time
@@ -9,16 +10,14 @@ import torch
 
 from lookup import Engine, EngineOptions, Failure
 from lookup.draft.recycled import WIDTH
-from lookup.draft.tree import MAX_DRAFT_NODES
 from lookup.engine.probe import time_step
 from lookup.engine.speculation.base_table import LEAD_IN
 from lookup.engine.speculation.costs import StepCosts
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import NO_STATE, Footprint, StateMove
 from lookup.runners.comparison import compare, trace
-from lookup.runners.cuda import runner as cuda_runner
 from lookup.runners.cuda.buffers import StagingBuffer
-from lookup.runners.sampler import Sampling
-from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch
+from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch, varied_sampling
 from tests.support.answers import REPETITIVE, Pending, answer, answers_together, params
 from tests.support.batches import Driver, open_runner, random_tokens
 from tests.support.models import FAMILY_MODELS, VOCAB_SIZE, WINDOW, reference_logits, reference_model
@@ -121,14 +120,13 @@ def test_poisoned_pools_and_probes_leave_later_answers_alone(tiny, settings, unc
     assert (logits - reference_logits(reference_model(tiny(model)), tokens)).abs().max() < NEAR[device]
 
 
-def test_a_drafted_step_with_top_8_and_filters_makes_one_upload_and_one_read_back(runner, monkeypatch):
+def test_a_drafted_step_with_top_8_filters_and_penalties_makes_one_upload_and_one_read_back(runner, monkeypatch):
     batch, copies = make_batch([SegmentPlan(np.arange(20), 1, bushy_draft(4))], np.arange(20, 30), VOCAB_SIZE), []
-    sampling = Sampling.greedy(5, top=WIDTH)
-    sampling.temperature[:], sampling.top_k[:], sampling.top_p[:] = 0.7, 40, 0.9
+    sampling = dataclasses.replace(varied_sampling(5, VOCAB_SIZE), top=WIDTH, masks=None)
+    sampling.rules["mask"] = -1
     for name in ("upload", "download"):
         copy = getattr(StagingBuffer, name)
-        monkeypatch.setattr(StagingBuffer, name, lambda self, name=name, copy=copy: copies.append(name) or copy(self))
-    monkeypatch.delattr(cuda_runner, "sample_in_parts")
+        monkeypatch.setattr(StagingBuffer, name, lambda *a, name=name, copy=copy: copies.append(name) or copy(*a))
     assert runner.run(batch, sampling).top_tokens.shape == (5, 8)
     assert copies == ["upload", "download"]
 
@@ -199,10 +197,11 @@ def test_autos_largest_trees_are_verified(start, engine):
 
 
 def test_running_out_of_memory_in_a_step_fails_only_its_requests(start, monkeypatch):
-    def exhausted(*arguments):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+    def exhausted(tallies, opened):
+        if opened:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(cuda_runner, "sample_in_parts", exhausted)
+    monkeypatch.setattr("lookup.runners.sampler.Tallies.open", exhausted)
     with start() as engine:
         before = answer(engine, [5, 6, 7], max_tokens=2)
         failure = Pending(engine, [5, 6, 8], params(max_tokens=2, repetition_penalty=2)).choices()

@@ -1,0 +1,33 @@
+"""Passes a made-up step through the loop's compiled phases, so that no request waits for them to compile."""
+
+import functools
+
+import numpy as np
+
+from lookup.draft.tree import Draft, Source
+from lookup.engine.batching import build_batch
+from lookup.engine.commit import commit, verify
+from lookup.engine.defaults import ModelDefaults
+from lookup.engine.events import StepCounts
+from lookup.engine.outputs import outputs_of
+from lookup.engine.params import SamplingParams
+from lookup.engine.plan import Plan
+from lookup.engine.request import Request
+from lookup.engine.sequence import SequenceState
+from lookup.runners.sampling import Draws
+from lookup.text.tokenizer import Tokenizer
+
+
+def rehearse(defaults: ModelDefaults, tokenizer: Tokenizer) -> None:
+    token, params = np.zeros(1, np.int32), SamplingParams(max_tokens=1, repetition_penalty=1)
+    new_text = functools.partial(tokenizer.stream, token, (), True)
+    sequence = SequenceState(Request(0, 0, token, params, defaults.rules(params, 1), id, new_text), 0)
+    sequence.seat()
+    sequence.count = 1
+    plan = Plan([sequence], 0, StepCounts())
+    plan.set_draft(0, Draft.chain(token + 1, Source.CONTEXT))
+    plan.draft_slots, plan.draws = token, Draws(token.repeat(2))
+    build_batch(plan, 1)
+    verify(plan)
+    commit(plan)
+    outputs_of(plan)

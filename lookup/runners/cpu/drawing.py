@@ -1,0 +1,166 @@
+"""`sampler.sample`'s draws, in one compiled call. It sorts nothing, and takes few logarithms.
+
+The winner among all tokens is the nucleus's winner too, if it lies in the nucleus. If not, no token as unlikely as it
+does, and the likelier ones draw again.
+"""
+
+import numpy as np
+
+from lookup.jit import entry_point, kernel, typed_once
+from lookup.runners.cpu.simd import LANES, exp, lane_max, lane_sum, load, maximum, splat, store
+from lookup.runners.sampler import MIXERS
+from lookup.runners.sampling import GREEDY_BELOW, IS_STOP, LAST_RESORT, NO_ROW, NOT_A_NUMBER, ONCE_IN_ANSWER
+
+_F = np.float32
+
+
+def new_scratch(vocab_size: int) -> np.ndarray:
+    return np.zeros((3, vocab_size + LANES), np.float32)
+
+
+@typed_once
+@entry_point
+def draw(
+    logits: np.ndarray,
+    rules: np.ndarray,
+    tallies: np.ndarray,
+    counted: np.ndarray,
+    masks: np.ndarray,
+    salts: np.ndarray,
+    scratch: np.ndarray,
+    tokens: np.ndarray,
+) -> None:
+    """Fill `tokens`. `logits` is overwritten."""
+    size = logits.shape[1]
+    for cell in counted:
+        tallies[cell // (2 * size), 0, cell % (2 * size)] += ONCE_IN_ANSWER
+    for row in range(len(logits)):
+        scores, rule = logits[row], rules[row]
+        peak, sound = _peak(scores)
+        if not sound:
+            tokens[row] = NOT_A_NUMBER
+            continue
+        if rule["tally"] != NO_ROW:
+            tally = tallies[rule["tally"]]
+            _count_path(tally[0], rules, row, ONCE_IN_ANSWER)
+            _adjust(scores, rule, tally[0], tally[1].view(np.float32))
+            _count_path(tally[0], rules, row, -ONCE_IN_ANSWER)
+        if rule["mask"] != NO_ROW:
+            words = masks[rule["mask"]]
+            for token in range(size):
+                scores[token] = scores[token] if words[token >> 5] >> (token & 31) & 1 else -np.inf
+        if rule["tally"] != NO_ROW or rule["mask"] != NO_ROW:
+            peak, _ = _peak(scores)
+        if rule["temperature"] < GREEDY_BELOW or peak == -np.inf:
+            tokens[row] = _place_of(scores, peak)
+        else:
+            tokens[row] = _draw(scores, peak, rule, salts, scratch[0], scratch[1], scratch[2])
+
+
+@kernel
+def _peak(scores: np.ndarray) -> tuple[float, bool]:
+    """The highest score, and whether all are finite."""
+    whole, peaks, totals = len(scores) // LANES * LANES, splat(-np.inf), splat(0.0)
+    for i in range(0, whole, LANES):
+        peaks, totals = maximum(peaks, load(scores, i)), totals + load(scores, i)
+    peak, total = lane_max(peaks), lane_sum(totals)
+    for i in range(whole, len(scores)):
+        peak, total = max(peak, scores[i]), total + scores[i]
+    return peak, np.isfinite(total)
+
+
+@kernel
+def _place_of(scores: np.ndarray, peak: float) -> int:
+    place = 0
+    while place + LANES < len(scores) and lane_max(load(scores, place)) < peak:
+        place += LANES
+    while place + 1 < len(scores) and scores[place] != peak:
+        place += 1
+    return place
+
+
+@kernel
+def _count_path(marks: np.ndarray, rules: np.ndarray, row: int, amount: int) -> None:
+    while rules[row]["parent"] != NO_ROW:
+        marks[rules[row]["token"]] += amount
+        row = rules[row]["parent"]
+
+
+@kernel
+def _adjust(scores: np.ndarray, rule: np.void, marks: np.ndarray, biases: np.ndarray) -> None:
+    repetition, frequency, presence = rule["repetition"], rule["frequency"], rule["presence"]
+    barred = IS_STOP * rule["too_early"]
+    for token in range(len(scores)):
+        x, mark = scores[token], marks[token]
+        penalised, count = x / repetition if x > 0 else x * repetition, _F(mark // ONCE_IN_ANSWER)
+        bias = biases[token] - (frequency * count + (presence if count > 0 else _F(0)))
+        scores[token] = (penalised if mark & ~IS_STOP else x) + (_F(LAST_RESORT) if mark & barred else bias)
+
+
+@kernel
+def _draw(
+    scores: np.ndarray,
+    peak: float,
+    rule: np.void,
+    salts: np.ndarray,
+    weights: np.ndarray,
+    uniforms: np.ndarray,
+    heap: np.ndarray,
+) -> int:
+    size, temperature, low, high = len(scores), rule["temperature"], rule["key_low"], rule["key_high"]
+    for token in range(size):
+        weights[token] = scores[token] = (scores[token] - peak) / temperature
+    for token in range(0, size, LANES):
+        store(weights, token, exp(load(weights, token)))
+    for token in range(size):
+        bits = np.int32((salts[token] ^ low) * MIXERS[0])
+        bits = np.int32(((bits ^ bits >> 15) + high) * MIXERS[1])
+        bits = np.int32((bits ^ bits >> 14) * MIXERS[2] & 2**31 - 1)
+        uniforms[token] = min((_F(bits) + _F(0.5)) * _F(2.0**-31), _F(1 - 2.0**-24))
+
+    floor = _kth_highest(scores, heap[: rule["top_k"]]) if 0 < rule["top_k"] < size else _F(-np.inf)
+    nucleus = rule["top_p"] * _mass(scores, weights, floor) if rule["top_p"] < 1 else 0.0
+    floor = max(floor, np.log(rule["min_p"]))
+    while True:
+        winner = _winner(scores, weights, uniforms, floor)
+        floor = np.nextafter(scores[winner], _F(1))
+        if rule["top_p"] >= 1 or floor > 0 or _mass(scores, weights, floor) < nucleus:
+            return winner
+
+
+@kernel
+def _winner(scores: np.ndarray, weights: np.ndarray, uniforms: np.ndarray, floor: float) -> int:
+    """Noise is at most -log(uniform), which rules out most tokens with one product."""
+    winner, best, bar = 0, _F(-np.inf), _F(0)
+    for token in range(len(scores)):
+        if weights[token] > uniforms[token] * bar and scores[token] >= floor:
+            noisy = scores[token] - np.log(-np.log1p(-uniforms[token]))
+            if noisy > best:
+                winner, best, bar = token, noisy, np.exp(noisy) * _F(0.999)
+    return winner
+
+
+@kernel
+def _mass(scores: np.ndarray, weights: np.ndarray, floor: float) -> float:
+    total = 0.0
+    for token in range(len(scores)):
+        total += weights[token] if scores[token] >= floor else _F(0)
+    return total
+
+
+@kernel
+def _kth_highest(scores: np.ndarray, heap: np.ndarray) -> float:
+    """k is the length of `heap`, which keeps the highest so far with their lowest on top."""
+    for place in range(len(heap)):
+        heap[place] = -np.inf
+    for score in scores:
+        if score > heap[0]:
+            place = 0
+            while 2 * place + 1 < len(heap):
+                child = 2 * place + 1
+                child += child + 1 < len(heap) and heap[child + 1] < heap[child]
+                if heap[child] >= score:
+                    break
+                heap[place], place = heap[child], child
+            heap[place] = score
+    return heap[0]  # type: ignore[no-any-return]

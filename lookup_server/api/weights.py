@@ -1,0 +1,31 @@
+"""The memory that a job and its answer take, as CPython lays them out. A test holds these figures to the real ones."""
+
+from lookup import Output
+from lookup_server.api.job import Job
+
+_CHOICE = 8 * 2**10
+_PROMPT_TOKEN = 8  # in the job's array, and in the engine's
+_PREDICTED_CHARACTER = 48
+_GRAMMAR, _GRAMMAR_CHARACTER = 2**18, 200
+_BIAS, _STOP_ID = 128, 100
+_TOKEN, _LOGPROB, _ALTERNATIVE = 400, 400, 130
+
+
+def job_bytes(job: Job) -> int:
+    """Until it runs. What running choices take is bounded by their seats."""
+    params = job.params
+    each = params.n * _CHOICE + len(params.prediction or "") * _PREDICTED_CHARACTER
+    each += len(params.logit_bias) * _BIAS + len(params.stop_token_ids) * _STOP_ID
+    each += _GRAMMAR + len(params.grammar) * _GRAMMAR_CHARACTER if params.grammar else 0
+    return len(job.prompts) * each + sum(map(len, job.prompts)) * _PROMPT_TOKEN + echo_bytes(job)
+
+
+def echo_bytes(job: Job) -> int:
+    scored = sum(map(len, job.prompts)) * job.params.n if job.params.prompt_logprobs else 0
+    return scored * (_TOKEN + _ALTERNATIVE * (job.params.logprobs or 0))
+
+
+def output_bytes(output: Output) -> int:
+    if not output.tokens or output.tokens[0].logprob is None:
+        return len(output.tokens) * _TOKEN
+    return len(output.tokens) * (_TOKEN + _LOGPROB + _ALTERNATIVE * len(output.tokens[0].top_logprobs))

@@ -1,0 +1,90 @@
+"""The requests in hand, the memory that they hold together, and what ends them early."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+
+from lookup import QueueFullError
+
+BUDGET_BYTES = 768 * 2**20
+SMALL_BYTES = 2**20  # The last eighth of the budget is for requests that hold less than this.
+_BASE_BYTES = 64 * 2**10
+
+Result = TypeVar("Result")
+
+
+class Visits:
+    def __init__(self, most: int) -> None:
+        self.most, self.held = most, 0
+        self.open: set[Visit] = set()
+        self.lock = threading.Lock()
+
+    def begin(self, request: Request) -> "Visit":
+        """It is closed once the response has been sent."""
+        if len(self.open) >= self.most:
+            raise QueueFullError(f"The server has {self.most} requests in hand.")
+        visit = request.state.visit = Visit(self, request)
+        self.open.add(visit)
+        visit.hold(_BASE_BYTES)
+        return visit
+
+    def end_all(self, error: Exception) -> None:
+        for visit in self.open:
+            visit.end(error)
+
+
+class Visit:
+    def __init__(self, visits: Visits, request: Request) -> None:
+        self._visits, self._request, self.held = visits, request, 0
+        self.ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()  # with the reason
+        self._watcher: asyncio.Task[None] | None = None
+
+    def hold(self, size: int) -> None:
+        """Take bytes from the budget, or give some back. Any thread may call it."""
+        visits = self._visits
+        with visits.lock:
+            self.check()
+            budget = BUDGET_BYTES if self.held + size < SMALL_BYTES else BUDGET_BYTES * 7 // 8
+            if size > 0 and visits.held + size > budget:
+                raise QueueFullError("The requests in hand take all the memory that is set aside for them.")
+            self.held, visits.held = self.held + size, visits.held + size
+
+    def check(self) -> None:
+        if self.ended.done():
+            raise self.ended.result()
+
+    def end(self, error: Exception) -> None:
+        if not self.ended.done():
+            self.ended.set_result(error)
+
+    def watch_client(self) -> None:
+        """Call it once the body has been read."""
+
+        async def watch() -> None:
+            while (await self._request.receive())["type"] != "http.disconnect":
+                pass
+            self.end(ClientDisconnect())
+
+        self._watcher = asyncio.create_task(watch())
+
+    async def unless_ended(self, work: Coroutine[Any, Any, Result]) -> Result:
+        task = asyncio.create_task(work)
+        try:
+            await asyncio.wait([task, self.ended], return_when=asyncio.FIRST_COMPLETED)
+            if not task.done():
+                self.check()
+            return task.result()
+        finally:
+            task.cancel()
+            del task  # Its error's traceback has this frame, and the cycle would keep the body alive.
+
+    def close(self) -> None:
+        with self._visits.lock:
+            self.end(ClientDisconnect())
+            self._visits.held -= self.held
+        self._visits.open.remove(self)
+        if self._watcher:
+            self._watcher.cancel()

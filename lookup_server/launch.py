@@ -1,0 +1,95 @@
+"""A server's life: it listens, loads the model, serves, and drains."""
+
+import contextlib
+import functools
+import gc
+import ipaddress
+import logging
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from lookup import EngineOptions, LoadError, RequestError
+from lookup.progress import Progress
+from lookup_server.cli.console import show_progress
+from lookup_server.http.connections import LEAST_CONNECTIONS
+from lookup_server.http.listen import HttpServer, banner, listen, starting
+from lookup_server.process.proxy import EngineProcess
+
+if TYPE_CHECKING:
+    from lookup.engine.engine import ServedEngine
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frontage:
+    """The settings that are not the engine's."""
+
+    host: str
+    port: int
+    names: Sequence[str] = ()
+    keys: Sequence[str] = ()
+    origins: Sequence[str] = ()
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    own_process: bool | None = None  # for the engine. None: unless it runs on the CPU, whose kernels free the GIL
+
+
+def load_engine(model: str | None, options: EngineOptions, progress: Progress) -> "ServedEngine":
+    from lookup.engine.engine import ServedEngine
+
+    return ServedEngine(model, options, progress=progress)
+
+
+def launch(
+    model: str | None, options: EngineOptions, frontage: Frontage, load: Callable[..., "ServedEngine"] = load_engine
+) -> None:
+    # The socket comes first, so that a taken port is reported before minutes of loading. The imports load torch.
+    with listen(frontage.host, frontage.port) as listener, contextlib.ExitStack() as closing:
+        with starting(listener), show_progress() as progress:
+            progress("Starting", 0, None)
+            load = functools.partial(load, model, options)
+            apart = not _on_cpu(options) if frontage.own_process is None else frontage.own_process
+            engine = EngineProcess(load, progress) if apart else load(progress=progress)
+            closing.callback(engine.close)
+            from lookup_server.api.service import Service
+            from lookup_server.app import create_app
+
+            status = engine.status()
+            if not status.has_chat_template:
+                logger.warning("%s has no chat template. Use /v1/completions, or pass --chat-template.", status.model)
+            elif frontage.template_variables:
+                try:
+                    engine.tokenizer.check_conversation([{}], frontage.template_variables)
+                except RequestError as error:
+                    raise LoadError(f"--default-chat-template-kwargs: {error}") from None
+            connections = max(LEAST_CONNECTIONS, 2 * (options.max_num_seqs + (options.max_queue or 0)))
+            service = Service(engine, frontage.names or [status.model], frontage.template_variables, connections)
+            app = create_app(service, frontage.keys, frontage.origins)
+        log_exposure(listener.getsockname()[0], bool(frontage.keys))
+        server = HttpServer(app, service, banner(service, listener, bool(frontage.keys)))
+        gc.freeze()  # A full collection would otherwise visit every object of torch's and transformers' modules.
+        server.run([listener])
+    if server.engine_died:
+        print("lookup: The engine has died. The log above has the cause.", file=sys.stderr, flush=True)
+    if service.lanes.busy:  # The interpreter can crash if it exits around a thread that is in a tokenizer.
+        os._exit(server.engine_died)
+    sys.exit(int(server.engine_died))
+
+
+def _on_cpu(options: EngineOptions) -> bool:
+    from lookup.runners.select import resolve_device
+
+    return (resolve_device("auto", options.runner).type if options.device == "auto" else options.device[:3]) == "cpu"
+
+
+def log_exposure(address: str, has_keys: bool) -> None:
+    logger.info(
+        "%s share one pool of cached and drafted text, and can infer each other's text from timing and acceptance "
+        "counts. They can separate themselves with `cache_salt`.",
+        "Clients that share an API key" if has_keys else "With no API key, all clients",
+    )
+    if not has_keys and not ipaddress.ip_address(address).is_loopback:
+        logger.warning("Listening on %s with no --api-key: anyone who can reach this port can use the model.", address)

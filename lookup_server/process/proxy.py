@@ -1,0 +1,134 @@
+"""The server's side: an object that stands in for the engine."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import multiprocessing
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from lookup import EngineError, Failure, LoadError, Output, SamplingParams, Status, StepReport
+from lookup.progress import Progress
+from lookup_server.process import child
+from lookup_server.process.wire import LOADED, Wire, restore
+
+if TYPE_CHECKING:
+    from lookup.engine.engine import ServedEngine
+
+logger = logging.getLogger(__name__)
+
+_STATUS_SECONDS = 1.0
+
+
+@dataclasses.dataclass(slots=True)
+class _Listener:
+    on_event: Callable[[Output | Failure], object]
+    unfinished: int
+
+
+class EngineProcess:
+    """`load` is pickled, and called in the new process with `progress`. Raises LoadError."""
+
+    def __init__(self, load: Callable[..., "ServedEngine"], progress: Progress) -> None:
+        self._progress, self._numbers, self._lock = progress, itertools.count(LOADED + 1), threading.Lock()
+        self._calls: dict[int, Future[Any]] = {LOADED: (loaded := Future[Any]())}
+        self._listeners: dict[int, _Listener] = {}
+        self._stopped: str | None = None
+        self._on_step: Callable[[StepReport], object] = lambda report: None
+        self._after_events: Callable[[], object] = lambda: None
+
+        context, level = multiprocessing.get_context("spawn"), logging.getLogger("lookup").getEffectiveLevel()
+        ours, theirs = context.Pipe()
+        self._wire, self._process = Wire(ours), context.Process(target=child.run, args=(theirs, load, level))
+        with theirs:
+            self._process.start()
+        self._reader = threading.Thread(target=self._read, name="lookup-events", daemon=True)
+        self._reader.start()
+        try:
+            from lookup.text.tokenizer import Tokenizer  # It takes seconds, which the other process can use.
+
+            self._status: Status
+            self._status, source = loaded.result()
+            self.tokenizer = Tokenizer(*source)
+        except BaseException as error:
+            self._process.kill()
+            if isinstance(error, EngineError):
+                raise LoadError(f"{error} If it was killed, the machine may be out of memory.") from None
+            raise
+
+    @property
+    def alive(self) -> bool:
+        return self._stopped is None
+
+    def start_serving(self, on_step: Callable[[StepReport], object], after_events: Callable[[], object]) -> None:
+        self._on_step, self._after_events = on_step, after_events
+
+    def submit(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        on_event: Callable[[Output | Failure], object],
+        *,
+        beside: int | None = None,
+    ) -> int:
+        return int(self._call("submit", _Listener(on_event, params.n), prompt, params, beside).result())
+
+    def cancel(self, request_id: int) -> None:
+        self._wire.send("cancel", None, request_id)
+
+    def status(self) -> Status:
+        """The last one known, if the engine does not answer."""
+        with contextlib.suppress(EngineError, TimeoutError):
+            self._status = self._call("status", None).result(_STATUS_SECONDS)
+        return self._status if self.alive else dataclasses.replace(self._status, alive=False)
+
+    def close(self) -> None:
+        self._wire.send("close", None)
+        self._reader.join()
+
+    def _call(self, method: str, listener: _Listener | None, *arguments: object) -> Future[Any]:
+        number, reply = next(self._numbers), Future[Any]()
+        with self._lock:
+            if self._stopped:
+                raise EngineError(self._stopped)
+            self._calls[number] = reply
+            if listener:
+                self._listeners[number] = listener
+        self._wire.send(method, number, *arguments)
+        return reply
+
+    def _read(self) -> None:
+        for kind, *content in self._wire.messages():
+            if kind == "step":
+                self._deliver(*content)
+            elif kind == "progress":
+                self._progress(*content)
+            elif isinstance(content[1], Exception):
+                self._listeners.pop(content[0], None)
+                self._calls.pop(content[0]).set_exception(content[1])
+            else:
+                self._calls.pop(content[0]).set_result(content[1])
+        self._process.join()
+        with self._lock:
+            status = self._process.exitcode
+            self._stopped = f"The engine's process ended with status {status}." if status else "The engine is closed."
+        if status and hasattr(self, "tokenizer"):
+            logger.error("%s", self._stopped)
+        for number, reply in self._calls.items():
+            self._listeners.pop(number, None)
+            reply.set_exception(EngineError(self._stopped))
+        self._deliver([], [(number, Failure(message=self._stopped)) for number in self._listeners])
+
+    def _deliver(self, reports: list[StepReport], events: list[tuple[int, Any]]) -> None:
+        for report in reports:
+            self._on_step(report)
+        for number, flat in events:
+            listener, event = self._listeners[number], restore(flat)
+            listener.unfinished -= listener.unfinished if isinstance(event, Failure) else bool(event.finish_reason)
+            if not listener.unfinished:
+                del self._listeners[number]
+            listener.on_event(event)
+        self._after_events()

@@ -1,0 +1,87 @@
+"""The fused sampler against plain torch, and how much it reads."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from triton.runtime import interpreter
+
+from lookup.limits import MAX_TOP
+from lookup.runners.cuda.kernels import sampling as kernels
+from lookup.runners.sampler import Tallies, sample, token_salts
+from lookup.runners.sampling import NOT_A_NUMBER, Sampling
+from lookup.runners.trial import varied_sampling
+
+
+def fused(logits, sampling, device):
+    def on_device(array):
+        return torch.from_numpy(np.ascontiguousarray(array)).to(device)
+
+    rows, size = logits.shape
+    tallies, out = (
+        Tallies(size, torch.device(device), 2),
+        torch.zeros(rows, 2 + 2 * MAX_TOP, dtype=torch.int32).to(device),
+    )
+    tallies.open(sampling.opened)
+    inputs = SimpleNamespace(
+        rules=on_device(sampling.rules.view(np.int32)),
+        counted=on_device(np.append(sampling.counted, 0)),
+        draw_counts=on_device(np.int32([rows, len(sampling.counted), sampling.top])),
+    )
+    masks = on_device(np.zeros(1, np.int32) if sampling.masks is None else sampling.masks)
+    kernels.count_tokens(tallies.table, inputs)
+    kernels.draw(logits.to(device), 0, inputs, tallies.table, masks, token_salts(size, torch.device(device)), out)
+    return out.cpu().numpy()
+
+
+def noise(*shape):
+    return 2 * torch.randn(*shape, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("size", [272, 3001])
+def test_every_mixture_of_rules_draws_as_plain_torch_does(device, size):
+    logits, sampling = noise(48, size), varied_sampling(48, size)
+    logits[0, [3, 9, size - 1]] = 11  # Ties are reported in order.
+    out, expected = (
+        fused(logits, sampling, device),
+        sample(logits.clone(), sampling, Tallies(size, torch.device("cpu"))),
+    )
+    assert out[:, 0].tolist() == expected.tokens.tolist()
+    assert out[1:, 2:5].tolist() == expected.top_tokens[1:].tolist() and out[0, 2:5].tolist() == [3, 9, size - 1]
+    np.testing.assert_allclose(out.view(np.float32)[:, 1], expected.logprobs, atol=1e-4)
+    np.testing.assert_allclose(out.view(np.float32)[:, 2 + MAX_TOP :][:, :3], expected.top_logprobs, atol=1e-4)
+
+
+def test_nan_and_infinity_draw_no_token(device):
+    logits = noise(4, 2100)
+    logits[0, 2099], logits[1, 5], logits[2] = torch.nan, torch.inf, torch.nan
+    drawn = fused(logits, Sampling.of(4, 2, temperature=[0, 1, 1, 0], top_p=0.5), device)[:, 0]
+    assert drawn.tolist() == [NOT_A_NUMBER] * 3 + [logits[3].argmax()]
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("top", "rules", "most"),
+    [
+        (0, {}, 1.01),
+        (0, {"temperature": 0.7}, 1.01),
+        (8, {}, 1.26),  # eight blocks of 32
+        (0, {"temperature": 0.7, "top_p": 0.9}, 2.5),
+        (0, {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05}, 3),
+    ],
+    ids=str,
+)
+def test_a_row_is_read_only_a_few_times(interpreted, monkeypatch, top, rules, most):
+    rows, size, read = 4, 32 * kernels.BLOCK, []
+    logits, scores, load = noise(rows, size), torch.empty(rows, size), interpreter._interpreter.load
+
+    def counted(pointers, mask, *others):
+        for tensor in (logits, scores):
+            read.append((mask & (tensor.data_ptr() <= pointers) & (pointers < tensor.data_ptr() + tensor.nbytes)).sum())
+        return load(pointers, mask, *others)
+
+    monkeypatch.setattr(interpreter._interpreter, "load", counted)
+    monkeypatch.setattr(torch, "empty_like", lambda tensor: scores)
+    fused(logits, Sampling.of(rows, top, key_low=np.arange(rows), **rules), "cpu")
+    assert 1 <= sum(read) / (rows * size) <= most
