@@ -1,6 +1,6 @@
 # Targets: gpu (the default), cpu and router. See docs/deploy.md.
 
-# Any Debian or Ubuntu image with Python 3.11 or newer, its venv module and, for a GPU, its headers.
+# Any Debian or Ubuntu image with Python 3.11 to 3.14, its venv module and, for a GPU, its headers.
 ARG BASE_IMAGE=python:3.11.14-slim-bookworm
 
 FROM ${BASE_IMAGE} AS base
@@ -54,6 +54,8 @@ RUN apt-get update \
     && ls "$(python -c "import sysconfig; print(sysconfig.get_path('include'))")/Python.h"
 # Not `auto`, so that a container without its GPU fails instead of serving slowly.
 ENV LOOKUP_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 COPY --from=wheel /wheel /opt/wheel
 RUN pip install --no-deps /opt/wheel/*.whl
 USER 10001:10001

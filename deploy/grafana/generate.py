@@ -133,7 +133,7 @@ def serving() -> Dashboard:
         percentiles("Time in the queue", "How long a request waits for admission.", "request_queue_time"),
         graph(
             "Overload",
-            "Requests refused because the queue was full, and those set aside because the KV cache was.",
+            "Requests refused for a full queue or memory budget, and those set aside for a full KV cache.",
             "reqps",
             {"refused": rate("admission_rejections_total"), "preempted": rate("num_preemptions_total")},
         ),
@@ -153,6 +153,12 @@ def serving() -> Dashboard:
             "The share of prompt tokens that were not computed again.",
             "percentunit",
             {"{{instance}}": share("prefix_cache_hits_total", "prefix_cache_queries_total", by="instance")},
+        ),
+        graph(
+            "Device busy",
+            "The share of the time that the device works on a step. Under load, the rest is lost to the host.",
+            "percentunit",
+            {"{{instance}}": rate("device_busy_seconds_total", by="instance")},
         ),
         graph(
             "Device memory",

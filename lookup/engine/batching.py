@@ -38,7 +38,7 @@ def build_batch(plan: Plan, vocab_size: int) -> tuple[Batch, Sampling]:
         start, stop = stop, stop + count + drafted
         if window:
             window_slots += [window.numbers[first : first + count], window.draft]
-        memory = window and window.numbers[:first], state.move if state else STATELESS
+        memory = window.numbers[:first] if window else None, state.move if state else STATELESS
         segments.append(Segment(sequence.key, sequence.slots[:first], start, stop, count, *memory))
     windowed = np.concatenate(window_slots).astype(np.int32) if window_slots else None
     batch = Batch(nodes[0], nodes[1], nodes[2], nodes[3], tuple(segments), nodes[4, :rows], windowed)
@@ -67,7 +67,7 @@ def _lay_out(
     node = row = cells = taken = 0
     top = -1
     for i, address in enumerate(columns.address):
-        own, first, count = array_at(address, 1, NUMBERS)[0], columns.context[i], columns.count[i]
+        own, first, count = array_at(address, 1, NUMBERS)[0], columns.context[i], columns.trunk[i]
         length = own["length"]
         known, held = (
             array_at(own["tokens_at"], length, np.int32),

@@ -78,7 +78,7 @@ def _commit(columns: Columns, drafts: np.ndarray, new: np.ndarray, draft_slots: 
         own, root, drafted = array_at(address, 1, NUMBERS)[0], columns.root[i], columns.drafted[i]
         tokens = array_at(own["tokens_at"], own["max_length"], np.int32)
         slots = array_at(own["slots_at"], own["max_length"], np.int32)
-        own["computed"] += columns.count[i]
+        own["computed"] += columns.trunk[i]
         own["unscored"] += root - columns.row[i]
         own["decode_steps"] += columns.draws[i] and own["length"] > own["prompt_length"]
         for place in range(root, root + columns.new[i]):

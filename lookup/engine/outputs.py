@@ -25,7 +25,7 @@ def outputs_of(plan: Plan) -> list[tuple[Request, Output]]:
     """It also completes the plan's counts."""
     columns, counts, outputs = plan.columns, plan.counts, []
     ids, rows, _, sources = plan.new.tolist()
-    lengths = (columns.context + columns.count).tolist()
+    lengths = (columns.context + columns.trunk).tolist()
     facts = zip(*(each.tolist() for each in (columns.draws, columns.root, columns.new, columns.ending)), strict=True)
     for index, (sequence, (drew, start, count, ending)) in enumerate(zip(plan.sequences, facts, strict=True)):
         if not drew or ending == BROKEN:

@@ -25,7 +25,7 @@ class Columns(NamedTuple):
 
     address: np.ndarray  # of its NUMBERS
     context: np.ndarray  # tokens that are computed already
-    count: np.ndarray  # known tokens to compute
+    trunk: np.ndarray  # known tokens to compute
     draws: np.ndarray  # whether those reach its last known token, and so yield a new one
     drafter: np.ndarray  # an address, or 0
     recycling_key: np.ndarray
@@ -81,7 +81,7 @@ def _begin(columns: Columns, known: np.ndarray) -> tuple[int, int, int]:
     for i, address in enumerate(columns.address):
         own = array_at(address, 1, NUMBERS)[0]
         length, computed, count = own["length"], own["computed"], own["count"]
-        columns.context[i], columns.count[i], columns.draws[i] = computed, count, computed + count == length
+        columns.context[i], columns.trunk[i], columns.draws[i] = computed, count, computed + count == length
         columns.drafter[i], columns.recycling_key[i] = own["drafter_at"], own["recycling_key"]
         if computed + 1 == length > own["prompt_length"]:
             columns.max_depth[i] = own["max_length"] - length - 1

@@ -62,7 +62,7 @@ class _Numbers(ctypes.Structure):
     accepted_prediction_tokens: int
 
 
-_KINDS = {int: ctypes.c_int64, float: ctypes.c_double}
+_KINDS: dict[type, type[ctypes.c_int64 | ctypes.c_double]] = {int: ctypes.c_int64, float: ctypes.c_double}
 _Numbers._fields_ = [(name, _KINDS[kind]) for name, kind in _Numbers.__annotations__.items()]
 NUMBERS = np.dtype(_Numbers)
 

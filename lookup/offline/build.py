@@ -1,7 +1,8 @@
 """Builds a corpus from files and folders."""
 
+import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ def build_corpus(inputs: list[Path], output: Path, model: str, progress: Progres
     paths = list(dict.fromkeys(path for each in inputs for path in walk(each)))
     tokenizer, vocabulary = open_tokenizer(model, progress)
     files.check_replaceable(output, corpus.KIND, vocabulary)
-    backend, chat_format = backend_of(tokenizer), ChatFormat(tokenizer)
+    backend, chat_format = backend_of(tokenizer), functools.cache(lambda: ChatFormat(tokenizer))
 
     def texts() -> Iterator[str]:
         sizes, done = [path.stat().st_size for path in paths], 0
@@ -46,14 +47,16 @@ def build_corpus(inputs: list[Path], output: Path, model: str, progress: Progres
     corpus.write_corpus(output, vocabulary, encoded)
 
 
-def _documents(path: Path, chat_format: ChatFormat, named: bool) -> list[str]:
+def _documents(path: Path, chat_format: Callable[[], ChatFormat], named: bool) -> list[str]:
     """A fault in a file that the user named is an error. In a folder's file it is only a notice."""
     text = None
     try:
         if (text := read_text(path)) is None:
             logger.warning("Skipped the binary file %s", path)
         elif path.suffix.lower() in CHAT_SUFFIXES:
-            return [chat_format.written(message) for chat in parse_chats(text, path) for message in chat.messages]
+            return [chat_format().written(message) for chat in parse_chats(text, path) for message in chat.messages]
+        elif named and path.suffix.lower() == ".json":
+            logger.warning("%s was read as plain text. Chats must be JSON Lines, in a .jsonl file.", path)
     except LoadError as error:
         if named:
             raise

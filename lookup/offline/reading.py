@@ -1,6 +1,5 @@
 """Reads users' text files and JSON Lines of chats."""
 
-import codecs
 import contextlib
 import json
 import logging
@@ -10,20 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from lookup.chat.tools import Tool
 from lookup.errors import LoadError
 
 logger = logging.getLogger(__name__)
 
 CHAT_SUFFIXES = (".jsonl", ".ndjson")
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b\x1a\x08"))
-_SNIFF_BYTES = 8192
+# Among all its code pages, a short text would be read as any of a dozen.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "euc_jp", "gb18030", "big5", "cp949"]
 _ANSWER_KEYS = ("answer", "completion", "response", "output")
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 
@@ -42,23 +37,14 @@ def walk(path: Path) -> Iterator[Path]:
 
 
 def read_text(path: Path) -> str | None:
-    """A file's text with LF line ends, or None if it is binary. Text that is not Unicode is taken as Windows-1252."""
+    """A file's text with LF line ends, or None if it is binary."""
     try:
-        with path.open("rb") as file:
-            start = file.read(_SNIFF_BYTES)
-            encoding = next((name for bom, name in _BOMS if start.startswith(bom)), None)
-            if not encoding and (b"\0" in start or len(start.translate(None, _CONTROL_BYTES)) < 0.97 * len(start)):
-                return None
-            data = start + file.read()
+        found = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
     except OSError as error:
         raise LoadError(f"Can't read {path}: {error.strerror}.") from error
-    try:
-        text = data.decode(encoding or "utf-8-sig")
-    except UnicodeError:
-        if encoding:
-            return None
-        text = data.decode("cp1252", errors="replace")
-    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")
+    if found is None or "\0" in (text := str(found)):
+        return None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @dataclass(frozen=True)
@@ -74,6 +60,8 @@ class RecordedChat:
 
 def parse_chats(text: str, path: Path) -> Iterator[RecordedChat]:
     """Each line has `messages`, `conversations`, `prompt`, `turns` or `text`, and may have an `answer` after them."""
+    if text.lstrip().startswith("["):
+        raise LoadError(f"{path} is a JSON array. Write one object on each line, as `jq -c '.[]'` does.")
     for number, line in enumerate(text.split("\n"), 1):
         line = line.strip().removeprefix("\ufeff")  # Joined files have a BOM at each seam.
         if not line:

@@ -133,7 +133,8 @@ def _perturb(logits: torch.Tensor, rules: np.ndarray) -> torch.Tensor:
         scores[where] = _keep_nucleus(scores[where], top_p[where])
     if rules["min_p"].any():
         scores.masked_fill_(scores < min_p.log(), -torch.inf)
-    return scores.add_(_gumbel(*_columns(rules, logits, "key_low", "key_high"), scores.shape[1]))
+    low, high = _columns(rules, logits, "key_low", "key_high")
+    return scores.add_(_gumbel(low, high, scores.shape[1]))
 
 
 def _keep_nucleus(scores: torch.Tensor, top_p: torch.Tensor) -> torch.Tensor:

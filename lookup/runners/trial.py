@@ -81,7 +81,8 @@ def varied_sampling(rows: int, vocab_size: int, seed: int = 0) -> Sampling:
     sampling.scores, sampling.counted = True, 2 * vocab_size + tokens(4).repeat(2)
     sampling.masks = random.integers(-(2**31), 2**31, (2, -(-vocab_size // 32)), np.int32)
     for tally in range(2):
-        sampling.opened[tally] = new_tally(vocab_size, *map(tokens, [vocab_size // 4] * 3), tokens(9), biases)
+        prompt, answer, stops = map(tokens, [vocab_size // 4] * 3)
+        sampling.opened[tally] = new_tally(vocab_size, prompt, answer, stops, tokens(9), biases)
     return sampling
 
 

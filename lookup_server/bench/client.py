@@ -1,16 +1,17 @@
-"""Requests to an OpenAI-compatible server, with the time at which each piece of an answer came.
-
-It is http.client, because the client may share its cores with the server, and must take next to nothing from them.
-"""
+"""Requests to an OpenAI-compatible server, with the time at which each piece of an answer came."""
 
 import contextlib
-import http.client
+import functools
 import json
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
+
+import httpx2
+from prometheus_client.parser import text_string_to_metric_families
 
 from lookup import LoadError
 
@@ -83,7 +84,7 @@ class Endpoint:
 
     def models(self) -> list[dict[str, Any]]:
         with self._open(f"{self.url}/models") as response:
-            return [dict(card) for card in json.load(response)["data"]]
+            return [dict(card) for card in json.loads(response.read())["data"]]
 
     def is_ready(self) -> bool:
         """A server may listen while it loads, and answer 503 until then. One with no such route is ready."""
@@ -95,54 +96,61 @@ class Endpoint:
         except UnreachableError:
             return False
 
-    def metrics(self) -> str:
+    def metrics(self) -> dict[str, float]:
+        """Each series, summed over its labels."""
+        totals: dict[str, float] = defaultdict(float)
         with self._open(f"{self.url.removesuffix('/v1')}/metrics") as response:
-            return response.read().decode()
+            for family in text_string_to_metric_families(response.read().decode()):
+                for sample in family.samples:
+                    totals[sample.name] += sample.value
+        return dict(totals)
 
     def usage(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """Of an answer that is not streamed."""
         plain = {name: value for name, value in body.items() if name != "stream_options"}
         with self._open(f"{self.url}/chat/completions", {**plain, "stream": False}) as response:
-            return dict(json.load(response).get("usage") or {})
+            return dict(json.loads(response.read()).get("usage") or {})
 
     def stream(self, body: Mapping[str, Any]) -> Stream:
         stream = Stream(time.perf_counter())
         with self._open(f"{self.url}/chat/completions", {**body, "stream": True}) as response:
-            for line in response:
-                now, data = time.perf_counter(), line[5:].strip()
-                if not line.startswith(b"data:") or data in (b"", b"[DONE]"):
+            for event in httpx2.EventSource(response):
+                now, data = time.perf_counter(), event.data.strip()
+                if data in ("", "[DONE]"):
                     continue
                 chunk = json.loads(data)
                 if chunk.get("error"):
-                    raise RefusedError(f"{self.url} failed during an answer: {_reason(data)}")
+                    raise RefusedError(f"{self.url} failed during an answer: {_reason(data.encode())}")
                 stream.add(chunk, now)
         if not stream.finish_reason:
             raise RefusedError(f"{self.url} did not stream a whole answer.")
         return stream
 
     @contextlib.contextmanager
-    def _open(self, url: str, body: Mapping[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
+    def _open(self, url: str, body: Mapping[str, Any] | None = None) -> Iterator[httpx2.Response]:
         """Also turns what goes wrong while the response is read into this module's errors."""
-        parts = urlsplit(url)
-        kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {self.key}"} if self.key else {})}
+        timeout = httpx2.Timeout(SILENCE_SECONDS if body else 6 * CONNECT_SECONDS, connect=CONNECT_SECONDS)
+        method, content = ("POST", json.dumps(body)) if body else ("GET", None)
         try:
-            with contextlib.closing(kind(parts.netloc, timeout=CONNECT_SECONDS)) as connection:
-                connection.connect()
-                connection.sock.settimeout(SILENCE_SECONDS if body else 6 * CONNECT_SECONDS)
-                data = json.dumps(body).encode() if body else None
-                connection.request("POST" if body else "GET", parts.path, data, headers)
-                with connection.getresponse() as response:
-                    if (status := response.status) in (401, 403):
-                        raise RefusedError(f"{self.url} answered {status}: pass its key with --api-key.", status)
-                    if status != 200:
-                        raise RefusedError(f"{url} answered {status}: {_reason(response.read(4096))}", status)
-                    yield response
-        except (OSError, http.client.HTTPException) as error:
-            reason = getattr(error, "strerror", None) or str(error).strip()[:100] or type(error).__name__
-            raise UnreachableError(f"Can't reach {self.url} ({reason}): check the URL, and that it runs.") from error
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            with _client().stream(method, url, content=content, headers=headers, timeout=timeout) as response:
+                if (status := response.status_code) in (401, 403):
+                    raise RefusedError(f"{self.url} answered {status}: pass its key with --api-key.", status)
+                if status != 200:
+                    raise RefusedError(f"{url} answered {status}: {_reason(response.read())}", status)
+                yield response
+        except (httpx2.SSEError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise RefusedError(f"{url} does not answer as an OpenAI-compatible server does.") from error
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            reason = str(error).strip()[:100] or type(error).__name__
+            raise UnreachableError(f"Can't reach {self.url} ({reason}): check the URL, and that it runs.") from error
+
+
+@functools.cache
+def _client() -> httpx2.Client:
+    """No proxy, compression or kept connection, each of which would change some servers' times and not others'."""
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx2.Client(trust_env=False, limits=limits, headers={"Accept-Encoding": "identity"})
 
 
 def _reason(body: bytes) -> str:

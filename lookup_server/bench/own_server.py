@@ -19,13 +19,16 @@ _NOT_INHERITED = ("LOOKUP_API_KEY", "LOOKUP_HISTORY")  # The user's history must
 _STOP_SECONDS = 30
 
 
-@contextlib.contextmanager
-def start_server(flags: Sequence[str]) -> Iterator[tuple[Endpoint, int]]:
+def start_server(flags: Sequence[str]) -> contextlib.AbstractContextManager[tuple[Endpoint, int]]:
     """`lookup serve` on a free port of the loopback, and its process id."""
-    environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     # The same code as this process runs, even if the working folder has a `lookup_server` of its own.
     program = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import lookup_server.__main__"
-    command = [sys.executable, "-P", "-c", program, "serve", "--host", "127.0.0.1", "--port", "0", *flags]
+    return run_server([sys.executable, "-P", "-c", program, "serve", "--host", "127.0.0.1", "--port", "0", *flags])
+
+
+@contextlib.contextmanager
+def run_server(command: Sequence[str]) -> Iterator[tuple[Endpoint, int]]:
+    environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment) as process:
         assert process.stdout
         lines = io.TextIOWrapper(process.stdout, errors="replace", newline="")  # Download bars end in a bare CR.
@@ -64,8 +67,7 @@ def _relay_warnings(lines: Iterable[str]) -> None:
 def base_table_share(endpoint: Endpoint) -> float | None:
     """How much of the drafter's base table is filled, or None if the server's metrics can't be read."""
     with contextlib.suppress(RefusedError):
-        if found := re.search(r"^lookup_base_table_ratio\{.*\} (\S+)$", endpoint.metrics(), re.MULTILINE):
-            return float(found[1])
+        return endpoint.metrics().get("lookup_base_table_ratio")
     return None
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -90,9 +91,7 @@ def _read_file(path: Path, bucket: str, name: str, in_folder: bool = False) -> l
     if (text := read_text(path)) is None:
         raise LoadError(f"{path} is not a text file. Save it as UTF-8.")
     suffix = path.suffix.lower()
-    if suffix in CHAT_SUFFIXES or (not in_folder and (suffix == ".json" or text.lstrip().startswith("{"))):
-        if text.lstrip().startswith("["):
-            raise LoadError(f"{path} is a JSON array. Write one object on each line, as `jq -c '.[]'` does.")
+    if suffix in CHAT_SUFFIXES or (not in_folder and (suffix == ".json" or re.match(r"\s*(\[\s*)?\{", text))):
         return [_from_chat(chat, path, bucket, name) for chat in parse_chats(text, path)]
     return [Task(name, bucket, [user(text.strip())])] if text.strip() else []
 

@@ -73,7 +73,8 @@ class Visit:
     async def unless_ended(self, work: Coroutine[Any, Any, Result]) -> Result:
         task = asyncio.create_task(work)
         try:
-            await asyncio.wait([task, self.ended], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [task, self.ended]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not task.done():
                 self.check()
             return task.result()

@@ -4,7 +4,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks import host, hybrid
+from benchmarks import hybrid
+from benchmarks.host import __main__ as host
+from benchmarks.host.load import Case
 from tests.support.models import HYBRID, VOCAB_SIZE
 
 
@@ -38,7 +40,8 @@ def test_every_part_of_the_hybrid_benchmark_reports(tiny, tmp_path, monkeypatch,
     assert found["edit"][2] > 1.5 and found["nothing to copy"][2] < 1.1
 
 
-def test_the_host_benchmark_drafts_only_under_auto(capsys):
-    host.main(["--mebibytes=0"])
-    found = rows(capsys)
-    assert found["off"][0] == 1 and found["auto"][0] > 1.5
+def test_the_simulated_device_gives_answers_that_can_be_drafted(monkeypatch, capsys):
+    monkeypatch.setattr(host, "CASES", [case := Case(6, 100, 1.05)])
+    host.main(["--seconds=3"])
+    busy, _, tokens_per_step = rows(capsys)[case.name]
+    assert 0 < busy < 105 and tokens_per_step > 1.05

@@ -105,9 +105,13 @@ def test_an_example_runs(page, example, words):
     assert re.match(r"\d+ token", page.locator(".state").text_content())
 
 
-def test_a_prediction_is_sent(page):
+def test_a_prediction_is_sent_under_auto_alone_and_the_closed_section_says_so(page):
     page.get_by_text("Prediction:").click()
     page.get_by_role("textbox", name="Prediction").fill("abc abc")
+    page.get_by_text("Prediction:").click()
+    expect(page.get_by_text("not sent: only auto uses it")).to_be_visible()
+    page.get_by_label("Speculation").select_option("auto")
+    expect(page.get_by_text("will be sent")).to_be_visible()
     with page.expect_request(CHAT) as sent:
         press(page, "Run")
     assert sent.value.post_data_json["prediction"] == {"type": "content", "content": "abc abc"}
@@ -171,3 +175,38 @@ def test_stop_is_no_error_and_the_next_run_works(page):
     page.unroute_all(behavior="ignoreErrors")
     press(page, "Run")
     assert page.locator(".state").text_content().startswith("20 tokens")
+
+
+def test_a_few_tokens_are_too_short_to_time(page):
+    page.get_by_label("Max tokens").fill("5")
+    press(page, "Compare")
+    assert page.locator("#verdict").text_content() == "The same answer, too short to time."
+
+
+def test_the_right_key_clears_the_error_of_a_wrong_one(page):
+    page.get_by_label("API key").fill("wrong")
+    press(page, "Run")
+    expect(page.locator("#error")).to_contain_text("refused")
+    page.get_by_label("API key").fill(KEY)
+    page.get_by_label("API key").blur()
+    expect(page.locator("#error")).to_be_empty()
+
+
+@pytest.mark.parametrize(("prompt", "shown"), [("abc", ".answer"), ("x" * 600, "#error")], ids=["answer", "error"])
+def test_on_a_phone_the_outcome_comes_into_view(page, prompt, shown):
+    page.set_viewport_size({"width": 390, "height": 520})
+    page.locator("#prompt").fill(prompt)
+    press(page, "Run")
+    expect(page.locator(shown)).to_be_in_viewport(timeout=2000)
+
+
+def test_text_that_examples_replaced_can_be_had_back(page):
+    press(page, "Summary"), press(page, "Extraction"), press(page, "Restore my text")
+    assert page.locator("#prompt").input_value() == "abc " * 30
+
+
+def test_a_failed_run_says_so_and_the_focus_stays(page):
+    script(page, {"error": {"message": "A bad step"}})
+    page.locator("#compare").press("Enter")
+    expect(page.locator(".state")).to_have_text(["Failed", "Not run"])
+    expect(page.locator("#compare")).to_be_focused()

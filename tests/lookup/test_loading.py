@@ -1,9 +1,10 @@
 import shutil
 
 import pytest
+import torch
 
 from lookup import EngineOptions, LoadError, host
-from lookup.runners import memory
+from lookup.runners import memory, select
 
 
 @pytest.fixture
@@ -66,6 +67,8 @@ def test_a_small_pool_shortens_the_default_context(start_engine, caplog):
 @pytest.mark.parametrize(
     ("membership", "files"),
     [
+        ("0::/", {"cpu.max": "110000 100000", "memory.high": "1"}),
+        ("0::/", {"cpu.max": "1 1", "memory.max": str(2**40), "memory.current": str(2**40), "memory.stat": "anon 1"}),
         ("0::/pod/app", {"pod/cpu.max": "50000 100000", "pod/app/cpu.max": "max 100000", "pod/app/memory.max": "1"}),
         (
             "4:memory:/\n1:cpu,cpuacct:/",
@@ -84,3 +87,25 @@ def test_cgroup_limits_bind(monkeypatch, tmp_path, membership, files):
     monkeypatch.setattr(host, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(host, "CGROUP_MEMBERSHIP", tmp_path / "membership")
     assert (host.usable_cores(), host.available_memory()) == (1, 0)
+
+
+@pytest.mark.parametrize("file", ["tokenizer.model", "tekken.json"])
+def test_a_tokenizer_in_another_form_gets_advice_that_helps(start_engine, model_copy, file):
+    (model_copy / "tokenizer.json").rename(model_copy / file)
+    with pytest.raises(LoadError, match=r"Put (a|its) tokenizer\.json"):
+        start_engine(model_copy)
+
+
+def test_a_driver_that_is_too_old_is_named(monkeypatch, tmp_path, caplog):
+    (tmp_path / "version").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5 2024")
+    monkeypatch.setattr(select, "DRIVER_VERSION", tmp_path / "version")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+    assert select.resolve_device("auto", "auto").type == "cpu" and "550.54, and this torch needs 580" in caplog.text
+    with pytest.raises(LoadError, match="Update the driver"):
+        select.resolve_device("cuda:99", "auto")
+
+
+def test_apple_silicon_gets_the_cpu_runner(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    assert select.resolve_device("auto", "auto").type == "cpu"

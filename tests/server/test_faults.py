@@ -4,7 +4,6 @@ import json
 import signal
 import socket
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,7 @@ import pytest
 
 from tests.support import servers
 from tests.support.asking import CHAT, create, streamed_text, user
-from tests.support.hosting import hosting
+from tests.support.hosting import Gate, hosting
 from tests.support.servers import serving, wait_until
 
 ENDLESS = {"extra": {"ignore_eos": True}, "max_tokens": 400}
@@ -32,20 +31,6 @@ def breaking(service, *others):
 lookup_server.app.create_app = breaking
 main()
 """
-
-
-class Gate:
-    """Holds the calls of a method until it is opened."""
-
-    def __init__(self, monkeypatch, owner, name):
-        self.reached, self.opened, method = threading.Event(), threading.Event(), getattr(owner, name)
-
-        def held(*arguments):
-            self.reached.set()
-            assert self.opened.wait(60)
-            return method(*arguments)
-
-        monkeypatch.setattr(owner, name, held)
 
 
 def test_a_full_queue_answers_429_with_retry_after(tiny, monkeypatch):

@@ -4,13 +4,14 @@ import json
 import os
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
 from tests.support.bodies import BODIES, requests
 from tests.support.dialects import save_dialect
 from tests.support.hosting import hosting
 
-REQUESTS = int(os.environ.get("FUZZ_REQUESTS", 400))
+REQUESTS = int(os.environ.get("FUZZ_REQUESTS", 600)) // 2  # for each model
 
 
 def strict_json(text):
@@ -33,7 +34,8 @@ def check_stream(path, text):
         assert all("choices" in strict_json(content) for content in contents), contents[-1]
 
 
-def test_no_request_gets_a_5xx_or_hangs(tmp_path, caplog):
+@pytest.mark.parametrize(("model", "quantization"), [("llama", "q4_0"), ("qwen3.5", None)])
+def test_no_request_gets_a_5xx_or_hangs(tmp_path, caplog, model, quantization):
     seen = Counter()
 
     @settings(max_examples=REQUESTS, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
@@ -47,14 +49,14 @@ def test_no_request_gets_a_5xx_or_hangs(tmp_path, caplog):
             assert set(strict_json(text)["error"]) == {
                 "message",
                 "type",
-                *(() if path == "/v1/messages" else ("param", "code")),
+                *(() if path.startswith("/v1/messages") else ("param", "code")),
             }
         elif text.startswith("{"):
             assert not strict_json(text).get("error")
         else:
             check_stream(path, text)
 
-    with hosting(save_dialect(tmp_path, "hermes"), max_model_len=768) as hosted:
+    with hosting(save_dialect(tmp_path, "hermes", model), max_model_len=768, quantization=quantization) as hosted:
         send()
         hosted.wait_until_idle()
     print(seen.total(), "requests:", sorted(seen.items()))

@@ -65,3 +65,8 @@ def test_unknown_paths_share_one_route_label(server):
     assert server.request("GET", "/no/such/page")[0] == 404
     assert server.metric("http_requests_total", route="other", status="404") >= 1
     assert "/no/such/page" not in server.request("GET", "/metrics")[1]
+
+
+def test_the_phases_add_up_to_no_less_than_the_devices_time(server):
+    ask(server)
+    assert 0.5 < server.metric("device_busy_seconds_total") / server.metric("step_time_seconds_sum") <= 1

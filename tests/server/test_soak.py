@@ -6,9 +6,11 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.answers import MODES
+from tests.support.models import save_tiny_model
 from tests.support.servers import serving
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", 400))
@@ -29,7 +31,12 @@ def question(number):
     rng = random.Random(number)
     content = " ".join(rng.choices(["one", "two", "three", "你好"], k=rng.randint(1, 20)))
     fields = {"seed": number, "max_tokens": rng.randint(10, 60), "return_token_ids": True}
-    return {"messages": [{"role": "user", "content": content}], **fields, **FEATURES[number % len(FEATURES)]}
+    fields |= FEATURES[number % len(FEATURES)]
+    if number % 20 == 7:  # a prompt of many steps, which takes much of the pool
+        content = "".join(rng.choices("abc ", k=900))
+    elif number % 20 == 8:  # more choices than seats
+        fields |= {"n": 80, "max_tokens": 6}
+    return {"messages": [{"role": "user", "content": content}], **fields}
 
 
 def answer(server, body):
@@ -57,9 +64,13 @@ def hang_up(server, body, rng):
             time.sleep(rng.uniform(0, 0.3))
 
 
-@pytest.mark.parametrize("model", ["llama", "qwen3.5"])
-def test_answers_stay_the_same_and_nothing_leaks_under_preemption_and_hang_ups(tiny, model):
-    with serving(tiny(model), "--kv-cache-gib", 0.001, "--max-model-len", 256, "--threads", 1) as server:
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [("llama", "--quantization q4_0 --kv-cache-gib 0.0005 --engine-process on"), ("qwen3.5", "--kv-cache-gib 0.001")],
+)
+def test_answers_stay_the_same_and_nothing_leaks_under_preemption_and_hang_ups(tmp_path, model, flags):
+    folder = save_tiny_model(tmp_path, model, settings={"max_position_embeddings": 1024})
+    with serving(folder, *flags.split(), "--max-model-len", 1024, "--threads", 1) as server:
         questions = [question(number) for number in range(REQUESTS // REPEATS)]
         alone = [answer(server, {**body, "speculation": {"mode": "off"}, "cache_salt": "alone"}) for body in questions]
 
@@ -77,7 +88,8 @@ def test_answers_stay_the_same_and_nothing_leaks_under_preemption_and_hang_ups(t
             for first in range(ROUNDS):
                 list(clients.map(client, range(first * REQUESTS // ROUNDS, (first + 1) * REQUESTS // ROUNDS)))
                 server.wait_until_idle()
-                mebibytes.append(round(server.metric("device_memory_bytes") / 2**20, 1))
+                family = [parent := psutil.Process(server.process.pid), *parent.children()]
+                mebibytes.append(round(sum(each.memory_info().rss for each in family) / 2**20, 1))
 
         counts = {
             "preemptions": server.metric("num_preemptions_total"),

@@ -155,6 +155,7 @@ _MESSAGES = some(
 )
 BODIES = {
     "/v1/messages": _MESSAGES,
+    "/v1/messages/count_tokens": _MESSAGES,
     "/v1/chat/completions": _CHAT,
     "/v1/completions": _COMPLETION,
     "/v1/responses": _RESPONSE,

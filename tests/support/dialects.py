@@ -59,7 +59,7 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def save_dialect(folder, name):
+def save_dialect(folder, name, model="llama"):
     template, special, added = DIALECTS[name]
     tokenizer = byte_tokenizer(template)
     tokenizer.add_tokens(special, special_tokens=True)
@@ -69,6 +69,6 @@ def save_dialect(folder, name):
         tokenizer.add_bos_token = True
     if name == "described":
         tokenizer.response_template = _RESPONSE_TEMPLATE
-    save_tiny_model(folder, "llama", settings={"vocab_size": 272, "max_position_embeddings": 2048})
+    save_tiny_model(folder, model, settings={"vocab_size": 272, "max_position_embeddings": 2048})
     tokenizer.save_pretrained(folder)
     return folder

@@ -30,6 +30,20 @@ class DictatedEngine(ServedEngine):
         return super().submit(prompt, params, on_event, **others)
 
 
+class Gate:
+    """Holds the calls of a method until it is opened."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self.reached, self.opened, method = threading.Event(), threading.Event(), getattr(owner, name)
+
+        def held(*arguments):
+            self.reached.set()
+            assert self.opened.wait(60)
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, name, held)
+
+
 class Hosted(Endpoint):
     def __init__(self, http, service, port):
         super().__init__(service.model_name, port)

@@ -94,9 +94,14 @@ class BaseTable:
         """A cache that is missing or damaged is just computed again."""
         try:
             rows = np.load(self._file, allow_pickle=False)
-        except (OSError, ValueError, EOFError):
+        except Exception:  # numpy raises many types for a damaged header.
             return
-        if rows.dtype == self._rows.dtype and rows.ndim == 1 and len(rows) <= len(self._rows):
+        if (
+            isinstance(rows, np.ndarray)
+            and rows.dtype == self._rows.dtype
+            and rows.ndim == 1
+            and len(rows) <= len(self._rows)
+        ):
             tokens, shares = rows["tokens"], rows["shares"]
             if ((tokens >= 0) & (tokens < len(self._rows)) & (shares >= 0) & (shares <= 1)).all():
                 self._rows[: len(rows)] = rows

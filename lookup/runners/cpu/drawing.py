@@ -129,7 +129,7 @@ def _draw(
 
 
 @kernel
-def _winner(scores: np.ndarray, weights: np.ndarray, uniforms: np.ndarray, floor: float) -> int:
+def _winner(scores: np.ndarray, weights: np.ndarray, uniforms: np.ndarray, floor: float | np.float32) -> int:
     """Noise is at most -log(uniform), which rules out most tokens with one product."""
     winner, best, bar = 0, _F(-np.inf), _F(0)
     for token in range(len(scores)):
@@ -141,10 +141,10 @@ def _winner(scores: np.ndarray, weights: np.ndarray, uniforms: np.ndarray, floor
 
 
 @kernel
-def _mass(scores: np.ndarray, weights: np.ndarray, floor: float) -> float:
+def _mass(scores: np.ndarray, weights: np.ndarray, floor: float | np.float32) -> float:
     total = 0.0
     for token in range(len(scores)):
-        total += weights[token] if scores[token] >= floor else _F(0)
+        total += float(weights[token]) if scores[token] >= floor else 0.0
     return total
 
 

@@ -34,7 +34,7 @@ class SlotTables:
             context = len(past := segment.context_slots(windowed))
             if context + segment.stop - segment.start > self._width:
                 raise ValueError(f"A sequence of {context + segment.size} tokens is longer than the runner's context")
-            table, known = held.pop(segment.key, None) or (self._claim(), 0)
+            table, known = held.pop(segment.key) if segment.key in held else (self._claim(), 0)
             held[segment.key] = table, context
             missing = min(context - known, self.window or context)
             if missing > room:

@@ -11,7 +11,7 @@ from lookup.draft.corpus import open_corpus, write_corpus
 from lookup.draft.drafter import Drafter, DraftTables, tenant_id
 from lookup.draft.files import Vocabulary
 from lookup.draft.history import History, HistoryFile
-from lookup.draft.index import TOKENS
+from lookup.draft.index import SEPARATOR, TOKENS, extend, tokens_of
 from lookup.offline.tokenizer import open_tokenizer
 from lookup.progress import silent
 
@@ -111,9 +111,31 @@ file.close()
     assert leftovers(path) == []
 
 
+def test_two_servers_on_one_file_keep_each_others_answers(tmp_path):
+    histories = History(1024), History(1024)
+    files = [HistoryFile(history, tmp_path / "history", OURS) for history in histories]
+    for number, (history, file) in enumerate(zip(histories, files, strict=True)):
+        file.start()
+        history.add(number, TEXT + number)
+    for file in files:
+        file.close()
+    kept = tokens_of(read_history(tmp_path / "history", OURS).index)
+    assert kept.tolist() == [*TEXT, SEPARATOR, *TEXT + 1, SEPARATOR]
+
+
+def test_a_full_history_indexes_only_the_new_answer_and_drafts_from_it(monkeypatch):
+    history, indexed = History(1024), []
+    monkeypatch.setattr("lookup.draft.history.extend", lambda *all: indexed.append(len(all[1])) or extend(*all))
+    for text in [*np.random.default_rng(0).integers(100, size=(99, len(TEXT))), TEXT]:
+        history.add(tenant_id("salt"), text)
+    assert indexed == [len(TEXT) + 1] * 100 and drafted(DraftTables(200, history)) == TEXT[9:14].tolist()
+
+
 def test_files_of_format_1_still_open_and_draft(tiny, tmp_path):
     """These files must never be made again: they stand for what users have stored."""
     _, vocabulary = open_tokenizer(str(tiny()), silent)
     corpus = open_corpus(DATA / "format-1.corpus", vocabulary)
     history = read_history(Path(shutil.copy(DATA / "format-1.history", tmp_path)), vocabulary)
     assert drafted(DraftTables(259, None, corpus.index)) == drafted(DraftTables(259, history)) == TEXT[9:14].tolist()
+    stored = np.frombuffer((DATA / "format-1.history").read_bytes()[-4 * (len(TEXT) + 1) :], "<i4").tolist()
+    assert tokens_of(history.index).tolist() == tokens_of(corpus.index).tolist() == stored == [*TEXT, SEPARATOR]

@@ -144,5 +144,6 @@ def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, mo
     monkeypatch.setattr(worker, "QUIET_SECONDS", 1000)
     assert np.array_equal(start_engine(model)._parts.loop.drafter.tables.base, rows)
     [cached] = (tmp_path / "cache").rglob("*.npy")
-    cached.write_bytes(cached.read_bytes()[:-9])
-    assert not start_engine(model)._parts.base_table.complete
+    for damaged in (cached.read_bytes()[:-9], cached.read_bytes().replace(b"]", b"[", 1), b"PK\3\4"):
+        cached.write_bytes(damaged)
+        assert not start_engine(model)._parts.base_table.complete

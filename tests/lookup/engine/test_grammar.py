@@ -1,5 +1,7 @@
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -58,3 +60,14 @@ def test_forbidden_drafts_never_reach_the_model(start_engine, monkeypatch, mode)
 def test_a_bad_grammar_is_refused(engine, grammar):
     with pytest.raises(RequestError, match="grammar"):
         answer(engine, [5], grammar=grammar)
+
+
+def test_a_deep_grammar_overflows_no_stack_of_a_plain_engine(tiny):
+    program = f"""
+from lookup import Engine, EngineOptions, SamplingParams
+rules = "".join(f'r{{n}}: r{{n + 1}} "b"\\n' for n in range(5000))
+with Engine({str(tiny())!r}, EngineOptions(device="cpu")) as engine:
+    params = SamplingParams(max_tokens=3, grammar=f'start: r0\\n{{rules}}r5000: "a"')
+    print("".join(output.text for output in engine.generate([5], params)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "abb\n"

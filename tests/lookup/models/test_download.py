@@ -9,7 +9,7 @@ from lookup import LoadError
 from lookup.models.download import fetch
 from lookup.models.gguf.choice import choose_file
 from lookup.progress import silent
-from tests.support.hub import mock_hub
+from tests.support.hub import COMMIT, OLD_COMMIT, mock_hub
 
 SPLIT = ["Q8_0/M-Q8_0-00001-of-00002.gguf", "Q8_0/M-Q8_0-00002-of-00002.gguf"]
 FILES = ["README.md", "M-Q4_K_M.gguf", "m.iq4_xs.GGUF", "M-UD-Q2_K_XL.gguf", "M-BF16.gguf", "mmproj-F16.gguf", *SPLIT]
@@ -20,15 +20,17 @@ from lookup import LoadError
 from lookup.models.download import fetch
 def outcome(name):
     try:
-        return fetch(name, lambda *_: None).read_text()
+        name, _, revision = name.partition("@")
+        path = fetch(name, lambda *_: None, revision=revision or None)
+        return path.name if path.is_dir() else path.read_text()
     except LoadError as error:
         return str(error)
 print(json.dumps([outcome(name) for name in sys.argv[1:]]))
 """
 
 
-def fetched(hub, home, *names):
-    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_HUB_OFFLINE": 0}
+def fetched(hub, home, *names, offline=0):
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_HUB_OFFLINE": offline}
     env = os.environ | {name: str(value) for name, value in settings.items()} | {"no_proxy": "127.0.0.1"}
     return json.loads(subprocess.check_output([sys.executable, "-c", FETCH, *names], env=env, timeout=120))
 
@@ -47,6 +49,33 @@ def test_only_the_chosen_file_is_downloaded_and_it_is_found_again_without_the_hu
     *again, absent = fetched(hub, tmp_path, *names[:3], "a/other:Q8_0")
     assert again == contents
     assert "downloading it failed" in absent
+
+
+SHARDED = {
+    "config.json": b"{}",
+    "model.safetensors.index.json": json.dumps({"weight_map": {"a": "model-1.safetensors"}}).encode(),
+    "model-1.safetensors": b"weights",
+    "notes.txt": b"which transformers does not fetch",
+}
+
+
+def test_a_revision_is_fetched_and_a_copy_with_what_is_needed_serves_offline(tmp_path):
+    with mock_hub({"a/b": SHARDED}) as hub:
+        *found, unknown = fetched(hub, tmp_path, "a/b", "a/b@old", "a/b@unknown")
+        assert found == [COMMIT, OLD_COMMIT] and "Check --revision" in unknown
+        for file in tmp_path.rglob("notes.txt"):
+            file.unlink()
+        next(tmp_path.rglob(f"{OLD_COMMIT}/model-1.safetensors")).unlink()
+        whole, broken = fetched(hub, tmp_path, "a/b", "a/b@old", offline=1)
+        assert whole == COMMIT and broken.startswith("Can't find a/b")
+
+
+def test_a_cached_gated_model_serves_without_a_token_when_the_hub_has_moved_on(tmp_path):
+    with mock_hub({"a/b": SHARDED, "a/c": SHARDED}) as hub:
+        fetched(hub, tmp_path, "a/b")
+        hub.commit, hub.gated = "b" * 40, True
+        cached, other = fetched(hub, tmp_path, "a/b", "a/c")
+        assert [cached] == fetched(hub, tmp_path, "a/b", offline=1) == [COMMIT] and "is gated" in other
 
 
 @pytest.mark.parametrize(

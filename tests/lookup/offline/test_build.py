@@ -6,6 +6,7 @@ from lookup import LoadError
 from lookup.draft.corpus import merge_corpora, open_corpus
 from lookup.draft.index import SEPARATOR, tokens_of
 from lookup.offline import build
+from lookup.offline.reading import read_text
 from lookup.offline.replay import read_recordings
 from lookup.progress import silent
 from tests.support.asking import user
@@ -54,6 +55,20 @@ def test_encodings_line_ends_and_blank_lines_make_no_difference(corpus_of, tmp_p
     assert (tmp_path / "plain.corpus").read_bytes() == (tmp_path / "varied.corpus").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("shift_jis", "図書館は九時に開きますが、日曜日は閲覧室だけが使えます。本の返却は郵便局の箱にお願いします。"),
+        ("gbk", "图书馆九点开门。星期天只有阅览室可以使用。请把要还的书放在邮局旁边的箱子里。"),
+        ("cp1251", "Библиотека открывается в девять, но по воскресеньям работает только читальный зал."),
+        ("cp1252", "Die Bücherei öffnet um neun, und der Lesesaal heißt „Café“. Größere Gruppen zahlen 5 €."),
+        ("utf-8", "# -*- coding: latin-1 -*-\n\x1b[1m│ ✓ │ ¿? → ≠ \x1b[0m"),
+    ],
+)
+def test_text_is_read_in_its_own_encoding(tmp_path, encoding, text):
+    assert read_text(write(tmp_path / "a.txt", text.encode(encoding))) == text
+
+
 def test_a_long_file_is_kept_whole(corpus_of, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "_PIECE_CHARACTERS", 10)
     text = "one\ntwo\nthree\n" + "x" * 35 + "\nend"
@@ -65,7 +80,8 @@ def test_a_long_file_is_kept_whole(corpus_of, tmp_path, monkeypatch):
     [
         ("chats.jsonl", '{"text": "a"}\n\n{"text": ', "chats.jsonl, line 3: it is not valid JSON"),
         ("chats.jsonl", '{"messages": [{"content": 5}]}', "line 1: a message's content must be text"),
-        ("chats.jsonl", "[1]", "line 1: expected a JSON object"),
+        ("chats.jsonl", "1", "line 1: expected a JSON object"),
+        ("chats.jsonl", '[\n{"text": "a"}\n]', "is a JSON array. Write one object on each line"),
         ("image.bin", b"\0\1\2", "hold no text"),
         ("missing.txt", None, "no file or folder"),
     ],

@@ -69,3 +69,11 @@ def test_sentencepiece_spaces_and_byte_fallback_survive():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     detokenizer = Detokenizer(lambda ids: decoders.Sequence(steps).decode([vocabulary[i] for i in ids] or ["x"]), [0])
     assert "".join(map(detokenizer.push, range(1, 10))) + detokenizer.flush() == " hi 你你 ok"
+
+
+@pytest.mark.parametrize("piece", [b"\xff", "\N{REPLACEMENT CHARACTER}".encode(), b"\xe4"])
+def test_a_long_run_of_broken_characters_is_decoded_in_bounded_windows(piece):
+    decoded = []
+    detokenizer = Detokenizer(lambda ids: decoded.append(len(ids)) or (piece * len(ids)).decode(errors="replace"), [])
+    text = "".join(detokenizer.push(0) for _ in range(5000)) + detokenizer.flush()
+    assert text == "\N{REPLACEMENT CHARACTER}" * 5000 and max(decoded) < 40

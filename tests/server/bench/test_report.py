@@ -70,10 +70,11 @@ def test_answers_that_differ_are_reported_unless_their_prompts_did_too():
 
 
 def test_bars_are_in_proportion_and_names_stay_text(capsys):
-    name, bucket = "<script>&[bold]", "[/x]\x1b[2J"
+    name, bucket = "<script>&[bold]$x^$", "[/x]\x1b[2J"
     results = results_of(sample("off", 0, 10, group=bucket), sample(name, 0, 4, group=bucket), names=("off", name))
     root = ElementTree.fromstring(draw_chart(results, rows(results)))
-    _, slow, fast = (float(rect.get("width")) for rect in root.iter(f"{SVG}rect"))
+    corners = [path.get("d").split() for path in root.iter(f"{SVG}path") if path.get("clip-path")]
+    slow, fast = (float(words[4]) - float(words[1]) for words in corners)
     assert fast / slow == pytest.approx(2.5, rel=0.01)
     assert {name, "10.0", "25.0 (2.50\N{MULTIPLICATION SIGN})"} <= {text.text for text in root.iter(f"{SVG}text")}
     print_report(results, rows(results))

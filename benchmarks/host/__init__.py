@@ -1,0 +1,1 @@
+"""How busy the server keeps a simulated GPU."""
