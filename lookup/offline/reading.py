@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 CHAT_SUFFIXES = (".jsonl", ".ndjson")
 # Among all its code pages, a short text would be read as any of a dozen.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "euc_jp", "gb18030", "big5", "cp949"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp932", "euc_jp", "gb18030", "big5", "cp949"]
 _ANSWER_KEYS = ("answer", "completion", "response", "output")
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 
@@ -39,7 +39,9 @@ def walk(path: Path) -> Iterator[Path]:
 def read_text(path: Path) -> str | None:
     """A file's text with LF line ends, or None if it is binary."""
     try:
-        found = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+        found = charset_normalizer.from_path(
+            path, cp_isolation=_ENCODINGS, preemptive_behaviour=False, threshold=0.9
+        ).best()
     except OSError as error:
         raise LoadError(f"Can't read {path}: {error.strerror}.") from error
     if found is None or "\0" in (text := str(found)):

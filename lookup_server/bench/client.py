@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -114,6 +115,7 @@ class Endpoint:
     def stream(self, body: Mapping[str, Any]) -> Stream:
         stream = Stream(time.perf_counter())
         with self._open(f"{self.url}/chat/completions", {**body, "stream": True}) as response:
+            response.headers["Content-Type"] = "text/event-stream"  # Some servers don't say so.
             for event in httpx2.EventSource(response):
                 now, data = time.perf_counter(), event.data.strip()
                 if data in ("", "[DONE]"):
@@ -142,7 +144,7 @@ class Endpoint:
         except (httpx2.SSEError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise RefusedError(f"{url} does not answer as an OpenAI-compatible server does.") from error
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            reason = str(error).strip()[:100] or type(error).__name__
+            reason = re.sub(r"^\[Errno -?\d+\]", "", str(error)).strip()[:100] or type(error).__name__
             raise UnreachableError(f"Can't reach {self.url} ({reason}): check the URL, and that it runs.") from error
 
 

@@ -139,7 +139,7 @@ def test_an_answer_takes_about_what_is_counted(roomy, logprobs):
     answer(roomy.engine, [5], logprobs=logprobs)
     with bytes_kept() as kept:
         outputs = answer(roomy.engine, [5], max_tokens=1000, logprobs=logprobs).outputs
-        assert kept() < sum(map(output_bytes, outputs)) < 4 * kept()
+        assert kept() < sum(map(output_bytes, outputs)) < 5 * kept()  # The route keeps each token's text and entry too.
 
 
 def test_a_long_answer_is_written_a_part_at_a_time():

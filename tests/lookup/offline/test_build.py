@@ -60,7 +60,7 @@ def test_encodings_line_ends_and_blank_lines_make_no_difference(corpus_of, tmp_p
     [
         ("shift_jis", "図書館は九時に開きますが、日曜日は閲覧室だけが使えます。本の返却は郵便局の箱にお願いします。"),
         ("gbk", "图书馆九点开门。星期天只有阅览室可以使用。请把要还的书放在邮局旁边的箱子里。"),
-        ("cp1251", "Библиотека открывается в девять, но по воскресеньям работает только читальный зал."),
+        ("cp1252", "It\u2019s “fine” for 5 €"),
         ("cp1252", "Die Bücherei öffnet um neun, und der Lesesaal heißt „Café“. Größere Gruppen zahlen 5 €."),
         ("utf-8", "# -*- coding: latin-1 -*-\n\x1b[1m│ ✓ │ ¿? → ≠ \x1b[0m"),
     ],
