@@ -87,7 +87,8 @@ class Feed(StagingBuffer):
     def write_sampling(self, sampling: Sampling) -> None:
         """All but the tallies that it opens."""
         host, rows, counted = self.host, len(sampling.rules), len(sampling.counted)
-        host.rules[:rows].view(RULE)[:, 0], host.counted[:counted] = sampling.rules, sampling.counted
+        # As words, because numpy copies records field by field.
+        host.rules[:rows].reshape(-1)[:], host.counted[:counted] = sampling.rules.view(np.int32), sampling.counted
         host.draw_counts[:] = rows, counted, min(sampling.top, self._vocab_size)
         if (masks := sampling.masks) is not None:
             staged = self.masks.host.words[: len(masks)]
@@ -96,7 +97,7 @@ class Feed(StagingBuffer):
 
     def require_in_bounds(self, batch: Batch, size: PoolSize) -> None:
         """A stray read or write would end the process's use of the GPU."""
-        if batch.slots.max() >= size.slots:
+        if not _all_below(batch.slots.astype(np.int64), size.slots):
             raise ValueError(f"The slot {batch.slots.max()} lies outside the KV pool")
         if size.footprint.window_slot_bytes and (slot := batch.own_slots(True).max()) >= size.window_slots:
             raise ValueError(f"The window slot {slot} lies outside the KV pool")
@@ -104,7 +105,7 @@ class Feed(StagingBuffer):
             for state in (segment.state.source, segment.state.target):
                 if not NO_STATE <= state < size.states:
                     raise ValueError(f"The state {state} lies outside the pool")
-        if batch.tokens.min() < 0 or batch.tokens.max() >= self._vocab_size:
+        if not _all_below(batch.tokens.astype(np.int64), self._vocab_size):
             raise ValueError("A token lies outside the model's vocabulary")
 
     def release(self, key: int) -> None:
@@ -131,6 +132,14 @@ class Feed(StagingBuffer):
             "counted": (torch.int64, (limits.nodes + limits.segments,)),
             "draw_counts": (torch.int32, (3,)),  # of the rules, of `counted`, and of the likeliest tokens to report
         }
+
+
+@brief
+def _all_below(numbers: np.ndarray, limit: int) -> bool:
+    inside = True
+    for number in numbers:
+        inside &= 0 <= number < limit
+    return inside
 
 
 # A segment's span is its context's length, its first node, its size and its trunk.

@@ -1,7 +1,5 @@
 """Each sequence's slots by position, kept on the device so that a step sends only what is new."""
 
-from collections import OrderedDict
-
 import numpy as np
 import torch
 
@@ -24,19 +22,19 @@ class SlotTables:
         self.cells = torch.zeros(self.sink + 1, dtype=torch.int32, device=device)
         self._free = list(range(0, self.sink, self._width))
         # By key, least recently used first: the table's first cell, and how much of the context it holds.
-        self._held: OrderedDict[int, tuple[int, int]] = OrderedDict()
+        self._held: dict[int, tuple[int, int]] = {}
 
     def update(self, batch: Batch) -> tuple[list[int], list[int], np.ndarray]:
         """Each segment's first cell, how many of its context's last slots the step must write, and all those slots."""
         tables, counts, slots, room, held = [], [], [], CATCH_UP, self._held
-        windowed = self.window is not None
-        for segment in batch.segments:
-            context = len(past := segment.context_slots(windowed))
-            if context + segment.stop - segment.start > self._width:
-                raise ValueError(f"A sequence of {context + segment.size} tokens is longer than the runner's context")
-            table, known = held.pop(segment.key) if segment.key in held else (self._claim(), 0)
-            held[segment.key] = table, context
-            missing = min(context - known, self.window or context)
+        window, width = self.window, self._width
+        for key, past, start, stop, _, window_context, _ in batch.segments:
+            past = window_context if window and window_context is not None else past
+            if (context := len(past)) + stop - start > width:
+                raise ValueError(f"A sequence of {context + stop - start} tokens is longer than the runner's context")
+            table, known = held.pop(key, None) or (self._claim(), 0)
+            held[key] = table, context
+            missing = min(context - known, window) if window else context - known
             if missing > room:
                 self.cells[table + context - missing : table + context].copy_(torch.tensor(past[-missing:]))
                 missing = 0
@@ -51,4 +49,4 @@ class SlotTables:
             self._free.append(held[0])
 
     def _claim(self) -> int:
-        return self._free.pop() if self._free else self._held.popitem(last=False)[1][0]
+        return self._free.pop() if self._free else self._held.pop(next(iter(self._held)))[0]

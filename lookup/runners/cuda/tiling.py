@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from lookup.jit import brief
 from lookup.models.spec import Attention
 
 MAX_SPLITS = 128
@@ -88,6 +89,18 @@ class Tiling:
 
     def splits(self, contexts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """For each segment, the splits of each of its tiles. Longer ones get more, so that items take equally long."""
-        blocks = -(-(sizes + (np.minimum(contexts, self.window) if self.window else contexts)) // self.keys)
-        share = max(_LEAST_BLOCKS, -(-int(blocks @ -(-sizes // self.nodes)) // self.split_items))
-        return np.minimum(-(-blocks // share), MAX_SPLITS)  # type: ignore[no-any-return]
+        splits = np.empty(len(sizes), np.int64)
+        _split(np.array([contexts, sizes], np.int64), self.nodes, self.keys, self.window or 0, self.split_items, splits)
+        return splits
+
+
+@brief
+def _split(spans: np.ndarray, nodes: int, keys: int, window: int, items: int, splits: np.ndarray) -> None:
+    total = 0
+    for index in range(len(splits)):
+        context, size = spans[0, index], spans[1, index]
+        splits[index] = blocks = -(-(size + (min(context, window) if window else context)) // keys)
+        total += blocks * -(-size // nodes)
+    share = max(_LEAST_BLOCKS, -(-total // items))
+    for index in range(len(splits)):
+        splits[index] = min(-(-splits[index] // share), MAX_SPLITS)
