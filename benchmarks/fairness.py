@@ -1,11 +1,12 @@
 """How long a short request waits beside each kind of large one, on a tiny model with a long context."""
 
+import contextlib
 import json
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,13 @@ import httpx2
 
 from benchmarks.suite import print_table
 from benchmarks.tiny import write_tiny_model
+from lookup_server.bench.client import Endpoint
 from lookup_server.bench.own_server import start_server
 
-# The pool holds 65,536 tokens. With speculation off by default, no base table is computed in the pauses.
-FLAGS = ["--device=cpu", "--threads=1", "--speculation=off", f"--kv-cache-gib={2**-7}"]
+LAYERS = 2  # The last layer passes over most of a prompt's tokens.
+# The pool holds one context. With speculation off by default, no base table is computed in the pauses.
+FLAGS = ["--device=cpu", "--threads=1", "--speculation=off", "--max-model-len=65536", f"--kv-cache-gib={2**-5}"]
+_REFUSED_BYTES = 10**6
 _CLIENT = httpx2.Client(timeout=600, trust_env=False)
 
 
@@ -41,16 +45,18 @@ LARGE: dict[str, Callable[[], list[bytes]]] = {
 }
 
 
-def post(url: str, body: bytes) -> tuple[int, float]:
-    """The status, and the seconds to the response's end."""
+def post(url: str, body: bytes) -> float:
+    """The seconds to the response's end."""
     start = time.perf_counter()
     status = _CLIENT.post(f"{url}/chat/completions", content=body).status_code
-    return status, time.perf_counter() - start
+    if status != (400 if len(body) > _REFUSED_BYTES else 200):
+        raise RuntimeError(f"A request of {len(body)} bytes got the status {status}.")
+    return time.perf_counter() - start
 
 
 def alone(url: str, bodies: list[bytes]) -> float:
     with ThreadPoolExecutor() as clients:
-        return max(seconds for _, seconds in clients.map(lambda body: post(url, body), bodies))
+        return max(clients.map(lambda body: post(url, body), bodies))
 
 
 def beside(url: str, bodies: list[bytes]) -> tuple[float, list[float]]:
@@ -59,18 +65,23 @@ def beside(url: str, bodies: list[bytes]) -> tuple[float, list[float]]:
         large, waits = [clients.submit(post, url, body) for body in bodies], list[float]()
         while not (waits and all(each.done() for each in large)):
             time.sleep(0.02)
-            status, seconds = post(url, chat("Hi"))
-            if status != 200:
-                raise RuntimeError(f"A short request got the status {status}.")
-            waits.append(seconds)
-    return max(each.result()[1] for each in large), waits
+            waits.append(post(url, chat("Hi")))
+    return max(each.result() for each in large), waits
+
+
+@contextlib.contextmanager
+def tiny_server() -> Iterator[tuple[Endpoint, int]]:
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_tiny_model(Path(folder), num_hidden_layers=LAYERS)
+        with start_server([str(model), *FLAGS]) as served:
+            yield served
 
 
 def main() -> None:
     rows = []
-    with tempfile.TemporaryDirectory() as folder, start_server([str(write_tiny_model(Path(folder))), *FLAGS]) as served:
-        url = served[0].url
-        idle = statistics.median(post(url, chat("Hi"))[1] for _ in range(9))
+    with tiny_server() as (endpoint, _):
+        url = endpoint.url
+        idle = statistics.median(post(url, chat("Hi")) for _ in range(9))
         for name, make in LARGE.items():
             (shared, waits), single = beside(url, make()), alone(url, make())
             times = [f"{seconds:.3f}" for seconds in (single, shared, statistics.median(waits), max(waits))]

@@ -6,7 +6,6 @@ Linux only. To run it under a memory cap, start it in a cgroup.
 import contextlib
 import re
 import socket
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -15,11 +14,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from benchmarks.fairness import FLAGS, chat, post, words
+from benchmarks.fairness import chat, post, tiny_server, words
 from benchmarks.suite import print_table
-from benchmarks.tiny import write_tiny_model
 from lookup_server.bench.client import Endpoint
-from lookup_server.bench.own_server import start_server
 
 _SECONDS = 45
 _GROWING: dict[str, Callable[[int], bytes]] = {
@@ -89,15 +86,15 @@ def press(endpoint: Endpoint) -> Counter[str]:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, start_server([str(write_tiny_model(Path(folder))), *FLAGS]) as served:
-        (endpoint, pid), rows = served, []
+    rows = []
+    with tiny_server() as (endpoint, pid):
         post(endpoint.url, chat("Hi"))
         idle = mebibytes(pid, "VmRSS")
         for name, make in _GROWING.items():
             rows.append([name])
             for times in (1, 10):
                 Path(f"/proc/{pid}/clear_refs").write_text("5")  # The peak starts again from here.
-                before, (_, seconds) = mebibytes(pid, "VmRSS"), post(endpoint.url, make(times))
+                before, seconds = mebibytes(pid, "VmRSS"), post(endpoint.url, make(times))
                 rows[-1] += [f"{seconds:.2f}", f"{mebibytes(pid, 'VmHWM') - before:.0f}"]
         print_table(["Job", "Seconds", "More MiB", "Ten times the job: seconds", "More MiB"], rows)
         print("With every limit pressed, the statuses were", dict(press(endpoint)))

@@ -10,7 +10,9 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_START, _END = (str(10**30 + secrets.randbelow(9 * 10**30)) for _ in range(2))
+# They begin alike, because a search for a fixed beginning is ten times as fast, and holds up every other thread.
+_MARK = str(10**30 + secrets.randbelow(9 * 10**30))
+_START, _END = f"{_MARK}1", f"{_MARK}2"
 
 
 class Shield:
@@ -30,7 +32,7 @@ class Shield:
         """Text without its marks, cut so that no piece holds the whole of a marked token."""
         pieces = [""]
         # A template that splits a string at a token leaves lone marks. The text is cut there too.
-        for number, part in enumerate(re.split(f"{_START}({self._control.pattern}){_END}|{_START}|{_END}", text)):
+        for number, part in enumerate(re.split(f"{_MARK}(?:1({self._control.pattern}){_END}|1|2)", text)):
             if part is None:
                 pieces.append("")
                 continue
