@@ -32,7 +32,7 @@ class SlotTables:
             past = window_context if window and window_context is not None else past
             if (context := len(past)) + stop - start > width:
                 raise ValueError(f"A sequence of {context + stop - start} tokens is longer than the runner's context")
-            table, known = held.pop(key, None) or (self._claim(), 0)
+            table, known = held.pop(key) if key in held else (self._claim(), 0)
             held[key] = table, context
             missing = min(context - known, window) if window else context - known
             if missing > room:
