@@ -83,6 +83,7 @@ class Seats:
         choices = [prompt - 1] if sequence.request.params.n > 1 and prompt - 1 > computed else []
         if pool.windows:
             sequence.window = WindowHold(pool.windows, pool.window, sequence.slots, computed, forks + choices)
+            sequence.window.reserve(1)  # One that was set aside may decode in this very step.
         if pool.states:
             stops = snapshot_positions(computed, forks) + choices
             sequence.state = StateHold(pool.states, sequence.slots, computed, stops, trails=pool.caches)

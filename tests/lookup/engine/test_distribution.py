@@ -42,12 +42,13 @@ def test_answers_sampled_through_drafts_have_the_models_distribution(start_engin
 
 
 def test_the_same_test_catches_a_verifier_that_favours_drafts(start_engine, true_distribution, monkeypatch):
-    honest, calls = loop.accepted_path, itertools.count()
+    honest, calls = loop.verify, itertools.count()
 
-    def lenient(draft, draws):
-        if len(draft) and next(calls) % 6 == 0:
-            draws[0] = draft.tokens[0]
-        return honest(draft, draws)
+    def lenient(plan):
+        for index, root in enumerate(plan.columns.root):
+            if len(draft := plan.draft(index)) and next(calls) % 6 == 0:
+                plan.draws.tokens[root] = draft.tokens[0]
+        honest(plan)
 
-    monkeypatch.setattr(loop, "accepted_path", lenient)
+    monkeypatch.setattr(loop, "verify", lenient)
     assert p_value(sample_answers(start_engine(max_num_seqs=32)), true_distribution) < SIGNIFICANCE

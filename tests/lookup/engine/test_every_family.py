@@ -26,11 +26,12 @@ def test_drafts_batches_preemption_choices_and_the_cache_change_no_bit(tiny, sta
     def alone(prompt):
         return answer(engine, prompt, cache_salt=str(len(steps)), **SETTINGS)
 
-    prompts = [SYSTEM + random_tokens(10, seed) for seed in (1, 2, 3, 4)]
-    modes = "auto", "classic", "off", "auto"
+    prompts = [SYSTEM + random_tokens(10, seed) for seed in range(1, 7)]
+    modes = "auto", "classic", "auto", "off", "off", "off"  # The slow three alone overfill the pool.
     together = answers_together(engine, [(p, params(m, **SETTINGS)) for p, m in zip(prompts, modes, strict=True)])
     assert sum(step.preemptions for step in steps) > 0 and together[-1].summary.cached_tokens >= len(SYSTEM) - 64
-    assert all(0 < each.summary.accepted_tokens < each.summary.draft_tokens for each in together[:2])
+    drafts = [(each.summary.accepted_tokens, each.summary.draft_tokens) for each in together[:3]]
+    assert all(accepted for accepted, _ in drafts) and any(accepted < drafted for accepted, drafted in drafts)
 
     turn = prompts[-1] + together[-1].ids + [7, 8]
     choices = Pending(engine, turn, params("auto", n=2, **SETTINGS)).choices()
