@@ -63,7 +63,8 @@ class _Move:
 
 def _script(runner: Runner) -> list[list[_Move]]:
     draft = bushy_draft(_DRAFT_NODES) if runner.branches else range(-1, _DRAFT_NODES - 1 if runner.rewinds else -1)
-    steps = [[_Move(0, 41, 0), _Move(-1, 19, 1)], [_Move(0, 1, 0, draft), _Move(1, 7, 1)]]
+    # Both have a draft: after a long lead-in, a node that sees too much differs too little to be noticed.
+    steps = [[_Move(0, 37, 0), _Move(-1, 19, 1)], [_Move(0, 1, 0, draft), _Move(1, 7, 1, draft)]]
     if not runner.pool_size.states:
         return [*steps, [_Move(0, 1, 0), _Move(1, 1, 1)]]
     # Two segments read one state and accept different paths. Then a state that was written elsewhere is read.
