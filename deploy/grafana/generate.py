@@ -167,6 +167,8 @@ def serving() -> Dashboard:
             {"{{instance}}": series("device_memory_bytes")},
         ),
     ]
+    for panel in capacity[3:]:
+        panel.span(6)
     return board(
         "serving",
         "Is it healthy, how fast is it, and is speculation paying?",
