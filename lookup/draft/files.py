@@ -72,7 +72,8 @@ def write_file(
     check_replaceable(path, kind, vocabulary)
     fields = {"version": VERSION, "tokenizer": vocabulary.fingerprint, "model": vocabulary.model, **facts}
     header = _magic(kind) + json.dumps({**fields, "bytes": payload.nbytes}).encode()
-    replace(path, [header + b" " * (-(len(header) + 1) % 64) + b"\n", payload.data], 0o600 if private else 0o666)
+    with locked(path):
+        replace(path, [header + b" " * (-(len(header) + 1) % 64) + b"\n", payload.data], 0o600 if private else 0o666)
 
 
 def locked(path: Path) -> contextlib.AbstractContextManager[object]:
@@ -82,20 +83,19 @@ def locked(path: Path) -> contextlib.AbstractContextManager[object]:
 
 
 def replace(path: Path, parts: list[bytes | memoryview], mode: int = 0o666) -> None:
-    """The partial file has one name, so what a kill leaves is gone after the next write."""
+    """The partial file has one name, so what a kill leaves is gone after the next write. Lock a shared file."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    with locked(path):
-        try:
-            partial.unlink(missing_ok=True)
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                file.writelines(parts)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
+    try:
+        partial.unlink(missing_ok=True)
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _magic(kind: str) -> bytes:

@@ -6,7 +6,7 @@ import anthropic
 import pytest
 from anthropic.types import Message
 
-from lookup import Failure, QueueFullError
+from lookup import QueueFullError
 from lookup_server.api import generation
 from tests.support.asking import create, in_every_mode, user
 from tests.support.dialects import save_dialect
@@ -158,16 +158,24 @@ def test_the_sdk_understands_the_errors(qwen, fields, error, kind, cause):
 
 
 def test_a_full_queue_and_a_failed_step(qwen, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, beside):
         raise QueueFullError("The queue is full.")
 
     with monkeypatch.context() as patch, pytest.raises(anthropic.RateLimitError, match="rate_limit_error"):
         patch.setattr(qwen.engine, "submit", refuse)
         client_of(qwen).messages.create(**arguments())
-    monkeypatch.setattr(qwen.engine, "submit", lambda _, __, on_event: on_event(Failure("A step failed.")) or -1)
-    with pytest.raises(anthropic.InternalServerError, match="api_error"):
+    runner = qwen.engine._parts.runner
+    run = runner.run
+
+    def fail_all_but_the_probe(batch, sampling):
+        if batch.positions.any():
+            raise RuntimeError("A step failed")
+        return run(batch, sampling)
+
+    monkeypatch.setattr(runner, "run", fail_all_but_the_probe)
+    with pytest.raises(anthropic.InternalServerError, match=r"A step failed.*api_error"):
         client_of(qwen).messages.create(**arguments())
-    with pytest.raises(anthropic.APIStatusError, match="api_error"):
+    with pytest.raises(anthropic.APIStatusError, match=r"A step failed"):
         list(client_of(qwen).messages.create(**arguments(), stream=True))
 
 

@@ -7,9 +7,8 @@ from lookup import Failure, SamplingParams, Speculation
 
 MODES = ("off", "classic", "auto")
 REPETITIVE = [10, 11, 12, 13, 14] * 6
-NARROW = dict.fromkeys(
-    range(10, 15), 8
-)  # a logit bias that keeps a random model on a few tokens, so drafts are accepted
+# A logit bias that keeps a random model on a few tokens, so that drafts are accepted.
+NARROW = dict.fromkeys(range(10, 15), 8)
 
 
 def params(mode="off", **fields):

@@ -71,7 +71,8 @@ class BaseTable:
             self._saved, contents = self._done, io.BytesIO()
             np.save(contents, self._rows[: self._done])
             try:
-                files.replace(self._file, [contents.getbuffer()])
+                with files.locked(self._file):
+                    files.replace(self._file, [contents.getbuffer()])
             except OSError as error:
                 logger.warning("The drafter's base table will be computed again at the next start: %s", error)
 
