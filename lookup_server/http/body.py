@@ -5,6 +5,7 @@ import math
 from collections import ChainMap
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from lookup_server.http.errors import ApiError
@@ -54,15 +55,20 @@ Body = TypeVar("Body", bound=RequestBody)
 
 def decoded_bytes(body: bytes | bytearray) -> int:
     """About what a body takes once it is decoded. One wide character can make a string take four bytes for each."""
-    wide = not body.isascii() or b"\\u" in body
-    values, objects = min(body.count(b","), MAX_VALUES), min(body.count(b"{") + body.count(b"["), MAX_OBJECTS)
+    wide = not body.isascii() or (b"\\" in body and b"\\u" in body)  # One byte is found much faster.
+    values, objects = min(_count(body, b","), MAX_VALUES), min(_count(body, b"[{"), MAX_OBJECTS)
     return len(body) * (4 if wide else 1) + 64 * values + 1024 * objects
+
+
+def _count(body: bytes | bytearray, marks: bytes) -> int:
+    """numpy is several times faster than `bytes.count`, and frees the interpreter's lock."""
+    return sum(int(np.count_nonzero(np.frombuffer(body, np.uint8) == mark)) for mark in marks)
 
 
 def parse(body: bytes | bytearray, schema: type[Body]) -> Body:
     """The content type is not consulted, since `curl -d` sends a wrong one. A BOM and UTF-16 are understood."""
     # Estimated beforehand, because decoding holds the interpreter's lock and takes many times the body's memory.
-    if sum(map(body.count, b",[{")) > MAX_VALUES:
+    if _count(body, b",[{") > MAX_VALUES:
         raise ApiError(400, f"The request body may hold at most {MAX_VALUES} JSON values.")
     try:
         data = json.loads(body)
