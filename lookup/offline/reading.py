@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+from bs4.dammit import UnicodeDammit
 
 from lookup.chat.tools import Tool
 from lookup.errors import LoadError
 
 logger = logging.getLogger(__name__)
+logging.getLogger("bs4.dammit").disabled = True  # It warns of a binary file without naming it.
 
 CHAT_SUFFIXES = (".jsonl", ".ndjson")
-# Among all its code pages, a short text would be read as any of a dozen.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp932", "euc_jp", "gb18030", "big5", "cp949"]
 _ANSWER_KEYS = ("answer", "completion", "response", "output")
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 
@@ -39,12 +38,11 @@ def walk(path: Path) -> Iterator[Path]:
 def read_text(path: Path) -> str | None:
     """A file's text with LF line ends, or None if it is binary."""
     try:
-        found = charset_normalizer.from_path(
-            path, cp_isolation=_ENCODINGS, preemptive_behaviour=False, threshold=0.9
-        ).best()
+        # Valid UTF-8 is never left to a guess, which often takes a short text for something else.
+        text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8"]).unicode_markup
     except OSError as error:
         raise LoadError(f"Can't read {path}: {error.strerror}.") from error
-    if found is None or "\0" in (text := str(found)):
+    if text is None or "\0" in text:
         return None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

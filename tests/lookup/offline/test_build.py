@@ -63,6 +63,10 @@ def test_encodings_line_ends_and_blank_lines_make_no_difference(corpus_of, tmp_p
         ("cp1252", "It\u2019s “fine” for 5 €"),
         ("cp1252", "Die Bücherei öffnet um neun, und der Lesesaal heißt „Café“. Größere Gruppen zahlen 5 €."),
         ("utf-8", "# -*- coding: latin-1 -*-\n\x1b[1m│ ✓ │ ¿? → ≠ \x1b[0m"),
+        ("utf-8", '{"prompt": "Toë Sürü-Feçnîdî"}'),
+        ("utf-8", '{"prompt": "凛俩皋辫凛俩皋辫凛俩皋辫"}'),
+        ("utf-8", "\x1b[32mok\x1b[0m a +AOk- ~{x~}\n" * 9),
+        pytest.param("cp1252", "plain " * 50_000 + "café", id="a late accent"),
     ],
 )
 def test_text_is_read_in_its_own_encoding(tmp_path, encoding, text):
