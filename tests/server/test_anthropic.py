@@ -10,7 +10,7 @@ from lookup import QueueFullError
 from lookup_server.api import generation
 from tests.support.asking import create, in_every_mode, user
 from tests.support.dialects import save_dialect
-from tests.support.hosting import hosting
+from tests.support.hosting import fail_every_step, hosting
 
 SCHEMA = {"type": "object", "properties": {"port": {"enum": ["Brest"]}, "days": {"enum": [2]}}, "required": ["port"]}
 TOOLS = [{"name": "tide", "description": "A port's tides.", "input_schema": SCHEMA}]
@@ -164,18 +164,10 @@ def test_a_full_queue_and_a_failed_step(qwen, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(anthropic.RateLimitError, match="rate_limit_error"):
         patch.setattr(qwen.engine, "submit", refuse)
         client_of(qwen).messages.create(**arguments())
-    runner = qwen.engine._parts.runner
-    run = runner.run
-
-    def fail_all_but_the_probe(batch, sampling):
-        if batch.positions.any():
-            raise RuntimeError("A step failed")
-        return run(batch, sampling)
-
-    monkeypatch.setattr(runner, "run", fail_all_but_the_probe)
-    with pytest.raises(anthropic.InternalServerError, match=r"A step failed.*api_error"):
+    fail_every_step(monkeypatch, qwen)
+    with pytest.raises(anthropic.InternalServerError, match=r"A bad step.*api_error"):
         client_of(qwen).messages.create(**arguments())
-    with pytest.raises(anthropic.APIStatusError, match=r"A step failed"):
+    with pytest.raises(anthropic.APIStatusError, match=r"A bad step"):
         list(client_of(qwen).messages.create(**arguments(), stream=True))
 
 

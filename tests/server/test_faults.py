@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import servers
 from tests.support.asking import CHAT, create, streamed_text, user
-from tests.support.hosting import Gate, hosting
+from tests.support.hosting import Gate, fail_every_step, hosting
 from tests.support.servers import serving, wait_until
 
 ENDLESS = {"extra": {"ignore_eos": True}, "max_tokens": 400}
@@ -79,15 +79,8 @@ def test_a_stalled_reader_is_cut_off_and_delays_nobody(hosted, monkeypatch):
 
 
 def test_a_failed_step_fails_only_its_requests(hosted, monkeypatch):
-    runner, expected = hosted.engine._parts.runner, create(hosted, "Hi").choices[0].message.content
-    run = runner.run
-
-    def fail_all_but_the_probe(batch, sampling):
-        if batch.positions.any():
-            raise RuntimeError("A bad step")
-        return run(batch, sampling)
-
-    monkeypatch.setattr(runner, "run", fail_all_but_the_probe)
+    expected = create(hosted, "Hi").choices[0].message.content
+    fail_every_step(monkeypatch, hosted)
     with pytest.raises(openai.InternalServerError, match="A bad step"):
         create(hosted, "Hi")
     stream = create(hosted, "Hi", stream=True)

@@ -30,6 +30,19 @@ class DictatedEngine(ServedEngine):
         return super().submit(prompt, params, on_event, **others)
 
 
+def fail_every_step(monkeypatch, server):
+    """All but the engine's probe, so that it lives on."""
+    runner = server.engine._parts.runner
+    run = runner.run
+
+    def failing(batch, sampling):
+        if batch.positions.any():
+            raise RuntimeError("A bad step")
+        return run(batch, sampling)
+
+    monkeypatch.setattr(runner, "run", failing)
+
+
 class Gate:
     """Holds the calls of a method until it is opened."""
 
