@@ -167,7 +167,7 @@ def test_a_full_queue_and_a_failed_step(qwen, monkeypatch):
     fail_every_step(monkeypatch, qwen)
     with pytest.raises(anthropic.InternalServerError, match=r"A bad step.*api_error"):
         client_of(qwen).messages.create(**arguments())
-    with pytest.raises(anthropic.APIStatusError, match=r"A bad step"):
+    with pytest.raises(anthropic.APIStatusError, match=r"(?=.*api_error).*A bad step"):
         list(client_of(qwen).messages.create(**arguments(), stream=True))
 
 

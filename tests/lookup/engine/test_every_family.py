@@ -10,7 +10,7 @@ from tests.support.batches import random_tokens
 from tests.support.models import HYBRID, MODERN, reference_logits, reference_model
 
 SYSTEM = random_tokens(130)  # more than a step takes
-SETTINGS = {"logit_bias": NARROW, "logprobs": 2, "max_tokens": 50, "temperature": 0.5, "seed": 1}
+SETTINGS = {"logit_bias": NARROW, "logprobs": 2, "max_tokens": 50, "temperature": 1.0, "seed": 2}
 
 
 def cramped(footprint, size, options):
@@ -30,8 +30,7 @@ def test_drafts_batches_preemption_choices_and_the_cache_change_no_bit(tiny, sta
     modes = "auto", "classic", "auto", "off", "off", "off"  # The slow three alone overfill the pool.
     together = answers_together(engine, [(p, params(m, **SETTINGS)) for p, m in zip(prompts, modes, strict=True)])
     assert sum(step.preemptions for step in steps) > 0 and together[-1].summary.cached_tokens >= len(SYSTEM) - 64
-    drafts = [(each.summary.accepted_tokens, each.summary.draft_tokens) for each in together[:3]]
-    assert all(accepted for accepted, _ in drafts) and any(accepted < drafted for accepted, drafted in drafts)
+    assert all(0 < each.summary.accepted_tokens < each.summary.draft_tokens for each in together[:2])
 
     turn = prompts[-1] + together[-1].ids + [7, 8]
     choices = Pending(engine, turn, params("auto", n=2, **SETTINGS)).choices()
