@@ -76,8 +76,12 @@ class Tiling:
     def of(cls, a: AttentionShape, limits: Limits, bucket: int) -> "Tiling":
         group, wide_heads = a.heads // a.kv_heads, a.head_dim > 128
         rows = SMALLEST_TILE if bucket * group <= SMALLEST_TILE else 64 if bucket <= _LARGE_STEP or wide_heads else 128
-        keys = 64 if not wide_heads else 32 if a.head_dim <= 256 and rows == SMALLEST_TILE else 16  # to fit 99 KiB
-        rows = min(rows, 32) if a.head_dim > 256 else rows
+        if a.head_dim > 256:  # Wider heads take smaller tiles, to fit 99 KiB.
+            rows, keys = min(rows, 32), 16
+        elif wide_heads:
+            keys = 32 if rows == SMALLEST_TILE else 16
+        else:
+            keys = 64
         rows = max(rows, 1 << (group - 1).bit_length())
         nodes, split_items = rows // group, -(-_WAVES * limits.programs // a.kv_heads)
         tiles = min(bucket, limits.segments + bucket // nodes)
