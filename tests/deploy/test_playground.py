@@ -200,6 +200,21 @@ def test_on_a_phone_the_outcome_comes_into_view(page, prompt, shown):
     expect(page.locator(shown)).to_be_in_viewport(timeout=2000)
 
 
+@pytest.mark.parametrize("width", [320, 390, 760, 1280])
+def test_long_figures_neither_move_the_answer_nor_overflow(page, width):
+    page.set_viewport_size({"width": width, "height": 520})
+    press(page, "Compare")
+    card = page.locator(".run").first
+
+    def top_of_answer(*texts):
+        card.locator(".state, dd").evaluate_all("(all, to) => all.forEach((e, i) => e.innerText = to[i])", [*texts])
+        return card.locator(".answer").bounding_box()["y"] - card.bounding_box()["y"]
+
+    short = top_of_answer("Running", "1 ms", "1.0", "1.00")
+    assert top_of_answer("4096 tokens, cut at the limit", "12345 ms", "12345.6", "12.34") == short
+    assert card.locator("dd").evaluate_all("all => all.map(e => e.scrollWidth - e.clientWidth)") == [0, 0, 0]
+
+
 def test_text_that_examples_replaced_can_be_had_back(page):
     press(page, "Summary"), press(page, "Extraction"), press(page, "Restore my text")
     assert page.locator("#prompt").input_value() == "abc " * 30
