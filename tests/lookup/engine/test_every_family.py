@@ -31,6 +31,7 @@ def test_drafts_batches_preemption_choices_and_the_cache_change_no_bit(tiny, sta
     together = answers_together(engine, [(p, params(m, **SETTINGS)) for p, m in zip(prompts, modes, strict=True)])
     assert sum(step.preemptions for step in steps) > 0 and together[-1].summary.cached_tokens >= len(SYSTEM) - 64
     assert all(0 < each.summary.accepted_tokens < each.summary.draft_tokens for each in together[:2])
+    assert together[2].summary.accepted_tokens > 0
 
     turn = prompts[-1] + together[-1].ids + [7, 8]
     choices = Pending(engine, turn, params("auto", n=2, **SETTINGS)).choices()
