@@ -5,6 +5,8 @@ import torch
 from hypothesis import settings
 
 from lookup import Engine, EngineOptions
+from lookup.engine import worker
+from lookup.engine.speculation import base_table
 from lookup.engine.speculation.costs import StepCosts
 from lookup.offline.replay import COST_CURVES
 from tests.support.models import save_tiny_model
@@ -16,6 +18,18 @@ settings.load_profile("repeatable")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_base_table(tmp_path_factory):
+    """An engine in this process neither fills a base table nor finds one cached, unless its test asks for that.
+
+    Idle work starts on a timer. It would run inside a later test, and through whatever that test has patched.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(worker, "QUIET_SECONDS", None)
+        patch.setattr(base_table, "cache_folder", lambda: tmp_path_factory.mktemp("cache"))
+        yield
 
 
 def with_cheap_nodes(engine):

@@ -1,6 +1,6 @@
 import pytest
 
-from lookup.engine import assembly, worker
+from lookup.engine import assembly
 from lookup.runners.memory import size_pool
 from tests.support.ledger import LedgerRunner
 from tests.support.models import save_tiny_model
@@ -12,10 +12,8 @@ def long_context(tmp_path_factory):
 
 
 @pytest.fixture
-def start_ledger(start_engine, long_context, monkeypatch, tmp_path):
+def start_ledger(start_engine, long_context, monkeypatch):
     """Starts engines on a LedgerRunner, whose pool is given, or sized from a footprint. No step may break its rules."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(worker, "QUIET_SECONDS", 1000)
     runners = []
 
     def start(pool=None, footprint=None, **options):

@@ -9,7 +9,9 @@ from lookup import LoadError, RequestError
 from lookup.draft import history
 from lookup.engine import worker
 from lookup.engine.params import MAX_PREDICTION_LENGTH
+from lookup.engine.speculation import base_table
 from lookup.engine.speculation.base_table import LEAD_IN
+from lookup.host import cache_folder
 from lookup.offline.build import build_corpus
 from lookup.progress import silent
 from tests.support.answers import answer
@@ -17,13 +19,6 @@ from tests.support.models import reference_logits, reference_model
 from tests.support.servers import wait_until
 
 PROMPT = [20, 30, 40]
-
-
-@pytest.fixture(autouse=True)
-def own_cache(monkeypatch, tmp_path):
-    """No base table, unless a test asks for one."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(worker, "QUIET_SECONDS", 1000)
 
 
 def ask(engine, mode="auto", **fields):
@@ -129,6 +124,8 @@ def test_contradictory_or_unusable_history_options_are_refused(start_engine, tmp
 
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
 def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, monkeypatch, tmp_path, model):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(base_table, "cache_folder", cache_folder)
     monkeypatch.setattr(worker, "QUIET_SECONDS", 0)
     with start_engine(model, max_model_len=100, max_num_seqs=1) as engine:
         plain = ask(engine, "off")
@@ -141,7 +138,7 @@ def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, mo
         assert rows[258]["tokens"].tolist() == expected.indices.tolist()
         np.testing.assert_allclose(rows[258]["shares"], expected.values, rtol=1e-3)
 
-    monkeypatch.setattr(worker, "QUIET_SECONDS", 1000)
+    monkeypatch.setattr(worker, "QUIET_SECONDS", None)
     assert np.array_equal(start_engine(model)._parts.loop.drafter.tables.base, rows)
     [cached] = (tmp_path / "cache").rglob("*.npy")
     for damaged in (cached.read_bytes()[:-9], cached.read_bytes().replace(b"]", b"[", 1), b"PK\3\4"):

@@ -7,7 +7,6 @@ import torch
 from lookup import Speculation
 from lookup.draft.tree import Draft
 from lookup.engine.speculation.drafting import BatchDrafter
-from lookup.runners.cpu.runner import CpuRunner
 from tests.support.answers import MODES, NARROW, REPETITIVE, Pending, answer, answers_together, exact, params
 from tests.support.batches import random_tokens
 from tests.support.models import VOCAB_SIZE
@@ -26,13 +25,13 @@ def slots_gib(count):
     return count * 2 * 2 * 2 * 32 * 4 / 2**30  # at least `count` slots of the tiny model
 
 
-@pytest.fixture
-def logits_seen(monkeypatch):
-    """Every row of logits that the engine computes, under the tokens that lead to it."""
-    seen, token_in, compute = {}, {}, CpuRunner.logits
+def record_logits(engine, seen):
+    """From now on, every row of logits that this engine computes goes into `seen`, under the tokens that lead to it."""
+    runner = engine._parts.runner
+    token_in, compute = {}, runner.logits
 
-    def recording(runner, batch):
-        logits, paths = compute(runner, batch), []
+    def recording(batch):
+        logits, paths = compute(batch), []
         token_in.update(zip(batch.slots.tolist(), batch.tokens.tolist(), strict=True))
         for segment in batch.segments:
             context = tuple(token_in[slot] for slot in segment.context.tolist())
@@ -43,19 +42,21 @@ def logits_seen(monkeypatch):
             seen.setdefault(paths[node], []).append(row.clone())
         return logits
 
-    monkeypatch.setattr(CpuRunner, "logits", recording)
-    return seen
+    runner.logits = recording
+    return engine
 
 
-def test_logits_are_bit_identical_with_drafts_in_a_batch_chunked_and_cached(start_engine, logits_seen):
-    ids = answer(start_engine(max_num_seqs=512), PROMPT, logit_bias=NARROW).ids  # a budget that takes the whole prompt
-    engine, request = start_engine(), (PROMPT, params("classic", logit_bias=NARROW))
+def test_logits_are_bit_identical_with_drafts_in_a_batch_chunked_and_cached(start_engine):
+    seen = {}
+    whole = record_logits(start_engine(max_num_seqs=512), seen)  # Its budget takes the whole prompt.
+    engine, shared = (record_logits(start_engine(), seen) for _ in range(2))
+    ids, request = answer(whole, PROMPT, logit_bias=NARROW).ids, (PROMPT, params("classic", logit_bias=NARROW))
     assert answer(engine, PROMPT, "classic", logit_bias=NARROW).summary.accepted_tokens > 0
     assert answer(engine, PROMPT, "auto", logit_bias=NARROW).summary.cached_tokens == len(PROMPT) - 1
-    answers_together(start_engine(), [(REPETITIVE, params("classic")), request, (random_tokens(300, 5), params())])
+    answers_together(shared, [(REPETITIVE, params("classic")), request, (random_tokens(300, 5), params())])
 
     for length in range(len(ids)):
-        first, *others = logits_seen[(*PROMPT, *ids[:length])]
+        first, *others = seen[(*PROMPT, *ids[:length])]
         assert len(others) >= 3 and all(torch.equal(first, other) for other in others)
 
 

@@ -171,8 +171,7 @@ def test_a_closed_engine_holds_no_device_memory(start):
     assert pool() is None and not engine.status().alive
 
 
-def test_auto_measures_costs_and_fills_its_base_table(tiny, engine, settings, unchecked, monkeypatch, tmp_path):
-    monkeypatch.setattr("lookup.engine.assembly.cache_file", lambda checkpoint: tmp_path / "base.npy")
+def test_auto_measures_costs_and_fills_its_base_table(tiny, engine, settings, unchecked, monkeypatch):
     monkeypatch.setattr("lookup.engine.worker.QUIET_SECONDS", 0)
     options = EngineOptions(runner="cuda", **{**settings, "max_num_seqs": 1, "max_model_len": 48})
     with Engine(tiny(), options) as ours:
