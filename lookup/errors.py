@@ -25,14 +25,23 @@ class QueueFullError(EngineError):
     """Too many requests are waiting. The same request may succeed later."""
 
 
-def context_exceeded(context: int, prompt_size: str) -> RequestError:
-    """Gateways match on this error's code and first sentence."""
-    return RequestError(
-        f"This model's maximum context length is {context} tokens. The prompt has {prompt_size}, "
-        "which leaves no room for an answer. Shorten it.",
+class ContextError(RequestError):
+    """A prompt of `tokens` leaves no room for an answer in a `context` of so many."""
+
+    context: int
+    tokens: int
+
+
+def context_exceeded(context: int, tokens: int, estimated: bool = False) -> ContextError:
+    """Gateways match on this error's code and first sentence. A prompt that was not read to its end is `estimated`."""
+    error = ContextError(
+        f"This model's maximum context length is {context} tokens. The prompt has {'about ' * estimated}{tokens} "
+        "tokens, which leaves no room for an answer. Shorten it.",
         "prompt",
         "context_length_exceeded",
     )
+    error.context, error.tokens = context, tokens
+    return error
 
 
 def first_line(error: BaseException) -> str:

@@ -80,6 +80,7 @@ def assemble(
     corpus, history, history_file = _open_files(checkpoint.name, tokenizer, options)
     runner = load_runner(options.runner, checkpoint, runner_options, progress)
     context = _context(runner, runner_options.max_model_len, options)
+    tokenizer.fit_model(runner.vocab_size, context)
 
     speculation = options.speculation
     if not runner.rewinds:
@@ -104,7 +105,7 @@ def assemble(
     rehearse(defaults, tokenizer)
     lead_in, base_table = tokenizer.encode_fragment(LEAD_IN), None
     if speculation == "auto" and len(lead_in) < min(context, pool.nodes_available):
-        base_table = BaseTable(drafter.tables.base, cache_file(checkpoint), lead_in, runner, pool)
+        base_table = BaseTable(drafter.tables.base, cache_file(checkpoint), lead_in, runner, pool, options.base_table)
     loop = DecodeLoop(runner, scheduler, drafter, on_step)
     return Parts(
         checkpoint.name, context, speculation, tokenizer, defaults, grammars, runner, loop, base_table, history_file

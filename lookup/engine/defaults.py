@@ -45,7 +45,7 @@ class ModelDefaults:
         if len(token_ids) == 0:
             raise RequestError("The prompt is empty.", "prompt")
         if len(token_ids) >= self._context:
-            raise context_exceeded(self._context, f"{len(token_ids)} tokens")
+            raise context_exceeded(self._context, len(token_ids))
         return self._token_array(token_ids, "prompt")
 
     def rules(self, params: SamplingParams, prompt_length: int) -> Rules:

@@ -35,6 +35,7 @@ class Summary:
     prefill_seconds: float
     decode_seconds: float
     stop_string: str | None = None  # the one that ended the answer
+    context_full: bool = False  # whether the context cut the answer short of its `max_tokens`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

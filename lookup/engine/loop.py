@@ -14,8 +14,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lookup.engine.batching import build_batch, constrain
+from lookup.engine.batching import build_batch
 from lookup.engine.commit import commit, verify
+from lookup.engine.constraining import constrain
 from lookup.engine.events import Event, Failure, Output, StepCounts, StepReport
 from lookup.engine.outputs import outputs_of, score_prompts
 from lookup.engine.plan import BROKEN, ENDINGS, Plan

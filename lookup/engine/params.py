@@ -68,8 +68,10 @@ class SamplingParams:
     top_k: int | None = None  # 0 and -1 keep every token
     min_p: float | None = None
     repetition_penalty: float | None = None  # on tokens of the prompt and the answer
-    frequency_penalty: float = 0.0  # these two, on tokens of the answer
-    presence_penalty: float = 0.0
+    frequency_penalty: float | None = None  # these two, on tokens of the answer
+    presence_penalty: float | None = None
+    # As in llama.cpp, all three penalties then look at so many last tokens, the prompt's included. -1 is no window.
+    repeat_last_n: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     n: int = 1  # choices, which share the prompt's computation
@@ -86,6 +88,7 @@ class SamplingParams:
     prediction: str | None = None  # text that the answer is likely to repeat, for `auto` to draft from
     speculation: Speculation = Speculation()
     cache_salt: str = ""  # requests with different salts share nothing
+    cache_prompt: bool = True  # if not, later requests can neither reuse nor draft from this one's text
 
     def __post_init__(self) -> None:
         _require("max_tokens", self.max_tokens, 0 if self.prompt_logprobs else 1, whole=True)
@@ -138,6 +141,8 @@ class EngineOptions:
     kv_cache_dtype: DtypeName = "auto"
     revision: str | None = None  # a branch, tag or commit on the hub
     gpu_memory_utilization: float | None = None  # the share of a GPU's memory to stay within; `kv_cache_gib` wins
+    base_table: bool = True  # whether idle time goes into computing the drafter's base table
+    generation_config: Literal["auto", "vllm"] = "auto"  # "vllm" ignores the model's sampling defaults
     # In place of the model's generation config: temperature, top_p, top_k, min_p, repetition_penalty, max_new_tokens.
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
 

@@ -82,7 +82,7 @@ class SequenceState(_Numbers):
         self.tally, self.logprobs = NO_ROW, -1 if params.logprobs is None else params.logprobs
         self.temperature, self.top_p, self.top_k, self.min_p = rules.temperature, rules.top_p, rules.top_k, rules.min_p
         self.repetition = rules.repetition_penalty
-        self.frequency, self.presence = params.frequency_penalty, params.presence_penalty
+        self.frequency, self.presence = params.frequency_penalty or 0, params.presence_penalty or 0
         digest = hashlib.blake2b(f"{rules.seed} {choice}".encode(), digest_size=8).digest()
         self.randomness = int.from_bytes(digest, "little", signed=True)
         self.adjusted = bool(

@@ -55,6 +55,10 @@ class Tokenizer:
             self._tokenizer.chat_template = chat_template
             self._check_template()
 
+    def fit_model(self, vocab_size: int, context: int) -> None:
+        """Take the sizes that the loaded model really has."""
+        self._context = context
+
     @property
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
@@ -113,7 +117,7 @@ class Tokenizer:
         """`continues` says that the text follows other text."""
         first, *others = shield.pieces(text)
         if len(others) >= self._context:
-            raise context_exceeded(self._context, f"more than {len(others)} tokens")
+            raise context_exceeded(self._context, len(others) + 1, estimated=True)
         room = self._context if must_fit else math.inf
         ids = self._encode_continuation(first, room) if continues else self._encode(first, room)
         for piece in others:
@@ -166,7 +170,7 @@ class Tokenizer:
             ids = self._encode(text, self._context if must_fit else math.inf)
             ids = [*self._before, *ids, *self._after] if add_special_tokens else ids
         if must_fit and len(ids) >= self._context:
-            raise context_exceeded(self._context, f"{len(ids)} tokens")
+            raise context_exceeded(self._context, len(ids))
         return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -204,7 +208,7 @@ class Tokenizer:
         if room >= 0 and (len(text) <= self._window or not self._backend):
             return list(self._tokenizer.encode(text, add_special_tokens=False))
         if room < 0 or (ids := encode_long(self._backend, text, self._window, room)) is None:
-            raise context_exceeded(self._context, f"more than {self._context} tokens")
+            raise context_exceeded(self._context, self._context + 1, estimated=True)
         return ids
 
     def _encode_continuation(self, text: str, room: float) -> list[int]:
@@ -237,7 +241,9 @@ class Tokenizer:
             except UnicodeEncodeError:
                 raise RequestError(f"{param} holds a lone surrogate, which is not valid Unicode.", param) from None
         if characters > self._max_characters:
-            raise context_exceeded(self._context, f"{characters} characters")
+            raise context_exceeded(
+                self._context, characters * self._context // self._max_characters + 1, estimated=True
+            )
 
     def _check_template(self) -> None:
         try:

@@ -34,7 +34,10 @@ def cache_file(checkpoint: Checkpoint) -> Path:
 class BaseTable:
     """Goes in the order of the ids, which in a BPE vocabulary puts common tokens first."""
 
-    def __init__(self, rows: np.ndarray, file: Path, lead_in: list[int], runner: Runner, pool: SlotPool) -> None:
+    def __init__(
+        self, rows: np.ndarray, file: Path, lead_in: list[int], runner: Runner, pool: SlotPool, fills: bool = True
+    ) -> None:
+        self.fills = fills
         self._rows, self._file, self._runner, self._pool = rows, file, runner, pool
         self._lead_in = np.array(lead_in, np.int32)
         self._load()
