@@ -15,10 +15,25 @@ Mode = Literal["auto", "classic", "off"]
 RunnerName = Literal["auto", "cpu", "cuda", "transformers"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 QuantizationName = Literal["q8_0", "q4_0"]
+GenerationConfigName = Literal["auto", "vllm"]
 
 CPU_MODEL, GPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
-NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+NO_WINDOW = -1
+RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's seed is unsigned, so its clients send either
+
+# The fields of SamplingParams that can have a default, and what they are without one.
+NEUTRAL_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+    "repeat_last_n": NO_WINDOW,
+    "seed": RANDOM_SEEDS[0],
+}
 
 MAX_CHOICES = 128
 MAX_PREDICTION_LENGTH = 2**18
@@ -62,7 +77,7 @@ class Speculation:
 class SamplingParams:
     """How to answer one prompt. Sampling fields left at None come from the model's generation config."""
 
-    max_tokens: int | None = None  # clamped to the room left in the context
+    max_tokens: int | None = None  # clamped to the room left in the context; 0 only computes the prompt
     temperature: float | None = None  # 0 is greedy
     top_p: float | None = None
     top_k: int | None = None  # 0 and -1 keep every token
@@ -73,7 +88,7 @@ class SamplingParams:
     # As in llama.cpp, all three penalties then look at so many last tokens, the prompt's included. -1 is no window.
     repeat_last_n: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
+    seed: int | None = None  # -1 is random
     n: int = 1  # choices, which share the prompt's computation
     stop: str | Sequence[str] = ()
     # What opens and closes reasoning, in which `stop` does not apply. The first is empty if the prompt has opened it.
@@ -82,7 +97,7 @@ class SamplingParams:
     ignore_eos: bool = False
     min_tokens: int = 0  # nothing but the length ends an answer sooner
     logprobs: int | None = None  # report each token's logprob, and this many likeliest tokens
-    prompt_logprobs: bool = False  # the same for the prompt; then `max_tokens` may be 0
+    prompt_logprobs: bool = False  # the same for the prompt
     skip_special_tokens: bool = True
     grammar: str | None = None  # in llguidance's Lark syntax, which embeds a JSON schema as `%json {...}`
     prediction: str | None = None  # text that the answer is likely to repeat, for `auto` to draft from
@@ -91,7 +106,7 @@ class SamplingParams:
     cache_prompt: bool = True  # if not, later requests can neither reuse nor draft from this one's text
 
     def __post_init__(self) -> None:
-        _require("max_tokens", self.max_tokens, 0 if self.prompt_logprobs else 1, whole=True)
+        _require("max_tokens", self.max_tokens, 0, whole=True)
         _require("temperature", self.temperature, 0, 2)
         _require("top_p", self.top_p, 0, 1)
         _require("top_k", self.top_k, -1, whole=True)
@@ -99,6 +114,7 @@ class SamplingParams:
         _require("repetition_penalty", self.repetition_penalty, 0.01, 100)
         _require("frequency_penalty", self.frequency_penalty, -2, 2)
         _require("presence_penalty", self.presence_penalty, -2, 2)
+        _require("repeat_last_n", self.repeat_last_n, NO_WINDOW, whole=True)
         _require("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
         _require("n", self.n, 1, MAX_CHOICES, whole=True)
         _require("min_tokens", self.min_tokens, 0, math.inf if self.max_tokens is None else self.max_tokens, whole=True)
@@ -142,8 +158,8 @@ class EngineOptions:
     revision: str | None = None  # a branch, tag or commit on the hub
     gpu_memory_utilization: float | None = None  # the share of a GPU's memory to stay within; `kv_cache_gib` wins
     base_table: bool = True  # whether idle time goes into computing the drafter's base table
-    generation_config: Literal["auto", "vllm"] = "auto"  # "vllm" ignores the model's sampling defaults
-    # In place of the model's generation config: temperature, top_p, top_k, min_p, repetition_penalty, max_new_tokens.
+    generation_config: GenerationConfigName = "auto"  # "vllm" ignores the model's sampling defaults
+    # In place of the model's generation config: the keys of NEUTRAL_SAMPLING, and max_new_tokens.
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
@@ -154,6 +170,7 @@ class EngineOptions:
                 _require_one_of("quantization", self.quantization, QuantizationName)
             _require_one_of("runner", self.runner, RunnerName)
             _require_one_of("speculation", self.speculation, Mode)
+            _require_one_of("generation_config", self.generation_config, GenerationConfigName)
             _require("threads", self.threads, 1, 1024, whole=True)
             _require("max_model_len", self.max_model_len, 2, whole=True)
             _require("max_num_seqs", self.max_num_seqs, 1, 1024, whole=True)
