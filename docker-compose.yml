@@ -7,6 +7,8 @@ x-server: &server
     target: gpu
     args:
       TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
+  # The port is published on loopback, which the server can't tell. This turns on its check against DNS rebinding.
+  command: [serve, --allowed-host, "${LOOKUP_ALLOWED_HOST:-localhost}"]
   env_file:
     - path: .env
       required: false

@@ -1,9 +1,9 @@
 #!/bin/sh
 # Runs the smg router with the settings that suit lookup's replicas. The arguments say where it listens and finds them.
 
-# A replica takes several keys, with spaces between. The router takes the first.
+# A replica takes several keys, with spaces or commas between. The router takes the first.
 read -r key _ <<END
-$LOOKUP_API_KEY
+$(printf %s "$LOOKUP_API_KEY" | tr , ' ')
 END
 
 exec smg launch \

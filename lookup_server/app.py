@@ -13,13 +13,23 @@ from lookup_server.api.service import Service
 from lookup_server.http.access import RefuseForeignOrigins, RequireKey
 from lookup_server.http.errors import HANDLED, handle_error
 from lookup_server.http.middleware import Observe
+from lookup_server.http.rebinding import RefuseForeignHosts
 
 
-def create_app(service: Service, api_keys: Sequence[str] = (), cors_origins: Sequence[str] = ()) -> FastAPI:
+def create_app(
+    service: Service,
+    api_keys: Sequence[str] = (),
+    cors_origins: Sequence[str] = (),
+    host_names: Sequence[str] | None = (),
+    with_playground: bool = True,
+) -> FastAPI:
+    """`host_names` are the public names under which browsers may use a server that has no keys. None allows any."""
     app = FastAPI(title="lookup-server", openapi_url=None)
     app.state.service = service
-    for routes in (chat, completions, responses, messages, tokens, models, operations, openapi, playground):
+    for routes in (chat, completions, responses, messages, tokens, models, operations, openapi):
         app.include_router(routes.router)
+    if with_playground:
+        app.include_router(playground.router)
     for kind in HANDLED:
         app.add_exception_handler(kind, handle_error)
 
@@ -34,5 +44,7 @@ def create_app(service: Service, api_keys: Sequence[str] = (), cors_origins: Seq
             expose_headers=["X-Request-Id", "Retry-After"],
         )
     app.add_middleware(RefuseForeignOrigins, cors_origins)
+    if host_names is not None and not api_keys and "*" not in cors_origins:
+        app.add_middleware(RefuseForeignHosts, host_names, cors_origins)
     app.add_middleware(Observe, service.metrics)
     return app

@@ -33,6 +33,8 @@ class Frontage:
     names: Sequence[str] = ()
     keys: Sequence[str] = ()
     origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
+    playground: bool = True
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     own_process: bool | None = None  # for the engine. None: unless it runs on the CPU, whose kernels free the GIL
 
@@ -48,10 +50,13 @@ def launch(
 ) -> None:
     # The socket comes first, so that a taken port is reported before minutes of loading. The imports load torch.
     with listen(frontage.host, frontage.port) as listener, contextlib.ExitStack() as closing:
-        with starting(listener), show_progress() as progress:
+        address = listener.getsockname()[0]
+        with starting(listener, frontage.playground), show_progress() as progress:
             progress("Starting", 0, None)
             load = functools.partial(load, model, options)
-            apart = not _on_cpu(options) if frontage.own_process is None else frontage.own_process
+            apart = frontage.own_process
+            if apart is None:
+                apart = accelerator_count(options.device, options.runner) > 0
             engine = EngineProcess(load, progress) if apart else load(progress=progress)
             closing.callback(engine.close)
             from lookup_server.api.service import Service
@@ -67,8 +72,10 @@ def launch(
                     raise LoadError(f"--default-chat-template-kwargs: {error}") from None
             connections = max(LEAST_CONNECTIONS, 2 * (options.max_num_seqs + (options.max_queue or 0)))
             service = Service(engine, frontage.names or [status.model], frontage.template_variables, connections)
-            app = create_app(service, frontage.keys, frontage.origins)
-        log_exposure(listener.getsockname()[0], bool(frontage.keys))
+            app = create_app(
+                service, frontage.keys, frontage.origins, _host_names(frontage, address), frontage.playground
+            )
+        log_exposure(address, bool(frontage.keys))
         server = HttpServer(app, service, banner(service, listener, bool(frontage.keys)))
         gc.freeze()  # A full collection would otherwise visit every object of torch's and transformers' modules.
         server.run([listener])
@@ -79,17 +86,29 @@ def launch(
     sys.exit(int(server.engine_died))
 
 
-def _on_cpu(options: EngineOptions) -> bool:
+def accelerator_count(device: str, runner: str) -> int:
+    """How many accelerators `--device` leaves to choose from. 0 means that the model runs on the CPU."""
+    if device != "auto":
+        return 0 if device.startswith("cpu") else 1
+    import torch
+
     from lookup.runners.select import resolve_device
 
-    return (resolve_device("auto", options.runner).type if options.device == "auto" else options.device[:3]) == "cpu"
+    return 0 if resolve_device(device, runner).type == "cpu" else torch.accelerator.device_count()
+
+
+def _host_names(frontage: Frontage, address: str) -> list[str] | None:
+    """A server that is open to the network may have any name, unless its names are given."""
+    if frontage.allowed_hosts or ipaddress.ip_address(address).is_loopback:
+        return [frontage.host, *frontage.allowed_hosts]
+    return None
 
 
 def log_exposure(address: str, has_keys: bool) -> None:
     logger.info(
         "%s share one pool of cached and drafted text, and can infer each other's text from timing and acceptance "
         "counts. They can separate themselves with `cache_salt`.",
-        "Clients that share an API key" if has_keys else "With no API key, all clients",
+        "Clients that share an API key" if has_keys else "No API key is checked. Clients that send the same, or none,",
     )
     if not has_keys and not ipaddress.ip_address(address).is_loopback:
         logger.warning("Listening on %s with no --api-key: anyone who can reach this port can use the model.", address)

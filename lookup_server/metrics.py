@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import os
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -18,9 +19,17 @@ _PHASE_SECONDS = [0.00001, 0.00003, 0.0001, *(bound for bound in _SECONDS if bou
 POSITIONS = 64  # of a draft; deeper tokens are in the other counters only
 
 
+def _without_folders(model_name: str) -> str:
+    """/metrics needs no key, so a local model is known there by the last part of its path."""
+    path = os.path.expanduser(model_name)
+    is_local = os.path.isabs(path) or os.path.exists(path) or os.path.exists(path.rpartition(":")[0])  # FOLDER:Q4_K_M
+    return os.path.basename(os.path.abspath(path)) if is_local else model_name
+
+
 class Metrics:
     def __init__(self, model_name: str, read_status: Callable[[], Status]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
+        model_name = _without_folders(model_name)
         self._registry, self._model, self._read_status = CollectorRegistry(), model_name, read_status
         histogram, counter = self._histogram, self._counter
         self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")

@@ -11,12 +11,20 @@ from lookup_server.cli import bench, check, corpus, replay, serve
 from lookup_server.cli.console import configure_logging
 
 _HELP = {"help_option_names": ["--help", "-h"]}
+_FROM_ENVIRONMENT = {"auto_envvar_prefix": "LOOKUP"}
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, context_settings=_HELP)
-app.command(cls=serve.ServeCommand, context_settings={"auto_envvar_prefix": "LOOKUP"})(serve.serve)
-app.command(context_settings={"auto_envvar_prefix": "LOOKUP"})(check.check)
-app.command()(bench.bench)
-app.command()(replay.replay)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich's tables cut long flag names to fit the terminal.
+    context_settings=_HELP,
+)
+# Without `short_help`, the list of commands would cut each summary to one line.
+app.command(cls=serve.ServeCommand, context_settings=_FROM_ENVIRONMENT)(serve.serve)
+app.command(short_help=check.check.__doc__, context_settings=_FROM_ENVIRONMENT)(check.check)
+app.command(short_help=bench.bench.__doc__)(bench.bench)
+app.command(short_help=replay.replay.__doc__)(replay.replay)
 app.add_typer(corpus.app, name="corpus")
 
 

@@ -1,156 +1,207 @@
 """Rewrites a command line for vLLM or llama-server as one of ours. docs/moving.md has the mapping."""
 
-import json
-import logging
+import difflib
 import re
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from lookup import LoadError
+from lookup_server.cli.peer_table import FOREIGN, NEEDLESS_PREFIXES, RENAMED, Hardware, Needless
+from lookup_server.cli.values import parse_count
 
-logger = logging.getLogger(__name__)
-
-RENAMED = {
-    **dict.fromkeys(("-m", "-hf", "-hfr", "--hf-repo"), "--model"),
-    **dict.fromkeys(("-c", "--ctx-size"), "--max-model-len"),
-    **dict.fromkeys(("-np", "--parallel"), "--max-num-seqs"),
-    **dict.fromkeys(("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"), "--kv-cache-dtype"),
-    **dict.fromkeys(("--no-enable-prefix-caching", "--no-cache-prompt"), "--no-prefix-cache"),
-    "-t": "--threads",
-    "-a": "--alias",
-    "-q": "--quantization",
-    "--temp": "--temperature",
-    "--repeat-penalty": "--repetition-penalty",
-    "--chat-template-file": "--chat-template",
-    "--chat-template-kwargs": "--default-chat-template-kwargs",
-    "--uvicorn-log-level": "--log-level",
-}
 _TYPES = {"half": "float16", "f16": "float16", "bf16": "bfloat16", "float": "float32", "f32": "float32"}
-_DETECTED = "awq|awq_marlin|gptq|gptq_marlin|compressed-tensors|fp8|gguf|modelopt|modelopt_fp4|mxfp4"
-_ONE_GPU = "One model runs on one GPU. Serve quantized weights that fit, or one server for each GPU behind a router."
-_NO_LORA = "Merge the adapter into the weights, and serve those."
-_NO_DRAFT_MODEL = "Speculation is on, and needs neither a draft model nor settings. Leave the flag out."
-_TEXT_ONLY = "Only text is served. Leave the flag out."
+_DETECTED = "(awq|gptq)(_marlin)?|moe_wna16|auto-round|compressed-tensors|fp8|gguf|modelopt(_fp4)?|mxfp4"
+_ON_OR_OFF = {
+    **dict.fromkeys(("on", "true", "enabled", "1"), True),
+    **dict.fromkeys(("off", "false", "disabled", "0"), False),
+    "auto": None,
+}
+_THEIR_DEFAULTS = {("--runner", "generate"), ("--reasoning", "auto"), ("--reasoning-effort", "default")}
+_HUB_VARIABLES = {"--hf-token": "HF_TOKEN", "--download-dir": "HF_HUB_CACHE"}
+# Their flags that take a value, and are honoured though none of ours has the same form.
+_CONVERTED = (
+    *_HUB_VARIABLES,
+    "--hf-file",
+    "--allowed-origins",
+    "--cors-origins",
+    "--kv-cache-memory-bytes",
+    "--reasoning",
+    "--reasoning-effort",
+)
 
 
 @dataclass(frozen=True)
-class Needless:
-    """A flag that asks for what is done anyway, as long as its value matches."""
+class Conditional:
+    """A flag that is needless on some hardware, and refused on any other."""
 
-    values: str | None = None  # a pattern. None: it takes no value. If it matches "", the value is optional.
-    otherwise: str = ""  # the remedy
-
-
-def _all(flags: str, what: Needless | str) -> dict[str, Needless | str]:
-    return dict.fromkeys(flags.split(), what)
+    hardware: Hardware
+    written: str
+    refusal: str
 
 
-# A string is the remedy for a flag that is refused.
-FOREIGN: dict[str, Needless | str] = {
-    **_all("--enable-prefix-caching --enable-auto-tool-choice --enable-chunked-prefill --enable-reasoning", Needless()),
-    **_all("--enable-prompt-tokens-details --async-scheduling", Needless()),
-    **_all("--jinja --metrics --cache-prompt -cb --cont-batching --spec-default", Needless()),
-    **_all("--tool-call-parser --reasoning-parser --guided-decoding-backend --tokenizer-mode", Needless(".+")),
-    **_all("--max-num-batched-tokens --block-size --swap-space -b --batch-size -ub --ubatch-size", Needless(".+")),
-    **_all("-fa --flash-attn", Needless("|on|auto", "Attention is always fused. Leave the flag out.")),
-    **_all("--reasoning-format", Needless("auto|deepseek", "Reasoning is always returned in its own field.")),
-    **_all("--spec-type", Needless("ngram.*", _NO_DRAFT_MODEL)),
-    **_all("-tp --tensor-parallel-size -pp --pipeline-parallel-size -dp --data-parallel-size", Needless("1", _ONE_GPU)),
-    **_all(
-        "-ngl --gpu-layers --n-gpu-layers",
-        Needless(
-            r"all|auto|-1|9\d|\d{3,}", "A model runs on one device, whole. Leave the flag out, or pass --device cpu."
-        ),
-    ),
-    **_all(
-        "--load-format", Needless("auto|safetensors|gguf", "The format is read from the files. Leave the flag out.")
-    ),
-    **_all("--task", Needless("auto|generate", _TEXT_ONLY)),
-    **_all("-ts --tensor-split -sm --split-mode --enable-expert-parallel", _ONE_GPU),
-    **_all("--enable-lora --lora-modules --lora --lora-scaled --max-loras --max-lora-rank", _NO_LORA),
-    **_all("--speculative-config -md --model-draft -hfd --draft-max --draft-min", _NO_DRAFT_MODEL),
-    **_all("--mmproj --limit-mm-per-prompt --embedding --embeddings --reranking --pooling", _TEXT_ONLY),
-    **_all("--cpu-offload-gb -ot --override-tensor --cpu-moe --n-cpu-moe", "Try smaller weights, or --device cpu."),
-    **_all("--rope-scaling --rope-scale --hf-overrides", "Set it in the config.json of a local copy of the model."),
-    **_all("--ssl-keyfile --ssl-certfile --ssl-key-file --ssl-cert-file", "Put a proxy that ends TLS in front."),
-    **_all("--disable-log-stats --disable-log-requests --no-enable-log-requests", Needless()),  # No prompt is logged.
-    "--trust-remote-code": "Code that ships with a model is never run, and most models need none. Leave the flag out.",
-    "--enforce-eager": "Leave the flag out, or pass --runner transformers, which uses no CUDA graphs.",
-    "--tokenizer": "The tokenizer is the model's own. Put another beside the weights, in a local folder.",
-    "--download-dir": "Set HF_HUB_CACHE.",
-    "--seed": "Send `seed` with each request.",
-    "--allowed-origins": "Pass --cors-origin for each.",
-    "--config": "Pass the settings as flags, or as LOOKUP_ variables.",
-    **_all("-hff --hf-file", "Write OWNER/REPO:FILE as the model."),
-    **_all("-n --n-predict", """Pass --override-generation-config '{"max_new_tokens": N}'."""),
-}
+@dataclass
+class Translation:
+    settings: list[tuple[str, str | None]] = field(default_factory=list)  # our flags. A switch has no value.
+    positional: list[str] = field(default_factory=list)
+    needless: list[str] = field(default_factory=list)
+    conditional: list[Conditional] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+    hub_variables: dict[str, str] = field(default_factory=dict)  # for the environment
+    hub_file: str | None = None
+    template_variables: dict[str, object] = field(default_factory=dict)
 
 
-def translate(arguments: list[str], takes_value: Mapping[str, bool]) -> list[str]:
-    """`takes_value` has our own flags. Anything unknown is left for the parser to refuse."""
-    rest, ours, needless = deque(arguments), list[str](), list[str]()
-    named = any(RENAMED.get(flag := word.partition("=")[0], flag) == "--model" for word in arguments)
+def translate(arguments: list[str], takes_value: Mapping[str, bool]) -> Translation:
+    """`takes_value` has our own flags. It reads to the end, whatever is refused on the way."""
+    return _Translator(arguments, takes_value).run()
 
-    def words() -> list[str]:
-        found = []
-        while rest and not rest[0].startswith("-"):
-            found.append(rest.popleft())
-        return found
 
-    while rest and rest[0] != "--":
-        word = rest.popleft()
-        given, equals, value = word.partition("=")
-        flag = RENAMED.get(given.replace("_", "-"), given.replace("_", "-"))
-        if not word.startswith("-") or (flag not in takes_value and flag not in FOREIGN):
-            named |= not word.startswith("-")
-            ours.append(word)
-        elif isinstance(foreign := FOREIGN.get(flag), str):
-            raise LoadError(f"{given} is not supported. {foreign}")
-        elif foreign:
-            optional = foreign.values is None or re.fullmatch(foreign.values, "")
-            if not equals and rest and (not optional or (foreign.values and rest[0] in ("on", "off", "auto"))):
-                value = rest.popleft()
-            if not re.fullmatch(foreign.values or "", value, re.IGNORECASE):
-                raise LoadError(f"{given} {value} is not supported. {foreign.otherwise}".replace("  ", " ").strip())
-            needless.append(f"{given} {value}".strip())
-        elif not takes_value[flag] or not (equals or rest):
-            ours.append(flag + equals + value)
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and not re.fullmatch(r"-[\d.]*", word)
+
+
+def _our_spelling(word: str) -> str:
+    """vLLM can set one key of a JSON flag, as in --compilation-config.mode."""
+    flag = word.partition("=")[0].replace("_", "-")
+    base = flag.partition(".")[0]
+    return base if base in FOREIGN else RENAMED.get(flag, flag)
+
+
+class _Translator:
+    def __init__(self, arguments: list[str], takes_value: Mapping[str, bool]) -> None:
+        self._rest = deque(arguments)
+        self._takes_value = takes_value
+        self._has_model_flag = any(_our_spelling(word) == "--model" for word in arguments)
+        self._result = Translation()
+
+    def run(self) -> Translation:
+        result = self._result
+        while self._rest:
+            word = self._rest.popleft()
+            if word == "--":
+                result.positional += self._rest
+                break
+            if _is_flag(word):
+                self._read_flag(word)
+            else:
+                result.positional.append(word)
+        if len(result.positional) > 1:  # They are not quoted, since one may be a key.
+            result.refusals.append(
+                f"{len(result.positional)} arguments follow no flag. Only the model may: put it first."
+            )
+            result.positional.clear()
+        return result
+
+    def _read_flag(self, word: str) -> None:
+        result = self._result
+        given, equals, attached = word.partition("=")
+        flag = _our_spelling(word)
+        foreign = FOREIGN.get(flag, Needless() if flag.startswith(NEEDLESS_PREFIXES) else None)
+        values = [attached] if equals else []
+        if isinstance(foreign, Needless):
+            self._read_needless(given, flag, foreign, values)
+        elif self._takes_value.get(flag) or flag in _CONVERTED:
+            self._read_setting(given, flag, values)
+        elif flag in self._takes_value and not equals:
+            result.settings.append((flag, None))
+        elif flag == "--offline" and not equals:
+            result.hub_variables["HF_HUB_OFFLINE"] = "1"
+        elif flag in self._takes_value or flag == "--offline":
+            result.refusals.append(f"{given} takes no value.")
         else:
-            values = [value if equals else rest.popleft()]
-            values += words() if named and flag in ("--served-model-name", "--api-key") else []
-            for each in values:
-                ours += _setting(flag, each, ours, needless)
-    if needless:
-        logger.info("These flags are not needed here: %s.", ", ".join(needless))
-    return ours + list(rest)
+            self._take_values()
+            result.refusals.append(f"{given} is not supported. {foreign}" if foreign else self._unknown(given))
 
+    def _take_values(self, most: int | None = None) -> list[str]:
+        values: list[str] = []
+        while self._rest and len(values) != most and not _is_flag(self._rest[0]):
+            values.append(self._rest.popleft())
+        return values
 
-def _setting(flag: str, value: str, earlier: list[str], needless: list[str]) -> list[str]:
-    if flag == "--served-model-name" and flag in earlier:
-        return ["--alias", value]
-    if flag == "--quantization" and re.fullmatch(_DETECTED, value, re.IGNORECASE):
-        needless.append(f"{flag} {value} (a checkpoint's own format is detected; 16-bit weights stay as they are)")
-        return []
-    if flag == "--kv-cache-dtype" and re.match("fp8|i?q[458]", value, re.IGNORECASE):
-        raise LoadError(f"A KV cache in {value} is not supported. The narrowest is --kv-cache-dtype float16.")
-    return [flag, _TYPES.get(value.lower(), value) if flag in ("--dtype", "--kv-cache-dtype") else value]
+    def _is_known(self, word: str) -> bool:
+        flag = _our_spelling(word)
+        return flag in self._takes_value or flag in FOREIGN or flag in _CONVERTED
 
+    def _unknown(self, given: str) -> str:
+        close = difflib.get_close_matches(given, [*self._takes_value, *RENAMED, *FOREIGN], n=1, cutoff=0.85)
+        return f"{given} is not a known flag. " + (f"Did you mean {close[0]}?" if close else "See lookup serve --help.")
 
-def token_count(text: str | None) -> int | None:
-    """As vLLM reads it: 32k is 32,000 and 32K is 32,768. 0, -1 and auto leave it to the model."""
-    if text is None or text.strip().lower() in ("0", "-1", "auto"):
-        return None
-    if not (found := re.fullmatch(r"(\d+)|(\d+(?:\.\d+)?)([kKmM])", text.strip().replace("_", ""), re.ASCII)):
-        raise LoadError(f"--max-model-len must be a number of tokens, such as 32768 or 32K, not {text!r}.")
-    return int(found[1] or round(float(found[2]) * {"k": 1e3, "K": 2**10, "m": 1e6, "M": 2**20}[found[3]]))
+    @property
+    def _model_is_named(self) -> bool:
+        """Until it is, the second word after a flag may be the model."""
+        return self._has_model_flag or bool(self._result.positional)
 
+    def _read_needless(self, given: str, flag: str, rule: Needless, values: list[str]) -> None:
+        result = self._result
+        if not values and rule.takes == "on or off":
+            values = self._take_values(1) if self._rest and self._rest[0].lower() in _ON_OR_OFF else []
+        elif not values and rule.takes != "nothing":
+            values = self._take_values(None if rule.takes == "values" and self._model_is_named else 1)
+            if not values:
+                result.refusals.append(f"{given} needs a value.")
+                return
+        value = " ".join(values)
+        written = " ".join([given, *value.split()])
+        refusal = f"{written} is not supported. {rule.otherwise}"
+        if (flag, value) == ("-ngl", "0"):
+            result.settings.append(("--device", "cpu"))
+        elif (flag, value) == ("--spec-type", "none"):
+            result.settings.append(("--speculation", "off"))
+        elif (flag, value) == ("--reasoning-budget", "0"):
+            result.template_variables["enable_thinking"] = False
+        elif re.fullmatch(rule.values, value, re.IGNORECASE | re.DOTALL):
+            result.needless.append(written)
+        elif rule.any_value_on:
+            result.conditional.append(Conditional(rule.any_value_on, written, refusal))
+        else:
+            result.refusals.append(refusal)
 
-def json_object(flag: str, text: str | None) -> dict[str, object]:
-    try:
-        value = json.loads(text or "{}")
-    except ValueError as error:
-        raise LoadError(f"{flag} is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise LoadError(f"{flag} must be a JSON object.")
-    return value
+    def _read_setting(self, given: str, flag: str, values: list[str]) -> None:
+        # A key may begin with a dash. But in `--api-key $UNSET --port 80`, the key is not "--port".
+        if not values and self._rest and not self._is_known(self._rest[0]):
+            values = [self._rest.popleft()]
+        if not values:
+            self._result.refusals.append(f"{given} needs a value.")
+        elif self._model_is_named and flag in ("--served-model-name", "--api-key"):
+            values += self._take_values()
+        for value in values:
+            self._convert(given, flag, value)
+
+    def _convert(self, given: str, flag: str, value: str) -> None:
+        result = self._result
+        settings = result.settings
+        lowered = value.lower()
+        match flag:
+            case "--served-model-name" if flag in dict(settings):
+                settings.append(("--alias", value))
+            case "--quantization" if re.fullmatch(_DETECTED, lowered):
+                note = "a checkpoint's own format is detected; 16-bit weights stay as they are"
+                result.needless.append(f"{given} {value} ({note})")
+            case "--kv-cache-dtype" if re.match("fp8|i?q[458]", lowered):
+                remedy = "The narrowest is --kv-cache-dtype float16."
+                result.refusals.append(f"A KV cache in {value} is not supported. {remedy}")
+            case "--dtype" | "--kv-cache-dtype":
+                settings.append((flag, _TYPES.get(lowered, value)))
+            case "--threads" | "--max-num-seqs" | "--max-new-tokens" if value in ("-1", "-2"):
+                result.needless.append(f"{given} {value}")
+            case "--runner" | "--reasoning" | "--reasoning-effort" if (flag, lowered) in _THEIR_DEFAULTS:
+                result.needless.append(f"{given} {value}")
+            case "--device":
+                settings.append((flag, "cpu" if lowered == "none" else re.sub(r"^cuda(?=\d+$)", "cuda:", lowered)))
+            case "--allowed-origins" | "--cors-origins":  # a JSON list, or a list with commas
+                origins = re.findall(r"""[^\s,"']+""", value.strip().removeprefix("[").removesuffix("]"))
+                settings += [("--cors-origin", origin) for origin in origins]
+            case "--kv-cache-memory-bytes" if (size := parse_count(value)) is not None:
+                settings.append(("--kv-cache-gib", str(size / 2**30)))
+            case "--reasoning" if _ON_OR_OFF.get(lowered) is not None:
+                result.template_variables["enable_thinking"] = _ON_OR_OFF[lowered]
+            case "--kv-cache-memory-bytes" | "--reasoning":
+                result.refusals.append(f"{given} can't be {value!r}.")
+            case "--reasoning-effort":
+                result.template_variables["reasoning_effort"] = lowered
+            case "--hf-file":
+                result.hub_file = value
+            case "--hf-token" | "--download-dir":
+                result.hub_variables[_HUB_VARIABLES[flag]] = value
+            case _:
+                settings.append((flag, value))

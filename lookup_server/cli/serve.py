@@ -2,31 +2,54 @@
 
 import logging
 import os
-import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from lookup import EngineOptions, LoadError
-from lookup.engine.params import NEUTRAL_SAMPLING, Mode
+from lookup.engine.params import Mode
 from lookup_server.cli import options
 from lookup_server.cli.console import configure_logging
-from lookup_server.cli.peer_flags import json_object, token_count, translate
+from lookup_server.cli.keys import api_keys
+from lookup_server.cli.peer_environment import read_environment
+from lookup_server.cli.peer_flags import Translation, translate
+from lookup_server.cli.values import host_names, json_object, read_text, token_count, web_origin
 
-Default = Annotated[float | None, typer.Option(help="For requests that send none.", rich_help_panel="Sampling")]
+logger = logging.getLogger(__name__)
+
+Default = Annotated[float | None, typer.Option(help="For requests that send none.")]
+WholeDefault = Annotated[int | None, typer.Option(help="For requests that send none.")]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+Value = TypeVar("Value")
+
+_LLAMA_REPEAT_LAST_N = 64
 
 
 class ServeCommand(TyperCommand):
+    """The parser would stop at the first bad flag, so it gets only the good ones. `serve` reports all the others."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        flags = (each for each in self.get_params(ctx) if each.param_type_name == "option")
-        takes_value = {name: not flag.is_flag for flag in flags for name in flag.opts}  # type: ignore[attr-defined]
-        return super().parse_args(ctx, translate(args, takes_value))
+        ours = {name: each for each in self.get_params(ctx) if isinstance(each, TyperOption) for name in each.opts}
+        implied, refusals = read_environment()
+        translation = translate(implied + args, {name: not option.is_flag for name, option in ours.items()})
+        translation.refusals += refusals
+        accepted = []
+        for flag, value in translation.settings:
+            try:
+                if value is not None:
+                    ours[flag].process_value(ctx, [value] if ours[flag].multiple else value)
+                accepted.append(flag if value is None else f"{flag}={value}")
+            except typer.BadParameter as error:
+                translation.refusals.append(f"{flag}: {error.message}")
+        ctx.obj = translation
+        return super().parse_args(ctx, [*accepted, "--", *translation.positional])
 
 
 def serve(
+    ctx: typer.Context,
     model: options.Model = None,
     model_flag: Annotated[str | None, typer.Option("--model", help="MODEL, as a flag.", show_envvar=False)] = None,
     revision: options.Revision = None,
@@ -50,47 +73,90 @@ def serve(
     corpus: Annotated[Path | None, typer.Option(help="A file from `lookup corpus build`, to draft from.")] = None,
     history: Annotated[Path | None, typer.Option(help="A file that keeps the history across restarts.")] = None,
     no_history: Annotated[bool, typer.Option("--no-history", help="Never draft from other requests.")] = False,
-    api_key: Annotated[list[str] | None, typer.Option(help="A key that clients must send. Repeatable.")] = None,
+    no_base_table: Annotated[bool, typer.Option("--no-base-table", help="Compute nothing while idle.")] = False,
+    api_key: Annotated[list[str] | None, typer.Option(help="Keys that clients must send: A,B. Repeatable.")] = None,
+    api_key_file: Annotated[Path | None, typer.Option(help="A file of such keys, one a line.")] = None,
+    allowed_host: Annotated[
+        list[str] | None, typer.Option(help="Public names that browsers may use if there is no key.")
+    ] = None,
     cors_origin: Annotated[list[str] | None, typer.Option(help="A web origin to allow, or *. Repeatable.")] = None,
+    no_playground: Annotated[bool, typer.Option("--no-playground", help="Serve no page at /.")] = False,
     chat_template: Annotated[Path | None, typer.Option(help="A Jinja file to use as the chat template.")] = None,
     default_chat_template_kwargs: Annotated[str | None, typer.Option(help="Template variables, as JSON.")] = None,
     temperature: Default = None,
     top_p: Default = None,
-    top_k: Annotated[int | None, typer.Option(help="For requests that send none.", rich_help_panel="Sampling")] = None,
+    top_k: WholeDefault = None,
     min_p: Default = None,
     repetition_penalty: Default = None,
-    override_generation_config: Annotated[
-        str | None, typer.Option(help="The same five, and max_new_tokens, as JSON.", rich_help_panel="Sampling")
-    ] = None,
+    presence_penalty: Default = None,
+    frequency_penalty: Default = None,
+    seed: WholeDefault = None,
+    repeat_last_n: Annotated[int | None, typer.Option(help="Penalize only so many last tokens.")] = None,
+    repeat_penalty: Annotated[float | None, typer.Option(help="A repetition penalty on the last 64 tokens.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(help="The most tokens in any answer.")] = None,
+    override_generation_config: Annotated[str | None, typer.Option(help="Such defaults, as JSON.")] = None,
     generation_config: Annotated[
-        Literal["auto", "vllm"], typer.Option(help="vllm ignores the model's defaults.", rich_help_panel="Sampling")
+        Literal["auto", "vllm"], typer.Option(help="vllm ignores the model's sampling defaults.")
     ] = "auto",
     engine_process: Annotated[
         Literal["auto", "on", "off"], typer.Option(help="Whether the engine has its own. auto: except on a CPU.")
     ] = "auto",
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False, help="warning hides the requests.")] = "info",
 ) -> None:
-    """Serve a model over the OpenAI API. The common flags of vLLM and llama-server work too."""
+    """Serve a model over the OpenAI API.
+
+    The common flags of vLLM and llama-server work too.
+    """
+    translation: Translation = ctx.obj
+    os.environ.update(translation.hub_variables)  # The hub's client reads them when it is imported.
     from lookup_server.launch import Frontage, launch
 
     configure_logging(getattr(logging, log_level.upper()))
+    refusals = translation.refusals
+
+    def checked(read: Callable[..., Value], *arguments: Any, **keywords: Any) -> Value | None:
+        try:
+            return read(*arguments, **keywords)
+        except LoadError as error:
+            refusals.append(str(error))
+            return None
+
     if model and model_flag and model != model_flag and model != os.environ.get("LOOKUP_MODEL"):
-        raise LoadError(f"Two models are named: {model} and {model_flag}. Name one.")
-    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "min_p": min_p}
-    sampling |= {"repetition_penalty": repetition_penalty}
-    defaults = {
-        **(NEUTRAL_SAMPLING if generation_config == "vllm" else {}),
-        **json_object("--override-generation-config", override_generation_config),
-        **{name: value for name, value in sampling.items() if value is not None},
+        refusals.append(f"Two models are named: {model} and {model_flag}. Name one.")
+    model = model_flag or model
+    if translation.hub_file and model:
+        model = f"{model.partition(':')[0]}:{translation.hub_file}"
+    elif translation.hub_file:
+        refusals.append("--hf-file needs --hf-repo.")
+    if repeat_penalty is not None and repetition_penalty is not None:
+        refusals.append("--repeat-penalty and --repetition-penalty set the same penalty. Pass only one.")
+    sampling = {
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty if repeat_penalty is None else repeat_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "repeat_last_n": repeat_last_n,
+        "seed": seed,
+        "max_new_tokens": max_new_tokens,
     }
-    engine_options = EngineOptions(
+    defaults = checked(json_object, "--override-generation-config", override_generation_config) or {}
+    defaults |= {name: value for name, value in sampling.items() if value is not None}
+    if repeat_penalty is not None:
+        defaults.setdefault("repeat_last_n", _LLAMA_REPEAT_LAST_N)
+    for name, value in defaults.items():
+        checked(EngineOptions, sampling_defaults={name: value})
+    engine_options = checked(
+        EngineOptions,
         device=device.lower(),
         dtype=dtype,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype,
         runner=runner,
         threads=threads,
-        max_model_len=token_count(max_model_len),
+        max_model_len=checked(token_count, max_model_len),
         max_num_seqs=max_num_seqs,
         max_queue=max_queue,
         kv_cache_gib=kv_cache_gib,
@@ -99,35 +165,39 @@ def serve(
         corpus=corpus,
         history=history,
         use_history=not no_history,
-        chat_template=_read_template(chat_template) if chat_template else None,
+        base_table=not no_base_table,
+        chat_template=checked(read_text, "--chat-template", chat_template) if chat_template else None,
         revision=revision,
         gpu_memory_utilization=gpu_memory_utilization,
+        generation_config=generation_config,
         sampling_defaults=defaults,
     )
     names = [served_model_name, *(name.strip() for each in alias or () for name in each.split(","))]
+    variables = checked(json_object, "--default-chat-template-kwargs", default_chat_template_kwargs) or {}
     frontage = Frontage(
         host=host,
         port=port,
         names=list(dict.fromkeys(filter(None, names))),
-        keys=[key.strip() for key in api_key or () if key.strip()],
-        origins=[_origin(origin) for origin in cors_origin or () if origin],
-        template_variables=json_object("--default-chat-template-kwargs", default_chat_template_kwargs),
+        keys=checked(api_keys, api_key or (), api_key_file) or [],
+        origins=[origin for each in cors_origin or () if each and (origin := checked(web_origin, each))],
+        allowed_hosts=[name for each in allowed_host or () for name in checked(host_names, each) or ()],
+        playground=not no_playground,
+        template_variables=translation.template_variables | variables,
         own_process={"auto": None, "on": True, "off": False}[engine_process],
     )
-    launch(model_flag or model, engine_options, frontage)
+    checked(_settle_conditional_flags, translation, device.lower(), runner)
+    if refusals or engine_options is None:
+        raise LoadError("\nlookup: ".join(dict.fromkeys(refusals)))
+    if translation.needless:
+        logger.info("These flags are not needed here: %s.", ", ".join(translation.needless))
+    launch(model, engine_options, frontage)
 
 
-def _origin(text: str) -> str:
-    """As a browser would send it."""
-    origin = text.strip().lower().removesuffix("/")
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
-        raise LoadError(f"--cors-origin must be * or a scheme and host, such as https://example.com, not {text!r}.")
-    return re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin)
+def _settle_conditional_flags(translation: Translation, device: str, runner: str) -> None:
+    from lookup_server.launch import accelerator_count
 
-
-def _read_template(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise LoadError(f"Can't read --chat-template {file}: {reason}.") from error
+    for flag in translation.conditional:
+        if accelerator_count(device, runner) <= {"cpu": 0, "one device": 1}[flag.hardware]:
+            translation.needless.append(flag.written)
+        else:
+            translation.refusals.append(flag.refusal)

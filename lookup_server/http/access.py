@@ -11,18 +11,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lookup_server.http.errors import ApiError
 
-OPEN_PATHS = ("/", "/health", "/metrics", "/version", "/openapi.json")
+OPEN_PATHS = ("/", "/health", "/metrics")
 
 
 class RequireKey:
-    """With no keys, everyone is let in, and whatever key they send is ignored."""
+    """Finds a request's tenant. With no keys everyone is let in, and each key that is sent is still a tenant."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app, self._digests = app, [_digest(key.encode(errors="surrogateescape")) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and self._digests and scope["path"] not in OPEN_PATHS:
-            digest = self._known_digest(Headers(scope=scope))
+        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
+            headers = Headers(scope=scope)
+            digest = self._known_digest(headers) if self._digests else _unchecked_digest(headers)
             if digest is None:
                 message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
                 refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
@@ -33,13 +34,30 @@ class RequireKey:
 
     def _known_digest(self, headers: Headers) -> str | None:
         """Anthropic's clients may send both headers, with a placeholder in one."""
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for key in filter(None, (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key"))):
+        for key in filter(None, (_bearer_token(headers.get("authorization", "")), headers.get("x-api-key"))):
             digest = _digest(key.strip(" \t").encode("latin-1"))
             # Digests have one length, and every one is compared, so the time taken says nothing of a key.
             if sum(hmac.compare_digest(digest, known) for known in self._digests):
                 return digest
         return None
+
+
+def _unchecked_digest(headers: Headers) -> str:
+    """Of all the credentials together, since any of them may be a placeholder. It is empty if there are none.
+
+    A single key has the same digest as on a server that checks it, so its history stays when keys are turned on.
+    """
+    sent = headers.getlist("x-api-key")
+    for authorization in headers.getlist("authorization"):
+        token = _bearer_token(authorization)
+        sent.append(authorization if token is None else token)
+    keys = sorted({key.strip(" \t") for key in sent} - {""})
+    return _digest("\n".join(keys).encode("latin-1")) if keys else ""
+
+
+def _bearer_token(authorization: str) -> str | None:
+    scheme, _, token = authorization.partition(" ")
+    return token if scheme.lower() == "bearer" else None
 
 
 def pool_of(request: Request, cache_salt: str) -> str:

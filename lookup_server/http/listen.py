@@ -17,6 +17,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lookup import LoadError
+from lookup_server import playground
 from lookup_server.http.connections import ACCEPTED_AT_ONCE, LEAST_CONNECTIONS, Connection, connection_cap
 from lookup_server.http.errors import ApiError, draining
 
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 25
 STALL_SECONDS = 60  # A client that takes no data for this long is dropped, with what is buffered for it.
+_LAST_READ_SECONDS = 1  # at shutdown, for clients to take what has been sent to them
 _BACKLOG = 2048
 
 
@@ -46,13 +48,14 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextlib.contextmanager
-def starting(listener: socket.socket) -> Iterator[None]:
-    """Answers every request with a 503 meanwhile."""
+def starting(listener: socket.socket, with_playground: bool = True) -> Iterator[None]:
+    """Answers every request with a 503 meanwhile. At / it comes with the playground, which waits for the model."""
 
     async def not_yet(scope: Scope, receive: Receive, send: Send) -> None:
-        headers = {"Retry-After": "1", "Connection": "close"}
-        error = ApiError(503, "The model is still loading.", code="loading", headers=headers)
-        await error.response(scope["path"])(scope, receive, send)
+        error = ApiError(503, "The model is still loading.", code="loading")
+        response = playground.page(503) if with_playground and scope["path"] == "/" else error.response(scope["path"])
+        response.headers.update({"Retry-After": "1", "Connection": "close"})
+        await response(scope, receive, send)
 
     server = _Server(not_yet, connection_cap(LEAST_CONNECTIONS))
     thread = threading.Thread(target=server.run, args=([listener.dup()],), name="lookup-starting", daemon=True)
@@ -68,13 +71,22 @@ class _Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, max_connections: int) -> None:
         protocol = type("CappedConnection", (Connection,), {"cap": max_connections})
         quiet: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-        config = uvicorn.Config(app, http=protocol, backlog=ACCEPTED_AT_ONCE, timeout_graceful_shutdown=1, **quiet)
+        config = uvicorn.Config(app, http=protocol, backlog=ACCEPTED_AT_ONCE, timeout_graceful_shutdown=3, **quiet)
         super().__init__(config)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
             listener.listen(_BACKLOG)  # asyncio has one number for both.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """A request whose client never reads ends as a hang-up. uvicorn would cancel it, and log a traceback."""
+        asyncio.get_running_loop().call_later(_LAST_READ_SECONDS, self._abort_connections)
+        await super().shutdown(sockets)
+
+    def _abort_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            cast(Connection, connection).transport.abort()
 
     async def on_tick(self, counter: int) -> bool:
         for connection in list(self.server_state.connections) if counter % 10 == 0 else ():

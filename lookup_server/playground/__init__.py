@@ -25,6 +25,10 @@ _POLICY = (
 )
 
 
+def page(status: int = 200) -> Response:
+    return HTMLResponse(_PAGE, status, {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"})
+
+
 @router.get("/")
 async def playground() -> Response:
-    return HTMLResponse(_PAGE, headers={"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"})
+    return page()

@@ -79,6 +79,12 @@ def test_settings_come_from_dotenv_and_reach_only_who_needs_them(resolve):
     assert "the-" not in json.dumps([services["prometheus"], services["grafana"]])
 
 
+def test_the_servers_check_the_name_that_a_browser_uses(resolve):
+    for dotenv, names in (("", "localhost"), ("LOOKUP_ALLOWED_HOST=a.example,b.example", "a.example,b.example")):
+        services = resolve(dotenv=dotenv)
+        assert [services[name]["command"] for name in SERVERS] == [["serve", "--allowed-host", names]] * 2
+
+
 def test_the_example_dotenv_sets_nothing(resolve):
     settings = resolve(dotenv=Path(".env.example").read_text())["lookup"]["environment"]
     assert {name for name, value in settings.items() if value} == {"LOOKUP_HOST", "LOOKUP_PORT"}

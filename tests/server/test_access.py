@@ -2,12 +2,18 @@
 
 import json
 import logging
+import re
+import socket
+import uuid
 
 import openai
 import pytest
 
+from lookup_server.launch import Frontage, _host_names
+from lookup_server.metrics import Metrics
 from tests.support.asking import CHAT, chat_arguments, user
 from tests.support.hosting import hosting
+from tests.support.servers import serving
 
 ORIGIN = "https://app.example"
 BODY = {"messages": user("A private matter"), "max_tokens": 2}
@@ -71,3 +77,130 @@ def test_caches_and_drafts_never_cross_a_key_or_a_salt(guarded):
     assert traces("first", "a") == (True, True, True)
     for key, salt in (("second", "a"), ("first", "b"), ("second", "b"), ("second", "")):
         assert traces(key, salt) == (False, False, False)
+
+
+@pytest.fixture(scope="module")
+def keyless(tiny):
+    with hosting(tiny(), origins=[ORIGIN]) as hosted:
+        yield hosted
+
+
+@pytest.mark.parametrize("mode", ["off", "auto"])
+def test_keys_part_tenants_even_when_none_is_checked(keyless, mode):
+    body = {**BODY, "messages": user(uuid.uuid4().hex), "speculation": {"mode": mode}}
+
+    def is_cached(headers):
+        usage = json.loads(keyless.request("POST", CHAT, body, headers)[1])["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 30
+
+    tenants = [
+        {},
+        {"Authorization": "Bearer a"},
+        {"Authorization": "Bearer b"},
+        {"x-api-key": "c"},
+        {"Authorization": "Bearer a", "x-api-key": "d"},
+        {"Authorization": "Bearer e", "x-api-key": "c"},
+        {"Authorization": "Basic YTpi"},
+    ]
+    assert [is_cached(headers) for headers in tenants * 2] == [False] * len(tenants) + [True] * len(tenants)
+    assert is_cached({"x-api-key": "a"}) and is_cached({"Authorization": "bearer c", "x-api-key": "c"})
+
+
+def test_the_salts_that_saved_histories_hold_stay_the_same(guarded, keyless, monkeypatch):
+    salts = []
+    for server, headers in ((guarded, KEY), (keyless, KEY), (keyless, {})):
+
+        def submit(prompt, params, *others, submit=server.engine.submit, **named):
+            salts.append(params.cache_salt)
+            return submit(prompt, params, *others, **named)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(server.engine, "submit", submit)
+            server.request("POST", CHAT, {**BODY, "cache_salt": "s"}, headers)
+    digest = "a7937b64b8caa58f03721bb6bacf5c78cb235febe0e70b1b84cd99541461a08e"
+    assert salts == [f"{digest}:s", f"{digest}:s", ":s"]
+
+
+def status_under_name(server, method, host, scheme=None, **headers):
+    """A request to the test's own server, with the headers that it would have under another name."""
+    host = host.replace("PORT", str(server.port))
+    headers = {"Host": host, **({"Origin": f"{scheme}://{host}"} if scheme else {}), **headers}
+    path, body = (CHAT, BODY) if method == "POST" else ("/v1/models", None)
+    return server.request(method, path, body, headers)[0]
+
+
+@pytest.mark.parametrize(
+    ("method", "host", "scheme", "headers"),
+    [
+        ("POST", "site.example:PORT", "http", {}),
+        ("POST", "site.example:8000", "http", {}),  # a forwarded port
+        ("POST", "site.example", "http", {}),
+        ("POST", "site.example:8000", "http", {"X-Forwarded-For": "127.0.0.1"}),
+        ("POST", "LOCALHOST.site.example.:PORT", "http", {}),
+        ("POST", "127.0.0.1.site.example:PORT", "http", {}),
+        ("GET", "site.example:PORT", None, {}),
+    ],
+)
+def test_a_page_whose_name_leads_to_loopback_is_refused(keyless, method, host, scheme, headers):
+    assert status_under_name(keyless, method, host, scheme, **headers) == 403
+
+
+@pytest.mark.parametrize(
+    ("method", "host", "scheme", "headers"),
+    [
+        ("POST", "localhost:PORT", "http", {}),
+        ("POST", "[::1]:PORT", "http", {}),
+        ("POST", "192.0.2.1:PORT", "http", {}),
+        ("POST", f"{socket.gethostname()}:PORT", "http", {}),
+        ("POST", "app.example:PORT", "http", {}),  # an allowed origin's
+        ("GET", "lookup:PORT", None, {}),  # Prometheus and the router
+        ("GET", "host.docker.internal:PORT", None, {}),
+        ("POST", "llm.example:PORT", None, {}),  # no browser
+        ("GET", "llm.example", None, {}),  # The rest are through a proxy.
+        ("POST", "llm.example:8443", "https", {}),
+        ("POST", "llm.example", "http", {"X-Forwarded-For": "192.0.2.1"}),
+    ],
+)
+def test_local_names_programs_and_proxies_get_in(keyless, method, host, scheme, headers):
+    assert status_under_name(keyless, method, host, scheme, **headers) == 200
+
+
+def test_beyond_loopback_names_are_checked_only_if_some_are_given():
+    assert _host_names(Frontage(host="mine.example", port=0), "127.0.0.1") == ["mine.example"]
+    assert _host_names(Frontage(host="::", port=0), "::") is None
+    assert _host_names(Frontage(host="::", port=0, allowed_hosts=["a.example"]), "::") == ["::", "a.example"]
+
+
+def test_with_a_key_any_name_will_do(guarded):
+    assert status_under_name(guarded, "POST", "site.example:PORT", "http", **KEY) == 200
+
+
+def test_a_server_that_has_just_moved_needs_its_key_and_shows_no_path_without_it(tiny):
+    with serving(tiny(), "--threads", 1, "--no-webui", env={"VLLM_API_KEY": "first"}) as server:
+        for path in ("/v1/models", "/version", "/openapi.json"):
+            assert [server.request("GET", path, None, headers)[0] for headers in ({}, KEY)] == [401, 200]
+        for path in ("/", "/health", "/metrics", "/v1/models/other"):
+            assert str(tiny().parent) not in server.request("GET", path)[1]
+        assert server.metric("info", model_name=tiny().name) == 1
+        assert server.request("GET", "/")[0] == 404
+
+
+def test_the_version_and_the_schemas_need_the_key(guarded):
+    assert [guarded.request("GET", path)[0] for path in ("/version", "/openapi.json")] == [401, 401]
+
+
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        ("/home/ann/model/", "model"),
+        ("ann/model", "model"),
+        ("./ann/model:Q4_K_M", "model:Q4_K_M"),
+        ("~/ann/m.gguf", "m.gguf"),
+        ("owner/repo:Q4_K_M", "owner/repo:Q4_K_M"),
+    ],
+)
+def test_metrics_name_a_local_model_without_its_folders(keyless, monkeypatch, tmp_path, name, label):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ann" / "model").mkdir(parents=True)
+    text = Metrics(name, keyless.engine.status).render().decode()
+    assert set(re.findall(r'model_name="(.*?)"', text)) == {label}

@@ -1,6 +1,8 @@
 """The command lines of vLLM and llama-server, and what their users expect of a server."""
 
 import json
+import os
+import re
 import shlex
 import socket
 import subprocess
@@ -8,6 +10,8 @@ import sys
 from importlib.metadata import version
 
 import pytest
+import torch
+import typer
 from typer.testing import CliRunner
 
 from lookup import LoadError
@@ -26,7 +30,10 @@ def settings(monkeypatch):
     monkeypatch.setattr("lookup_server.cli.main.configure_logging", lambda: None)
     monkeypatch.setattr("lookup_server.cli.serve.configure_logging", lambda level: None)
 
-    def parse(line):
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "API_KEY" not in name})
+
+    def parse(line, **variables):
+        os.environ.update(variables)
         result = CliRunner().invoke(app, ["serve", *shlex.split(line)], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         model, options, frontage = launched.pop()
@@ -55,6 +62,32 @@ def settings(monkeypatch):
             "--temp 0.5 --override-generation-config '{\"top_k\": 3}'",
             {"sampling_defaults": {"temperature": 0.5, "top_k": 3}},
         ),
+        (
+            "-s 7 -n 99 --presence-penalty 1.5 --frequency-penalty -0.5",
+            {
+                "sampling_defaults": {
+                    "seed": 7,
+                    "max_new_tokens": 99,
+                    "presence_penalty": 1.5,
+                    "frequency_penalty": -0.5,
+                }
+            },
+        ),
+        ("--repeat-penalty 1.1", {"sampling_defaults": {"repetition_penalty": 1.1, "repeat_last_n": 64}}),
+        (
+            "--repeat-last-n 8 --repeat-penalty 1.1",
+            {"sampling_defaults": {"repetition_penalty": 1.1, "repeat_last_n": 8}},
+        ),
+        ("--repetition-penalty 1.1", {"sampling_defaults": {"repetition_penalty": 1.1}}),
+        ("-n -1 -t -1 -np -1", {"sampling_defaults": {}, "threads": None, "max_num_seqs": 64}),
+        ("--generation-config vllm", {"generation_config": "vllm", "sampling_defaults": {}}),
+        ("--no-base-table --no-webui", {"base_table": False, "playground": False}),
+        ("-hff m.gguf -hf a/b:Q8_0 -ngl 0", {"model": "a/b:m.gguf", "device": "cpu"}),
+        ("-dev CUDA1 --kv-cache-memory-bytes 2G", {"device": "cuda:1", "kv_cache_gib": 2}),
+        ("--reasoning off", {"template_variables": {"enable_thinking": False}}),
+        ("""--allowed-origins '["https://a.example", "*"]'""", {"origins": ["https://a.example", "*"]}),
+        ("--cors-origins http://a.example,http://[::1]:3", {"origins": ["http://a.example", "http://[::1]:3"]}),
+        ("--allowed-host a.example,b.example", {"allowed_hosts": ["a.example", "b.example"]}),
     ],
 )
 def test_their_flags_become_our_settings(settings, line, expected):
@@ -74,7 +107,14 @@ def test_flags_for_what_is_done_anyway_get_one_log_line(settings, caplog):
     [
         ("--tensor-parallel-size 2", "one server for each GPU"),
         ("--enable-lora", "Merge the adapter"),
-        ("-ngl 20", "--device cpu"),
+        ("-ngl 20 --device cuda", "--device cpu"),
+        ("--n-cpu-moe 20 --device cuda", "--device cpu"),
+        ("--repeat-penalty 1.1 --repetition-penalty 1.2", "only one"),
+        ("--dry-multiplier 0.8", "The samplers are"),
+        ("--load-format dummy", "read from the files"),
+        ("--max-model-length 5", "Did you mean --max-model-len?"),
+        ("a/b --attention-backend", "needs a value"),
+        ("--allowed-host http://a.example", "such as llm.example.com"),
         ("--kv-cache-dtype fp8", "--kv-cache-dtype float16"),
         ("--max-model-len lots", "such as 32768 or 32K"),
         ("--gpu-memory-utilization 90", "gpu_memory_utilization"),
@@ -89,11 +129,123 @@ def test_what_cant_be_done_is_refused_with_a_remedy(settings, line, remedy):
         settings(line)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a/b --trust-remote-code --enforce-eager --attention-backend FLASHINFER --max-num-batched-tokens 8192 -O3",
+        "a/b --tokenizer_mode mistral --config_format mistral --load_format mistral --tool-call-parser mistral",
+        """a/b --language-model-only --speculative-config '{"method": "mtp", "num_speculative_tokens": 2}' --seed 0""",
+        "a/b --limit-mm-per-prompt.image 0 --mm-processor-cache-gb 0 -cc.cudagraph_mode=NONE --no-async-scheduling",
+        "--cudagraph-capture-sizes 8 a/b --mamba_ssm_cache_dtype float32 --enable-expert-parallel --runner generate",
+        "-hf a/b -c 0 --jinja -ub 2048 -b 2048 --n-cpu-moe 12 -fa on --no-mmap --mlock --device cpu",
+        "-hf a/b -ngl 35 -sm row -fa --temp 0.6 --min-p 0 --presence-penalty 1.5 -n 32768 --no-context-shift -dev none",
+        "-m a/b -ot '.ffn_.*_exps.=CPU' --threads -1 --prio 3 --seed 3407 --fit on --dry-multiplier 0.0 --device cpu",
+        "-m a/b --cache-reuse 256 -md small.gguf --draft-max 16 --spec-draft-n-max 2 --no-mmproj -fa off --no-slots",
+    ],
+)
+def test_command_lines_like_those_of_model_cards_start(settings, caplog, line):
+    caplog.set_level("INFO", "lookup_server")
+    assert settings(line)["model"] == "a/b"
+    [message] = caplog.messages
+    assert message.startswith("These flags are not needed here: -")
+
+
+@pytest.mark.parametrize(("gpus", "refused"), [(0, []), (1, ["-ngl", "-cmoe"]), (2, ["-ngl", "-cmoe", "-sm"])])
+def test_flags_that_place_the_model_are_needless_where_there_is_no_choice(settings, monkeypatch, gpus, refused):
+    monkeypatch.setattr("lookup.runners.select.resolve_device", lambda *_: torch.device("cuda" if gpus else "cpu"))
+    monkeypatch.setattr("torch.accelerator.device_count", lambda: gpus)
+    with pytest.raises(LoadError) as error:
+        settings("-ngl 20 -cmoe -sm layer --enable-lora")
+    assert re.findall(r"(-\S+) (?:\w+ )?is not supported", str(error.value)) == ["--enable-lora", *refused]
+
+
+def test_all_refusals_come_at_once(settings):
+    line = "a/b -tp 2 --lora x --frobnicate=secret --port x --dtype int3 -ctk q8_0 -c lots --top-p 7 --min-p 7"
+    with pytest.raises(LoadError) as error:
+        settings(f"{line} --api-key '' --cors-origin nowhere", LLAMA_ARG_SSL_KEY_FILE="key.pem")
+    causes = "-tp --lora --frobnicate --port --dtype q8_0 lots top_p min_p --api-key nowhere LLAMA_ARG_SSL_KEY_FILE"
+    assert [cause for cause in causes.split() if cause not in str(error.value)] == []
+    assert len(str(error.value).splitlines()) == 12 and "secret" not in str(error.value)
+
+
+def test_flags_for_the_hub_reach_its_client_and_not_the_log(settings, caplog):
+    caplog.set_level("INFO", "lookup_server")
+    settings("a/b --hf-token secret --download-dir folder --offline")
+    assert [os.environ[name] for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE")] == ["secret", "folder", "1"]
+    assert caplog.messages == []
+    # The client reads the variables when it is imported.
+    check = "import sys, lookup_server.cli.main; print('huggingface_hub' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "keys"),
+    [
+        ("", {"VLLM_API_KEY": "a,b"}, ["a,b"]),
+        ("", {"LLAMA_API_KEY": "a, b"}, ["a", "b"]),
+        ("", {"LLAMA_API_KEY": "a", "LLAMA_ARG_API_KEY_FILE": "keys"}, ["a", "c", "d,e"]),
+        ("", {"LOOKUP_API_KEY": "", "VLLM_API_KEY": "a"}, ["a"]),
+        ("", {"LOOKUP_API_KEY": "", "VLLM_API_KEY": "", "LLAMA_API_KEY": ""}, []),
+        ("", {"LOOKUP_API_KEY": "a b,c", "VLLM_API_KEY": "stale"}, ["a", "b", "c"]),
+        ("--api-key a,b --api-key -c3", {"LLAMA_API_KEY": "stale"}, ["a", "b", "-c3"]),
+        ("m --api-key a b --api-key-file keys", {}, ["a", "b", "c", "d,e"]),
+    ],
+)
+def test_keys_are_taken_wherever_they_are_given(settings, monkeypatch, tmp_path, line, variables, keys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfc\r\n# a comment\r\n\r\n d,e \r\n")
+    assert settings(line, **variables)["keys"] == keys
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "reason"),
+    [
+        ("--api-key ''", {}, "--api-key is empty"),
+        ("--api-key=, --api-key a", {}, "--api-key is empty"),
+        ("--api-key --jinja", {}, "--api-key needs a value"),
+        ("--api-key-file keys", {}, "keys is empty"),
+        ("", {"LLAMA_ARG_API_KEY_FILE": "missing"}, "Can't read LLAMA_ARG_API_KEY_FILE"),
+        ("", {"VLLM_API_KEY": " "}, "VLLM_API_KEY is empty"),
+        ("", {"LLAMA_ARG_SSL_CERT_FILE": "a.pem"}, "ends TLS"),
+        ("", {"LLAMA_ARG_API_KEY": "a"}, "Pass --api-key"),
+        ("", {"LLAMA_ARG_API_PREFIX": "/hidden"}, "proxy"),
+        ("", {"VLLM_MAX_N_SEQUENCES": "1"}, "limits are fixed"),
+        ("--middleware auth.Check", {}, "proxy"),
+        ("--ssl-ca-certs a.pem", {}, "ends TLS"),
+    ],
+)
+def test_protection_that_would_be_lost_stops_the_start(settings, monkeypatch, tmp_path, line, variables, reason):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "keys").write_text("# none yet\n")
+    with pytest.raises(LoadError, match=reason):
+        settings(line, **variables)
+
+
+def test_of_their_other_variables_only_those_that_protect_are_read(settings, caplog):
+    found = settings("", LLAMA_ARG_CACHE_PROMPT="False", LLAMA_ARG_UI="0", LLAMA_ARG_HOST="0.0.0.0")
+    assert (found["prefix_cache"], found["playground"], found["host"]) == (False, False, "127.0.0.1")
+    assert "not read: LLAMA_ARG_HOST." in caplog.text
+
+
+def commands(command, path=()):
+    yield path, command
+    for name, each in getattr(command, "commands", {}).items():
+        yield from commands(each, (*path, name))
+
+
+def test_help_cuts_no_flag_name_at_80_columns(settings):
+    for path, command in commands(typer.main.get_command(app)):
+        text = CliRunner().invoke(app, [*path, "--help"], env={"COLUMNS": "80"}).output
+        flags = {name for each in command.params for name in each.opts if name.startswith("--")}
+        assert flags <= set(re.findall(r"--[\w-]+", text)) and "…" not in text, path
+        assert not re.search(r"--[\w-]*-\n", text), path
+
+
 def test_aliases_and_defaults_apply_and_a_request_overrides_them(tmp_path):
     model = save_tiny_model(tmp_path, "llama", template="{{ opening }}" + TEMPLATE)
     flags = "--served-model-name one two --temperature 0 --log-level warning --default-chat-template-kwargs"
     limit = "--override-generation-config", '{"max_new_tokens": 20}'
-    with serving("--model", model, *flags.split(), '{"opening": "12345"}', *limit) as server:
+    with serving("--model", model, *flags.split(), '{"opening": "12345"}', *limit, "--seed", 3) as server:
 
         def ask(**fields):
             status, text = server.request("POST", CHAT, {"messages": user("Hi"), "ignore_eos": True, **fields})
@@ -105,6 +257,8 @@ def test_aliases_and_defaults_apply_and_a_request_overrides_them(tmp_path):
         assert (
             plain["usage"]["prompt_tokens"] - ask(chat_template_kwargs={"opening": ""})["usage"]["prompt_tokens"] == 5
         )
+        assert warm["choices"] == ask(temperature=2, speculation={"mode": "off"})["choices"]
+        assert warm["choices"] != ask(temperature=2, seed=4)["choices"]
         assert [each.id for each in server.client.models.list()] == ["one", "two"] and "POST" not in server.log
 
 
