@@ -10,6 +10,8 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from lookup.text.pacing import pace
+
 # They begin alike, because a search for a fixed beginning is ten times as fast, and holds up every other thread.
 _MARK = str(10**30 + secrets.randbelow(9 * 10**30))
 _START, _END = f"{_MARK}1", f"{_MARK}2"
@@ -25,6 +27,7 @@ class Shield:
         if isinstance(value, str):
             return self._control.sub(rf"{_START}\g<0>{_END}", value)
         if isinstance(value, Mapping):
+            pace()
             return {self.mark(key): self.mark(item) for key, item in value.items()}
         return [self.mark(item) for item in value] if isinstance(value, list | tuple) else value
 
@@ -33,6 +36,7 @@ class Shield:
         pieces = [""]
         # A template that splits a string at a token leaves lone marks. The text is cut there too.
         for number, part in enumerate(re.split(f"{_MARK}(?:1({self._control.pattern}){_END}|1|2)", text)):
+            pace()
             if part is None:
                 pieces.append("")
                 continue

@@ -1,5 +1,6 @@
 """The model's tokenizer and chat template, safe to use from several threads."""
 
+import contextvars
 import functools
 import inspect
 import math
@@ -8,31 +9,44 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from lookup.errors import LoadError, RequestError, context_exceeded, first_line
+from lookup.errors import ContextError, LoadError, RequestError, context_exceeded, first_line
 from lookup.models.tokenizer import load_tokenizer
 from lookup.text.long_text import encode_long
+from lookup.text.pacing import pace
+from lookup.text.rendering import render_paced
 from lookup.text.shield import Shield
 from lookup.text.stream import Detokenizer, TextStream
+from lookup.text.template_check import check_syntax, sample_prompt
 
 _TEMPLATE_ARGUMENTS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
 _LEAST_WINDOW, _LARGEST_WINDOW = 2**14, 2**17  # characters that are tokenized at once
+_SAMPLES = 64  # stretches of a text that is too long to read, from which its tokens are estimated
+_SAMPLE_LENGTH = 512
+_CHEAP_CHARACTERS = _SAMPLES * _SAMPLE_LENGTH
+_SECONDS_A_CHARACTER = 5e-7
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Tokenizer:
-    def __init__(self, name: str, path: Path, context: int, chat_template: str | None = None) -> None:
-        self.source = name, path, context, chat_template  # from which another process can make the same one
+    def __init__(
+        self, name: str, path: Path, context: int, chat_template: str | None = None, vocab_size: int | None = None
+    ) -> None:
+        """`vocab_size` is the model's, where that is known already: see `fit_model`."""
+        self._name = name
+        self._path = path
+        self._given_template = chat_template
+        self._context = context
+        self._vocab_size: int | None = None
         self._tokenizer = load_tokenizer(name, path)
         vocabulary = self._tokenizer.get_vocab()
         if len(vocabulary) <= len(self._tokenizer.added_tokens_encoder):
             raise LoadError(f"{name} has no tokenizer. Put its tokenizer.json beside config.json.")
         self._tokenizer.model_max_length = 2**62  # The engine reports a long prompt; transformers would log it too.
-        self._context, self._window = context, min(max(8 * context, _LEAST_WINDOW), _LARGEST_WINDOW)
-        self._max_characters = context * max(map(len, vocabulary))
+        self._window = min(max(8 * context, _LEAST_WINDOW), _LARGEST_WINDOW)
+        self._longest_piece = max(map(len, vocabulary))
         # The first call settles truncation and padding. Later ones change nothing, so they need no lock.
         self._before, self._after = _added_around(self._tokenizer)
         self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
@@ -51,13 +65,59 @@ class Tokenizer:
         }
         self._anchor = self.encode_fragment("a")[-1:]
         self.token_bytes = functools.cache(self._token_bytes)
+        self._template_name = f"The chat template of {name}" if chat_template is None else "The chat template"
         if chat_template is not None:
             self._tokenizer.chat_template = chat_template
-            self._check_template()
+        if self.has_chat_template:
+            check_syntax(self._tokenizer, self._template_name)
+        if vocab_size is not None:
+            self.fit_model(vocab_size, context)
+
+    @property
+    def source(self) -> tuple[str, Path, int, str | None, int | None]:
+        """The arguments from which another process can make the same one."""
+        return self._name, self._path, self._context, self._given_template, self._vocab_size
 
     def fit_model(self, vocab_size: int, context: int) -> None:
-        """Take the sizes that the loaded model really has."""
+        """Take the sizes that the loaded model really has, and refuse to serve it with what can't work.
+
+        The model may lack an added token that no ordinary prompt holds, as Gemma 3's text models lack an image token.
+        """
+        prompt = sample_prompt(self._tokenizer, self._template_name) if self.has_chat_template else ""
+        ordinary = self._pieces.keys() - self._tokenizer.added_tokens_decoder.keys()
+        largest = max([*ordinary, *self._before, *self._after, *self.encode_fragment(prompt)])
+        if largest >= vocab_size:
+            raise LoadError(
+                f"The tokenizer of {self._name} has {self.size:,} tokens, and its model has only {vocab_size:,}: "
+                f"it lacks {self._pieces[largest]!r:.60}, for one. Use the tokenizer that the model was trained with."
+            )
+        self._vocab_size = vocab_size
         self._context = context
+        vars(self).pop("_control_tokens", None)
+
+    def info(self) -> dict[str, Any]:
+        """What a client needs to know of the tokenizer, in the names of a tokenizer_config.json."""
+        template = self._tokenizer.chat_template
+        added = self._tokenizer.added_tokens_decoder
+        flags = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+        return {
+            "tokenizer_class": type(self._tokenizer).__name__,
+            **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
+            **self._tokenizer.special_tokens_map,
+            "add_bos_token": bool(self._before),
+            "add_eos_token": bool(self._after),
+            "added_tokens_decoder": {
+                str(token): {flag: getattr(entry, flag) for flag in flags} for token, entry in added.items()
+            },
+            "clean_up_tokenization_spaces": False,
+            "model_max_length": self._context,
+            "chat_template": template.get("default") if isinstance(template, dict) else template,
+        }
+
+    def special_token(self, role: str) -> str | None:
+        """The token that the model's files name for a role, such as `bos_token`."""
+        piece: str | None = self._tokenizer.special_tokens_map.get(role)
+        return piece
 
     @property
     def has_chat_template(self) -> bool:
@@ -105,30 +165,33 @@ class Tokenizer:
     ) -> list[int]:
         """For a conversation that has been checked, and in which `shield` has marked the users' text."""
         arguments = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
-        try:
-            text = self._tokenizer.apply_chat_template(list(messages), tokenize=False, **arguments)
-        except Exception as error:  # A template is a program, and can fail in any way on what it doesn't expect.
-            raise RequestError(
-                f"The chat template rejected the conversation: {first_line(error)}", "messages"
-            ) from error
-        return self.encode_marked(text, shield, must_fit=must_fit)
+        return self.encode_marked(render_paced(self._tokenizer, messages, arguments), shield, must_fit=must_fit)
 
     def encode_marked(self, text: str, shield: Shield, continues: bool = False, must_fit: bool = False) -> list[int]:
         """`continues` says that the text follows other text."""
         first, *others = shield.pieces(text)
         if len(others) >= self._context:
-            raise context_exceeded(self._context, len(others) + 1, estimated=True)
-        room = self._context if must_fit else math.inf
-        ids = self._encode_continuation(first, room) if continues else self._encode(first, room)
-        for piece in others:
-            ids += self._encode_continuation(piece, room - len(ids))
+            raise self._too_long("".join([first, *others]), least=len(others) + 1)
+        room = self._most_read if must_fit else math.inf
+        try:
+            self._pace_before(first)
+            ids = self._encode_continuation(first, room) if continues else self._encode(first, room)
+            for piece in others:
+                self._pace_before(piece)
+                ids += self._encode_continuation(piece, room - len(ids))
+        except ContextError as error:
+            raise self._too_long("".join([first, *others]), least=error.tokens) from None
+        self._check_known(ids, "prompt" if continues else "messages")
         return ids
 
     def try_template(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """What the template writes for a conversation, or nothing if it fails."""
+        """What the template writes for a conversation, or nothing if it fails.
+
+        It runs outside any request's pacing, because callers keep what they learn from it for all requests.
+        """
         try:
-            return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, **variables))
-        except Exception:
+            return contextvars.Context().run(render_paced, self._tokenizer, messages, variables)
+        except RequestError:
             return ""
 
     def template_mentions(self, text: str) -> bool:
@@ -162,15 +225,20 @@ class Tokenizer:
         return [token for token, piece in self._pieces.items() if character in piece]
 
     def encode(self, text: str, add_special_tokens: bool = True, must_fit: bool = False) -> list[int]:
-        """With `must_fit`, a text that is longer than the context is refused as soon as that is certain."""
+        """With `must_fit`, a text that is longer than the context is refused, and a far longer one is not all read."""
         self.check_text(text, "prompt")
+        self._pace_before(text)
         if len(text) <= self._window:
             ids = list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
         else:
-            ids = self._encode(text, self._context if must_fit else math.inf)
+            try:
+                ids = self._encode(text, self._most_read if must_fit else math.inf)
+            except ContextError as error:
+                raise self._too_long(text, least=error.tokens) from None
             ids = [*self._before, *ids, *self._after] if add_special_tokens else ids
         if must_fit and len(ids) >= self._context:
             raise context_exceeded(self._context, len(ids))
+        self._check_known(ids, "prompt")
         return ids
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -198,17 +266,44 @@ class Tokenizer:
     def _control_tokens(self) -> list[str]:
         named = getattr(self._tokenizer, "chat_control_tokens", None) or ()
         template = str(self._tokenizer.chat_template)
+        vocab_size = self._vocab_size or self.size
         return [
             entry.content
-            for entry in self._tokenizer.added_tokens_decoder.values()
-            if entry.special or entry.content in named or (entry.content.strip() and entry.content in template)
+            for token, entry in self._tokenizer.added_tokens_decoder.items()
+            if entry.special
+            or token >= vocab_size
+            or entry.content in named
+            or (entry.content.strip() and entry.content in template)
         ]
+
+    @property
+    def _most_read(self) -> int:
+        """A prompt is read well past the context, because a client works out from its length how much to drop."""
+        return 2 * self._context + _LEAST_WINDOW
+
+    def _too_long(self, text: str, least: int = 0) -> ContextError:
+        """The error for a text that has not been read to its end, and is known to have `least` tokens."""
+        stride = max(len(text) // _SAMPLES, _SAMPLE_LENGTH)
+        sample = "".join(text[start : start + _SAMPLE_LENGTH] for start in range(0, len(text), stride))
+        tokens = len(self._tokenizer.encode(sample, add_special_tokens=False)) * len(text) // max(len(sample), 1)
+        return context_exceeded(self._context, max(tokens, least, self._context + 1), estimated=True)
+
+    def _pace_before(self, text: str) -> None:
+        """A text that is longer than a window is paced again at each one."""
+        pace(min(len(text), self._window) * _SECONDS_A_CHARACTER)
+
+    def _check_known(self, ids: list[int], param: str) -> None:
+        vocab_size = self._vocab_size or self.size
+        if vocab_size < self.size and (largest := max(ids, default=0)) >= vocab_size:
+            raise RequestError(
+                f"The prompt holds {self._pieces[largest]}, a token that the tokenizer has and the model lacks.", param
+            )
 
     def _encode(self, text: str, room: float) -> list[int]:
         if room >= 0 and (len(text) <= self._window or not self._backend):
             return list(self._tokenizer.encode(text, add_special_tokens=False))
         if room < 0 or (ids := encode_long(self._backend, text, self._window, room)) is None:
-            raise context_exceeded(self._context, self._context + 1, estimated=True)
+            raise context_exceeded(self._context, self._most_read + 1, estimated=True)
         return ids
 
     def _encode_continuation(self, text: str, room: float) -> list[int]:
@@ -240,19 +335,8 @@ class Tokenizer:
                 text.encode()
             except UnicodeEncodeError:
                 raise RequestError(f"{param} holds a lone surrogate, which is not valid Unicode.", param) from None
-        if characters > self._max_characters:
-            raise context_exceeded(
-                self._context, characters * self._context // self._max_characters + 1, estimated=True
-            )
-
-    def _check_template(self) -> None:
-        try:
-            self.render([{"role": "user", "content": ""}], {})
-        except RequestError as error:
-            if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
-                raise LoadError(
-                    f"The chat template is not valid Jinja, at line {cause.lineno}: {cause.message}"
-                ) from cause
+        if characters > max(self._context * self._longest_piece, _CHEAP_CHARACTERS):
+            raise self._too_long("".join(_strings(value)))
 
 
 def _added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -266,6 +350,7 @@ def _strings(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping):
+        pace()
         yield from _strings(list(value.items()))
     elif isinstance(value, list | tuple):
         for item in value:
