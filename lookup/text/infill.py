@@ -12,6 +12,7 @@ _LAYOUTS = (
     ("<fim-prefix>", _PREFIX, "<fim-suffix>", _SUFFIX, "<fim-middle>"),  # SantaCoder
     ("<｜fim▁begin｜>", _PREFIX, "<｜fim▁hole｜>", _SUFFIX, "<｜fim▁end｜>"),  # DeepSeek  # noqa: RUF001
     ("<|code_prefix|>", _PREFIX, "<|code_suffix|>", _SUFFIX, "<|code_middle|>"),  # GLM
+    ("<|prefix|>", _PREFIX, "<|suffix|>", _SUFFIX, "<|middle|>"),  # Falcon
     ("▁<PRE>", _PREFIX, "▁<SUF>", _SUFFIX, "▁<MID>"),  # Code Llama
     ("[SUFFIX]", _SUFFIX, "[PREFIX]", _PREFIX),  # Codestral
 )
@@ -30,7 +31,7 @@ class Infill:
 
 def infill(tokenizer: Tokenizer, prefix: str, suffix: str, must_fit: bool = False) -> Infill:
     texts = {_PREFIX: prefix, _SUFFIX: suffix}
-    for layout in _LAYOUTS:
+    for layout in (*_LAYOUTS, _named_layout(tokenizer)):
         markers = [part for part in layout if part not in texts]
         if all(tokenizer.marker_id(marker) is not None for marker in markers):
             break
@@ -44,3 +45,9 @@ def infill(tokenizer: Tokenizer, prefix: str, suffix: str, must_fit: bool = Fals
         else:
             prompt += tokenizer.marker_ids([part])
     return Infill(prompt, tokenizer.marker_ids((*markers, *_ENDINGS)))
+
+
+def _named_layout(tokenizer: Tokenizer) -> tuple[str, ...]:
+    """A GGUF file can name the three tokens, however they are spelled."""
+    prefix, suffix, middle = (tokenizer.special_token(f"fim_{role}_token") or "" for role in ("pre", "suf", "mid"))
+    return prefix, _PREFIX, suffix, _SUFFIX, middle

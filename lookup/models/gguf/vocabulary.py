@@ -8,25 +8,24 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 from lookup.errors import LoadError
+from lookup.models.gguf.control_tokens import end_pieces, looks_like_control, looks_like_markup
 from lookup.models.gguf.header import Header
-from lookup.models.gguf.splitting import SPLITTINGS, Splitting
+from lookup.models.gguf.sampling import sampling_config
+from lookup.models.gguf.splitting import SPLITTINGS, UNSPLIT, Splitting
+from lookup.models.gguf.tokenizer_keys import END_ROLES, INFILL_ROLES, ROLES, refuse_unknown_keys
 
 logger = logging.getLogger(__name__)
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # the types of token
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-# A file names one end token, and a chat model often has more. llama.cpp knows them by their text too.
-_ENDS = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"}
-_ENDS |= {"<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
-_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_SAMPLING |= {"penalty_repeat": "repetition_penalty"}
 
 
 @dataclass(frozen=True)
 class _Vocabulary:
     pieces: list[str]
-    types: list[int]
+    types: list[int]  # corrected, where the file has them wrong
     settings: dict[str, Any]  # the metadata under tokenizer.ggml
+    ends: frozenset[int]  # the tokens that end an answer
 
     @staticmethod
     def of(header: Header) -> "_Vocabulary":
@@ -37,15 +36,36 @@ class _Vocabulary:
         for token, piece in enumerate(pieces):  # An id needs a piece of its own.
             pieces[token] = f"[PAD{token}]" if piece in seen or not piece else piece
             seen.add(piece)
-        return _Vocabulary(pieces, settings.get("token_type") or [NORMAL] * len(pieces), settings)
+        types = list(settings.get("token_type") or [NORMAL] * len(pieces))
+        ends = _end_tokens(pieces, types, settings)
+        named = {settings.get(f"{role}_token_id") for role in ROLES}
+        templates = " ".join(map(str, _under(header, "tokenizer.chat_template").values()))
+        for token, piece in enumerate(pieces):
+            if token in ends or (types[token] == NORMAL and looks_like_control(piece)):
+                types[token] = CONTROL
+            elif types[token] == NORMAL and looks_like_markup(piece):
+                if token in named:
+                    types[token] = CONTROL
+                elif piece in templates:
+                    types[token] = USER_DEFINED
+        return _Vocabulary(pieces, types, settings, ends)
 
     def piece(self, role: str) -> str | None:
         token = self.settings.get(f"{role}_token_id", -1)
         return self.pieces[token] if 0 <= token < len(self.pieces) else None
 
+    def special_piece(self, role: str) -> str | None:
+        """A converter may fill a role that the model lacks with any id, and a comma must not become special by that."""
+        piece = self.piece(role)
+        return piece if piece and self.types[self.settings[f"{role}_token_id"]] not in (NORMAL, BYTE) else None
+
     def learnt(self) -> dict[str, int]:
-        """Without the tokens that were added at the end, as in a tokenizer.json."""
-        last = max(token for token, kind in enumerate(self.types) if kind in (NORMAL, BYTE))
+        """Without the tokens that were added at the end, as in a tokenizer.json.
+
+        It goes by the file's own types, because corpus and history files store a hash of the result.
+        """
+        types = self.settings.get("token_type") or [NORMAL] * len(self.pieces)
+        last = max(token for token, kind in enumerate(types) if kind in (NORMAL, BYTE))
         return {piece: token for token, piece in enumerate(self.pieces[: last + 1])}
 
     def merges(self) -> list[tuple[str, str]]:
@@ -66,25 +86,34 @@ def build_tokenizer(header: Header) -> Any:
     """transformers' kind of tokenizer."""
     vocabulary = _Vocabulary.of(header)
     kind, phi3 = vocabulary.settings.get("model"), header.architecture == "phi3"
-    if kind == "gpt2":
+    if kind == "gpt2" and vocabulary.settings.get("pre") not in UNSPLIT:
         splitting = _splitting(header, vocabulary)
         backend, starts = _byte_level(vocabulary, splitting), splitting.starts
-    elif kind in ("llama", "gemma4"):
-        backend, starts = _sentence_piece(vocabulary), True
+    elif kind in ("llama", "gemma4", "gpt2"):
+        backend, starts = _sentence_piece(vocabulary), kind != "gpt2"
     else:
         raise LoadError(f"{header.files[0]} has a tokenizer of the kind {kind!r}, which is not read.")
+    refuse_unknown_keys(header)
+    if vocabulary.settings.get("normalizer.nfc"):
+        backend.normalizer = normalizers.Sequence([normalizers.NFC(), *filter(None, [backend.normalizer])])
     backend.add_tokens(_added_tokens(vocabulary, backend.get_vocab_size(), strips=phi3))
-    if (bos := vocabulary.piece("bos")) and vocabulary.settings.get("add_bos_token", starts):
-        start = {"id": "start", "ids": [vocabulary.settings["bos_token_id"]], "tokens": [bos]}
-        backend.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])
+    # Early Gemma 4 files say that it takes no BOS token, which llama.cpp overrules too.
+    starts = vocabulary.settings.get("add_bos_token", starts) or kind == "gemma4"
+    backend.post_processor = _post_processor(vocabulary, starts, vocabulary.settings.get("add_eos_token", False))
+    infill = {
+        f"{role}_token": piece
+        for role, older in INFILL_ROLES.items()
+        if (piece := vocabulary.special_piece(role) or vocabulary.special_piece(older))
+    }
     templates = _under(header, "tokenizer.chat_template.")
     template = header.metadata.get("tokenizer.chat_template")
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        bos_token=bos,
+        bos_token=vocabulary.special_piece("bos"),
         eos_token=vocabulary.piece("eos"),
-        unk_token=vocabulary.piece("unknown"),
-        pad_token=vocabulary.piece("padding"),
+        unk_token=vocabulary.special_piece("unknown"),
+        pad_token=vocabulary.special_piece("padding"),
+        extra_special_tokens=infill,
         chat_template={"default": template, **templates} if template and templates else template,
         clean_up_tokenization_spaces=False,
     )
@@ -92,14 +121,30 @@ def build_tokenizer(header: Header) -> Any:
 
 def generation_config(header: Header) -> dict[str, Any]:
     vocabulary = _Vocabulary.of(header)
-    marked = zip(vocabulary.pieces, vocabulary.types, strict=True)
-    ends = {piece: token for token, (piece, kind) in enumerate(marked) if piece in _ENDS and kind != NORMAL}
-    if "<|return|>" in ends:  # In gpt-oss, more messages follow an <|end|>.
-        ends.pop("<|end|>", None)
-    named = (vocabulary.settings.get(f"{role}_token_id") for role in ("eos", "eot", "eom"))
-    stated = _under(header, "general.sampling.")
-    sampling = {ours: round(stated[theirs], 6) for theirs, ours in _SAMPLING.items() if theirs in stated}
-    return {"eos_token_id": sorted({*ends.values(), *(token for token in named if token is not None)}), **sampling}
+    config = {"eos_token_id": sorted(vocabulary.ends), **sampling_config(_under(header, "general.sampling."))}
+    suppressed = vocabulary.settings.get("suppress_tokens", ())
+    if suppressed := [int(token) for token in suppressed if 0 <= token < len(vocabulary.pieces)]:
+        config["suppress_tokens"] = suppressed
+    return config
+
+
+def _end_tokens(pieces: list[str], types: list[int], settings: dict[str, Any]) -> frozenset[int]:
+    typed_as_control = {piece for piece, kind in zip(pieces, types, strict=True) if kind == CONTROL}
+    ends = end_pieces(pieces, typed_as_control)
+    named = [settings.get(f"{role}_token_id", -1) for role in END_ROLES]
+    named += settings.get("eos_token_ids", ())  # as Ollama writes them
+    by_text = [token for token, piece in enumerate(pieces) if piece in ends]
+    return frozenset(int(token) for token in (*by_text, *named) if 0 <= token < len(pieces))
+
+
+def _post_processor(vocabulary: _Vocabulary, adds_bos: bool, adds_eos: bool) -> processors.TemplateProcessing:
+    special_tokens = {
+        role: {"id": role, "ids": [vocabulary.settings[f"{role}_token_id"]], "tokens": [piece]}
+        for role, wanted in (("bos", adds_bos), ("eos", adds_eos))
+        if wanted and (piece := vocabulary.piece(role))
+    }
+    parts = [part for part in ("bos", "$A", "eos") if part == "$A" or part in special_tokens]
+    return processors.TemplateProcessing(parts, special_tokens=list(special_tokens.values()))
 
 
 def _splitting(header: Header, vocabulary: _Vocabulary) -> Splitting:
@@ -128,7 +173,8 @@ def _byte_level(vocabulary: _Vocabulary, splitting: Splitting) -> Tokenizer:
 
 def _sentence_piece(vocabulary: _Vocabulary) -> Tokenizer:
     """Text after a control token gets a leading space too, except in Mistral's, whose templates write that space."""
-    unknown, prefixed = vocabulary.piece("unknown"), vocabulary.settings.get("add_space_prefix", True)
+    unknown = vocabulary.piece("unknown")
+    prefixed = vocabulary.settings.get("add_space_prefix", vocabulary.settings["model"] == "llama")
     backend = Tokenizer(
         models.BPE(vocabulary.learnt(), vocabulary.merges(), unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
