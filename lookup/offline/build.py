@@ -10,6 +10,7 @@ import numpy as np
 from lookup.chat.conversation import ChatFormat
 from lookup.draft import corpus, files
 from lookup.errors import LoadError
+from lookup.offline.gitignore import without_ignored
 from lookup.offline.reading import CHAT_SUFFIXES, parse_chats, read_text, walk
 from lookup.offline.tokenizer import backend_of, open_tokenizer
 from lookup.progress import Progress
@@ -20,8 +21,8 @@ _PIECE_CHARACTERS = 2**18  # The tokenizer needs about a hundred times a text's 
 _BATCH_CHARACTERS = 2**21
 
 
-def build_corpus(inputs: list[Path], output: Path, model: str, progress: Progress) -> None:
-    paths = list(dict.fromkeys(path for each in inputs for path in walk(each)))
+def build_corpus(inputs: list[Path], output: Path, model: str, progress: Progress, encoding: str = "utf-8") -> None:
+    paths = list(dict.fromkeys(path for each in inputs for path in _files_of(each)))
     tokenizer, vocabulary = open_tokenizer(model, progress)
     files.check_replaceable(output, corpus.KIND, vocabulary)
     backend, chat_format = backend_of(tokenizer), functools.cache(lambda: ChatFormat(tokenizer))
@@ -30,7 +31,7 @@ def build_corpus(inputs: list[Path], output: Path, model: str, progress: Progres
         sizes, done = [path.stat().st_size for path in paths], 0
         total = sum(sizes)
         for path, size in zip(paths, sizes, strict=True):
-            documents = _documents(path, chat_format, named=path in inputs)
+            documents = _documents(path, encoding, chat_format, named=path in inputs)
             characters, read = sum(map(len, documents)), 0
             for piece in (piece for document in documents for piece in _pieces(document)):
                 read += len(piece)
@@ -39,19 +40,24 @@ def build_corpus(inputs: list[Path], output: Path, model: str, progress: Progres
             done += size
 
     encoded = [
-        np.array(encoding.ids, np.int32)
+        np.array(tokens.ids, np.int32)
         for batch in _batches(texts())
-        for encoding in backend.encode_batch_fast(batch, add_special_tokens=False)
+        for tokens in backend.encode_batch_fast(batch, add_special_tokens=False)
     ]
     progress("Indexing", 0, None)
     corpus.write_corpus(output, vocabulary, encoded)
 
 
-def _documents(path: Path, chat_format: Callable[[], ChatFormat], named: bool) -> list[str]:
+def _files_of(path: Path) -> list[Path]:
+    found = list(walk(path))
+    return without_ignored(path, found) if path.is_dir() else found
+
+
+def _documents(path: Path, encoding: str, chat_format: Callable[[], ChatFormat], named: bool) -> list[str]:
     """A fault in a file that the user named is an error. In a folder's file it is only a notice."""
     text = None
     try:
-        if (text := read_text(path)) is None:
+        if (text := read_text(path, encoding)) is None:
             logger.warning("Skipped the binary file %s", path)
         elif path.suffix.lower() in CHAT_SUFFIXES:
             return [chat_format().written(message) for chat in parse_chats(text, path) for message in chat.messages]

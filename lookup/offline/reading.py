@@ -9,15 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bs4.dammit import UnicodeDammit
-
 from lookup.chat.tools import Tool
 from lookup.errors import LoadError
 
 logger = logging.getLogger(__name__)
-logging.getLogger("bs4.dammit").disabled = True  # It warns of a binary file without naming it.
 
 CHAT_SUFFIXES = (".jsonl", ".ndjson")
+_ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 _ANSWER_KEYS = ("answer", "completion", "response", "output")
 _ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 
@@ -35,14 +33,30 @@ def walk(path: Path) -> Iterator[Path]:
         yield from (file for file in visible if file.is_file())
 
 
-def read_text(path: Path) -> str | None:
-    """A file's text with LF line ends, or None if it is binary."""
+def not_text(path: Path) -> LoadError:
+    return LoadError(f"{path} is not a text file. If it is UTF-16 with no BOM, pass --encoding utf-16-le.")
+
+
+def read_text(path: Path, encoding: str = "utf-8") -> str | None:
+    """A file's text with LF line ends, or None if it is binary. `encoding` is for a file with no BOM."""
     try:
-        # Valid UTF-8 is never left to a guess, which often takes a short text for something else.
-        text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8"]).unicode_markup
+        data = path.read_bytes()
     except OSError as error:
         raise LoadError(f"Can't read {path}: {error.strerror}.") from error
-    if text is None or "\0" in text:
+    if (marked := json.detect_encoding(data)) in _ENCODINGS_WITH_BOM:
+        encoding = marked
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if "\0" in data.decode(encoding, errors="replace"):
+            return None
+        offset = len(data) - len(error.object) + error.start  # A codec may count from after the BOM.
+        line = data[:offset].decode(encoding, errors="replace").count("\n") + 1
+        raise LoadError(
+            f"{path}, line {line}: the byte 0x{data[offset]:02X} at offset {offset} is not valid "
+            f"{encoding.removesuffix('-sig')}. Correct it, or give the file's encoding with --encoding."
+        ) from None
+    if "\0" in text:
         return None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -56,6 +70,7 @@ class RecordedChat:
     tools: list[Tool]
     bucket: str
     fields: dict[str, Any]  # all of the line, with its keys in lower case
+    other_parts: list[str]  # the types of the content parts that are not text, which `messages` lacks
 
 
 def parse_chats(text: str, path: Path) -> Iterator[RecordedChat]:
@@ -69,7 +84,7 @@ def parse_chats(text: str, path: Path) -> Iterator[RecordedChat]:
         try:
             record = _fields(json.loads(line))
             bucket = str(record.get("bucket") or record.get("category") or "all")
-            yield RecordedChat(number, _messages(record), _tools(record), bucket, record)
+            yield RecordedChat(number, _messages(record), _tools(record), bucket, record, _other_parts(record))
         except (ValueError, RecursionError) as error:
             reason = f"it is not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
             raise LoadError(f"{path}, line {number}: {reason}.") from None
@@ -81,14 +96,27 @@ def _fields(value: Any) -> dict[str, Any]:
     return {key.strip().lower(): item for key, item in value.items() if item is not None}
 
 
-def _messages(record: dict[str, Any]) -> list[dict[str, Any]]:
+def _turns(record: dict[str, Any]) -> list[Any]:
     turns = record.get("messages", record.get("conversations", record.get("turns")))
     if turns is None:
         turns = [record[key] for key in ("prompt", "text") if key in record][:1]
     if not isinstance(turns, list) or not turns:
         raise ValueError("expected a list of `messages`, or a `prompt` or `text`")
+    return turns
+
+
+def _messages(record: dict[str, Any]) -> list[dict[str, Any]]:
     answers = [{"role": "assistant", "content": record[key]} for key in _ANSWER_KEYS if key in record]
-    return [_message(turn) for turn in turns + answers[:1]]
+    messages = [_message(turn) for turn in _turns(record) + answers[:1]]
+    if isinstance(system := record.get("system"), str) and system and messages[0]["role"] != "system":
+        messages.insert(0, _message({"role": "system", "content": system}))
+    return messages
+
+
+def _other_parts(record: dict[str, Any]) -> list[str]:
+    contents = [_fields(turn).get("content") for turn in _turns(record) if isinstance(turn, dict)]
+    parts = [_fields(part) for content in contents if isinstance(content, list) for part in content]
+    return [str(part.get("type")) for part in parts if not isinstance(part.get("text"), str)]
 
 
 def _message(turn: Any) -> dict[str, Any]:
@@ -100,8 +128,10 @@ def _message(turn: Any) -> dict[str, Any]:
         raise ValueError("a message's content must be text")
     role = role.strip().lower()
     message = {"role": _ROLES.get(role, role), "content": content}
-    message |= {key: str(fields[key]) for key in ("tool_call_id", "reasoning_content") if key in fields}
-    calls = [_call(call) for call in _listed(fields, "tool_calls")]
+    message |= {key: str(fields[key]) for key in ("name", "tool_call_id", "reasoning_content") if key in fields}
+    if isinstance(fields.get("reasoning"), str):
+        message.setdefault("reasoning_content", fields["reasoning"])
+    calls = [_call(call) for call in listed(fields, "tool_calls")]
     return dict(_valid_unicode({**message, "tool_calls": calls} if calls else message))
 
 
@@ -116,9 +146,15 @@ def _call(call: Any) -> dict[str, Any]:
 
 def _tools(record: dict[str, Any]) -> list[Tool]:
     """Those that are functions."""
-    listed = _valid_unicode(_listed(record, "tools"))
-    functions = [_function(tool) for tool in listed if _fields(tool).get("type", "function") == "function"]
+    tools = _valid_unicode(listed(record, "tools"))
+    functions = [_function(tool) for tool in tools if is_function(tool)]
     return [Tool(each["name"], str(each.get("description", "")), each.get("parameters", {})) for each in functions]
+
+
+def is_function(tool: Any) -> bool:
+    """However its type is spelled, if it holds one."""
+    fields = _fields(tool)
+    return "function" in fields or str(fields.get("type", "function")).strip().lower() == "function"
 
 
 def _function(entry: Any) -> dict[str, Any]:
@@ -128,7 +164,7 @@ def _function(entry: Any) -> dict[str, Any]:
     return function
 
 
-def _listed(fields: dict[str, Any], key: str) -> list[Any]:
+def listed(fields: dict[str, Any], key: str) -> list[Any]:
     """Data sets often keep such a list as JSON text."""
     value = fields.get(key) or []
     value = json.loads(value) if isinstance(value, str) else value

@@ -14,7 +14,7 @@ from lookup.engine.speculation.budget import Budget
 from lookup.engine.speculation.costs import StepCosts
 from lookup.errors import LoadError, RequestError
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.offline.reading import parse_chats, read_text
+from lookup.offline.reading import RecordedChat, not_text, parse_chats, read_text
 from lookup.offline.rival_rules import Rule
 from lookup.text.tokenizer import Tokenizer
 
@@ -67,10 +67,10 @@ class Auto(Rule):
         self._drafter.finish()
 
 
-def read_recordings(path: Path, tokenizer: Tokenizer) -> list[Recording]:
+def read_recordings(path: Path, tokenizer: Tokenizer, encoding: str = "utf-8") -> list[Recording]:
     """One for each assistant message, with the conversation before it as the prompt."""
-    if (text := read_text(path)) is None:
-        raise LoadError(f"{path} is not a text file. Recordings are JSON Lines.")
+    if (text := read_text(path, encoding)) is None:
+        raise not_text(path)
     recordings, chat_format = [], ChatFormat(tokenizer)
     for chat in parse_chats(text, path):
         turns = [turn for turn, message in enumerate(chat.messages) if turn and message["role"] == "assistant"]
@@ -78,7 +78,7 @@ def read_recordings(path: Path, tokenizer: Tokenizer) -> list[Recording]:
             raise LoadError(f"{path}, line {chat.line}: there is no answer. Add an assistant message, or `answer`.")
         for turn in turns:
             try:
-                prompt = _prompt(Chat(messages=chat.messages[:turn], tools=chat.tools), chat_format, tokenizer)
+                prompt = _prompt(_before_turn(chat, turn), chat_format, tokenizer)
             except RequestError as error:
                 raise LoadError(f"{path}, line {chat.line}: {error}") from error
             answer = tokenizer.encode_fragment(chat_format.written(chat.messages[turn]))
@@ -86,6 +86,22 @@ def read_recordings(path: Path, tokenizer: Tokenizer) -> list[Recording]:
     if not any(len(recording.answer) > 1 for recording in recordings):
         raise LoadError(f"{path} has no answer of two tokens or more, so there is nothing to draft.")
     return recordings
+
+
+def _before_turn(chat: RecordedChat, turn: int) -> Chat:
+    """With the line's fields that change the prompt. Those for sampling have had their effect on the recording."""
+    variables = chat.fields.get("chat_template_kwargs", {})
+    if not isinstance(variables, dict):
+        raise RequestError("chat_template_kwargs must be an object.")
+    if "enable_thinking" in chat.fields:
+        variables = {"enable_thinking": chat.fields["enable_thinking"], **variables}
+    effort = chat.fields.get("reasoning_effort")
+    return Chat(
+        messages=chat.messages[:turn],
+        tools=chat.tools,
+        effort=str(effort).lower() if effort else None,
+        variables=variables,
+    )
 
 
 def _prompt(chat: Chat, chat_format: ChatFormat, tokenizer: Tokenizer) -> list[int]:

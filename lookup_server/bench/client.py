@@ -51,9 +51,8 @@ class Stream:
         self.usage = dict(chunk.get("usage") or self.usage)
         self.speculation = dict((chunk.get("metrics") or {}).get("speculative_decoding") or self.speculation)
         for choice in (chunk.get("choices") or [])[:1]:
-            delta = choice.get("delta") or {}
             # A chunk with only the role is no token: many servers send it before they have read the prompt.
-            if text := (delta.get("reasoning_content") or delta.get("reasoning") or "") + (delta.get("content") or ""):
+            if text := _text_of(choice.get("delta") or {}):
                 self.pieces.append((now, text))
                 self.ended = now
             if choice.get("finish_reason") and not self.finish_reason:
@@ -146,6 +145,14 @@ class Endpoint:
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             reason = re.sub(r"^\[Errno -?\d+\]", "", str(error)).strip()[:100] or type(error).__name__
             raise UnreachableError(f"Can't reach {self.url} ({reason}): check the URL, and that it runs.") from error
+
+
+def _text_of(delta: Mapping[str, Any]) -> str:
+    """All that the model wrote: its reasoning, its content and its calls."""
+    functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+    calls = [function.get(key) for function in functions for key in ("name", "arguments")]
+    reasoning = delta.get("reasoning_content") or delta.get("reasoning")
+    return "".join(filter(None, [reasoning, delta.get("content"), *calls]))
 
 
 @functools.cache

@@ -27,8 +27,8 @@ class Entrant:
     takes_stream_options: bool = True
     when_warm: Mapping[str, Any] = field(default_factory=dict)  # the fields that turn on a cache which `body` turns off
 
-    def request(self, messages: list[PlainMessage], max_tokens: int, salt: str, **fields: Any) -> dict[str, Any]:
-        """Other servers get only OpenAI's fields, because some refuse the rest."""
+    def request(self, messages: list[PlainMessage], max_tokens: int, salt: str, /, **fields: Any) -> dict[str, Any]:
+        """Other servers get only OpenAI's fields and the user's, because some refuse the rest."""
         return {
             "temperature": 0,
             **({"stream_options": {"include_usage": True}} if self.takes_stream_options else {}),

@@ -95,8 +95,10 @@ class Race:
         fields = entrant.to_the_limit if round_.part in (Part.CONCURRENCY, Part.CONTEXT) else {}
 
         def ask(part: Part, chats: Sequence[list[PlainMessage]], turn: int = 1) -> Sample:
-            limits = (task.max_tokens for task in round_.tasks)
-            bodies = [entrant.request(*each, **fields) for each in zip(chats, limits, salts, strict=True)]
+            bodies = [
+                entrant.request(chat, task.max_tokens, salt, **{**task.fields, **fields})
+                for chat, task, salt in zip(chats, round_.tasks, salts, strict=True)
+            ]
             prompt = f"{round_.tasks[0].id}, turn {turn}, repeat {round_.repeat + 1}"
             return self._sample(part, round_.group, prompt, entrant, bodies)
 

@@ -5,17 +5,19 @@ import logging
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from lookup import LoadError
-from lookup.offline.reading import CHAT_SUFFIXES, RecordedChat, parse_chats, read_text, walk
+from lookup.offline.reading import CHAT_SUFFIXES, RecordedChat, not_text, parse_chats, read_text, walk
+from lookup_server.bench.requests import LIMITS, request_fields, request_message
 
 logger = logging.getLogger(__name__)
 
-PlainMessage = dict[str, str]
+PlainMessage = dict[str, Any]
 
 DEFAULT_MAX_TOKENS = 128
 _EDIT_MAX_TOKENS = 256
@@ -28,17 +30,18 @@ class Task:
     messages: list[PlainMessage]  # of the first request
     later_turns: Sequence[str] = ()  # what the user says after each answer
     max_tokens: int = DEFAULT_MAX_TOKENS
+    fields: Mapping[str, Any] = field(default_factory=dict)  # the requests' other fields, such as `tools`
 
 
 def user(text: str) -> PlainMessage:
     return {"role": "user", "content": text}
 
 
-def load_tasks(path: Path | None) -> list[Task]:
+def load_tasks(path: Path | None, encoding: str = "utf-8") -> list[Task]:
     """The tasks of a file or a folder, or else the bundled ones. Their ids are distinct."""
     if path is None:
         return _bundled()
-    tasks = _read_folder(path) if path.is_dir() else _read_file(path, "all", path.name)
+    tasks = _read_folder(path, encoding) if path.is_dir() else _read_file(path, encoding, "all", path.name)
     if not tasks:
         raise LoadError(f"There are no prompts in {path}.")
     uses = Counter(task.id for task in tasks)
@@ -75,21 +78,22 @@ def _bundled() -> list[Task]:
     ]
 
 
-def _read_folder(folder: Path) -> list[Task]:
+def _read_folder(folder: Path, encoding: str) -> list[Task]:
     """A subfolder is a bucket."""
     tasks = []
     for file in walk(folder):
         name = file.relative_to(folder)
-        if read_text(file) is None:
+        if read_text(file, encoding) is None:
             logger.warning("Skipped the binary file %s", file)
         else:
-            tasks += _read_file(file, name.parts[0] if name.parts[1:] else "all", name.as_posix(), in_folder=True)
+            bucket = name.parts[0] if name.parts[1:] else "all"
+            tasks += _read_file(file, encoding, bucket, name.as_posix(), in_folder=True)
     return tasks
 
 
-def _read_file(path: Path, bucket: str, name: str, in_folder: bool = False) -> list[Task]:
-    if (text := read_text(path)) is None:
-        raise LoadError(f"{path} is not a text file. Save it as UTF-8.")
+def _read_file(path: Path, encoding: str, bucket: str, name: str, in_folder: bool = False) -> list[Task]:
+    if (text := read_text(path, encoding)) is None:
+        raise not_text(path)
     suffix = path.suffix.lower()
     if suffix in CHAT_SUFFIXES or (not in_folder and (suffix == ".json" or re.match(r"\s*(\[\s*)?\{", text))):
         return [_from_chat(chat, path, bucket, name) for chat in parse_chats(text, path)]
@@ -97,17 +101,27 @@ def _read_file(path: Path, bucket: str, name: str, in_folder: bool = False) -> l
 
 
 def _from_chat(chat: RecordedChat, path: Path, bucket: str, name: str) -> Task:
-    fields, messages = chat.fields, list(chat.messages)
-    while messages and messages[-1]["role"] == "assistant":  # a recorded answer
-        messages.pop()
+    fields = chat.fields
+    try:
+        sent = request_fields(chat)
+    except ValueError as error:
+        raise LoadError(f"{path}, line {chat.line}: {error}.") from None
+    if chat.other_parts:
+        raise LoadError(
+            f"{path}, line {chat.line}: a message has a part that is not text, {chat.other_parts[0]!r:.40}."
+        )
+    messages = [request_message(message) for message in chat.messages]
+    while messages and messages[-1]["role"] == "assistant" and not sent.get("continue_final_message"):
+        messages.pop()  # a recorded answer
     if not any(message["content"].strip() for message in messages):
         raise LoadError(f"{path}, line {chat.line}: the prompt is empty.")
-    limit = fields.get("max_tokens", fields.get("max_completion_tokens", DEFAULT_MAX_TOKENS))
+    limit = next((fields[key] for key in LIMITS if key in fields), DEFAULT_MAX_TOKENS)
     digits = str(limit).strip().removesuffix(".0")
     if not (digits.isdecimal() and len(digits) < 10 and int(digits)):
         raise LoadError(f"{path}, line {chat.line}: max_tokens must be a whole number above 0, not {limit!r:.40}.")
     later = []
-    if "turns" in fields and all(message["role"] == "user" for message in messages):
-        messages, later = messages[:1], [message["content"] for message in messages[1:]]
+    first = 1 + (messages[0]["role"] == "system")
+    if "turns" in fields and all(message["role"] == "user" for message in messages[first - 1 :]):
+        messages, later = messages[:first], [message["content"] for message in messages[first:]]
     task_id = str(fields.get("id", fields.get("question_id", f"{name}:{chat.line}")))
-    return Task(task_id, bucket if chat.bucket == "all" else chat.bucket.strip(), messages, later, int(digits))
+    return Task(task_id, bucket if chat.bucket == "all" else chat.bucket.strip(), messages, later, int(digits), sent)

@@ -19,6 +19,7 @@ from lookup_server.bench.record import Output, exit_status, interruptible, new_r
 from lookup_server.bench.tasks import load_tasks, select
 from lookup_server.cli import options
 from lookup_server.cli.console import show_progress
+from lookup_server.cli.encoding import Encoding
 
 _OWN = "lookup"  # the name of the server that it starts
 _SWEEP_TOKENS = 64
@@ -34,6 +35,7 @@ def bench(
     api_key: Annotated[Many, typer.Option(help="KEY, or NAME=KEY with several servers. Repeatable.")] = None,
     speculation: Annotated[str, typer.Option(help="The modes that a lookup server runs in.")] = "off,auto",
     prompts: Annotated[Path | None, typer.Option(help="JSON Lines, or a folder of text files.")] = None,
+    encoding: Encoding = "utf-8",
     bucket: Annotated[Many, typer.Option(help="Only this bucket. Repeatable.")] = None,
     per_bucket: Annotated[int | None, typer.Option(min=0, help="Only the first prompts of each bucket.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="Of every answer. Default: the task's own.")] = None,
@@ -59,7 +61,7 @@ def bench(
         _numbers("concurrency", concurrency, _MOST_AT_ONCE),
         _numbers("context", context, _LONGEST_CONTEXT),
     )
-    pool = select(load_tasks(prompts), bucket or (), max_tokens=max_tokens)
+    pool = select(load_tasks(prompts, encoding), bucket or (), max_tokens=max_tokens)
     tasks = select(pool, per_bucket=per_bucket)
     if not (tasks or levels or lengths):
         raise LoadError("There is nothing to measure with --per-bucket 0 and no --concurrency or --context.")

@@ -7,6 +7,7 @@ import typer
 
 from lookup.engine.params import CPU_MODEL
 from lookup_server.cli.console import show_progress
+from lookup_server.cli.encoding import Encoding
 
 app = typer.Typer(no_args_is_help=True, help="Make and inspect the files that `serve --corpus` drafts from.")
 
@@ -18,12 +19,13 @@ def build(
     inputs: Annotated[list[Path], typer.Argument(help="Text and source files, folders, and JSON Lines of chats.")],
     output: Output,
     model: Annotated[str, typer.Option(help="The model to be served. Only its tokenizer is used.")] = CPU_MODEL,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Tokenize and index text that answers are likely to resemble."""
     from lookup.offline.build import build_corpus
 
     with show_progress() as progress:
-        build_corpus(inputs, output, model, progress)
+        build_corpus(inputs, output, model, progress, encoding)
     stats(output)
 
 

@@ -11,6 +11,7 @@ from rich.text import Text
 from lookup import LoadError
 from lookup.engine.params import CPU_MODEL
 from lookup_server.cli.console import show_progress
+from lookup_server.cli.encoding import Encoding
 
 
 def replay(
@@ -22,6 +23,7 @@ def replay(
     ] = "cpu",
     corpus: Annotated[Path | None, typer.Option(help="A corpus for `auto` to draft from.")] = None,
     no_history: Annotated[bool, typer.Option("--no-history", help="`auto` forgets each answer.")] = False,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Score our drafter and other systems' on recorded answers, with only a tokenizer."""
     from lookup.draft.corpus import open_corpus
@@ -38,7 +40,7 @@ def replay(
     costs, scores = offline.modelled_costs(cost), {}
     with show_progress() as progress:
         tokenizer, vocabulary = open_tokenizer(model, progress)
-        records = offline.read_recordings(recordings, tokenizer)
+        records = offline.read_recordings(recordings, tokenizer, encoding)
         index = open_corpus(corpus, vocabulary).index if corpus else None
         for done, name in enumerate(names):
             progress("Replaying", done, len(names))

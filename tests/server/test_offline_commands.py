@@ -37,6 +37,17 @@ def test_a_corpus_is_built_merged_inspected_and_replayed_with(tiny, tmp_path):
     )
 
 
+def test_a_corpus_and_a_replay_take_an_encoding(tiny, tmp_path):
+    (chats := tmp_path / "chats.jsonl").write_bytes('{"prompt": "Hi", "answer": "café"}'.encode("cp1252"))
+    build = ("corpus", "build", chats, "-o", tmp_path / "one", "--model", tiny())
+    replay = ("replay", chats, "--model", tiny(), "--drafter", "vllm")
+    for command in (build, replay):
+        with pytest.raises(LoadError, match=r"chats.jsonl, line 1: the byte 0xE9"):
+            lookup(*command)
+    assert re.search(r"tokens +7\n", lookup(*build, "--encoding", "cp1252"))
+    assert tokens_per_step(lookup(*replay, "--encoding", "cp1252"), "vllm") == 1
+
+
 def test_replay_scores_every_drafter_by_bucket(tiny, tmp_path):
     messages = [{"role": "user", "content": f"Repeat: {POEM}"}, {"role": "assistant", "content": POEM}]
     (chats := tmp_path / "chats.jsonl").write_text(json.dumps({"bucket": "[bold]copy", "messages": messages}))
@@ -49,6 +60,7 @@ def test_replay_scores_every_drafter_by_bucket(tiny, tmp_path):
     [
         ('\n{"prompt": "Hi"}', (), "line 2: there is no answer"),
         ("", (), "nothing to draft"),
+        ("", ("--encoding", "klingon"), "--encoding takes a name such as cp1252.*not 'klingon'"),
         ("", ("--drafter", "best"), "no drafter 'best'. Choose from auto"),
     ],
 )

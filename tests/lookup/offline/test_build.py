@@ -1,4 +1,6 @@
 import json
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -17,9 +19,9 @@ from tests.support.published import published, save_published
 def corpus_of(engine, tiny, tmp_path):
     """Builds a corpus of some files, and returns its documents."""
 
-    def documents(*inputs, name="out.corpus"):
+    def documents(*inputs, name="out.corpus", **options):
         if inputs:
-            build.build_corpus(list(inputs), tmp_path / name, str(tiny()), silent)
+            build.build_corpus(list(inputs), tmp_path / name, str(tiny()), silent, **options)
         tokens = tokens_of(open_corpus(tmp_path / name).index).tolist()
         return "".join("\0" if t == SEPARATOR else engine.decode([t]) for t in tokens).split("\0")[:-1]
 
@@ -51,7 +53,8 @@ def test_encodings_line_ends_and_blank_lines_make_no_difference(corpus_of, tmp_p
     files = [("a.txt", "café\nau lait\n"), ("b.jsonl", chats)]
     plain = [write(tmp_path / "plain" / name, text) for name, text in files]
     varied = [write(tmp_path / "varied" / name, text.replace("\n", "\r\n").encode(encoding)) for name, text in files]
-    assert len(corpus_of(*plain, name="plain.corpus")) == len(corpus_of(*varied, name="varied.corpus")) == 3
+    given = {"encoding": encoding} if encoding == "cp1252" else {}
+    assert len(corpus_of(*plain, name="plain.corpus")) == len(corpus_of(*varied, name="varied.corpus", **given)) == 3
     assert (tmp_path / "plain.corpus").read_bytes() == (tmp_path / "varied.corpus").read_bytes()
 
 
@@ -70,7 +73,74 @@ def test_encodings_line_ends_and_blank_lines_make_no_difference(corpus_of, tmp_p
     ],
 )
 def test_text_is_read_in_its_own_encoding(tmp_path, encoding, text):
-    assert read_text(write(tmp_path / "a.txt", text.encode(encoding))) == text
+    assert read_text(write(tmp_path / "a.txt", text.encode(encoding)), encoding) == text
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("Größe\ncaf".encode() + b"\xe9 au lait", "line 2: the byte 0xE9 at offset 11 is not valid utf-8"),
+        ("Größe\ncaf".encode("utf-8-sig") + b"\xe9 au lait", "line 2: the byte 0xE9 at offset 14 is not valid utf-8"),
+        ("a\nb".encode("utf-16") + b"c", "line 2: the byte 0x63 at offset 8 is not valid utf-16"),
+    ],
+)
+def test_a_stray_byte_is_named_with_its_file(corpus_of, tmp_path, data, message):
+    with pytest.raises(LoadError, match=f"a.txt, {message}.*--encoding"):
+        corpus_of(write(tmp_path / "a.txt", data))
+
+
+def test_a_folders_file_with_a_stray_byte_is_skipped_with_a_notice(corpus_of, tmp_path, caplog):
+    write(tmp_path / "docs" / "a.txt", b"caf\xe9")
+    write(tmp_path / "docs" / "b.txt", "tea")
+    assert corpus_of(tmp_path / "docs") == ["tea"] and "a.txt, line 1: the byte 0xE9" in caplog.text
+
+
+def test_a_bom_wins_over_the_given_encoding_and_without_one_nothing_is_guessed(tmp_path):
+    assert read_text(write(tmp_path / "a", "café".encode("utf-16")), "cp1252") == "café"
+    assert read_text(write(tmp_path / "b", "café".encode("utf-16-le"))) is None
+    assert read_text(tmp_path / "b", "utf-16-le") == "café"
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """Each file holds its own name."""
+    root = tmp_path / "work" / "project"
+    ignored = ["prod.env", "logs/a.log", "src/new/ü b.env", "src/local.txt", "src/lib/key.pem", "vendor/a.txt"]
+    for name in ["kept.env", "src/a.py", "src/lib/b.env", *ignored]:
+        write(root / name, name)
+    for name, patterns in {".": "*.env\nlogs/\nvendor/\n", "src": "local.txt\n", "src/lib": "*.pem\n"}.items():
+        write(root / name / ".gitignore", patterns)
+    (root / "link").symlink_to("prod.env")
+    for repository in (".", "src/lib", "vendor"):
+        subprocess.run(["git", "init", "-q", root / repository], check=True)
+    subprocess.run(["git", "-C", root, "add", "-f", "kept.env"], check=True)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("named", "documents"),
+    [
+        (".", ["kept.env", "src/a.py", "src/lib/b.env"]),
+        ("..", ["kept.env", "src/a.py", "src/lib/b.env"]),
+        ("src", ["src/a.py", "src/lib/b.env"]),
+        ("logs", ["logs/a.log"]),
+        ("prod.env", ["prod.env"]),
+    ],
+)
+def test_what_git_ignores_is_left_out_unless_it_is_named(corpus_of, checkout, monkeypatch, named, documents):
+    monkeypatch.chdir(checkout)
+    monkeypatch.setenv("GIT_DIR", str(checkout / "vendor" / ".git"))
+    assert corpus_of(Path(named)) == documents
+
+
+def test_a_checkout_is_not_read_where_git_cannot_answer(corpus_of, checkout, tmp_path, monkeypatch):
+    write(tmp_path / "worktree" / ".git", "gitdir: ../gone")
+    with pytest.raises(LoadError, match=r"Can't ask git .*worktree: fatal: not a git repository"):
+        corpus_of(write(tmp_path / "worktree" / "prod.env", "secret").parent)
+    monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
+    with pytest.raises(LoadError, match="git can't be run"):
+        corpus_of(checkout)
+    assert corpus_of(write(tmp_path / "plain" / "a.txt", "no checkout").parent) == ["no checkout"]
 
 
 def test_a_long_file_is_kept_whole(corpus_of, tmp_path, monkeypatch):
@@ -119,3 +189,16 @@ def test_calls_in_a_log_are_written_in_the_models_format(tmp_path):
     first, second = read_recordings(log, tokenizer)
     assert tokenizer.decode(first.answer) == written and "offered" in tokenizer.decode(first.prompt)
     assert written in tokenizer.decode(second.prompt)
+
+
+def test_a_replayed_line_gives_its_template_variables_and_its_system_prompt(tmp_path):
+    line = {
+        "system": "Be brief.",
+        "prompt": "Hi",
+        "answer": "Hello",
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    tokenizer = published("qwen3").tokenizer
+    [recording] = read_recordings(write(tmp_path / "log.jsonl", json.dumps(line)), tokenizer)
+    prompt = tokenizer.decode(recording.prompt)
+    assert prompt.startswith("<|im_start|>system\nBe brief.") and prompt.endswith("</think>\n\n")
