@@ -40,8 +40,10 @@ class Tallies:
     def update(self, sampling: Sampling) -> None:
         self.open(sampling.opened)
         if len(sampling.counted):
-            cells = _upload(sampling.counted, self.table)
-            self.table.view(-1).index_add_(0, cells, torch.full_like(cells, ONCE_IN_ANSWER, dtype=torch.int32))
+            left = sampling.counted < 0
+            cells = np.where(left, ~sampling.counted, sampling.counted)
+            amounts = np.where(left, -ONCE_IN_ANSWER, ONCE_IN_ANSWER).astype(np.int32)
+            self.table.view(-1).index_add_(0, _upload(cells, self.table), _upload(amounts, self.table))
 
 
 def sample(logits: torch.Tensor, sampling: Sampling, tallies: Tallies | None = None) -> Draws:
@@ -53,10 +55,7 @@ def sample(logits: torch.Tensor, sampling: Sampling, tallies: Tallies | None = N
         tallies.update(sampling)
         _adjust(logits, rules, tallies.table)
     if sampling.masks is not None:
-        masked = np.flatnonzero(rules["mask"] != NO_ROW)
-        rows, words = _upload(masked, logits), _upload(sampling.masks[rules["mask"][masked]], logits)
-        bits = (words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device) & 1).flatten(1)
-        logits[rows] = logits[rows].masked_fill(bits[:, : logits.shape[1]] == 0, -torch.inf)
+        _mask(logits, rules["mask"], sampling.masks)
     if len(random := np.flatnonzero(rules["temperature"] >= GREEDY_BELOW)):
         rows = _upload(random, logits)
         logits[rows] = _perturb(logits[rows], rules[random])
@@ -100,6 +99,16 @@ def _top(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     return values, best.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
 
 
+def _mask(logits: torch.Tensor, numbers: np.ndarray, masks: np.ndarray) -> None:
+    """`numbers` has each row's mask. Many rows may share one."""
+    masked = np.flatnonzero(numbers != NO_ROW)
+    rows = _upload(masked, logits)
+    shifts = torch.arange(32, dtype=torch.int32, device=logits.device)
+    bits = (_upload(masks, logits)[:, :, None] >> shifts & 1).flatten(1)
+    barred = bits[:, : logits.shape[1]] == 0  # [mask, token]
+    logits[rows] = logits[rows].masked_fill_(barred[_upload(numbers[masked], logits)], -torch.inf)
+
+
 def _adjust(logits: torch.Tensor, rules: np.ndarray, table: torch.Tensor) -> None:
     """Penalties, biases and `min_tokens`, for each draft node as if its path had been generated."""
     if not len(adjusted := np.flatnonzero(rules["tally"] != NO_ROW)):
@@ -110,6 +119,8 @@ def _adjust(logits: torch.Tensor, rules: np.ndarray, table: torch.Tensor) -> Non
     while (drafted := rules["parent"][nodes] != NO_ROW).any():
         places, nodes = places[drafted], nodes[drafted]
         marks[_upload(places, logits), _upload(rules["token"][nodes], logits)] += ONCE_IN_ANSWER
+        if (full := rules["leaving"][nodes] >= 0).any():
+            marks[_upload(places[full], logits), _upload(rules["leaving"][nodes[full]], logits)] -= ONCE_IN_ANSWER
         nodes = rules["parent"][nodes]
 
     repetition, frequency, presence, too_early = _columns(

@@ -4,13 +4,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lookup.limits import MAX_DRAFT_NODES
+
 GREEDY_BELOW = 1e-5
 LAST_RESORT = -1e30  # finite, so that a grammar that allows nothing else can still end the answer
 NOT_A_NUMBER = -1  # what a row draws if the model's logits there hold NaN or infinity
 NO_ROW = -1
+MAX_COUNTED = 2 * (1 + MAX_DRAFT_NODES)  # for a sequence in a step: its new tokens, and those that they push out
 
 # A sequence with penalties, biases or `min_tokens` has a tally: int32 [2, vocabulary]. Its first row holds these marks,
-# and its second the float32 biases.
+# and its second the float32 biases. With a window for the penalties, exactly the tokens in it count as the answer's.
 IN_PROMPT, IS_STOP, ONCE_IN_ANSWER = 1, 2, 4
 
 RULE = np.dtype(
@@ -23,12 +26,14 @@ RULE = np.dtype(
         ("too_early", np.int32),  # whether stop tokens are a last resort
         ("parent", np.int32),  # for a draft node, its parent's row. The tokens on its path count as the answer's.
         ("token", np.int32),  # a draft node's own
+        ("leaving", np.int32),  # the token that a draft node pushes out of the penalties' window, or -1
         ("mask", np.int32),  # its row of `Sampling.masks`, or NO_ROW
         ("scored", np.int32),  # the token whose logprob to report; -1 for the draw
     ]
 )
 _GREEDY = np.zeros(1, RULE)
 _GREEDY[["top_p", "repetition", "tally", "parent", "mask", "scored"]] = 1, 1, NO_ROW, NO_ROW, NO_ROW, -1
+_GREEDY["leaving"] = -1
 
 
 @dataclass(slots=True)
@@ -40,7 +45,8 @@ class Sampling:
     scores: bool = False  # whether to report a logprob for each row
     masks: np.ndarray | None = None  # int32 [mask, word]. Token t may be drawn if bit t % 32 of word t // 32 is set.
     opened: dict[int, np.ndarray] = field(default_factory=dict)  # whole tallies, by number
-    # int64: for each token that an answer has gained, tally * 2 * vocabulary + token
+    # int64: for each token that an answer has gained, tally * 2 * vocabulary + token. For one that has left the
+    # penalties' window, the bitwise complement of that.
     counted: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
     @classmethod

@@ -78,7 +78,11 @@ def varied_sampling(rows: int, vocab_size: int, seed: int = 0) -> Sampling:
     rules |= {"parent": np.where(row < 4, row - 1, -1), "key_low": tokens(rows) * 7919, "key_high": -row}
     for name, values in rules.items():
         sampling.rules[name] = values
-    sampling.scores, sampling.counted = True, 2 * vocab_size + tokens(4).repeat(2)
+    gained = 2 * vocab_size + tokens(4).repeat(2)
+    sampling.scores = True
+    sampling.counted = np.append(gained, ~gained[:3])
+    if rows > 3:
+        sampling.rules["leaving"][3] = sampling.rules["token"][1]
     sampling.masks = random.integers(-(2**31), 2**31, (2, -(-vocab_size // 32)), np.int32)
     for tally in range(2):
         prompt, answer, stops = map(tokens, [vocab_size // 4] * 3)

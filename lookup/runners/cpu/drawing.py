@@ -32,8 +32,9 @@ def draw(
 ) -> None:
     """Fill `tokens`. `logits` is overwritten."""
     size = logits.shape[1]
-    for cell in counted:
-        tallies[cell // (2 * size), 0, cell % (2 * size)] += ONCE_IN_ANSWER
+    for entry in counted:
+        cell = entry if entry >= 0 else ~entry
+        tallies[cell // (2 * size), 0, cell % (2 * size)] += ONCE_IN_ANSWER if entry >= 0 else -ONCE_IN_ANSWER
     for row in range(len(logits)):
         scores, rule = logits[row], rules[row]
         peak, sound = _peak(scores)
@@ -46,9 +47,7 @@ def draw(
             _adjust(scores, rule, tally[0], tally[1].view(np.float32))
             _count_path(tally[0], rules, row, -ONCE_IN_ANSWER)
         if rule["mask"] != NO_ROW:
-            words = masks[rule["mask"]]
-            for token in range(size):
-                scores[token] = scores[token] if words[token >> 5] >> (token & 31) & 1 else -np.inf
+            _mask(scores, masks[rule["mask"]])
         if rule["tally"] != NO_ROW or rule["mask"] != NO_ROW:
             peak, _ = _peak(scores)
         if rule["temperature"] < GREEDY_BELOW or peak == -np.inf:
@@ -80,9 +79,22 @@ def _place_of(scores: np.ndarray, peak: float) -> int:
 
 
 @kernel
+def _mask(scores: np.ndarray, words: np.ndarray) -> None:
+    """A mask of suppressed tokens bars few, so most of its words can be skipped."""
+    for index in range((len(scores) + 31) // 32):
+        word = words[index]
+        if word != -1:
+            part = scores[32 * index : 32 * index + 32]
+            for bit in range(len(part)):
+                part[bit] = part[bit] if word >> bit & 1 else -np.inf
+
+
+@kernel
 def _count_path(marks: np.ndarray, rules: np.ndarray, row: int, amount: int) -> None:
     while rules[row]["parent"] != NO_ROW:
         marks[rules[row]["token"]] += amount
+        if rules[row]["leaving"] >= 0:
+            marks[rules[row]["leaving"]] -= amount
         row = rules[row]["parent"]
 
 

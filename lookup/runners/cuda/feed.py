@@ -14,7 +14,7 @@ from lookup.runners.cuda.buffers import Fields, StagingBuffer
 from lookup.runners.cuda.recurrence import Recurrence
 from lookup.runners.cuda.tables import CATCH_UP, SlotTables
 from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling
-from lookup.runners.sampling import RULE, Sampling
+from lookup.runners.sampling import MAX_COUNTED, RULE, Sampling
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Feed(StagingBuffer):
             "cells": (torch.int64, (pools, limits.nodes + CATCH_UP)),
             "cell_slots": (torch.int32, (pools, limits.nodes + CATCH_UP)),
             "rules": (torch.int32, (limits.nodes, RULE.itemsize // 4)),
-            "counted": (torch.int64, (limits.nodes + limits.segments,)),
+            "counted": (torch.int64, (limits.segments * MAX_COUNTED,)),
             "draw_counts": (torch.int32, (3,)),  # of the rules, of `counted`, and of the likeliest tokens to report
         }
 

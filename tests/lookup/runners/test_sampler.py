@@ -8,6 +8,7 @@ from lookup.runners.cpu import drawing
 from lookup.runners.sampler import Tallies, token_salts, with_reports
 from lookup.runners.sampling import NOT_A_NUMBER, Sampling, new_tally
 from lookup.runners.trial import varied_sampling
+from tests.support.penalties import sliding_window
 from tests.support.statistics import SIGNIFICANCE, p_value
 
 CPU = torch.device("cpu")
@@ -91,6 +92,11 @@ def test_adjustments_steer_the_draw_and_leave_the_logprobs_raw(sample):
     np.testing.assert_allclose(draws.logprobs, raw[[1, 2, 35, 2]])
     assert draws.top_tokens.tolist() == [[0, 1]] * 4
     np.testing.assert_allclose(draws.top_logprobs[2], raw[:2])
+
+
+def test_a_token_that_has_left_the_window_is_not_penalized(sample):
+    logits, rules, expected = sliding_window()
+    assert sample(logits, rules).tokens.tolist() == expected
 
 
 @pytest.mark.parametrize("size", [5, 272, 9001])

@@ -32,7 +32,7 @@ def _columns(names: str) -> list[tl.constexpr]:
 
 _TEMPERATURE, _TOP_P, _MIN_P, _TOP_K, _KEY_LOW, _KEY_HIGH = _columns("temperature top_p min_p top_k key_low key_high")
 _REPETITION, _FREQUENCY, _PRESENCE, _TOO_EARLY = _columns("repetition frequency presence too_early")
-_TALLY, _PARENT, _TOKEN, _MASK, _SCORED = _columns("tally parent token mask scored")
+_TALLY, _PARENT, _TOKEN, _LEAVING, _MASK, _SCORED = _columns("tally parent token leaving mask scored")
 _WIDTH, _TOP = tl.constexpr(sampling.RULE.itemsize // 4), tl.constexpr(MAX_TOP)
 _GREEDY_BELOW, _LAST_RESORT = tl.constexpr(sampling.GREEDY_BELOW), tl.constexpr(sampling.LAST_RESORT)
 _IS_STOP, _ONCE = tl.constexpr(sampling.IS_STOP), tl.constexpr(sampling.ONCE_IN_ANSWER)
@@ -69,7 +69,9 @@ def draw(
 def _count(tallies: tl.tensor, cells: tl.tensor, counts: tl.tensor, BLOCK: tl.constexpr) -> None:
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = place < tl.load(counts + 1)
-    tl.atomic_add(tallies + tl.load(cells + place, real, 0), _ONCE, real)
+    entry = tl.load(cells + place, real, 0)
+    left = entry < 0
+    tl.atomic_add(tallies + tl.where(left, -1 - entry, entry), (1 - 2 * left.to(tl.int32)) * _ONCE, real)
 
 
 @triton.jit(do_not_specialize=["first"])  # type: ignore[untyped-decorator]
@@ -102,6 +104,7 @@ def _survey(
         marks, node = tl.load(tally + token, real, 0), first + row
         while tl.load(rules + node * _WIDTH + _PARENT) >= 0:
             marks += tl.where(token == tl.load(rules + node * _WIDTH + _TOKEN), _ONCE, 0)
+            marks -= tl.where(token == tl.load(rules + node * _WIDTH + _LEAVING), _ONCE, 0)
             node = tl.load(rules + node * _WIDTH + _PARENT)
         repetition, count = _real(rule + _REPETITION), (marks // _ONCE).to(tl.float32)
         x = tl.where((marks | _IS_STOP) == _IS_STOP, x, tl.where(x > 0, x / repetition, x * repetition))

@@ -12,6 +12,7 @@ from lookup.runners.cuda.kernels import sampling as kernels
 from lookup.runners.sampler import Tallies, sample, token_salts
 from lookup.runners.sampling import NOT_A_NUMBER, Sampling
 from lookup.runners.trial import varied_sampling
+from tests.support.penalties import sliding_window
 
 
 def fused(logits, sampling, device):
@@ -51,6 +52,11 @@ def test_every_mixture_of_rules_draws_as_plain_torch_does(device, size):
     assert out[1:, 2:5].tolist() == expected.top_tokens[1:].tolist() and out[0, 2:5].tolist() == [3, 9, size - 1]
     np.testing.assert_allclose(out.view(np.float32)[:, 1], expected.logprobs, atol=1e-4)
     np.testing.assert_allclose(out.view(np.float32)[:, 2 + MAX_TOP :][:, :3], expected.top_logprobs, atol=1e-4)
+
+
+def test_a_token_that_has_left_the_window_is_not_penalized(device):
+    logits, sampling, expected = sliding_window()
+    assert fused(logits, sampling, device)[:, 0].tolist() == expected
 
 
 def test_nan_and_infinity_draw_no_token(device):
