@@ -14,6 +14,7 @@ from lookup.draft.files import Vocabulary
 from lookup.draft.history import History, HistoryFile
 from lookup.engine.defaults import ModelDefaults
 from lookup.engine.events import StepReport
+from lookup.engine.generation_config import read_settings
 from lookup.engine.kv.slots import SlotPool
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
@@ -76,6 +77,7 @@ def assemble(
     model: str | None, options: EngineOptions, progress: Progress, on_step: Callable[[StepReport], object] | None
 ) -> Parts:
     checkpoint, runner_options = open_model(model, options, progress)
+    settings = read_settings(checkpoint, options)
     tokenizer = Tokenizer(checkpoint.name, checkpoint.path, runner_options.max_model_len, options.chat_template)
     corpus, history, history_file = _open_files(checkpoint.name, tokenizer, options)
     runner = load_runner(options.runner, checkpoint, runner_options, progress)
@@ -93,9 +95,9 @@ def assemble(
     budget = max(runner.token_budget, options.max_num_seqs + PROMPT_ROOM)
     scheduler = Scheduler(pool, runner, budget, options.max_num_seqs)
     eos_ids = {*checkpoint.eos_ids, *tokenizer.eos_ids}
-    defaults = ModelDefaults(
-        checkpoint.generation_config, eos_ids, runner.vocab_size, context, speculation, options.sampling_defaults
-    )
+    # An answer's text usually leaves special tokens out, so a stop string that is one must match by its id.
+    eos_ids |= _special_ids(tokenizer, settings.stop_strings)
+    defaults = ModelDefaults(settings, eos_ids, runner.vocab_size, context, speculation)
     grammars = Grammars(tokenizer.to_json, runner.vocab_size, defaults.eos_ids)
     costs = StepCosts(np.ones(budget + 1), learns=False)
     if runner.rewinds:
@@ -110,6 +112,12 @@ def assemble(
     return Parts(
         checkpoint.name, context, speculation, tokenizer, defaults, grammars, runner, loop, base_table, history_file
     )
+
+
+def _special_ids(tokenizer: Tokenizer, texts: tuple[str, ...]) -> set[int]:
+    """The special tokens that are written as one of `texts`."""
+    tokens = {token for text in texts for token in tokenizer.encode_fragment(text)}
+    return {token for token in tokens & tokenizer.special_ids if tokenizer.decode([token]) in texts}
 
 
 def _open_files(

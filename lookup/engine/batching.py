@@ -5,9 +5,8 @@ import numpy as np
 from lookup.engine.plan import DEPTH_OF, PARENT, TOKEN, Columns, Plan
 from lookup.engine.sequence import NUMBERS, SequenceState
 from lookup.jit import array_at, brief, kernel
-from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import STATELESS, Batch, Segment
-from lookup.runners.sampling import NO_ROW, RULE, Sampling, new_tally
+from lookup.runners.sampling import MAX_COUNTED, NO_ROW, RULE, Sampling, new_tally
 
 
 def build_batch(plan: Plan, vocab_size: int) -> tuple[Batch, Sampling]:
@@ -18,7 +17,7 @@ def build_batch(plan: Plan, vocab_size: int) -> tuple[Batch, Sampling]:
             opened[sequence.tally], sequence.tallied = _tally(sequence, vocab_size), sequence.length
 
     nodes, rules = np.empty((5, size), np.int32), np.empty(size, RULE)
-    counted = np.empty(len(plan.sequences) * (1 + MAX_DRAFT_NODES), np.int64)
+    counted = np.empty(len(plan.sequences) * MAX_COUNTED, np.int64)
     rows, cells, top = _lay_out(columns, plan.drafts, plan.draft_slots, nodes, rules, counted, vocab_size)
 
     segments, window_slots, stop = [], list[np.ndarray | list[int]](), 0
@@ -31,14 +30,31 @@ def build_batch(plan: Plan, vocab_size: int) -> tuple[Batch, Sampling]:
         segments.append(Segment(sequence.key, sequence.slots[:first], start, stop, count, *memory))
     windowed = np.concatenate(window_slots).astype(np.int32) if window_slots else None
     batch = Batch(nodes[0], nodes[1], nodes[2], nodes[3], tuple(segments), nodes[4, :rows], windowed)
-    masks = np.stack(plan.masks) if plan.masks else None
+    masks = _masks(plan, rules[:rows])
     return batch, Sampling(rules[:rows], max(top, plan.top), top >= 0, masks, opened, counted[:cells])
 
 
+def _masks(plan: Plan, rules: np.ndarray) -> np.ndarray | None:
+    """What the grammars allow, without the model's suppressed tokens."""
+    masks = plan.masks
+    if len(rules) and (suppression := plan.sequences[0].request.rules.suppression):
+        prompts = range(plan.decoding, len(plan.sequences))
+        first_rows = [
+            plan.columns.root[i] for i in prompts if plan.columns.draws[i] and not plan.sequences[i].generated
+        ]
+        masks = suppression.apply(rules["mask"], masks, first_rows)
+    return np.stack(masks) if masks else None
+
+
 def _tally(sequence: SequenceState, vocab_size: int) -> np.ndarray:
-    request, answer = sequence.request, sequence.tokens[sequence.prompt_length : sequence.length]
+    request = sequence.request
+    prompt = request.prompt
+    answer = sequence.tokens[sequence.prompt_length : sequence.length]
+    if sequence.penalty_window:
+        prompt = prompt[:0]
+        answer = sequence.tokens[: sequence.length][-sequence.penalty_window :]
     stops = np.fromiter(request.rules.stop_ids, np.int32)
-    return new_tally(vocab_size, request.prompt, answer, stops, request.rules.bias_ids, request.rules.bias_values)
+    return new_tally(vocab_size, prompt, answer, stops, request.rules.bias_ids, request.rules.bias_values)
 
 
 @brief
@@ -76,6 +92,7 @@ def _lay_out(
             continue
 
         top, draft = max(top, own["logprobs"]), drafts[i]
+        window = own["penalty_window"]
         for guess in range(-1, columns.drafted[i]):
             position = length - 1 + (draft[DEPTH_OF, guess] if guess >= 0 else 0)
             _set_rule(rules[row], own, position)
@@ -85,13 +102,31 @@ def _lay_out(
                 tokens[node], positions[node], slots[node] = draft[TOKEN, guess], position, draft_slots[taken]
                 parents[node] = count + draft[PARENT, guess]
                 rules[row]["parent"], rules[row]["token"] = root + 1 + draft[PARENT, guess], draft[TOKEN, guess]
+                if 0 < window <= position:
+                    rules[row]["leaving"] = _token_before(known, draft, guess, window)
                 node, taken = node + 1, taken + 1
             outputs[row], row = node - 1, row + 1
         if own["tally"] != NO_ROW:
+            first_cell = own["tally"] * 2 * vocab_size
             for position in range(own["tallied"], length):
-                counted[cells], cells = own["tally"] * 2 * vocab_size + known[position], cells + 1
+                counted[cells] = first_cell + known[position]
+                cells += 1
+                if 0 < window <= position:
+                    counted[cells] = ~(first_cell + known[position - window])
+                    cells += 1
             own["tallied"] = length
     return row, cells, top
+
+
+@kernel
+def _token_before(known: np.ndarray, draft: np.ndarray, node: int, distance: int) -> int:
+    """The token that lies `distance` positions before a draft node, on its own path."""
+    depth = draft[DEPTH_OF, node]
+    if distance >= depth:
+        return int(known[len(known) - 1 + depth - distance])
+    for _ in range(distance):
+        node = draft[PARENT, node]
+    return int(draft[TOKEN, node])
 
 
 @kernel
@@ -101,6 +136,7 @@ def _set_rule(rule: np.void, own: np.void, position: int) -> None:
     rule["repetition"], rule["frequency"], rule["presence"] = own["repetition"], own["frequency"], own["presence"]
     rule["top_k"], rule["tally"], rule["too_early"] = own["top_k"], own["tally"], position + 1 < own["min_length"]
     rule["parent"], rule["token"], rule["mask"], rule["scored"] = NO_ROW, 0, NO_ROW, -1
+    rule["leaving"] = -1
     # SplitMix64's output number `position`. It depends on nothing else, so no draft can change a seeded answer.
     bits = np.uint64(own["randomness"]) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

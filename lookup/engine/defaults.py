@@ -1,43 +1,32 @@
 """Completes a request from the model's generation config, and checks it against the model."""
 
 import dataclasses
-import logging
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from lookup.engine.params import NEUTRAL_SAMPLING, Mode, SamplingParams
-from lookup.engine.request import Rules
-from lookup.errors import RequestError, context_exceeded
-
-logger = logging.getLogger(__name__)
+from lookup.engine.generation_config import GenerationSettings
+from lookup.engine.params import RANDOM_SEEDS, REPEAT_WINDOW, WHOLE_CONTEXT, Mode, SamplingParams
+from lookup.engine.request import Penalties, Rules
+from lookup.engine.suppression import Suppression
+from lookup.errors import LoadError, RequestError, context_exceeded
 
 
 class ModelDefaults:
     def __init__(
-        self,
-        generation_config: Mapping[str, Any],
-        eos_ids: Iterable[int],
-        vocab_size: int,
-        context: int,
-        mode: Mode,
-        overrides: Mapping[str, Any],
+        self, settings: GenerationSettings, eos_ids: Iterable[int], vocab_size: int, context: int, mode: Mode
     ) -> None:
+        self._settings = settings
         self._vocab_size, self._context, self._mode = vocab_size, context, mode
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
-        self._sampling: dict[str, Any] = dict(NEUTRAL_SAMPLING)
-        for name in NEUTRAL_SAMPLING:
-            if (value := generation_config.get(name)) is not None:
-                try:
-                    SamplingParams(**{name: value})
-                    self._sampling[name] = value
-                except RequestError as error:
-                    logger.warning("Not using a default of the model's generation config: %s", error)
-        if generation_config.get("do_sample") is False:
-            self._sampling["temperature"] = 0.0
-        self._sampling |= {name: value for name, value in overrides.items() if value is not None}
+        self._biases = {token: bias for token, bias in settings.biases.items() if token < vocab_size}
+        self._suppression = None
+        if settings.suppress_tokens or settings.begin_suppress_tokens:
+            self._suppression = Suppression(vocab_size, settings.suppress_tokens, settings.begin_suppress_tokens)
+            if not self._suppression.leaves_a_token:
+                raise LoadError("The model's generation config suppresses every token. Correct the file.")
 
     def prompt(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
         if isinstance(token_ids, str):
@@ -49,28 +38,67 @@ class ModelDefaults:
         return self._token_array(token_ids, "prompt")
 
     def rules(self, params: SamplingParams, prompt_length: int) -> Rules:
-        def setting(name: str) -> Any:
-            value = getattr(params, name)
-            return self._sampling[name] if value is None else value
-
-        room = min(self._context - prompt_length, self._sampling.get("max_new_tokens", self._context))
+        room = self._context - prompt_length
+        limit = self._token_limit(params)
+        max_tokens = room if limit is None else min(limit, room)
+        if params.min_tokens > max_tokens:
+            cause = "the context has room for" if max_tokens == room else "the answer is limited to"
+            raise RequestError(f"min_tokens is {params.min_tokens}, but {cause} {max_tokens} tokens.", "min_tokens")
         stop_ids = frozenset(self._token_array(params.stop_token_ids, "stop_token_ids").tolist())
         stop_ids |= frozenset() if params.ignore_eos else self.eos_ids
         if params.min_tokens and len(stop_ids) == self._vocab_size:
             raise RequestError("min_tokens can't be met when every token is a stop token.", "min_tokens")
+        biases = {**self._biases, **params.logit_bias}
+        seed = self._setting(params, "seed")
         return Rules(
-            max_tokens=room if params.max_tokens is None else min(int(params.max_tokens), room),
-            temperature=setting("temperature"),
-            top_p=setting("top_p"),
-            top_k=min(max(setting("top_k"), 0), self._vocab_size),
-            min_p=setting("min_p"),
-            repetition_penalty=setting("repetition_penalty"),
-            bias_ids=self._token_array(list(params.logit_bias), "logit_bias"),
-            bias_values=np.array(list(params.logit_bias.values()), np.float32),
-            seed=secrets.randbits(64) if params.seed is None else int(params.seed),
+            max_tokens=max_tokens,
+            limited_by_context=limit is None or limit > room,
+            min_tokens=min(int(params.min_tokens) or self._default_min_tokens(prompt_length), max_tokens),
+            temperature=self._setting(params, "temperature"),
+            top_p=self._setting(params, "top_p"),
+            top_k=min(max(self._setting(params, "top_k"), 0), self._vocab_size),
+            min_p=self._setting(params, "min_p"),
+            penalties=self._penalties(params),
+            bias_ids=self._token_array(list(biases), "logit_bias"),
+            bias_values=np.array(list(biases.values()), np.float32),
+            suppression=self._suppression,
+            seed=secrets.randbits(64) if seed in RANDOM_SEEDS else int(seed),
             stop_ids=stop_ids,
+            stop_strings=params.stop_strings + (() if params.ignore_eos else self._settings.stop_strings),
             speculation=dataclasses.replace(params.speculation, mode=params.speculation.mode or self._mode),
         )
+
+    def _setting(self, params: SamplingParams, name: str) -> Any:
+        value = getattr(params, name)
+        return self._settings.sampling[name] if value is None else value
+
+    def _token_limit(self, params: SamplingParams) -> int | None:
+        """As in vLLM, the model's limit is only a default, and the operator's is a cap."""
+        wanted = self._settings.max_new_tokens if params.max_tokens is None else params.max_tokens
+        return min((int(each) for each in (wanted, self._settings.token_cap) if each is not None), default=None)
+
+    def _default_min_tokens(self, prompt_length: int) -> int:
+        if self._settings.min_new_tokens is not None:
+            return self._settings.min_new_tokens
+        return max(self._settings.min_length - prompt_length, 0)
+
+    def _penalties(self, params: SamplingParams) -> Penalties:
+        window = self._window(params)
+        if window == 0:
+            return Penalties()
+        return Penalties(
+            repetition=params.repeat_penalty or self._setting(params, "repetition_penalty"),
+            frequency=self._setting(params, "frequency_penalty"),
+            presence=self._setting(params, "presence_penalty"),
+            window=self._context if window == WHOLE_CONTEXT else min(int(window or 0), self._context),
+        )
+
+    def _window(self, params: SamplingParams) -> int | None:
+        """`repeat_penalty` is llama.cpp's, and always has one. `repetition_penalty` is vLLM's, and gets no default."""
+        window: int | None = self._setting(params, "repeat_last_n")
+        if params.repeat_penalty is not None:
+            return REPEAT_WINDOW if window is None else window
+        return window if params.repetition_penalty is None else params.repeat_last_n
 
     def _token_array(self, token_ids: Sequence[int] | np.ndarray, param: str) -> np.ndarray:
         array = np.asarray(token_ids)

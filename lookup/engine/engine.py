@@ -84,7 +84,7 @@ class Engine:
             prediction = index_of(np.array(parts.tokenizer.encode_fragment(guess), np.int32))
         matcher = None if params.grammar is None else parts.grammars.compile(params.grammar)
         new_text = functools.partial(
-            parts.tokenizer.stream, tokens, params.stop_strings, params.skip_special_tokens, params.reasoning_markers
+            parts.tokenizer.stream, tokens, rules.stop_strings, params.skip_special_tokens, params.reasoning_markers
         )
         request_id = next(self._ids)
         party, deliver = request_id if beside is None else beside, functools.partial(self._worker.deliver, request_id)

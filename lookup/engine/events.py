@@ -34,7 +34,7 @@ class Summary:
     queue_seconds: float
     prefill_seconds: float
     decode_seconds: float
-    stop_string: str | None = None  # the one that ended the answer
+    stop_string: str | None = None  # the one of the request's that ended the answer
     context_full: bool = False  # whether the context cut the answer short of its `max_tokens`
 
 

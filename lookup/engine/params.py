@@ -19,11 +19,12 @@ GenerationConfigName = Literal["auto", "vllm"]
 
 CPU_MODEL, GPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
-NO_WINDOW = -1
+WHOLE_CONTEXT = -1  # as `repeat_last_n`
+REPEAT_WINDOW = 64  # llama-server's default
 RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's seed is unsigned, so its clients send either
 
 # The fields of SamplingParams that can have a default, and what they are without one.
-NEUTRAL_SAMPLING = {
+NEUTRAL_SAMPLING: dict[str, float | None] = {
     "temperature": 1.0,
     "top_p": 1.0,
     "top_k": 0,
@@ -31,7 +32,7 @@ NEUTRAL_SAMPLING = {
     "repetition_penalty": 1.0,
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
-    "repeat_last_n": NO_WINDOW,
+    "repeat_last_n": None,
     "seed": RANDOM_SEEDS[0],
 }
 
@@ -85,8 +86,9 @@ class SamplingParams:
     repetition_penalty: float | None = None  # on tokens of the prompt and the answer
     frequency_penalty: float | None = None  # these two, on tokens of the answer
     presence_penalty: float | None = None
-    # As in llama.cpp, all three penalties then look at so many last tokens, the prompt's included. -1 is no window.
+    # As in llama.cpp, all three penalties then look at so many last tokens, the prompt's included. -1 is all.
     repeat_last_n: int | None = None
+    repeat_penalty: float | None = None  # `repetition_penalty` with a window, which is 64 unless one is set
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None  # -1 is random
     n: int = 1  # choices, which share the prompt's computation
@@ -111,10 +113,13 @@ class SamplingParams:
         _require("top_p", self.top_p, 0, 1)
         _require("top_k", self.top_k, -1, whole=True)
         _require("min_p", self.min_p, 0, 1)
+        _require("repeat_penalty", self.repeat_penalty, 0.01, 100)
         _require("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        if self.repeat_penalty is not None and self.repetition_penalty not in (None, self.repeat_penalty):
+            raise RequestError("repeat_penalty and repetition_penalty differ. Set only one.", "repeat_penalty")
         _require("frequency_penalty", self.frequency_penalty, -2, 2)
         _require("presence_penalty", self.presence_penalty, -2, 2)
-        _require("repeat_last_n", self.repeat_last_n, NO_WINDOW, whole=True)
+        _require("repeat_last_n", self.repeat_last_n, WHOLE_CONTEXT, whole=True)
         _require("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
         _require("n", self.n, 1, MAX_CHOICES, whole=True)
         _require("min_tokens", self.min_tokens, 0, math.inf if self.max_tokens is None else self.max_tokens, whole=True)

@@ -19,11 +19,12 @@ from lookup.text.tokenizer import Tokenizer
 
 
 def rehearse(defaults: ModelDefaults, tokenizer: Tokenizer) -> None:
-    token, params = np.zeros(1, np.int32), SamplingParams(max_tokens=1, repetition_penalty=1)
+    token, params = np.zeros(1, np.int32), SamplingParams(max_tokens=1)
     new_text = functools.partial(tokenizer.stream, token, (), True)
     sequence = SequenceState(Request(0, 0, token, params, defaults.rules(params, 1), id, new_text), 0)
     sequence.seat()
     sequence.count = 1
+    sequence.adjusted = False  # Whatever the defaults are, it has no tally.
     plan = Plan([sequence], 0, StepCounts())
     plan.set_draft(0, Draft.chain(token + 1, Source.CONTEXT))
     plan.draft_slots, plan.draws = token, Draws(token.repeat(2))

@@ -8,8 +8,21 @@ import numpy as np
 
 from lookup.engine.events import Event, Token
 from lookup.engine.params import SamplingParams, Speculation
-from lookup.text.grammar import Matcher
+from lookup.engine.suppression import Suppression
+from lookup.text.matcher import Matcher
 from lookup.text.stream import TextStream
+
+
+@dataclass(frozen=True, slots=True)
+class Penalties:
+    repetition: float = 1.0
+    frequency: float = 0.0
+    presence: float = 0.0
+    window: int = 0  # If not 0, all three count only so many last tokens, the prompt's included.
+
+    @property
+    def active(self) -> bool:
+        return self.repetition != 1 or self.frequency != 0 or self.presence != 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,15 +30,19 @@ class Rules:
     """The fields of SamplingParams that depend on the model, settled."""
 
     max_tokens: int
+    limited_by_context: bool  # whether `max_tokens` would be higher in a longer context
+    min_tokens: int
     temperature: float
     top_p: float
     top_k: int
     min_p: float
-    repetition_penalty: float
+    penalties: Penalties
     bias_ids: np.ndarray
     bias_values: np.ndarray
+    suppression: Suppression | None  # the model's, and so the same for every request
     seed: int
     stop_ids: frozenset[int]
+    stop_strings: tuple[str, ...]
     speculation: Speculation
 
 

@@ -40,7 +40,8 @@ class Scheduler:
         decoding, prompts = list[SequenceState](), list[SequenceState]()
         for sequence in self.seats.running:
             sequence.count = 1
-            (decoding if sequence.decoding else prompts).append(sequence)
+            if not sequence.awaits_mask:
+                (decoding if sequence.decoding else prompts).append(sequence)
         if prompts:
             self.admission.may_admit = True
             prompts = self._share(prompts, self.token_budget - len(decoding))

@@ -13,7 +13,7 @@ from lookup.engine.kv.states import StateHold
 from lookup.engine.kv.windows import WindowHold
 from lookup.engine.request import Request
 from lookup.runners.sampling import NO_ROW
-from lookup.text.grammar import Matcher
+from lookup.text.matcher import Matcher
 from lookup.text.stream import TextStream
 
 
@@ -35,6 +35,7 @@ class _Numbers(ctypes.Structure):
     unscored: int  # the first token of the prompt whose logprob is owed, or the prompt's length
     tally: int
     tallied: int  # tokens that the runner's tally has counted
+    penalty_window: int  # how many of the last of those it keeps, or 0 for all
 
     # Addresses, and what goes with them.
     tokens_at: int
@@ -78,21 +79,22 @@ class SequenceState(_Numbers):
         params, rules = request.params, request.rules
         self.prompt_length = self.length = len(request.prompt)
         self.max_length = self.length + rules.max_tokens
-        self.min_length = min(self.length + params.min_tokens, self.max_length)
+        self.min_length = self.length + rules.min_tokens
         self.tally, self.logprobs = NO_ROW, -1 if params.logprobs is None else params.logprobs
         self.temperature, self.top_p, self.top_k, self.min_p = rules.temperature, rules.top_p, rules.top_k, rules.min_p
-        self.repetition = rules.repetition_penalty
-        self.frequency, self.presence = params.frequency_penalty or 0, params.presence_penalty or 0
+        self.repetition = rules.penalties.repetition
+        self.frequency = rules.penalties.frequency
+        self.presence = rules.penalties.presence
+        self.penalty_window = rules.penalties.window if rules.penalties.active else 0
         digest = hashlib.blake2b(f"{rules.seed} {choice}".encode(), digest_size=8).digest()
         self.randomness = int.from_bytes(digest, "little", signed=True)
-        self.adjusted = bool(
-            self.repetition != 1 or self.frequency or self.presence or params.min_tokens or len(rules.bias_ids)
-        )
+        self.adjusted = bool(rules.penalties.active or rules.min_tokens or len(rules.bias_ids))
         # Its text decides whether it goes on, or with which tokens. So it can't wait until the next step is under way.
-        self.spells_at_once = bool(request.matcher or params.stop_strings)
+        self.spells_at_once = bool(request.matcher or rules.stop_strings)
 
         self.tokens = self.slots = self._answer = NONE
         self.matcher: Matcher | None = None
+        self.awaits_mask = False  # It then sits out the steps.
         self.window: WindowHold | None = None  # these two, while it runs on a model that has them
         self.state: StateHold | None = None
         self.drafter: Drafter | None = None  # under `auto`, while it runs
@@ -167,6 +169,7 @@ class SequenceState(_Numbers):
     def summary(self) -> Summary:
         now = time.perf_counter()
         admitted, first_token = self.admitted_at or now, self.first_token_at or now
+        stop_string = self.text.stop_string if self.admitted_at else None
         return Summary(
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached_tokens,
@@ -180,5 +183,6 @@ class SequenceState(_Numbers):
             queue_seconds=admitted - self.request.arrived,
             prefill_seconds=first_token - admitted,
             decode_seconds=now - first_token,
-            stop_string=self.text.stop_string if self.admitted_at else None,
+            stop_string=stop_string if stop_string in self.request.params.stop_strings else None,
+            context_full=self.finish_reason == "length" and self.request.rules.limited_by_context,
         )

@@ -15,9 +15,11 @@ PROMPT = random_tokens(170) + REPETITIVE
 SETTINGS = [
     {"logit_bias": NARROW},
     {"logit_bias": NARROW, "temperature": 0.8, "seed": 7},
-    {"logit_bias": NARROW, "temperature": 1.2, "top_p": 0.8, "top_k": 20, "min_p": 0.02, "seed": -1},
+    {"logit_bias": NARROW, "temperature": 1.2, "top_p": 0.8, "top_k": 20, "min_p": 0.02, "seed": -2},
     {"logit_bias": NARROW, "repetition_penalty": 1.3, "frequency_penalty": 0.1, "presence_penalty": 0.5},
     {"logit_bias": NARROW, "stop_token_ids": [11, 12], "min_tokens": 25, "temperature": 0.5, "seed": 1},
+    {"logit_bias": NARROW, "repetition_penalty": 1.5, "frequency_penalty": 0.8, "repeat_last_n": 3},
+    {"logit_bias": NARROW, "frequency_penalty": 0.4, "repeat_last_n": 24, "temperature": 0.5, "seed": 3},
 ]
 
 
@@ -98,7 +100,8 @@ def test_a_branching_draft_gives_the_same_answer(start_engine, monkeypatch, sett
 def test_preempted_requests_give_the_answers_that_they_give_alone(engine, start_engine, mode, prefix_cache):
     steps = []
     small = start_engine(on_step=steps.append, kv_cache_gib=slots_gib(130), prefix_cache=prefix_cache)
-    cases = [(random_tokens(20, seed), {"max_tokens": 90, **SETTINGS[seed % 4]}) for seed in range(8)]
+    endless = [settings for settings in SETTINGS if "stop_token_ids" not in settings]
+    cases = [(random_tokens(20, seed), {"max_tokens": 90, **endless[seed % len(endless)]}) for seed in range(8)]
     together = answers_together(small, [(prompt, params(mode, **settings)) for prompt, settings in cases])
     assert sum(step.preemptions for step in steps) > 0
     assert [exact(each) for each in together] == [exact(answer(engine, p, **settings)) for p, settings in cases]
