@@ -75,6 +75,8 @@ class Proposal:
 class Drafter:
     """Drafts for one sequence, whose answer starts at `answer_start` in its `tokens`. `prediction` is an index.
 
+    A `private` one leaves nothing that a later one could draft from.
+
     The engine passes many drafters' `address` to `grow` and `learn`. The last three methods do that for one.
     """
 
@@ -85,13 +87,15 @@ class Drafter:
         *,
         answer_start: int | None = None,
         salt: str = "",
+        private: bool = False,
         prediction: np.ndarray | None = None,
         stop_ids: Iterable[int] = (),
         temperature: float = 0.0,
     ) -> None:
         self._tables, self._tenant = tables, tenant_id(salt)
         self._answer_start = len(tokens) if answer_start is None else answer_start
-        self.recycling_key = (self._tenant ^ tables.secret if tables.shares_text else secrets.randbits(63)) or 1
+        self._shares_text = tables.shares_text and not private
+        self.recycling_key = (self._tenant ^ tables.secret if self._shares_text else secrets.randbits(63)) or 1
         self._material = Material(
             context=index_of(tokens, _SPARE_TOKENS),
             prediction=NO_TEXT if prediction is None else prediction,
@@ -122,6 +126,8 @@ class Drafter:
 
     def finish(self) -> None:
         """Add the answer to the tenant's history."""
+        if not self._shares_text:
+            return
         answer = tokens_of(self._material.context)[max(self._answer_start - _LEAD_IN, 0) :]
         self._tables.history.add(self._tenant, answer)
 

@@ -92,7 +92,7 @@ class Admission:
 
         if sequence.admitted_at is None:
             sequence.cached_tokens = len(start.prefix)
-            if seats.pool.caches and sequence.choice == 0:
+            if seats.caches(sequence) and sequence.choice == 0:
                 counts.prefix_queries += sequence.length
                 counts.prefix_hits += len(start.prefix)
         self.remove(sequence)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lookup.engine.kv.forks import SLACK, shared_length
+from lookup.engine.kv.pool import NONE
 from lookup.engine.kv.slots import SlotPool
 from lookup.engine.kv.states import StateHold, snapshot_positions
 from lookup.engine.kv.windows import WindowHold
@@ -41,6 +42,10 @@ class Seats:
     def full(self) -> bool:
         return len(self.running) >= self.count or bool(self.pool.states and not self.pool.states.available)
 
+    def caches(self, sequence: SequenceState) -> bool:
+        """Whether it reads and fills the prefix cache. If not, it shares slots only with its request's choices."""
+        return self.pool.caches and sequence.request.params.cache_prompt
+
     def find_start(self, sequence: SequenceState) -> Start | Soon:
         pool, request, salt = self.pool, sequence.request, sequence.request.params.cache_salt
         sibling = next((other for other in self.running if other.request is request), None)
@@ -49,13 +54,14 @@ class Seats:
         # The last token is always computed, for its logits.
         tokens = sequence.known_tokens()[: len(request.prompt_logprobs) if request.scoring_prompt else -1]
         shared = {}  # with each prompt that is being computed
-        for other in self.running if pool.caches else ():
-            if not other.decoding and other.request.params.cache_salt == salt:
+        caches = self.caches(sequence)
+        for other in self.running if caches else ():
+            if not other.decoding and self.caches(other) and other.request.params.cache_salt == salt:
                 self.remember(other)
                 shared[other] = shared_length(tokens, other.tokens[: other.length])
-        cached = pool.recall(salt, tokens)
+        cached = pool.recall(salt, tokens) if caches else NONE
         prefix = pool.resumable(cached)
-        if sibling and self._runner.rewinds and not pool.caches:
+        if sibling and self._runner.rewinds and not caches:
             prefix = pool.resumable(sibling.slots[: sequence.prompt_length - 1])
         for other, fork in sorted(shared.items(), key=lambda each: -each[1]):
             if other.state:
@@ -79,14 +85,15 @@ class Seats:
         sequence.seat()
         pool.share(start.prefix)
         sequence.key, sequence.computed, sequence.slots[:computed] = next(self._keys), computed, start.prefix
-        forks = [start.seen, prompt, sequence.length] if pool.caches else []
+        caches = self.caches(sequence)
+        forks = [start.seen, prompt, sequence.length] if caches else []
         choices = [prompt - 1] if sequence.request.params.n > 1 and prompt - 1 > computed else []
         if pool.windows:
             sequence.window = WindowHold(pool.windows, pool.window, sequence.slots, computed, forks + choices)
             sequence.window.reserve(1)  # One that was set aside may decode in this very step.
         if pool.states:
             stops = snapshot_positions(computed, forks) + choices
-            sequence.state = StateHold(pool.states, sequence.slots, computed, stops, trails=pool.caches)
+            sequence.state = StateHold(pool.states, sequence.slots, computed, stops, trails=caches)
         sequence.slots[computed : sequence.length] = pool.allocate(sequence.length - computed)
         sequence.held = sequence.length
         if sequence.adjusted:
@@ -95,7 +102,7 @@ class Seats:
         self.of_party[sequence.request.party] += 1
 
     def unseat(self, sequence: SequenceState) -> None:
-        """What it computed stays in the prefix cache."""
+        """What it computed stays in the prefix cache, if it uses that."""
         self.running.remove(sequence)
         self.of_party[party := sequence.request.party] -= 1
         if not self.of_party[party]:
@@ -111,6 +118,8 @@ class Seats:
         sequence.unseat()
 
     def remember(self, sequence: SequenceState) -> None:
+        if not self.caches(sequence):
+            return
         computed, salt = sequence.computed, sequence.request.params.cache_salt
         if self.pool.remember(salt, sequence.tokens[:computed], sequence.slots[:computed]):
             self._runner.release(sequence.key)  # Its context has other slots now.

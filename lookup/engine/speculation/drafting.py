@@ -42,7 +42,7 @@ class BatchDrafter:
             if drafter := sequence.drafter:
                 automatic = True
                 if sequence.matcher:
-                    drafter.force(sequence.matcher.forced())
+                    drafter.force(sequence.matcher.forced(MAX_DRAFT_NODES))
             elif (wanted := sequence.request.rules.speculation).mode == "classic":
                 size = min(wanted.num_pred_tokens, sequence.remaining - 1, room)
                 guess = PromptLookup(wanted.max_ngram_size, size, match=wanted.match)(
@@ -72,6 +72,7 @@ class BatchDrafter:
                 sequence.tokens[: sequence.length],
                 answer_start=sequence.prompt_length,
                 salt=request.params.cache_salt,
+                private=not request.params.cache_prompt,
                 prediction=request.prediction,
                 stop_ids=sorted(request.rules.stop_ids)[:16],
                 temperature=request.rules.temperature,

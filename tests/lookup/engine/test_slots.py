@@ -72,6 +72,7 @@ def churn(start, seed, /, longest=40, **fields):
             "max_tokens": rng.randint(1, longest + 10),
             "n": rng.choice([1, 1, 3]),
             "cache_salt": rng.choice("ab"),
+            "cache_prompt": rng.random() < 0.8,
         }
         sampling = params(rng.choice(MODES), stop_token_ids=[13], seed=rng.randrange(99), **settings, **fields)
         choices = [(prompt, []) for _ in range(sampling.n)]
