@@ -128,10 +128,23 @@ def gather_rows(op: Gather, row: int) -> None:
     copy(op.out[row], op.x[op.sources[row]], op.size)
 
 
+class Reorder(NamedTuple):
+    """Puts a row's columns in the order of the matrix that will multiply it."""
+
+    out: Array
+    x: Array
+    orders: np.ndarray  # [matrix, column]
+    groups: Array  # as in `products.Product`
+
+
 @kernel
-def gather_columns(op: Gather, row: int) -> None:
-    for i in range(op.size):
-        op.out[row, i] = op.x[row, op.sources[i]]
+def gather_columns(op: Reorder, row: int) -> None:
+    group = 0
+    while op.groups[group]["last"] <= row:
+        group += 1
+    matrix = op.groups[group]["matrix"]
+    for i in range(op.orders.shape[1]):
+        op.out[row, i] = op.x[row, op.orders[matrix, i]]
 
 
 @kernel
