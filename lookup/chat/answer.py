@@ -3,13 +3,14 @@
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from lookup.chat.reader import END, MismatchError, Reader, Reading
 from lookup.chat.reply import Piece
 from lookup.chat.tools import Tool
 
 _INPUT_HEAD = re.compile(r'\s*\{\s*"[^"]*"\s*:\s*"')
+_LONGEST_INPUT_HEAD = 1024
 _WHOLE_CHARACTERS = re.compile(
     r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?![dD][89abAB])[0-9a-fA-F]{4}|\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4}|(?=[^\\]|\\[^u])))*'
 )
@@ -24,11 +25,14 @@ class Answer(Reader):
     def __init__(self, read: Callable[["Answer"], Reading[None]], tools: Iterable[Tool], drops_space: bool) -> None:
         super().__init__()
         self.tools, self.reasoning = {tool.name: tool for tool in tools}, False
+        self.cut = False  # whether something other than the model ended the text
+        self.repaired = False  # whether the open call was damaged, so that its reading is a guess
         self._ready: list[Piece] = []
         self.pieces = self._ready  # where the reading puts them
         self._drops_space = drops_space
         self._unsent: Tool | None = None
         self._sent_up_to: int | None = None  # the mark after the latest arguments of an open call
+        self._arguments: list[str] = []  # of the open call
         self._input: _Input | None = None
         self._reading = read(self)
         next(self._reading, None)
@@ -42,7 +46,8 @@ class Answer(Reader):
         self._ready.clear()
         return pieces
 
-    def finish(self) -> list[Piece]:
+    def finish(self, cut: bool = False) -> list[Piece]:
+        self.cut = cut
         return self.feed(END)
 
     @contextlib.contextmanager
@@ -60,6 +65,8 @@ class Answer(Reader):
         if name not in self.tools:
             raise MismatchError
         tool = self._unsent = self.tools[name]
+        self._arguments = []
+        self.repaired = False
         self._input = _Input() if tool.takes_text else None
         return tool
 
@@ -68,14 +75,23 @@ class Answer(Reader):
         if self._unsent:
             self.pieces.append(Piece("call", self._unsent.name))
         self._unsent, self._sent_up_to = None, self.mark()
+        self._arguments.append(text)
         if text := self._input.decode(text) if self._input else text:
             self.pieces.append(Piece("arguments", text))
 
-    def read_call(self, reading: Reading[None]) -> Reading[bool | None]:
-        """Whether a call is complete, or None if there is none and its text is unread again."""
+    def read_call(self, reading: Reading[None], tags: Sequence[str] = ()) -> Reading[bool | None]:
+        """Whether a call is complete, or None if there is none and its text is unread again.
+
+        A repaired call is not complete if its arguments hold one of the format's `tags`, since the repair may be wrong.
+        """
+        if not self.may_reread:
+            return None
         start, self._sent_up_to, complete = self.mark(), None, True
         try:
             yield from reading
+            if self.repaired:
+                arguments = "".join(self._arguments)
+                complete = not any(json.dumps(tag, ensure_ascii=False)[1:-1] in arguments for tag in tags)
         except MismatchError:
             complete = False
         if self._sent_up_to is None:
@@ -94,10 +110,14 @@ class _Input:
 
     def __init__(self) -> None:
         self._json, self._inside = "", False
+        self._others: list[str] = []  # what comes after the string, or in its place
 
     def decode(self, text: str) -> str:
+        if self._json.startswith('"') if self._inside else self._json[_LONGEST_INPUT_HEAD:]:
+            self._others.append(text)
+            return ""
         self._json += text
-        if not self._inside and (head := _INPUT_HEAD.match(self._json)):
+        if not self._inside and (head := _INPUT_HEAD.match(self._json, endpos=_LONGEST_INPUT_HEAD)):
             self._json, self._inside = self._json[head.end() :], True
         if not self._inside or not (whole := _WHOLE_CHARACTERS.match(self._json)):
             return ""
@@ -106,4 +126,5 @@ class _Input:
 
     def rest(self) -> str:
         """Whatever was not that string."""
-        return "" if re.fullmatch(r'"\s*\}?' if self._inside else r"\{\s*\}", self._json) else self._json
+        rest = self._json + "".join(self._others)
+        return "" if re.fullmatch(r'"\s*\}?' if self._inside else r"\{\s*\}", rest) else rest

@@ -24,8 +24,8 @@ class Parser(Protocol):
 
     def feed(self, text: str) -> list[Piece]: ...
 
-    def finish(self) -> list[Piece]:
-        """What was held back."""
+    def finish(self, cut: bool = False) -> list[Piece]:
+        """What was held back. `cut` says that a limit or a stop string ended the answer, and not the model."""
 
 
 class Verbatim:
@@ -36,5 +36,5 @@ class Verbatim:
     def feed(self, text: str) -> list[Piece]:
         return [Piece("content", text)] if text else []
 
-    def finish(self) -> list[Piece]:
+    def finish(self, cut: bool = False) -> list[Piece]:
         return []

@@ -12,7 +12,9 @@ from lookup.chat.answer import Answer
 from lookup.chat.lark import Lark, either
 from lookup.chat.reader import END, SPACE, Reading, loosely
 from lookup.chat.syntax.calls import Call
+from lookup.chat.syntax.ending import Ending, pattern_for
 from lookup.chat.tools import Tool
+from lookup.text.pacing import pace
 
 _BREAK = r"/\n\n?/?"
 
@@ -65,8 +67,11 @@ class Format:
     efforts: tuple[str, ...] = ()  # the levels that the model knows, where its template would print any word
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-        written = self.separator.join(self.call.write(name, values) for name, values in calls)
-        return ("" if self.bare else self.opener) + self.lead + written + self.end
+        written = []
+        for name, values in calls:
+            pace()
+            written.append(self.call.write(name, values))
+        return ("" if self.bare else self.opener) + self.lead + self.separator.join(written) + self.end
 
     def unstoppable(self, start: Start) -> tuple[str, str] | None:
         """The markers between which stop strings don't apply. The first is empty if the answer starts there."""
@@ -100,6 +105,7 @@ class Format:
 
     def _any_call(self, lark: Lark, tools: Sequence[Tool]) -> str:
         def call(tool: Tool) -> str:
+            pace()
             subject = f"The {'grammar' if tool.takes_text else 'schema'} of the tool {tool.name}"
             schema = lark.schema(tool.arguments_schema(), not tool.strict, subject, "tools")
             return self.call.grammar(lark, tool.name, schema)
@@ -110,6 +116,21 @@ class Format:
     def _opening(self) -> str:
         unopened = f"|{SPACE}(?={regex.escape(self.unopened)})" if self.unopened else ""
         return f"(?:{loosely(self.opener + self.lead)}{unopened})"
+
+    @cached_property
+    def _ending(self) -> Ending:
+        return Ending(end=self.end, next_call=f"(?:{loosely(self.separator)}|{self._opening})")
+
+    @cached_property
+    def _tags(self) -> list[str]:
+        """The markup of calls, up to where a name or a key would stand in it."""
+        return regex.findall(r"<[^<>\s=]+[>=]?|\[[A-Z_]+\]", self.write([("f", {"key": "value"})]))
+
+    @cached_property
+    def _any_closer(self) -> str:
+        """A pattern for the tags and brackets that come after a call's last value."""
+        closing = self.write([("f", {"key": "VALUE"})]).rpartition("VALUE")[2]
+        return "|".join(map(loosely, regex.findall(r"<[^<>]*>|[)\]}]", closing)))
 
     def _read_reasoning(self, answer: Answer) -> Reading[None]:
         """Calls within reasoning are only thought of, unless the answer ends with them."""
@@ -136,15 +157,21 @@ class Format:
 
         def read_call(before: str) -> Reading[None]:
             yield from answer.expect(before)
-            yield from self.call.read(answer)
+            yield from self.call.read(answer, self._ending)
 
-        complete = yield from answer.read_call(read_call(before))
+        complete = yield from answer.read_call(read_call(before), self._tags)
         if not complete:
             return complete
         separator = rf"{loosely(self.separator)}|[\s,;]{{0,32}}(?=\{{)"
-        while complete:
-            complete = yield from answer.read_call(read_call(separator))
-        if complete is None:
-            yield from answer.match(loosely(self.end))
-            yield from answer.skip_space()
-        return complete is None
+        while True:
+            complete = yield from answer.read_call(read_call(separator), self._tags)
+            if complete is False:
+                return False
+            if complete:
+                continue
+            if (yield from answer.match(pattern_for(self.end))) or not (yield from answer.match(self._any_closer)):
+                break
+        while (yield from answer.match(self._any_closer)):
+            pass
+        yield from answer.skip_space()
+        return True

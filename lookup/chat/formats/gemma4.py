@@ -3,7 +3,7 @@
 from lookup.chat.formats.base import Format, Thinking
 from lookup.chat.syntax.calls import NamedCall
 from lookup.chat.syntax.literals import GemmaArguments
-from lookup.chat.syntax.values import GEMMA_QUOTE
+from lookup.chat.syntax.strings import GEMMA_QUOTE
 
 FORMATS = (
     Format(

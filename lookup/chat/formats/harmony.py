@@ -16,7 +16,8 @@ from lookup.chat.formats.base import Demand, Format, Start, Thinking
 from lookup.chat.lark import Lark, either
 from lookup.chat.reader import END, SPACE, Reading, loosely
 from lookup.chat.schema import Schema
-from lookup.chat.syntax.calls import JSON, NAME
+from lookup.chat.syntax.calls import JSON, NAME, read_arguments
+from lookup.chat.syntax.ending import Ending
 
 _CHANNEL, _MESSAGE, _CONSTRAIN, _END, _START = "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|start|>"
 _NEXT = f"{_END}{_START}assistant"
@@ -35,10 +36,11 @@ class _Call:
     def write(self, name: str, values: Mapping[str, Any]) -> str:
         return f" to=functions.{name}{_CHANNEL}commentary json{_MESSAGE}{JSON.write(values)}"
 
-    def read(self, answer: Answer) -> Reading[None]:
+    def read(self, answer: Answer, ending: Ending) -> Reading[None]:
         recipient = _RECIPIENT.search((yield from answer.expect(_HEADER))[0])
-        answer.begin_call(recipient["name"] if recipient else "")
-        yield from JSON.read(answer, Schema({}, {}), "")
+        yield from read_arguments(answer, recipient["name"] if recipient else "", JSON, ending)
+        while (yield from answer.match(loosely("}"))):
+            pass
         yield from answer.match(f"{SPACE}(?:{_ENDING})")
 
     def grammar(self, lark: Lark, name: str, schema: Schema) -> str:
@@ -53,15 +55,15 @@ class _Harmony(Format):
 
     def read(self, answer: Answer, start: Start) -> Reading[None]:
         while not (yield from answer.peek(_NOTHING_MORE)):
-            complete = yield from answer.read_call(self.call.read(answer))
+            complete = yield from answer.read_call(self.call.read(answer, self._ending))
             if complete:
                 continue
             header = (yield from answer.peek(_HEADER)) if complete is None else None
             if header and "to=" not in header["header"]:  # A message to an unknown tool keeps its header.
-                answer.take(header.end())
+                answer.take(len(header[0]))
                 answer.reasoning = "analysis" in header["header"]
             elif header:
-                answer.say(answer.take(header.end()))
+                answer.say(answer.take(len(header[0])))
             else:
                 yield from answer.match(r"<\|start\|>(?:assistant|(?!assistant))")
             found = yield from answer.until(_ENDING, answer.say)

@@ -1,14 +1,16 @@
 """One call: a name and arguments."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from lookup.chat.answer import Answer
 from lookup.chat.lark import Lark
 from lookup.chat.reader import END, SPACE, Emit, MismatchError, Reader, Reading, loosely
 from lookup.chat.schema import Schema
+from lookup.chat.syntax.ending import Ending
+from lookup.chat.syntax.members import Members
 
 NAME = r"(?P<name>[\w.:/-]{1,260})(?=[^\w.:/-])"
 _OBJECT_HEAD = (
@@ -16,13 +18,14 @@ _OBJECT_HEAD = (
     rf'{SPACE}"(?:arguments|parameters)"{SPACE}:{SPACE}(?=\{{)'
 )
 _CALL_KEY = rf'{SPACE}(?=\{{{SPACE}"(?:name|arguments|parameters|type|id)")'
+_LATE_KEY = rf"""{SPACE},{SPACE}["']?(?P<key>[\w.$-]{{1,128}})["']?{SPACE}[:=]"""
 
 
 class Arguments(Protocol):
     def write(self, values: Mapping[str, Any]) -> str: ...
 
-    def read(self, answer: Answer, schema: Schema, tail: str) -> Reading[None]:
-        """Give the answer the arguments as JSON. `tail` is a pattern for what follows them."""
+    def read(self, answer: Answer, schema: Schema, ending: Ending) -> Reading[None]:
+        """Give the answer the arguments as JSON."""
 
     def grammar(self, lark: Lark, schema: Schema) -> str: ...
 
@@ -30,7 +33,7 @@ class Arguments(Protocol):
 class Call(Protocol):
     def write(self, name: str, values: Mapping[str, Any]) -> str: ...
 
-    def read(self, answer: Answer) -> Reading[None]: ...
+    def read(self, answer: Answer, ending: Ending) -> Reading[None]: ...
 
     def grammar(self, lark: Lark, name: str, schema: Schema) -> str: ...
 
@@ -41,7 +44,7 @@ class JsonArguments:
     def write(self, values: Mapping[str, Any]) -> str:
         return json.dumps(values, ensure_ascii=False)
 
-    def read(self, answer: Answer, schema: Schema, tail: str) -> Reading[None]:
+    def read(self, answer: Answer, schema: Schema, ending: Ending) -> Reading[None]:
         yield from answer.expect(rf'{SPACE}(?=\{{{SPACE}["}}])')
         yield from _read_object(answer, answer.add_arguments)
 
@@ -64,11 +67,12 @@ class NamedCall:
     def write(self, name: str, values: Mapping[str, Any]) -> str:
         return self.head % name + self.arguments.write(values) + self.tail
 
-    def read(self, answer: Answer) -> Reading[None]:
+    def read(self, answer: Answer, ending: Ending) -> Reading[None]:
         before, after = map(loosely, self.head.split("%s"))
-        head = yield from answer.expect(before + SPACE + NAME + (self.after_name or after))
-        parameters = answer.begin_call(head["name"]).parameters
-        yield from self.arguments.read(answer, Schema(parameters, parameters), loosely(self.tail))
+        head = before + SPACE + NAME + (self.after_name or after)
+        name = (yield from answer.expect(head))["name"]
+        ending = replace(ending, tail=self.tail, next_call=ending.next_call + head)
+        yield from read_arguments(answer, name, self.arguments, ending)
         yield from answer.match(loosely(self.tail))
 
     def grammar(self, lark: Lark, name: str, schema: Schema) -> str:
@@ -85,10 +89,9 @@ class ObjectCall:
     def write(self, name: str, values: Mapping[str, Any]) -> str:
         return JSON.write({"name": name, self.key: values})
 
-    def read(self, answer: Answer) -> Reading[None]:
+    def read(self, answer: Answer, ending: Ending) -> Reading[None]:
         if head := (yield from answer.match(_OBJECT_HEAD)):
-            answer.begin_call(head["name"])
-            yield from JSON.read(answer, Schema({}, {}), "")
+            yield from read_arguments(answer, head["name"], JSON, ending, call_keys=("id", "type", "name"))
             yield from answer.match(rf'(?:{SPACE},{SPACE}"\w{{1,32}}"{SPACE}:{SPACE}"[^"]{{0,128}}")*{SPACE}\}}')
             return
         # A call with its keys in another order, or with no arguments, is known only once it is complete.
@@ -97,8 +100,7 @@ class ObjectCall:
         values = call.get("arguments", call.get("parameters"))
         if not isinstance(call.get("name"), str) or (values is None and self.needs_arguments and len(call) > 1):
             raise MismatchError
-        if not isinstance(_loads(text := arguments_text(values)), dict):
-            raise MismatchError
+        text = arguments_text(values)
         answer.begin_call(call["name"])
         answer.add_arguments(text)
 
@@ -106,8 +108,24 @@ class ObjectCall:
         return f"{lark.literal(self.write(name, {}).removesuffix('{}}'))} {lark.json(schema)} {lark.literal('}')}"
 
 
+def read_arguments(
+    answer: Answer, name: str, arguments: Arguments, ending: Ending, call_keys: Collection[str] = ()
+) -> Reading[None]:
+    """A call fails if a parameter follows its closing bracket, unless that key is one of the call's own."""
+    parameters = answer.begin_call(name).parameters
+    schema = Schema(parameters, parameters)
+    yield from arguments.read(answer, schema, ending)
+    late = yield from answer.peek(_LATE_KEY)
+    if late and late["key"] not in call_keys and Members(schema).declares(late["key"]):
+        raise MismatchError
+
+
 def arguments_text(values: Any) -> str:
-    return values if isinstance(values, str) else json.dumps(values or {}, ensure_ascii=False)
+    """Arguments, or their JSON, as the text of a JSON object. Anything else is a mismatch."""
+    text = values if isinstance(values, str) else json.dumps(values or {}, ensure_ascii=False)
+    if not isinstance(_loads(text), dict):
+        raise MismatchError
+    return text
 
 
 def _read_object(reader: Reader, emit: Emit) -> Reading[dict[str, Any]]:

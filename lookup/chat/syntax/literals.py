@@ -7,9 +7,11 @@ from typing import Any
 
 from lookup.chat.answer import Answer
 from lookup.chat.lark import NOTHING, Lark, either, length_bounds
-from lookup.chat.reader import SPACE, Reading, loosely
+from lookup.chat.reader import Reading
 from lookup.chat.schema import Schema
-from lookup.chat.syntax.values import GEMMA_QUOTE, QUOTE, read_key, read_scalar, read_string, read_value, typed
+from lookup.chat.syntax.ending import Ending
+from lookup.chat.syntax.strings import GEMMA_QUOTE
+from lookup.chat.syntax.values import ValueReader
 
 _WORDS: dict[str, list[bool | None]] = {"boolean": [True, False], "null": [None]}
 
@@ -34,8 +36,8 @@ class PythonArguments:
 
         return f"({', '.join(f'{key}={literal(value)}' for key, value in values.items())})"
 
-    def read(self, answer: Answer, schema: Schema, tail: str) -> Reading[None]:
-        return _read_members(answer, schema, "()")
+    def read(self, answer: Answer, schema: Schema, ending: Ending) -> Reading[None]:
+        return ValueReader(answer, ending).read_arguments(schema, "()")
 
     def grammar(self, lark: Lark, schema: Schema) -> str:
         def single_quoted(string: Schema) -> str:
@@ -67,8 +69,8 @@ class GemmaArguments:
             return f"[{','.join(map(self.write, values))}]"
         return GEMMA_QUOTE + values + GEMMA_QUOTE if isinstance(values, str) else json.dumps(values)
 
-    def read(self, answer: Answer, schema: Schema, tail: str) -> Reading[None]:
-        return _read_members(answer, schema, "{}")
+    def read(self, answer: Answer, schema: Schema, ending: Ending) -> Reading[None]:
+        return ValueReader(answer, ending, gemma=True).read_arguments(schema, "{}")
 
     def grammar(self, lark: Lark, schema: Schema) -> str:
         def body() -> str:
@@ -106,22 +108,3 @@ class GemmaArguments:
             item = f"{lark.literal(',' * bool(index))} {self.grammar(lark, schema.part(node))} {items}"
             items = lark.rule(item if index < least else f"({item})?")
         return items
-
-
-def _read_members(answer: Answer, schema: Schema, brackets: str) -> Reading[None]:
-    yield from answer.expect(loosely(brackets[0]))
-    count = 0
-    while not (yield from answer.match(f"{SPACE},?{loosely(brackets[1])}")):
-        key = yield from read_key(answer, count)
-        answer.add_arguments(f"{', ' if count else '{'}{key}: ")
-        types, quoted = schema.property_types(json.loads(key)), (yield from answer.peek(QUOTE))
-        if quoted and "string" not in types:
-            parts: list[str] = []
-            yield from read_string(answer, parts.append)
-            answer.add_arguments(typed(json.loads("".join(parts)), types))
-        elif not quoted and types == {"string"} and (yield from answer.peek(rf"{SPACE}[-0-9]")):
-            answer.add_arguments(json.dumps((yield from read_scalar(answer))))
-        else:
-            yield from read_value(answer, answer.add_arguments)
-        count += 1
-    answer.add_arguments("}" if count else "{}")

@@ -1,100 +1,157 @@
 """Reads values that are written as in JSON, Python or Gemma, and emits them as JSON while they arrive."""
 
-import ast
 import json
-from collections.abc import Collection
 
-import regex
-
-from lookup.chat.reader import END, SPACE, Emit, MismatchError, Reader, Reading
-from lookup.chat.schema import type_of
+from lookup.chat.answer import Answer
+from lookup.chat.reader import END, SPACE, Emit, MismatchError, Reading, loosely
+from lookup.chat.schema import TYPES, Schema
+from lookup.chat.syntax.ending import Ending, pattern_for
+from lookup.chat.syntax.members import Members
+from lookup.chat.syntax.scalars import SCALAR, WORDS, typed
+from lookup.chat.syntax.strings import GEMMA_QUOTE, PLAIN_KEY, QUOTE, QUOTE_TOKEN, StringReader
 
 MAX_DEPTH = 64
-GEMMA_QUOTE = '<|"|>'
-QUOTE = rf"""{SPACE}(?P<quote>{regex.escape(GEMMA_QUOTE)}|'''|\"\"\"|'(?=[^']|'[^'])|"(?=[^"]|"[^"]))"""
-NUMBER = r"-?(?:0|[1-9][0-9]{0,400})(?:\.[0-9]{1,400})?(?:[eE][-+]?[0-9]{1,3})?"
-WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-SCALAR = rf"{SPACE}(?P<scalar>{NUMBER}|(?i:{'|'.join(WORDS)}))"
 
-_BARE_KEY = rf"""{SPACE}(?P<key>[^\s:=,(){{}}\[\]<"'{END}][^:=,(){{}}<\n{END}]{{0,256}})(?=[:=])"""
-_ESCAPE = rf"\\(?:u[0-9a-fA-F]{{4}}|U000[0-9a-fA-F]{{5}}|x[0-9a-fA-F]{{2}}|[^uUx{END}])"
-_ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", **{same: same for same in "\\'\"/"}}
+_BARE_KEY = rf"""{SPACE}(?P<key>[^\s:=,(){{}}\[\]<"'{END}][^:=,(){{}}<\n{END}]{{0,256}})(?=(?:{QUOTE_TOKEN})?[:=])"""
 
 
-def in_string(text: str) -> str:
-    """As it stands between JSON's quotes."""
-    return json.dumps(text, ensure_ascii=False)[1:-1]
+class ValueReader:
+    """Given the call's `ending`, it repairs strings that lack a closing quote. With `gemma`, an opening one too."""
 
+    def __init__(self, answer: Answer, ending: Ending | None = None, gemma: bool = False) -> None:
+        self._answer = answer
+        self._ending = ending
+        self._gemma = gemma
+        self._tail = pattern_for(ending.tail if ending else "")
+        self._around: list[Members] = []
 
-def typed(text: str, types: Collection[str]) -> str:
-    """Bare text as JSON: a value of one of the types if it reads as one, and otherwise a string."""
-    word = text.strip()
-    for load in (json.loads, ast.literal_eval):
-        try:
-            value = load(WORDS.get(word.lower(), word))
-            written = json.dumps(value, ensure_ascii=False, allow_nan=False)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        kind = type_of(json.loads(written))
-        if kind != "string" and ("string" not in types or kind in types or (kind == "integer" and "number" in types)):
-            return written
-    return json.dumps(text, ensure_ascii=False)
+    def read_arguments(self, schema: Schema, brackets: str) -> Reading[None]:
+        yield from self._answer.expect(loosely(brackets[0]))
+        yield from self._read_object(self._answer.add_arguments, Members(schema, brackets[1]), are_arguments=True)
 
+    def read_value(self, emit: Emit, schema: Schema) -> Reading[None]:
+        answer = self._answer
+        if len(self._around) > MAX_DEPTH:
+            raise MismatchError
+        if (yield from answer.peek(QUOTE)):
+            yield from self._read_string(emit, self._ending)
+        elif (yield from answer.match(rf"{SPACE}\{{")):
+            yield from self._read_object(emit, Members(schema, "}"))
+        elif bracket := (yield from answer.match(rf"{SPACE}[\[(]")):
+            yield from self._read_list(emit, Members(schema, "]" if bracket[0][-1] == "[" else ")", keyed=False))
+        elif (yield from self._is_unopened_string(schema)):
+            answer.repaired = True
+            yield from answer.skip_space()
+            yield from StringReader(answer, GEMMA_QUOTE, self._around, self._ending).read(emit, unopened=True)
+        else:
+            scalar = yield from self._read_scalar()
+            emit(WORDS.get(scalar.lower(), scalar))
 
-def read_value(reader: Reader, emit: Emit, depth: int = 0) -> Reading[None]:
-    if depth > MAX_DEPTH:
-        raise MismatchError
-    if (yield from reader.peek(QUOTE)):
-        yield from read_string(reader, emit)
-    elif (yield from reader.match(rf"{SPACE}\{{")):
-        emit("{")
-        count = 0
-        while not (yield from reader.match(rf"{SPACE},?{SPACE}\}}")):
-            emit(f"{', ' if count else ''}{(yield from read_key(reader, count))}: ")
-            yield from read_value(reader, emit, depth + 1)
-            count += 1
-        emit("}")
-    elif (yield from reader.match(rf"{SPACE}[\[(]")):
+    def _read_argument(self, emit: Emit, schema: Schema) -> Reading[None]:
+        """A literal of another type than the schema's is converted."""
+        answer, types = self._answer, schema.types()
+        if "string" not in types and (yield from answer.peek(QUOTE)):
+            parts: list[str] = []
+            yield from self._read_string(parts.append, self._ending)
+            value = typed(json.loads("".join(parts)), types)
+            answer.repaired |= value.startswith('"')
+            emit(value)
+        elif (
+            types == {"string"}
+            and (yield from answer.peek(f"{SPACE}[-0-9]"))
+            and not (yield from self._is_unopened_string(schema))
+        ):
+            emit(json.dumps((yield from self._read_scalar())))
+        else:
+            yield from self.read_value(emit, schema)
+
+    def _read_object(self, emit: Emit, members: Members, are_arguments: bool = False) -> Reading[None]:
+        """The opening brace waits for the first key, so that a call which has none can still be taken back."""
+        answer = self._answer
+        self._around.append(members)
+        while True:
+            separated = yield from self._read_comma(members)
+            if (yield from answer.match(loosely(members.closer))):
+                break
+            if are_arguments and members.given and (yield from answer.peek(self._tail)):
+                answer.repaired = True
+                break
+            if not separated:
+                raise MismatchError
+            key = yield from self._read_key()
+            emit(f"{', ' if members.given else '{'}{key}: ")
+            name = json.loads(key)
+            members.given.add(name)
+            yield from (self._read_argument if are_arguments else self.read_value)(emit, members.value(name))
+            yield from self._skip_stray_quote()
+        self._around.pop()
+        emit("}" if members.given else "{}")
+
+    def _read_list(self, emit: Emit, members: Members) -> Reading[None]:
+        answer = self._answer
+        self._around.append(members)
         emit("[")
         count = 0
-        while not (yield from reader.match(rf"{SPACE},?{SPACE}[\])]")):
+        while not (yield from answer.match(rf"{SPACE},?{SPACE}[\])]")):
             if count:
-                yield from reader.expect(f"{SPACE},")
+                yield from answer.expect(f"{SPACE},")
                 emit(", ")
-            yield from read_value(reader, emit, depth + 1)
+            yield from self.read_value(emit, members.item)
+            yield from self._skip_stray_quote()
             count += 1
+        self._around.pop()
         emit("]")
-    else:
-        scalar = yield from read_scalar(reader)
-        emit(WORDS.get(scalar.lower(), scalar))
 
+    def _read_comma(self, members: Members) -> Reading[bool]:
+        """Whether a member may follow. One that the schema names needs no comma."""
+        answer = self._answer
+        separated = not members.given
+        while (yield from answer.match(f"{SPACE},")):
+            separated = True
+        key = yield from answer.peek(f"(?:{SPACE}{QUOTE_TOKEN})?{PLAIN_KEY}")
+        declared = key is not None and members.declares(key["key"])
+        if declared or (yield from answer.peek(SPACE + QUOTE_TOKEN + loosely(members.closer))):
+            yield from self._skip_stray_quote()
+        return separated or declared
 
-def read_scalar(reader: Reader) -> Reading[str]:
-    return (yield from reader.expect(rf"{SCALAR}(?=[\s,)\]}}])"))["scalar"]
-
-
-def read_key(reader: Reader, count: int) -> Reading[str]:
-    """The key of a member after `count` others, as JSON. Its comma and its colon are read too."""
-    if count:
-        yield from reader.expect(f"{SPACE},")
-    parts: list[str] = []
-    if (yield from reader.peek(QUOTE)):
-        yield from read_string(reader, parts.append)
-    else:
-        parts.append(json.dumps((yield from reader.expect(_BARE_KEY))["key"].rstrip(), ensure_ascii=False))
-    yield from reader.expect(f"{SPACE}[:=]")
-    return "".join(parts)
-
-
-def read_string(reader: Reader, emit: Emit) -> Reading[None]:
-    """Models often leave a quote unescaped, so one ends the string only where a value may end."""
-    quote = (yield from reader.expect(QUOTE))["quote"]
-    closer = rf"{regex.escape(quote)}(?={SPACE}[,:)\]}}{END}])"
-    special = closer if quote == GEMMA_QUOTE else f"{closer}|{_ESCAPE}"
-    emit('"')
-    while (found := (yield from reader.through(special, lambda text: emit(in_string(text))))) != quote:
-        if found[1] == "u":  # It may be half of a pair.
-            emit(found)
+    def _read_key(self) -> Reading[str]:
+        """As JSON. Its colon is read too."""
+        answer = self._answer
+        parts: list[str] = []
+        if (yield from answer.peek(QUOTE)):
+            yield from self._read_string(parts.append, None)
+            answer.repaired |= self._gemma  # Its keys have no quotes, so this may be a part of something else.
         else:
-            emit(in_string(chr(int(found[2:], 16)) if len(found) > 2 else _ESCAPED.get(found[1], found)))
-    emit('"')
+            parts.append(json.dumps((yield from answer.expect(_BARE_KEY))["key"].rstrip(), ensure_ascii=False))
+            yield from self._skip_stray_quote()
+        yield from answer.expect(f"{SPACE}[:=]")
+        return "".join(parts)
+
+    def _read_string(self, emit: Emit, ending: Ending | None) -> Reading[None]:
+        quote = (yield from self._answer.expect(QUOTE))["quote"]
+        yield from StringReader(self._answer, quote, self._around, ending).read(emit)
+
+    def _read_scalar(self) -> Reading[str]:
+        return (yield from self._answer.expect(rf"{SCALAR}(?=[\s,)\]}}<])"))["scalar"]
+
+    def _skip_stray_quote(self) -> Reading[None]:
+        while self._gemma and (yield from self._answer.match(SPACE + QUOTE_TOKEN)):
+            self._answer.repaired = True
+
+    def _is_unopened_string(self, schema: Schema) -> Reading[bool]:
+        """Bare text is a string if the schema asks for one. Where the schema is silent, a closing quote must say so."""
+        answer = self._answer
+        if not self._gemma:
+            return False
+        comma = ",[^0-9]" if self._around[-1].keyed else ","  # 1,000 is text
+        if (yield from answer.peek(rf"{SCALAR}{SPACE}(?:{comma}|[\]}}{END}]|{self._tail})|{SPACE}[,:\]}}<{END}]")):
+            return False
+        types = schema.types()
+        if "string" not in types:
+            return False
+        if types & {"integer", "number", "boolean"} and (yield from answer.peek(SCALAR + QUOTE_TOKEN)):
+            return False
+        if len(types) < len(TYPES):
+            return True
+        string = StringReader(answer, GEMMA_QUOTE, self._around, self._ending)
+        return not (yield from answer.look_ahead(string.is_unclosed()))

@@ -137,7 +137,8 @@ def test_the_markup_of_a_call_is_forced_and_so_drafted(name):
     matcher = model.matcher(Chat(messages=user("When?"), tools=TOOLS, required=True, parallel=False))
     for token in model.tokenizer.encode_fragment(text[: text.index("clock") + 1]):
         matcher.advance(token)
-    assert model.tokenizer.decode(matcher.forced()).startswith("lock")
+    matcher.update()
+    assert model.tokenizer.decode(matcher.forced(16)).startswith("lock")
 
 
 PATCH = """start: "*** Begin" LF line+ "*** End" LF?
