@@ -7,12 +7,14 @@ from typing import Any
 
 from lookup.chat.answer import Answer
 from lookup.chat.constraints import Constraint
+from lookup.chat.documents import checked_documents, fit_document
 from lookup.chat.effort import Efforts
 from lookup.chat.formats.base import Demand, Start
 from lookup.chat.habits import Message, learn_habits
 from lookup.chat.lark import Lark
-from lookup.chat.messages import RESULT_MARKERS, fit, written_calls
+from lookup.chat.messages import fit, written_calls
 from lookup.chat.reply import Parser
+from lookup.chat.results import RESULT_MARKERS
 from lookup.chat.template_parser import TemplateParser
 from lookup.chat.tools import Tool
 from lookup.text.tokenizer import Tokenizer
@@ -59,7 +61,11 @@ class ChatFormat:
         variables = {**self._defaults, **self._efforts.variables(chat.effort), **chat.variables}
         messages, tools, variables = self._shield.mark([chat.messages, tools, variables])
         variables |= {"tools": tools} if tools and self.habits.tool_section else {}
-        return self._tokenizer.render_marked(fit(messages, tools, self.habits), variables, self._shield, must_fit)
+        documents = checked_documents(variables.pop("documents", None))
+        if documents and self.habits.document_fields:
+            variables["documents"] = [fit_document(document, self.habits) for document in documents]
+        fitted = fit(messages, tools, documents, self.habits)
+        return self._tokenizer.render_marked(fitted, variables, self._shield, must_fit)
 
     def prepare(self, chat: Chat, must_fit: bool = False) -> Turn:
         tokenizer, form, prompt = self._tokenizer, self.habits.form, self.render(chat, must_fit)

@@ -10,15 +10,16 @@ import re
 from collections import Counter
 
 from lookup.errors import RequestError
+from lookup.text.pacing import pace
 
 MAX_CHARACTERS = 2**17
 _UNROLLED_CHARACTERS = 2**15  # Recursion is unrolled one level more while the regex stays below this,
 _MAX_LEVELS = 16  # and at most this often.
 
 _TOKEN = re.compile(
-    r"""(?P<skip>(?://|\#)[^\n]*|[ \t\r]+|\n\s*(?=\|)|->[ \t]*\w+(?=\s|$))
+    r"""(?P<skip>(?://|\#)[^\n]*|[ \t\r]+|\n\s*(?=\|)|->[ \t]*\w+(?=\s|$))|\n\s*
     |"(?:[^"\\\n]|\\.)*"i?|/(?:[^/\\]|\\.)+/[imsux]*|%?[A-Za-z_][\w.]*(?:-\w+)*
-    |~\s*\d+(?:\s*\.\.\s*\d+)?|\{\d*,?\d*\}|\.\.|(?s:.)""",
+    |~\s*\d+(?:\s*\.\.\s*\d+)?|\{\d*(?:,\d*)?\}|\.\.|(?s:.)""",
     re.VERBOSE,
 )
 _INT, _DECIMAL = "[0-9]+", r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
@@ -65,11 +66,17 @@ class _Grammar:
         self._ignored: list[str] = []
         lines: list[list[str]] = [[]]
         for token in _TOKEN.finditer(source.removeprefix("\ufeff")):
-            if token[0] == "\n":
+            pace()
+            if token["skip"]:
+                continue
+            if token[0] in ('"', "/"):
+                raise ValueError("a string or a regex is not closed")
+            if token[0][0] == "\n":
                 lines.append([])
-            elif not token["skip"]:
+            else:
                 lines[-1].append(token[0])
         for line in filter(None, lines):
+            pace()
             match line[1:] if line[0] in ("?", "!") else line:
                 case ["|", *_] if self._rules:
                     self._rules[next(reversed(self._rules))] += line
@@ -115,11 +122,13 @@ class _Grammar:
         while (token := rest.pop()) != closer:
             items = choices[-1]
             if token == "|":
+                self._spend(1)
                 choices.append([])
             elif token[:1] in ("?", "*", "+", "~", "{") and items:
                 times = (
                     f"{{{','.join(re.findall('[0-9]+', token))}}}" if token[0] == "~" else token.replace("{,", "{0,")
                 )
+                self._spend(len(token) + 4)
                 optional = re.match(r"[?*]|\{0\b", times)
                 items[-1] = f"(?:{items[-1]}){times}" if items[-1] is not None else "" if optional else None
             else:
@@ -127,10 +136,14 @@ class _Grammar:
         patterns = ["".join(map(str, items)) for items in choices if None not in items]
         return f"(?:{'|'.join(patterns)})" if patterns else None
 
-    def _atom(self, token: str, rest: list[str], gap: str) -> str | None:
-        self._room -= len(token) + len(gap) + 4
+    def _spend(self, characters: int) -> None:
+        pace()
+        self._room -= characters
         if self._room < 0:
             raise _TooLargeError
+
+    def _atom(self, token: str, rest: list[str], gap: str) -> str | None:
+        self._spend(len(token) + len(gap) + 4)
         if token == "(":
             return self._choice(rest, ")", gap)
         if token == "[":

@@ -42,11 +42,12 @@ class Habits:
     broken_arguments: bool = False  # text that is no JSON object
     no_content: str | None = ""  # beside calls
     content_with_calls: bool = False
+    content_with_earlier_calls: bool = False  # also once an answer has followed them
     several_calls: bool = False
     long_ids: bool = False
     results: bool = False
     nameless_results: bool = False
-    results_without_calls: bool = False
+    results_after: frozenset[str | None] = frozenset()  # the roles that a result with no call may follow, or None
     user_after_results: bool = False
     reasoning: bool = False
     reasoning_key: str = _REASONING_KEYS[0]
@@ -57,6 +58,12 @@ class Habits:
     later_systems: bool = False
     repeated_roles: bool = False
     any_start: bool = False  # a conversation that the user doesn't open
+    any_start_with_tools: bool = False
+    needs_text: frozenset[str] = frozenset()  # the roles whose empty messages it refuses
+    named_roles: frozenset[str] = frozenset()  # those whose `name` it prints
+
+    document_fields: frozenset[str] = frozenset()  # the usual ones that it prints. Empty if it takes no documents.
+    any_document_field: bool = False
 
     def call(self, call: Message) -> Message:
         """A call in transformers' form, as the template takes it."""
@@ -82,7 +89,10 @@ def learn_habits(tokenizer: Tokenizer) -> Habits:
     probe = _Probe(tokenizer)
     probe.adopt(lambda: probe.shows([_QUESTION], "Question1"), {}, {"content_in_parts": True})
     probe.learn_roles()
+    probe.learn_names()
+    probe.learn_documents()
     probe.learn_calls()
+    probe.learn_empty()
     probe.learn_form()
     return probe.habits
 
@@ -147,8 +157,36 @@ class _Probe:
                 [_QUESTION, _MORE, _ANSWER, _ANSWER, _QUESTION], "Question1", "More1", *["Answer1"] * 2
             ),
             any_start=shows([_ANSWER, _QUESTION], "Answer1", "Question1") and bool(self.render([_RULE])),
+            any_start_with_tools=shows([_ANSWER, _QUESTION], "Answer1", "Question1", tools=True)
+            and bool(self.render([_RULE], tools=True)),
             tool_section=shows([_QUESTION], _OFFERED.name, tools=True),
         )
+
+    def learn_names(self) -> None:
+        """Messages that have to be joined would keep only one name."""
+        habits, talk = self.habits, [_QUESTION, _ANSWER, _MORE]
+        examples = {"user": talk, "assistant": talk} if habits.repeated_roles else {}
+        if habits.several_systems and habits.later_systems:
+            examples["system"] = [_RULE, *talk]
+        roles = [
+            role
+            for role, messages in examples.items()
+            if self.shows([{**each, "name": "Name1"} if each["role"] == role else each for each in messages], "Name1")
+        ]
+        self.habits = replace(habits, named_roles=frozenset(roles))
+
+    def learn_documents(self) -> None:
+        def prints(key: str) -> bool:
+            documents = [{"title": "Title1", "text": "Text1", "doc_id": "Id1", key: "Field1"}]
+            return all(
+                self.shows(messages, "Field1", documents=documents, tools=tools)
+                for messages in ([_QUESTION], [_RULE, _QUESTION])[: 1 + self.habits.system]
+                for tools in (False, True)
+            )
+
+        if prints("text"):
+            fields = frozenset(filter(prints, ("text", "title", "doc_id")))
+            self.habits = replace(self.habits, document_fields=fields, any_document_field=prints("unheard"))
 
     def learn_calls(self) -> None:
         shows, exchange = partial(self.shows, tools=True), self.exchange
@@ -164,17 +202,33 @@ class _Probe:
             calls=calls,
             broken_arguments=shows(exchange(_call(value="Broken1")), "Broken1"),
             content_with_calls=shows(exchange(content="Answer1"), "Answer1", "Result1"),
+            content_with_earlier_calls=shows([*exchange(content="Aside1"), _ANSWER, _MORE], "Aside1", "Result1"),
             several_calls=shows(exchange(_call(1), _call(2)), "Value1", "Value2"),
             long_ids=shows(exchange(_call(id_length=29)), "Question1"),
             results=results,
             nameless_results=shows(
                 [*exchange()[:2], {**_said("tool", "Result1"), "tool_call_id": _call()["id"]}], "Result1"
             ),
-            results_without_calls=shows([_QUESTION, _ANSWER, exchange()[-1]], "Result1"),
+            results_after=frozenset(
+                before[-1]["role"] if before else None
+                for before in ([], [_RULE], [_QUESTION], [_QUESTION, _ANSWER])
+                if shows([*before, exchange()[-1]], "Result1")
+            ),
             user_after_results=shows([*exchange(), _MORE], "Result1", "More1"),
             reasoning=reasons,
             reasoning_with_content=not (reasons and calls) or shows(both, "Question1"),
         )
+
+    def learn_empty(self) -> None:
+        talk = [_QUESTION, _ANSWER, _MORE]
+        examples = {"system": [_RULE, *talk], "user": talk, "assistant": talk, "tool": self.exchange()}
+        roles = [
+            role
+            for role, messages in examples.items()
+            if self.render(messages)
+            and not self.render([{**each, "content": ""} if each["role"] == role else each for each in messages])
+        ]
+        self.habits = replace(self.habits, needs_text=frozenset(roles))
 
     def learn_form(self) -> None:
         tokenizer, habits = self._tokenizer, self.habits

@@ -4,25 +4,33 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from dataclasses import replace
+from itertools import groupby, takewhile
 from typing import Any
 
+from lookup.chat.documents import Document, documents_as_text
 from lookup.chat.habits import Habits, Message
-
-RESULT_MARKERS = ("<tool_response>", "</tool_response>")
-_FILLER = "..."  # a turn that a template insists on. Some refuse an empty one.
+from lookup.chat.results import as_users, with_results_in_place
+from lookup.chat.texts import FILLER, joined, signed
+from lookup.text.pacing import pace
 
 _OFFER = "You can call these functions:\n<tools>\n{}\n</tools>\n\n"
 _LESSON = "When a function helps with the request, call it in exactly this form, and wait for its result:\n{}"
 
 
-def fit(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], habits: Habits) -> list[Message]:
+def fit(
+    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], documents: Sequence[Document], habits: Habits
+) -> list[Message]:
     """Messages and tools are in transformers' form, with an assistant's reasoning as `reasoning_content`."""
-    fitted = _with_results_first(messages)
+    if tools and habits.tool_section:
+        habits = replace(habits, any_start=habits.any_start_with_tools)
+    fitted = with_results_in_place(_fit_names(messages, habits))
+    if documents and not habits.document_fields:
+        fitted = _with_instructions(fitted, documents_as_text(documents))
     if tools and not (habits.tool_section and habits.knows_form):
-        fitted = _with_lesson(fitted, tools, habits)
+        fitted = _with_instructions(fitted, _lesson(tools, habits))
     fitted = list(_fit_calls(fitted, habits))
-    for step in (_fit_results, _fit_systems, _fit_order):
+    for step in (_fit_systems, _fit_start, _fit_results, _fit_order, _fit_empty):
         fitted = step(fitted, habits)
     return habits.in_parts([_fit_fields(message, habits) for message in fitted])
 
@@ -37,42 +45,31 @@ def _as_object(arguments: Any) -> Mapping[str, Any]:
     return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
 
 
-def _joined(first: Message, second: Message, gap: str = "\n\n") -> Message:
-    both: Message = {
-        key: gap.join(message[key] for message in (first, second) if message.get(key))
-        for key in ("content", "reasoning_content")
-        if key in first or key in second
-    }
-    return {**first, **second, **both}
+def _fit_names(messages: Sequence[Message], habits: Habits) -> list[Message]:
+    """A lone assistant's name is left out. It parts no speakers, and the model would start its answer with it."""
+    assistants = {message["name"] for message in messages if message["role"] == "assistant" and message.get("name")}
+    unchanged = {"tool", *habits.named_roles, *(["assistant"] if len(assistants) < 2 else [])}
+    return [message if message["role"] in unchanged else signed(message) for message in messages]
 
 
-def _with_results_first(messages: Sequence[Message]) -> list[Message]:
-    """Templates look for results right after their calls. What a client put between them comes after."""
-    ordered: list[Message] = []
-    place = None  # for the next result
-    for message in messages:
-        if message["role"] == "tool" and place is not None:
-            ordered.insert(place, message)
-            place += 1
-        else:
-            ordered.append(message)
-        if message["role"] == "assistant":
-            place = len(ordered) if message.get("tool_calls") else None
-    return ordered
-
-
-def _with_lesson(messages: list[Message], tools: Sequence[Mapping[str, Any]], habits: Habits) -> list[Message]:
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+def _lesson(tools: Sequence[Mapping[str, Any]], habits: Habits) -> str:
+    listed = []
+    for tool in tools:
+        pace()
+        listed.append(json.dumps(tool["function"], ensure_ascii=False))
     example = habits.form.write([("function_name", {"argument_name": "value"})])
-    lesson = {
-        "role": "system",
-        "content": ("" if habits.tool_section else _OFFER.format(listed)) + _LESSON.format(example),
-    }
+    return ("" if habits.tool_section else _OFFER.format("\n".join(listed))) + _LESSON.format(example)
+
+
+def _with_instructions(messages: list[Message], text: str) -> list[Message]:
+    instructions = {"role": "system", "content": text}
     first, *rest = messages
-    return [_joined(first, lesson), *rest] if first["role"] == "system" else [lesson, *messages]
+    return [joined([first, instructions]), *rest] if first["role"] == "system" else [instructions, *messages]
 
 
 def _fit_calls(messages: list[Message], habits: Habits) -> Iterator[Message]:
+    answers = (at for at, each in enumerate(messages) if each["role"] == "assistant" and not each.get("tool_calls"))
+    last_answer = max(answers, default=0)
     done = 0
     while done < len(messages):
         message, done = messages[done], done + 1
@@ -82,27 +79,24 @@ def _fit_calls(messages: list[Message], habits: Habits) -> Iterator[Message]:
             continue
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         if not habits.calls:
-            yield _joined(_with_thought(rest, habits), {"content": written_calls(calls, habits)}, "\n")
+            yield joined([_with_thought(rest, habits), {"content": written_calls(calls, habits)}], "\n")
             continue
-        if rest["content"] and not habits.content_with_calls:
+        keeps_content = habits.content_with_calls and (habits.content_with_earlier_calls or done > last_answer)
+        if rest["content"] and not keeps_content:
             yield {"role": "assistant", "content": rest["content"]}
             rest["content"] = ""
         if rest.get("reasoning_content") and not habits.reasoning_with_content:
-            thought = _joined({"content": rest["reasoning_content"]}, rest)["content"]
+            thought = joined([{"content": rest["reasoning_content"]}, rest])["content"]
             rest |= {"content": "", "reasoning_content": thought}
         if habits.several_calls:
             yield {**rest, "tool_calls": calls}
             continue
         # One call to a message, each followed by its result.
-        results = list(
-            takewhile(lambda each: each["role"] == "tool", map(messages.__getitem__, range(done, len(messages))))
-        )
-        done += len(results)
-        order = {call["id"]: number for number, call in enumerate(calls)}
-        results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(calls)))
         for number, call in enumerate(calls):
             yield {**(rest if number == 0 else {"role": "assistant", "content": ""}), "tool_calls": [call]}
-            yield from results[number : number + 1 if number + 1 < len(calls) else None]
+            if done < len(messages) and messages[done]["role"] == "tool":
+                yield messages[done]
+                done += 1
 
 
 def _with_thought(message: Message, habits: Habits) -> Message:
@@ -110,10 +104,11 @@ def _with_thought(message: Message, habits: Habits) -> Message:
     if habits.reasoning or not (habits.thinks and message.get("reasoning_content")):
         return message
     thought = "\n".join((habits.form.thinking.opener, message["reasoning_content"], habits.form.thinking.closer))
-    return _joined({"content": thought}, message, "\n")
+    return joined([{"content": thought}, message], "\n")
 
 
 def _fit_arguments(call: Message, habits: Habits) -> Message:
+    pace()
     arguments = call["function"]["arguments"]
     if isinstance(arguments, str) and habits.calls and habits.broken_arguments:
         return call
@@ -122,20 +117,18 @@ def _fit_arguments(call: Message, habits: Habits) -> Message:
 
 def _fit_results(messages: list[Message], habits: Habits) -> list[Message]:
     fitted: list[Message] = []
-    calls: list[Message] = []
-    count, in_results = 0, False
-    for message in messages:
-        if message["role"] != "tool":
-            calls, count, in_results = message.get("tool_calls") or [], 0, False
-            by_id = {call["id"]: call for call in calls}
-        elif habits.results and calls:  # Where a client leaves out the id, the order tells.
-            call, count = by_id.get(message.get("tool_call_id") or None, calls[min(count, len(calls) - 1)]), count + 1
-            name = {} if habits.nameless_results else {"name": call["function"]["name"]}
-            message = {**name, **message, "tool_call_id": call["id"]}
-        elif not (habits.results and habits.results_without_calls):
-            message = {"role": "user", "content": "\n".join((RESULT_MARKERS[0], message["content"], RESULT_MARKERS[1]))}
-            message, in_results = _joined(fitted.pop(), message, "\n") if in_results else message, True
-        fitted.append(message)
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        before = fitted[-1] if fitted else {"role": None}
+        calls = before.get("tool_calls")
+        if not are_results:
+            fitted += run
+        elif habits.results and calls:
+            for call, result in zip(calls, run, strict=True):
+                fitted.append(result if habits.nameless_results else {"name": call["function"]["name"], **result})
+        elif habits.results and before["role"] in habits.results_after:
+            fitted += run
+        else:
+            fitted.append(joined([as_users(result) for result in run], "\n"))
     return fitted
 
 
@@ -152,34 +145,54 @@ def _fit_systems(messages: list[Message], habits: Habits) -> list[Message]:
     if habits.system:
         return [system, *rest]
     if rest and rest[0]["role"] == "user":
-        return [_joined(system, rest[0]), *rest[1:]]
+        return [joined([system, rest[0]]), *rest[1:]]
     return [{**system, "role": "user"}, *rest]
 
 
+def _fit_start(messages: list[Message], habits: Habits) -> list[Message]:
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    rest = messages[len(leading) :]
+    if habits.any_start or (rest and rest[0]["role"] == "user"):
+        return messages
+    return [*leading, {"role": "user", "content": FILLER}, *rest]
+
+
 def _fit_order(messages: list[Message], habits: Habits) -> list[Message]:
-    fitted: list[Message] = []
-    opened = habits.any_start
+    turns: list[list[Message]] = []  # The messages of each are joined.
     for message in messages:
-        role, before = message["role"], fitted[-1] if fitted else {"role": None}
-        if not opened and role in ("assistant", "tool"):
-            fitted.append({"role": "user", "content": _FILLER})
-        elif role == "user" and before["role"] == "tool" and not habits.user_after_results:
-            fitted.append({"role": "assistant", "content": _FILLER})
-        elif role == before["role"] and role in ("user", "assistant") and not habits.repeated_roles:
-            calls = before.get("tool_calls") or (message.get("tool_calls") and not habits.content_with_calls)
-            message = message if calls else _joined(fitted.pop(), message)
-        opened = opened or role != "system"
-        fitted.append(message)
-    return fitted if opened else [*fitted, {"role": "user", "content": _FILLER}]
+        role, before = message["role"], turns[-1][-1] if turns else {"role": None}
+        if role == "user" and before["role"] == "tool" and not habits.user_after_results:
+            turns.append([{"role": "assistant", "content": FILLER}])
+        repeats = role == before["role"] and role in ("user", "assistant") and not habits.repeated_roles
+        calls = before.get("tool_calls") or (message.get("tool_calls") and not habits.content_with_calls)
+        if repeats and not calls:
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [joined(turn) if turn[1:] else turn[0] for turn in turns]
+
+
+def _fit_empty(messages: list[Message], habits: Habits) -> list[Message]:
+    """A last answer stays empty, since it may be there to be continued."""
+
+    def is_refused(message: Message) -> bool:
+        if message["role"] not in habits.needs_text or message["content"] or message.get("tool_calls"):
+            return False
+        thought = habits.reasoning and message.get("reasoning_content")
+        return message["role"] != "assistant" or not (thought or message is messages[-1])
+
+    return [{**message, "content": FILLER} if is_refused(message) else message for message in messages]
 
 
 def _fit_fields(message: Message, habits: Habits) -> Message:
     def short(item: Message, key: str) -> Message:
         """Mistral's templates insist on ids of nine letters and digits."""
+        pace()
         if habits.long_ids or re.fullmatch("[A-Za-z0-9]{9}", item.get(key, "")):
             return item
         return {**item, key: hashlib.sha256(item.get(key, "").encode()).hexdigest()[:9]}
 
+    pace()
     message = short(message, "tool_call_id") if message["role"] == "tool" else message
     if calls := message.get("tool_calls"):
         calls = [short(habits.call(call), "id") for call in calls]
