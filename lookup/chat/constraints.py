@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from lookup.chat.lark import NOTHING, Lark, either, quoted, regex_terminal
 from lookup.errors import RequestError, first_line
-from lookup.text.grammar import grammar_fault
+from lookup.text.grammar import grammar_fault, pace_compiling
 
 MAX_SOURCE_CHARACTERS = 2**18
 
@@ -59,6 +59,7 @@ class Grammar:
 
         source = _bounded(self.source, self.param).removeprefix("\ufeff").replace("\r\n", "\n")
         if re.search(r"^[ \t]*[\w-]+\s*::=", source, re.MULTILINE):
+            pace_compiling(source)
             try:
                 source = gbnf_to_lark(source)
             except Exception as error:  # The converter raises no type of its own.

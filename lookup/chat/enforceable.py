@@ -1,9 +1,11 @@
 """Turns a client's JSON schema into one that llguidance enforces, or says which keyword stands in the way."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lookup.chat.numbers import fit_bounds, is_inexact
 from lookup.chat.schema import resolve
 from lookup.errors import RequestError
 from lookup.text.grammar import grammar_fault
@@ -42,6 +44,7 @@ def json_rule(schema: Mapping[str, Any], lenient: bool) -> str:
 def enforceable(schema: Mapping[str, Any], lenient: bool, subject: str, param: str) -> Node:
     """`lenient` passes over what can't be enforced. Otherwise that is an error, which starts with `subject`."""
     root: Node = json.loads(json.dumps(schema))
+    cached_fault = functools.lru_cache(16)(grammar_fault)
 
     def give_up(node: Node, keyword: str, path: str, reason: str) -> None:
         if not lenient:
@@ -50,7 +53,7 @@ def enforceable(schema: Mapping[str, Any], lenient: bool, subject: str, param: s
 
     def fault(node: Node) -> str:
         """Of a part alone, so its references are hidden."""
-        return grammar_fault("start: " + json_rule(node, lenient).replace('"$ref": ', '"x-ref": '))
+        return cached_fault("start: " + json_rule(node, lenient).replace('"$ref": ', '"x-ref": '))
 
     def repair(node: Node, path: str) -> None:
         broken = bool(fault(node))
@@ -64,6 +67,10 @@ def enforceable(schema: Mapping[str, Any], lenient: bool, subject: str, param: s
 
     for path, node in _walk(root, "#"):
         _simplify(node)
+        fit_bounds(node)
+        for keyword in ("const", "enum"):
+            if is_inexact(node.get(keyword)):
+                give_up(node, keyword, path, "it holds an integer that a double can't. Make that a string.")
         anchored = str(node.get("$ref"))[:1] == "#" and str(node["$ref"])[1:2] not in ("", "/")
         if "$ref" in node and not anchored and resolve(root, node["$ref"]) is None:
             give_up(node, "$ref", path, f"{node['$ref']!r:.200} is not a part of this schema.")

@@ -8,6 +8,7 @@ from typing import Any
 from lookup.chat.enforceable import enforceable, json_rule
 from lookup.chat.schema import Schema
 from lookup.errors import RequestError
+from lookup.text.pacing import pace
 
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_VALUES = 10_000
@@ -134,6 +135,7 @@ class Lark:
         return first
 
     def _add(self, rule: str) -> None:
+        pace()
         self._characters += len(rule)
         if self._characters > MAX_GRAMMAR_CHARACTERS:
             raise RequestError("The schemas of this request make too large a grammar. Send fewer, or smaller.", "tools")

@@ -1,14 +1,118 @@
-"""Applies each sequence's grammar to a step."""
+"""Applies grammars to a step, within a time budget, so that a costly one holds up only its own request.
+
+Masks are computed on the engine's thread while that is quick. The rest go to a background thread, and their
+sequences sit out the steps until they are done.
+"""
+
+import logging
+import threading
+import time
 
 from lookup.engine.plan import Plan
+from lookup.engine.sequence import SequenceState
+from lookup.errors import first_line
+from lookup.text.matcher import Matcher
+from lookup.text.stack import start_deep_thread
+
+logger = logging.getLogger(__name__)
+
+# Of the engine thread's processor time in a step: for the masks of the next tokens, and for those of draft nodes.
+MASK_SECONDS = 0.03
+DRAFT_MASK_SECONDS = 0.02
+_WAIT_SECONDS = 0.005  # with nothing to run, before the engine looks for new requests
 
 
 def constrain(plan: Plan) -> None:
     """Prune what each sequence's grammar forbids from its draft, and set the masks for the nodes that are left."""
+    deadline = 0.0
     for index, sequence in enumerate(plan.sequences):
         if (matcher := sequence.matcher) and plan.columns.draws[index]:
+            deadline = deadline or time.thread_time() + DRAFT_MASK_SECONDS
             draft = plan.draft(index)
-            allowed = matcher.explore(draft.tokens.tolist(), draft.parents.tolist())
+            allowed = matcher.explore(draft.tokens.tolist(), draft.parents.tolist(), deadline)
             plan.set_draft(index, draft.keep(sorted(allowed)))
             plan.columns.mask[index] = 1 + len(plan.masks)
             plan.masks += [matcher.mask(), *(allowed[node] for node in sorted(allowed))]
+
+
+def must_step(sequence: SequenceState) -> bool:
+    """Whether it can't sit out a step: a runner folds accepted nodes into a recurrent state only in the next one."""
+    return bool(sequence.state and sequence.state.move.accepted)
+
+
+class GrammarMasks:
+    """Has the next mask computed for each sequence with a grammar."""
+
+    def __init__(self) -> None:
+        self.sequences: dict[SequenceState, None] = {}  # a set, in the order of arrival
+        self._lock = threading.Lock()
+        self._queue: list[Matcher] = []  # with the one that is being updated
+        self._thread: threading.Thread | None = None  # while the queue is not empty
+        self._progress = threading.Event()
+
+    def add(self, choices: list[SequenceState]) -> None:
+        if choices[0].request.matcher:
+            self.sequences |= dict.fromkeys(choices)
+
+    def remove(self, sequence: SequenceState) -> None:
+        if sequence.request.matcher:
+            del self.sequences[sequence]
+        if sequence.matcher:
+            sequence.matcher.cancelled = True
+
+    def update(self) -> list[SequenceState]:
+        """Returns the sequences that have no mask for the coming step."""
+        self._progress.clear()
+        with self._lock:
+            queued = set(self._queue)
+        deadline = time.thread_time() + MASK_SECONDS
+        for sequence in self.sequences:
+            if not (matcher := sequence.matcher):
+                continue
+            if matcher in queued or matcher.error:
+                sequence.awaits_mask = True
+            elif matcher.ready:
+                sequence.awaits_mask = False
+            else:
+                inline = matcher.runs_inline and (must_step(sequence) or time.thread_time() < deadline)
+                sequence.awaits_mask = not (inline and matcher.try_update())
+                if sequence.awaits_mask:
+                    self._enqueue(matcher)
+        return [sequence for sequence in self.sequences if sequence.awaits_mask]
+
+    def wait(self) -> None:
+        """Until another mask is done, but only for a moment."""
+        self._progress.wait(_WAIT_SECONDS)
+
+    def close(self) -> None:
+        for sequence in list(self.sequences):
+            self.remove(sequence)
+        if thread := self._thread:
+            thread.join()
+
+    def _enqueue(self, matcher: Matcher) -> None:
+        with self._lock:
+            self._queue.append(matcher)
+            matcher.grammar.queued += 1
+            self._thread = self._thread or start_deep_thread(self._work, "lookup-masks")
+
+    def _work(self) -> None:
+        """The request that has had the least of this thread's time goes first."""
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._thread = None
+                    return
+                matcher = min(self._queue, key=lambda each: each.grammar.background_seconds)
+            start = time.perf_counter()
+            try:
+                if not matcher.cancelled:
+                    matcher.update()
+            except Exception as error:
+                logger.exception("A grammar's mask could not be computed")
+                matcher.error = first_line(error)
+            with self._lock:
+                self._queue.remove(matcher)
+                matcher.grammar.queued -= 1
+                matcher.grammar.background_seconds += time.perf_counter() - start
+            self._progress.set()

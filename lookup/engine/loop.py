@@ -16,7 +16,7 @@ import numpy as np
 
 from lookup.engine.batching import build_batch
 from lookup.engine.commit import commit, verify
-from lookup.engine.constraining import constrain
+from lookup.engine.constraining import GrammarMasks, constrain, must_step
 from lookup.engine.events import Event, Failure, Output, StepCounts, StepReport
 from lookup.engine.outputs import outputs_of, score_prompts
 from lookup.engine.plan import BROKEN, ENDINGS, Plan
@@ -48,6 +48,7 @@ class DecodeLoop:
         self.after_events: Callable[[], object] = lambda: None  # once for all the events of a step
         self._runner, self._counts = runner, StepCounts()
         self._live: dict[int, list[SequenceState]] = {}  # each request's unfinished choices
+        self._masks = GrammarMasks()
         self._unpublished: Plan | None = None
         self._endings: list[tuple[Request, Event | SequenceState]] = []  # failures, and aborted sequences
 
@@ -58,8 +59,16 @@ class DecodeLoop:
     def step(self) -> None:
         """Run one step. An error in it fails its requests, and is raised only if the runner no longer works."""
         counts = self._counts
+        if self._masks.sequences:
+            self._update_masks()
         plan = self.scheduler.schedule(counts)
         counts.lap("schedule")
+        if not plan.sequences:
+            self.publish()
+            self._masks.wait()
+            counts.seconds.clear()
+            counts.mark = time.perf_counter()
+            return
         if not self._attempt(self._launch, plan):
             return
         self.publish()
@@ -111,10 +120,15 @@ class DecodeLoop:
             self._counts = StepCounts()
         self._live[choices[0].request.id] = choices
         self.scheduler.add(choices)
+        self._masks.add(choices)
 
     def cancel(self, request_id: int) -> None:
         self._endings += [(sequence.request, sequence) for sequence in self._withdraw(request_id)]
         self._publish_unless_hidden()
+
+    def close(self) -> None:
+        self.publish()
+        self._masks.close()
 
     def _settle(self, plan: Plan) -> None:
         """Retire what has ended, and offer the prompts that are now whole to the prefix cache."""
@@ -134,9 +148,15 @@ class DecodeLoop:
             self._retire(sequences[index])
         for request_id in broken:
             self._fail(request_id, _NOT_A_NUMBER)
-        for sequence in map(sequences.__getitem__, plan.texts):
-            if sequence.matcher and not sequence.finish_reason and (problem := sequence.matcher.error()):
-                self._fail(sequence.request.id, f"The grammar could not be followed: {problem}", "grammar")
+
+    def _update_masks(self) -> None:
+        for sequence in self._masks.update():
+            assert sequence.matcher
+            if error := sequence.matcher.error:
+                self._fail(sequence.request.id, f"The grammar could not be followed: {error}", "grammar")
+            elif must_step(sequence):  # It is preempted, and resumes from its last snapshot.
+                self.scheduler.remove(sequence)
+                self.scheduler.add([sequence])
 
     def _publish_unless_hidden(self) -> None:
         if self.idle or not self._runner.overlaps:
@@ -168,6 +188,7 @@ class DecodeLoop:
 
     def _retire(self, sequence: SequenceState) -> None:
         self.scheduler.remove(sequence)
+        self._masks.remove(sequence)
         choices = self._live[sequence.request.id]
         choices.remove(sequence)
         if not choices:

@@ -1,21 +1,30 @@
-"""Grammars, through llguidance. It is imported only when a request has one."""
+"""Compiles grammars, through llguidance. It is imported only when a request has one."""
 
 import functools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from lookup.errors import RequestError
+from lookup.text.matcher import CompiledGrammar, LimitError, Matcher, compute_allowed
+from lookup.text.pacing import pace
 from lookup.text.stack import with_stack_for
+
+# For a grammar that has met llguidance's own. They are enough for the widest schema that a request may hold.
+_HIGHER_LIMITS = {"max_items_in_row": 100_000, "step_max_items": 5_000_000, "step_lexer_fuel": 4_000_000}
+_SECONDS_A_CHARACTER = 1e-5  # to compile a schema with thousands of properties
+
+
+def pace_compiling(source: str) -> None:
+    pace(len(source) * _SECONDS_A_CHARACTER)
 
 
 def grammar_fault(source: str) -> str:
     """Why llguidance would refuse a grammar, or nothing."""
     from llguidance import LLMatcher
 
+    pace_compiling(source)
     return _without_source(with_stack_for(source, lambda: LLMatcher.validate_grammar(source)))
 
 
@@ -27,70 +36,6 @@ def _without_source(error: str) -> str:
     return " ".join(reason.split())[:300]
 
 
-class Matcher:
-    """Follows one answer through a grammar. A mask has bit t % 32 of word t // 32 set where token t may come next."""
-
-    def __init__(self, start: Any, end_ids: frozenset[int], rolls_back: bool) -> None:
-        self._rolls_back = rolls_back
-        self.end_ids = end_ids  # allowed where the grammar is satisfied; they always end the answer
-        self._start, self._state = start, start.deep_copy()
-        self._tokens: list[int] = []
-        self._mask: np.ndarray | None = None
-
-    def copy(self) -> "Matcher":
-        """A matcher at the grammar's start."""
-        return Matcher(self._start, self.end_ids, self._rolls_back)
-
-    def advance(self, token: int) -> None:
-        self._tokens.append(token)
-        self._state.consume_token(token)
-        self._mask = None
-
-    def mask(self) -> np.ndarray:
-        if self._mask is None:
-            self._mask = self._compute_mask()
-        return self._mask
-
-    def error(self) -> str:
-        """Why no token can come next, if so. Some grammars exceed llguidance's limits only deep in an answer."""
-        self.mask()
-        return str(self._state.get_error()).partition("\n")[0][:300]
-
-    def forced(self) -> list[int]:
-        """The tokens that must come next."""
-        return list(self._state.compute_ff_tokens())
-
-    def explore(self, tokens: Sequence[int], parents: Sequence[int]) -> dict[int, np.ndarray]:
-        """The mask after each node of a tree that the grammar allows. The matcher itself stays where it is."""
-        children: dict[int, list[int]] = {}
-        for node, parent in enumerate(parents):
-            children.setdefault(parent, []).append(node)
-        masks: dict[int, np.ndarray] = {}
-
-        def visit(parent: int, mask: np.ndarray) -> None:
-            for node in children.get(parent, ()):
-                token = tokens[node]
-                if token not in self.end_ids and mask[token // 32] >> token % 32 & 1:
-                    before = None if self._rolls_back else self._state.deep_copy()
-                    self._state.consume_token(token)
-                    masks[node] = self._compute_mask()
-                    visit(node, masks[node])
-                    if before is None:
-                        self._state.rollback(1)
-                    elif not self._state.is_error():
-                        self._state = before
-
-        visit(-1, self.mask())
-        if self._state.is_error():  # A guess ran into a limit. The answer may never go there.
-            self._state = self._start.deep_copy()
-            self._state.consume_tokens(self._tokens)
-            return {}
-        return masks
-
-    def _compute_mask(self) -> np.ndarray:
-        return np.frombuffer(self._state.compute_bitmask(), np.int32)
-
-
 class Grammars:
     """Compiles grammars for one vocabulary."""
 
@@ -99,26 +44,43 @@ class Grammars:
         self._lock = threading.Lock()
 
     def compile(self, source: str) -> Matcher:
+        pace_compiling(source)
         return with_stack_for(source, lambda: self._compile(source))
 
     def _compile(self, source: str) -> Matcher:
+        parser = self._parser(source, {})
+        if parser.is_error():
+            raise RequestError(f"The grammar is not supported: {_without_source(parser.get_error())}", "grammar")
+        costly = False
+        try:
+            first = compute_allowed(parser)
+        except LimitError:
+            costly = True
+            parser = self._parser(source, _HIGHER_LIMITS)
+            try:
+                first = compute_allowed(parser)
+            except LimitError as error:
+                raise RequestError(f"The grammar is not supported: {error}", "grammar") from None
+
+        def recompile() -> Any:
+            return with_stack_for(source, lambda: self._parser(source, _HIGHER_LIMITS))
+
+        # llguidance rolls back too little after an ordinary token that the grammar names by its id.
+        named = re.findall(r"<\[([-\d,^* ]+)\]>", source)
+        rolls_back = all(
+            len(ids) < 9 and ids.isdecimal() and self._vocabulary.is_special_token(int(ids)) for ids in named
+        )
+        return Matcher(CompiledGrammar(parser, first, recompile, self._eos_ids, rolls_back, costly))
+
+    def _parser(self, source: str, limits: Mapping[str, Any]) -> Any:
         from llguidance import LLMatcher, LLParserLimits
 
         with self._lock:
             vocabulary = self._vocabulary
         try:
-            state = LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+            return LLMatcher(vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False, **limits))
         except UnicodeError:
             raise RequestError("The grammar holds a lone surrogate, which is not valid Unicode.", "grammar") from None
-        if state.is_error():
-            raise RequestError(f"The grammar is not supported: {_without_source(state.get_error())}", "grammar")
-        # llguidance rolls back too little after an ordinary token that the grammar names by its id.
-        named = re.findall(r"<\[([-\d,^* ]+)\]>", source)
-        special = (len(ids) < 9 and ids.isdecimal() and vocabulary.is_special_token(int(ids)) for ids in named)
-        matcher = Matcher(state, self._eos_ids, rolls_back=all(special))
-        if error := matcher.error():
-            raise RequestError(f"The grammar is not supported: {error}", "grammar")
-        return matcher
 
     @functools.cached_property
     def _vocabulary(self) -> Any:

@@ -89,3 +89,18 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(server):
     links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(4900)}
     schema = {"$ref": "#/$defs/d0", "$defs": {**links, "d4900": {"const": 7}}}
     assert create(server, "Hi", response_format=under(schema)).choices[0].message.content == "7"
+
+
+@pytest.mark.parametrize(("low", "high"), [(-(2**63), 2**63 - 1), (0, 2**64 - 1), (-1e308, 1e308), (2**62, 2**63 - 1)])
+def test_an_integer_may_have_the_bounds_of_a_machine_word(dialect, low, high):
+    schema = {"type": "integer", "minimum": low, "maximum": high}
+    fields = {"temperature": 1, "seed": 0, "n": 4, "max_tokens": 400}
+    for choice in agreed(dialect("plain"), response_format=under(schema), **fields):
+        assert low <= int(choice["content"]) <= high and choice["finish_reason"] == "stop"
+
+
+def test_a_schema_may_have_hundreds_of_optional_properties(dialect):
+    properties = {f"p{number}": {"type": "boolean"} for number in range(510)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    [choice] = agreed(dialect("plain"), response_format=under(schema), temperature=1, seed=0, max_tokens=400)
+    assert choice["finish_reason"] == "stop" and set() < json.loads(choice["content"]).keys() <= properties.keys()

@@ -56,6 +56,7 @@ class Published:
     def admits(self, chat, text):
         matcher = self.matcher(chat)
         for token in [*self.tokenizer.encode_fragment(text), EOS]:
+            matcher.update()
             if not matcher.mask()[token // 32] >> token % 32 & 1:
                 return False
             matcher.advance(token)

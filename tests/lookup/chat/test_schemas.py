@@ -134,3 +134,37 @@ def test_a_lark_grammar_is_held_as_a_regex(text, matches):
 def test_a_bad_lark_grammar_is_refused_with_the_cause(source, cause):
     with pytest.raises(RequestError, match=f"tool f .*{cause}"):
         lark_as_regex(source, "f")
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+@pytest.mark.parametrize(
+    ("bounds", "good", "bad"),
+    [
+        ({"minimum": -(2**63), "maximum": 2**63 - 1}, [0, -(9 * 10**18), 1234567890123456789], [2**63, -(2**63) - 1]),
+        ({"minimum": -(2**63)}, [-5, 10**25], [-(10**19)]),
+        ({"minimum": 2**62 + 1}, [2**62 + 5000], [2**62]),
+        ({"maximum": -(2**62) - 1}, [-(2**62) - 5000], [-(2**62)]),
+        ({"minimum": 0, "maximum": 2**53 + 3}, [2**53], [2**53 + 4]),
+        ({"exclusiveMinimum": -3.4e38, "exclusiveMaximum": 3.4e38}, [-1, 10**18], [10**39]),
+        ({"minimum": -1.7976931348623157e308, "maximum": 1.7976931348623157e308}, [-(10**30), 10**30], ["a"]),
+    ],
+)
+def test_huge_bounds_are_served_and_never_exceeded(kind, bounds, good, bad):
+    model, chat = published("smollm2"), answering({"type": kind, **bounds})
+    assert [value for value in good + bad if model.admits(chat, json.dumps(value))] == good
+
+
+def test_a_length_that_no_answer_can_reach_is_no_reason_to_refuse():
+    assert published("smollm2").admits(answering({"type": "string", "maxLength": 2**63 - 1}), '"a"')
+
+
+@pytest.mark.parametrize("value", [2**53 + 1, 2**64 - 1, -(2**63) + 1, 10**30, {"id": [2**60 + 1]}])
+def test_a_constant_that_would_be_written_as_another_number_is_refused(value):
+    with pytest.raises(RequestError, match="`enum` at #"):
+        published("smollm2").format.prepare(answering({"enum": [1, value]}))
+
+
+@pytest.mark.parametrize("value", [2**53, 2**60, 2**63 - 1, -(2**62)])
+@pytest.mark.parametrize("kind", [{}, {"type": "integer"}, {"type": "number"}])
+def test_other_huge_constants_are_written_exactly(kind, value):
+    assert published("smollm2").admits(answering({**kind, "const": value}), str(value))
