@@ -1,5 +1,6 @@
 """An answer's text, a token at a time."""
 
+import bisect
 from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
@@ -92,7 +93,8 @@ class TextStream:
     def __init__(
         self, detokenizer: Detokenizer, stops: Sequence[str], reasoning: tuple[str, str] | None = None
     ) -> None:
-        self._detokenizer, self._stops = detokenizer, stops
+        self._detokenizer = detokenizer
+        self._stops = tuple(sorted(stops))
         self._reasoning = _Reasoning(*reasoning) if reasoning and stops else None
         self._held = ""
         self.stop_string: str | None = None  # the one that ended the text
@@ -119,21 +121,18 @@ class TextStream:
         return reasoning + self._release(answer, True) + self._held
 
     def _release(self, fresh: str, may_stop: bool) -> str:
-        text, old = self._held + fresh, len(self._held)
-        if may_stop:
-            # The stop that is completed first wins, so that the cut doesn't depend on how the text is tokenized.
-            starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
-            if found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
-                (_, start, self.stop_string), self._held = min(found), ""
-                return text[:start]
-        cut = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        """It takes time for each fresh character, and none for those that are held already."""
+        text = self._held + fresh
+        # The stop that is completed first wins, so that the cut doesn't depend on how the text is tokenized.
+        for end in range(len(self._held) + 1, len(text) + 1) if may_stop else ():
+            if text.endswith(self._stops, 0, end):
+                self.stop_string = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                self._held = ""
+                return text[: end - len(self.stop_string)]
+        cut = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
         self._held = text[cut:]
         return text[:cut]
 
-
-def _partial_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that more text could complete to `stop`."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+    def _begins_a_stop(self, text: str) -> bool:
+        following = bisect.bisect_right(self._stops, text)
+        return following < len(self._stops) and self._stops[following].startswith(text)

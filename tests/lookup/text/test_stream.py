@@ -77,3 +77,16 @@ def test_a_long_run_of_broken_characters_is_decoded_in_bounded_windows(piece):
     detokenizer = Detokenizer(lambda ids: decoded.append(len(ids)) or (piece * len(ids)).decode(errors="replace"), [])
     text = "".join(detokenizer.push(0) for _ in range(5000)) + detokenizer.flush()
     assert text == "\N{REPLACEMENT CHARACTER}" * 5000 and max(decoded) < 40
+
+
+def test_stop_strings_that_nearly_match_are_compared_only_a_few_times_for_each_character():
+    compared = []
+
+    class Stop(str):
+        def startswith(self, text):
+            compared.append(text)
+            return super().startswith(text)
+
+    stops = [Stop("a" * (500 + n) + "b" + "a" * (523 - n)) for n in range(64)]
+    released, stopped = pieces_of([b"a"] * 1500, stops=stops)
+    assert ("".join(released), stopped) == ("a" * 1500, False) and len(compared) < 3 * 1500
