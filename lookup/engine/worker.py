@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from lookup.engine.events import Event, Failure
 from lookup.engine.loop import DecodeLoop
+from lookup.engine.neighbours import Neighbours
 from lookup.engine.sequence import SequenceState
 from lookup.engine.speculation.base_table import BaseTable
 from lookup.errors import EngineError, QueueFullError, first_line
@@ -18,6 +19,7 @@ from lookup.text.stack import start_deep_thread
 logger = logging.getLogger(__name__)
 
 QUIET_SECONDS = 2.0  # without a message, before idle work starts
+REST_SECONDS = 1.0  # between two steps of idle work, while other programs need the cores
 
 Command = list[SequenceState] | int | None  # a new request's choices, a request to cancel, or the order to stop
 
@@ -91,7 +93,7 @@ class Worker:
             while self._read_inbox():
                 if not self._loop.idle:
                     self._loop.step()
-            self._loop.publish()
+            self._loop.close()
         except BaseException as error:
             logger.exception("The engine has died")
             reason = f"The engine has died: {first_line(error)}"
@@ -118,11 +120,15 @@ class Worker:
 
     def _next_command(self) -> Command:
         """Wait for a message, and use any long wait to fill the base table."""
-        if self._base_table and not self._base_table.complete:
+        if self._base_table and self._base_table.has_work:
             with contextlib.suppress(queue.Empty):
                 return self._inbox.get(timeout=QUIET_SECONDS)
             try:
+                neighbours = Neighbours()
                 for _ in self._base_table.fill():
+                    if neighbours.need_the_cores():
+                        with contextlib.suppress(queue.Empty):
+                            return self._inbox.get(timeout=REST_SECONDS)
                     if not self._inbox.empty():
                         break
             except Exception:  # Serving goes on without it.

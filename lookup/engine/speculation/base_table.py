@@ -37,7 +37,9 @@ class BaseTable:
     def __init__(
         self, rows: np.ndarray, file: Path, lead_in: list[int], runner: Runner, pool: SlotPool, fills: bool = True
     ) -> None:
-        self.fills = fills
+        """One that `fills` is computed further while the engine is idle. Otherwise it only loads what is cached."""
+        self._fills = fills
+        self._announced = False
         self._rows, self._file, self._runner, self._pool = rows, file, runner, pool
         self._lead_in = np.array(lead_in, np.int32)
         self._load()
@@ -48,11 +50,22 @@ class BaseTable:
         return self._done == len(self._rows)
 
     @property
+    def has_work(self) -> bool:
+        return self._fills and not self.complete
+
+    @property
     def filled(self) -> float:
         return self._done / len(self._rows)
 
     def fill(self) -> Iterator[None]:
         """Yields after each short step. It borrows free slots, so it must not be resumed once a request has run."""
+        if not self._announced:
+            self._announced = True
+            logger.info(
+                "Computing the drafter's base table, once for this model, while the server and the machine are idle. "
+                "%.0f%% is done. --no-base-table turns that off.",
+                100 * self.filled,
+            )
         # A request that arrives waits for the step in progress, so on a CPU it is only as long as two plain ones.
         batch_size = 12 if self._runner.device.type == "cpu" else MIN_SEGMENTS
         known, pool = len(self._lead_in), self._pool
@@ -68,6 +81,7 @@ class BaseTable:
             self._step(after_lead_in, slots[new], None if windows is None else windows[new])
             if self.complete or self._done - self._saved >= _SAVE_EVERY:
                 self.save()
+        logger.info("The drafter's base table is complete.")
 
     def save(self) -> None:
         if self._done > self._saved:

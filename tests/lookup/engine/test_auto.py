@@ -127,6 +127,7 @@ def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, mo
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(base_table, "cache_folder", cache_folder)
     monkeypatch.setattr(worker, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(worker, "REST_SECONDS", 0)
     with start_engine(model, max_model_len=100, max_num_seqs=1) as engine:
         plain = ask(engine, "off")
         wait_until(lambda: engine._parts.base_table.complete)
