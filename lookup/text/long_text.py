@@ -6,15 +6,13 @@ Windows overlap, and are joined where both have the same tokens, far from either
                  |    | seam | next                |
 """
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-# Called before each window. Whoever no longer wants the result raises from it.
-CHECKPOINT: ContextVar[Callable[[], None]] = ContextVar("checkpoint", default=lambda: None)
+from lookup.text.pacing import pace
 
+_SECONDS_A_CHARACTER = 5e-7
 _ID, _START = range(2)
 
 
@@ -22,7 +20,7 @@ def encode_long(backend: Any, text: str, window: int, room: float) -> list[int] 
     """The tokens of the whole text, or None once there are certainly more than `room`."""
 
     def tokens_of(start: int, stop: int) -> np.ndarray:
-        CHECKPOINT.get()()
+        pace((min(stop, len(text)) - start) * _SECONDS_A_CHARACTER)
         [encoding] = backend.encode_batch([text[start:stop]], add_special_tokens=False)  # This form frees the GIL.
         return np.array([encoding.ids, [start + begin for begin, _ in encoding.offsets]], np.int64).reshape(2, -1)
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from lookup import QueueFullError
-from lookup.text.long_text import CHECKPOINT
+from lookup.text.pacing import pace
 from lookup_server.api.service import service_of
 from lookup_server.http.body import Body, decoded_bytes, parse
 from lookup_server.http.errors import ApiError
@@ -24,17 +24,17 @@ async def take_in(request: Request, schema: type[Body], prepare: Callable[[Body,
     service, body = service_of(request), bytearray()
 
     def work() -> Result:
-        CHECKPOINT.set(visit.check)
         visit.hold(decoded_bytes(body) - len(body))
         parsed = parse(body, schema)
         body.clear()
+        pace()
         service.require_model(parsed.model)
         return prepare(parsed, visit)
 
     async def read_and_prepare() -> Result:
         await _read(request, visit, body)
         visit.watch_client()
-        return await service.lanes.run(len(body), work)
+        return await service.lanes.run(len(body), work, visit.check)
 
     service.require_ready()
     _check_size(int(request.headers.get("content-length", 0)))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from lookup import QueueFullError
+from lookup_server.http.errors import ApiError
 
 BUDGET_BYTES = 768 * 2**20
 SMALL_BYTES = 2**20  # The last eighth of the budget is for requests that hold less than this.
@@ -48,6 +49,12 @@ class Visit:
         with visits.lock:
             self.check()
             budget = BUDGET_BYTES if self.held + size < SMALL_BYTES else BUDGET_BYTES * 7 // 8
+            if self.held + size > budget:
+                message = (
+                    f"The request would take {(self.held + size) // 2**20} MiB of memory, and one may take "
+                    f"{budget // 2**20}. Send fewer prompts, or ask for fewer choices or logprobs."
+                )
+                raise ApiError(413, message, code="request_too_large")
             if size > 0 and visits.held + size > budget:
                 raise QueueFullError("The requests in hand take all the memory that is set aside for them.")
             self.held, visits.held = self.held + size, visits.held + size

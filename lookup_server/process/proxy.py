@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from lookup import EngineError, Failure, LoadError, Output, SamplingParams, Status, StepReport
 from lookup.progress import Progress
+from lookup.text.grammar import pace_compiling
 from lookup_server.process import child
 from lookup_server.process.wire import LOADED, Wire, restore
 
@@ -74,6 +75,7 @@ class EngineProcess:
         *,
         beside: int | None = None,
     ) -> int:
+        pace_compiling(params.grammar or "")  # The other process compiles it, in this request's turn.
         return int(self._call("submit", _Listener(on_event, params.n), prompt, params, beside).result())
 
     def cancel(self, request_id: int) -> None:

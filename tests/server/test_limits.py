@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from lookup.text.matcher import LimitError
 from tests.support.asking import CHAT, user
 from tests.support.servers import wait_until
 
@@ -113,7 +114,10 @@ def test_a_body_that_never_arrives_times_out(hosted, monkeypatch):
 
 
 def test_a_schema_that_outgrows_the_parser_in_mid_answer_is_the_clients_mistake(dialect, monkeypatch):
-    plain, errors = dialect("plain"), iter(["", "too many items"])
-    monkeypatch.setattr("lookup.text.grammar.Matcher.error", lambda matcher: next(errors))
+    def at_a_limit(parser):
+        raise LimitError("too many items")
+
+    plain = dialect("plain")
+    monkeypatch.setattr("lookup.text.matcher.compute_allowed", at_a_limit)
     status, text = plain.request("POST", CHAT, {**GOOD, "max_tokens": 9, **under({"type": "string"})})
     assert (status, json.loads(text)["error"]["param"]) == (400, "response_format") and "too many items" in text
