@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import inspect
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -13,7 +11,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
@@ -33,14 +31,14 @@ def kernel(function: Function) -> Function:
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls, and keep its machine code in the user's cache folder."""
     compiled = numba.njit(**_OPTIONS)(function)
-    _cache(compiled, function)
+    compiled._cache = _ForgivingCache(function)
     return cast(Function, compiled)
 
 
 def brief(function: Function) -> Function:
     """An entry point that keeps the interpreter's lock. Getting it back from a busy thread would take longer."""
     compiled = numba.njit(**{**_OPTIONS, "nogil": False})(function)
-    _cache(compiled, function)
+    compiled._cache = _ForgivingCache(function)
     return typed_once(cast(Function, compiled))
 
 
@@ -48,13 +46,34 @@ def callback(function: Callable[..., Any], signature: Any) -> Any:
     """Compile a function that is called through its `address`, for as long as the result lives. It is cached too."""
     options = {**_OPTIONS, "no_cfunc_wrapper": False}
     compiled = CFunc(function, (signature.args, signature.return_type), {}, options)
-    _cache(compiled, function)
+    compiled._cache = _ForgivingCache(function)
     compiled.compile()
     return compiled
 
 
+class _Locator(UserProvidedCacheLocator):
+    """Always our folder. numba's own locators pass over one that is read-only, for another where code goes stale."""
+
+    def __init__(self, function: Callable[..., Any], file: str) -> None:
+        super().__init__(function, file)
+        root = Path(numba.config.CACHE_DIR or cache_folder() / "kernels")
+        # numba notices a change only in the function's own file. Naming the cache after all the sources beside and
+        # above that file also covers the kernels that it calls, and the constants that it reads.
+        self._cache_path = str(root / _digest(Path(file).parent) / self.get_suitable_cache_subpath(file))
+
+    @classmethod
+    def from_function(cls, function: Callable[..., Any], file: str) -> "_Locator":
+        return cls(function, file)
+
+
+class _CacheFiles(CompileResultCacheImpl):
+    _locator_classes = (_Locator,)
+
+
 class _ForgivingCache(FunctionCache):
-    """A damaged entry is compiled again, and a full disk only means that nothing is kept."""
+    """A damaged entry is compiled again, and a full or read-only disk only means that nothing new is kept."""
+
+    _impl_class = _CacheFiles
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
@@ -67,24 +86,6 @@ class _ForgivingCache(FunctionCache):
     def save_overload(self, signature: Any, data: Any) -> None:
         with contextlib.suppress(Exception):
             super().save_overload(signature, data)
-
-
-def _cache(compiled: Any, function: Callable[..., Any]) -> None:
-    # numba notices a change only in the function's own file. Naming the cache after all the sources beside and above
-    # that file also covers the kernels that it calls, and the constants that it reads.
-    configured = numba.config.CACHE_DIR
-    root = Path(configured) if configured else cache_folder() / "kernels"
-    folder = root / _digest(Path(inspect.getfile(function)).parent)
-    numba.config.CACHE_DIR = str(folder)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        compiled.enable_caching()
-        compiled._cache.__class__ = _ForgivingCache
-    except (OSError, RuntimeError):  # Compile at every start. numba would turn to a folder where code goes stale.
-        pass
-    finally:
-        numba.config.CACHE_DIR = configured
 
 
 def typed_once(compiled: Function) -> Function:

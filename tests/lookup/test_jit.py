@@ -24,6 +24,28 @@ def test_with_no_writable_cache_folder_no_code_is_kept_beside_the_source(tmp_pat
     assert not list(tmp_path.rglob("*.nbc"))
 
 
+# Permissions don't bind root, so the program refuses its own writes as a read-only mount would.
+READ_ONLY = """
+import errno, os, sys
+
+def refuse_writes(event, arguments):
+    writes = event == "os.mkdir" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    if writes and str(arguments[0]).startswith(os.environ["XDG_CACHE_HOME"]) and sys.argv[1:]:
+        raise OSError(errno.EROFS, "Read-only file system")
+
+sys.addaudithook(refuse_writes)
+"""
+
+
+def test_a_warm_cache_is_used_though_it_is_read_only(tmp_path):
+    program = tmp_path / "program.py"
+    report = "print(double(0.5 if sys.argv[1:] else 1), double.stats.cache_hits.total())"  # A float is not cached.
+    program.write_text(READ_ONLY + PROGRAM + report)
+    env = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": ""}
+    assert subprocess.check_output([sys.executable, program], env=env, text=True) == "42\n2 0\n"
+    assert subprocess.check_output([sys.executable, program, "read-only"], env=env, text=True) == "42\n1.0 1\n"
+
+
 @pytest.mark.parametrize("suffix", ["nbc", "nbi"])
 def test_a_damaged_cache_is_rebuilt_and_a_full_disk_stops_nothing(tmp_path, suffix):
     (program := tmp_path / "program.py").write_text(PROGRAM)

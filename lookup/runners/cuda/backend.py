@@ -1,14 +1,13 @@
 """All that needs a real GPU, and what stands in for it under Triton's interpreter."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable
 
 import torch
 
 from lookup.errors import UnsupportedError
-from lookup.host import cache_folder
+from lookup.runners.cuda.kernel_cache import choose_kernel_cache
 from lookup.runners.cuda.tiling import programs_at_once
 
 Launch = Callable[[], None]
@@ -64,8 +63,7 @@ class Gpu(Backend):
         self.bind_thread()
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         self._start, self._stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        if "TRITON_HOME" not in os.environ:
-            os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
+        choose_kernel_cache()
 
     def bind_thread(self) -> None:
         torch.cuda.set_device(self._index)  # Triton launches on the thread's current device.
