@@ -6,6 +6,8 @@ from pathlib import Path
 import torch
 
 from lookup.errors import LoadError
+from lookup.models.config_files import blaming_config
+from lookup.models.context import fit_context
 from lookup.models.folder import FolderModel
 from lookup.models.gguf.model import GgufModel
 from lookup.models.matrix import Matrix
@@ -17,7 +19,8 @@ from lookup.models.widening import Recorder
 
 logger = logging.getLogger(__name__)
 
-_UNSTATED_CONTEXT = 8192
+# Families whose activations exceed float16's range, by the start of their model_type.
+_OVERFLOW_FLOAT16 = ("gemma", "recurrent_gemma", "vaultgemma", "glm4")
 
 
 class Checkpoint:
@@ -32,7 +35,10 @@ class Checkpoint:
         self.config, self.text_config = stored.config, stored.text_config
         self.generation_config, self.files = stored.generation_config, stored.files
         self._described: Model | None = None
-        self.dtype = stored.dtype  # of the matrices that are floats
+        self.eos_ids = stored.eos_ids  # every token that one of the model's files says ends an answer
+        self.overflows_float16: bool = self.text_config.model_type.startswith(_OVERFLOW_FLOAT16)
+        # The type to compute in, which is that of the matrices that are floats unless the model would overflow it.
+        self.dtype = torch.bfloat16 if self.overflows_float16 and stored.dtype == torch.float16 else stored.dtype
         if quantization and stored.quantization:
             raise LoadError(f"{name} is already quantized, as {stored.quantization}. Leave out --quantization.")
         self.rounding = ROUNDINGS[quantization] if quantization else None
@@ -53,15 +59,16 @@ class Checkpoint:
         return self.quantization is not None
 
     @property
-    def eos_ids(self) -> list[int]:
-        stated = (getattr(config, "eos_token_id", None) for config in (self.config, self.text_config))
-        ids = self.generation_config.get("eos_token_id", next((each for each in stated if each is not None), None))
-        return [ids] if isinstance(ids, int) else list(ids or ())
-
-    @property
     def is_widened(self) -> bool:
-        """Whether transformers' model needs `state_dict`. Otherwise it reads the folder itself."""
+        """Whether transformers' model needs `state_dict`. Otherwise it takes the tensors as they are stored."""
         return isinstance(self._stored, GgufModel) or (self.quantized and not self._stored.unread)
+
+    def allowed(self, dtype: torch.dtype | None) -> torch.dtype | None:
+        """The type that was asked for, or None if computing in it would overflow."""
+        if dtype == torch.float16 and self.overflows_float16:
+            logger.warning("Using --dtype auto: the activations of %s overflow float16.", self.name)
+            return None
+        return dtype
 
     def weight_bytes(self, dtype: torch.dtype, widened: bool = False) -> int:
         """With floats as `dtype`. Quantized weights count as packed, unless they are `widened` too."""
@@ -84,23 +91,9 @@ class Checkpoint:
         )
 
     def fit_context(self, wanted: int | None) -> int:
-        """The context to serve. This pins LongRoPE, whose angles would otherwise depend on what a batch holds."""
-        config = self.text_config
-        stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-        limit: int = stated if stated and stated > 0 else wanted or _UNSTATED_CONTEXT
-        if wanted and wanted > limit:
-            raise LoadError(f"{self.name} has a context of {limit} tokens. Lower --max-model-len from {wanted}.")
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            short: int = rope["original_max_position_embeddings"]
-            if wanted is None and short < limit:
-                logger.warning(
-                    "Serving a context of %d tokens. --max-model-len, up to %d, turns on LongRoPE.", short, limit
-                )
-                return short
-            if wanted and wanted > short:
-                rope["short_factor"] = rope["long_factor"]
-        return wanted or limit
+        """The context to serve. Call it before the model is described or loaded, since it pins RoPE's scaling."""
+        with blaming_config(self.name):
+            return fit_context(self.name, self.text_config, wanted)
 
     def _rounded(self, source: TensorSource) -> TensorSource:
         return RoundingSource(source, self.rounding) if self.rounding else source

@@ -1,7 +1,7 @@
 """Turns a model's name into a local folder or GGUF file."""
 
 import fnmatch
-import json
+import glob
 import logging
 import re
 from collections.abc import Iterator
@@ -15,12 +15,13 @@ from huggingface_hub.file_download import repo_folder_name
 from lookup.errors import LoadError, first_line
 from lookup.models.gguf.choice import choose_file, model_files
 from lookup.models.gguf.header import parts_of
+from lookup.models.weight_files import USUAL_NAMES, weight_files
 from lookup.progress import Progress
 
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_OTHER_FORMATS = ["onnx/*", "original/*"]
 
 
 def fetch(model: str, progress: Progress, *, weights: bool = True, revision: str | None = None) -> Path:
@@ -54,10 +55,16 @@ def fetch(model: str, progress: Progress, *, weights: bool = True, revision: str
 
 def _from_hub(repo: str, wanted: str | None, weights: bool, revision: str | None) -> Path:
     names = [file.rfilename for file in model_info(repo, revision=revision, timeout=10).siblings or ()]
-    patterns = [pattern for pattern in (WEIGHT_FILES if weights else ["tokenizer*"]) if fnmatch.filter(names, pattern)]
-    if wanted is None and (patterns or not model_files(names)):
-        files, others = [*_SMALL_FILES, *(patterns[:1] if weights else ())], ["onnx/*", "original/*"]
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=files, ignore_patterns=others))
+    has_folder = fnmatch.filter(names, "tokenizer*") if not weights else set(USUAL_NAMES).intersection(names)
+    if wanted is None and (has_folder or not model_files(names)):
+        small = snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=_OTHER_FORMATS)
+        folder = Path(small)
+        if weights and (files := weight_files(repo, folder, names)):
+            if missing := set(files).difference(names):
+                raise LoadError(f"{repo} lacks {min(missing)}, which its index lists. Choose another version of it.")
+            # The folder is named after its commit, so the weights are those that the index was read from.
+            snapshot_download(repo, revision=folder.name, allow_patterns=[glob.escape(file) for file in files])
+        return folder
     parts = parts_of(choose_file(repo, names, wanted))
     paths = [hf_hub_download(repo, part, revision=revision) for part in (parts if weights else parts[:1])]
     return Path(paths[0])
@@ -74,22 +81,19 @@ def _from_cache(repo: str, wanted: str | None, weights: bool, revision: str | No
     for copy in copies:
         if revision and copy.name != commit:
             break
-        if wanted is None and _is_whole(copy, weights):
+        if wanted is None and _is_whole(repo, copy, weights):
             return copy
         with suppress(LoadError):
             return copy / choose_file(repo, _files_under(copy, "**/*"), wanted)
     return None
 
 
-def _is_whole(folder: Path, weights: bool) -> bool:
+def _is_whole(repo: str, folder: Path, weights: bool) -> bool:
     if not weights:
         return any(folder.glob("tokenizer*"))
-    for first in ("model.safetensors", "pytorch_model.bin"):
-        files = [first]
-        with suppress(OSError, ValueError, KeyError):
-            files = list(json.loads((folder / f"{first}.index.json").read_bytes())["weight_map"].values())
-        if all((folder / file).is_file() for file in {"config.json", *files}):
-            return True
+    with suppress(LoadError):
+        files = weight_files(repo, folder, _files_under(folder, "*"))
+        return bool(files) and all((folder / file).is_file() for file in ("config.json", *files))
     return False
 
 

@@ -1,58 +1,42 @@
 """A folder in transformers' format as a model."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoConfig
 
-from lookup.errors import LoadError, UnsupportedError, first_line
-from lookup.models.download import WEIGHT_FILES
-from lookup.models.families import describe
+from lookup.errors import LoadError, UnsupportedError
+from lookup.models.config_files import CONFIG, GENERATION_CONFIG, blaming_config, load_config, stated_eos_ids
+from lookup.models.families import describe, require_family
+from lookup.models.json_files import read_object, wrong_value
+from lookup.models.mismatch import refuse_surplus
 from lookup.models.packed.scheme import Scheme
-from lookup.models.safetensor_files import FLOAT_TYPES, list_tensors, text_tensors
+from lookup.models.prefixes import text_tensors
+from lookup.models.safetensor_files import FLOAT_TYPES, list_tensors, read_together
 from lookup.models.safetensor_source import SafetensorSource
 from lookup.models.spec import Model
 from lookup.models.tensors import Tensors, TensorSource
+from lookup.models.weight_files import weight_files
 
 
 class FolderModel:
     def __init__(self, name: str, folder: Path) -> None:
-        self._name, self._folder = name, folder
-        has_weights = any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)
-        if (folder / "adapter_config.json").is_file() and not has_weights:
-            raise LoadError(
-                f"{name} is a LoRA adapter, not a whole model, and adapters are not served. Merge it into its base "
-                "model with peft's merge_and_unload(), save that with save_pretrained(), and name the new folder."
-            )
-        if not (folder / "config.json").is_file():
-            raise LoadError(f"{name} has no config.json. Name a model in transformers' format, or a GGUF file.")
-        try:
-            self.config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # transformers raises many types for a config that it doesn't accept
-            raise LoadError(
-                f"transformers can't read the config.json of {name}: {first_line(error)} "
-                "Models that need their own code are not run; a newer transformers may know this one."
-            ) from error
-        self.text_config: Any = self.config.get_text_config(decoder=True)
+        self._name = name
+        self.files = [file for file in sorted(folder.iterdir()) if file.is_file()]
+        self._weight_files = [folder / file for file in weight_files(name, folder, {file.name for file in self.files})]
+        self._refuse_what_is_no_model(folder)
+        self.generation_config = read_object(name, folder / GENERATION_CONFIG)
+        self.eos_ids = stated_eos_ids(name, folder)
+        self.config: Any = load_config(name, folder)
+        with blaming_config(name):
+            self.text_config: Any = self.config.get_text_config(decoder=True)
         if self.text_config is not self.config:  # The wrapper owns the head, and so says whether it is tied.
             tied = (getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text_config))
             self.text_config.tie_word_embeddings = any(tied)
-        try:
-            self.generation_config = self._json("generation_config.json")
-            self.all_tensors = list_tensors(folder)
-            stated = (getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
-            settings = next(filter(None, stated), None) or self._json("hf_quant_config.json")
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise LoadError(
-                f"A file of {name} is damaged or missing: {first_line(error)} Download it again."
-            ) from error
-        self.files = [file for file in sorted(folder.iterdir()) if file.is_file()]
+        self.all_tensors = list_tensors(name, (file for file in self._weight_files if file.suffix == ".safetensors"))
         self.tensors = text_tensors(self.all_tensors)
-        self._scheme = Scheme(dict(settings)) if settings else None
+        self._scheme = self._read_scheme(folder)
         self._source = SafetensorSource(name, self.tensors, self._scheme)
         self.quantization = self._scheme.name if self._scheme else None
         self.unread = self._scheme.unread if self._scheme else None  # why the weights are left to transformers
@@ -63,17 +47,24 @@ class FolderModel:
     def describe(self, wrap: Callable[[TensorSource], TensorSource]) -> Model:
         if self.unread:
             raise UnsupportedError(self.unread)
-        return describe(self.text_config, Tensors(wrap(self._source)))
+        with blaming_config(self._name):
+            require_family(self.text_config)
+            if not any(name.startswith("model.layers.") for name in self.tensors):  # transformers may know them.
+                raise UnsupportedError(f"tensors with names such as {min(self.all_tensors):.80}")
+            model = describe(self.text_config, Tensors(wrap(self._source)))
+            stored = self.all_tensors | self.tensors
+            refuse_surplus(self._name, self.text_config, self._source.asked, self._source.unread(), stored)
+        return model
 
     def float_bytes(self, dtype: torch.dtype) -> int:
         if not self.unread:
             return self._source.weight_count() * dtype.itemsize
-        files = {tensor.file for tensor in self.tensors.values()} or self._folder.glob("pytorch_model*.bin")
+        files = {tensor.file for tensor in self.tensors.values()} or self._weight_files
         return sum(file.stat().st_size for file in files)
 
     def state_dict(self, dtype: torch.dtype, changed: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         text = {tensor.name for tensor in self.tensors.values()}
-        others = {name: each.read() for name, each in self.all_tensors.items() if name not in text}
+        others = read_together({name: each for name, each in self.all_tensors.items() if name not in text})
         return others | self._source.state_dict(dtype) | {self.tensors[name].name: changed[name] for name in changed}
 
     def _dtype(self) -> torch.dtype:
@@ -86,6 +77,34 @@ class FolderModel:
         kinds = set(matrices.values())
         return FLOAT_TYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
 
-    def _json(self, name: str) -> dict[str, Any]:
-        file = self._folder / name
-        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+    def _read_scheme(self, folder: Path) -> Scheme | None:
+        stated = (getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
+        settings = next(filter(None, stated), None) or read_object(self._name, folder / "hf_quant_config.json")
+        if not isinstance(settings, dict):
+            raise wrong_value(self._name, CONFIG, "quantization_config", settings, "a JSON object")
+        return Scheme(settings) if settings else None
+
+    def _refuse_what_is_no_model(self, folder: Path) -> None:
+        name = self._name
+        has_config = (folder / CONFIG).is_file()
+        if (folder / "adapter_config.json").is_file() and not self._weight_files:
+            raise LoadError(
+                f"{name} is a LoRA adapter, not a whole model, and adapters are not served. Merge it into its base "
+                "model with peft's merge_and_unload(), save that with save_pretrained(), and name the new folder."
+            )
+        if (folder / "params.json").is_file() and not (has_config and self._weight_files):
+            raise LoadError(
+                f"{name} has only Mistral's or Meta's own format (params.json and consolidated weights), which is not "
+                "read. Name a version in transformers' format, or a GGUF file."
+            )
+        if not has_config:
+            raise LoadError(f"{name} has no config.json. Name a model in transformers' format, or a GGUF file.")
+        if not self._weight_files:
+            raise LoadError(
+                f"The server can't load {name}: it has no weights in safetensors files or in pytorch_model.bin. "
+                "Name a version that has them, or a GGUF file."
+            )
+        if missing := [file for file in self._weight_files if not file.is_file()]:
+            raise LoadError(
+                f"{name} lacks {missing[0].name}, which its index lists. If a download stopped early, run it again."
+            )

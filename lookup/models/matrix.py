@@ -1,5 +1,6 @@
 """A matrix of weights: its shape and its format, known at once, and its rows, read when a runner asks."""
 
+import array
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,14 @@ class Matrix:
     format: Format
     read: Callable[[np.ndarray], Weights]
     # Where the file keeps the columns in another order: column j multiplies input `order[j]`. Quantized formats only.
-    order: tuple[int, ...] | None = None
+    # Experts can each have their own. Then these follow one another, and the rows must stay in the experts' order.
+    order: Sequence[int] | None = None
+
+    @property
+    def orders(self) -> np.ndarray:
+        """int32 [expert, column]. A matrix with a single order, or with none, has one row here."""
+        order = np.arange(self.columns) if self.order is None else self.order
+        return np.asarray(order, np.int32).reshape(-1, self.columns)
 
     def take(self, rows: np.ndarray) -> "Matrix":
         return dataclasses.replace(self, rows=len(rows), read=lambda wanted: self.read(rows[wanted]))
@@ -32,7 +40,7 @@ class Matrix:
         span = self.format.span if isinstance(self.format, Quantization) else 1
         runs = places.reshape(-1, span)
         if (runs != runs[:, :1] // span * span + np.arange(span)).any():
-            return dataclasses.replace(self, order=tuple(np.argsort(places).tolist()))
+            return dataclasses.replace(self, order=compact_order(np.argsort(places)))
         spans = torch.from_numpy(runs[:, 0] // span)
 
         def read(rows: np.ndarray) -> Weights:
@@ -62,8 +70,13 @@ class Matrix:
 
     def floats(self, rows: np.ndarray | None = None) -> torch.Tensor:
         """What these rows mean, or all of them: fp32, with the columns in the order of the inputs."""
-        weights = self.read(np.arange(self.rows) if rows is None else rows).float()
-        return weights if self.order is None else weights[:, np.argsort(self.order)]
+        rows = np.arange(self.rows) if rows is None else rows
+        weights = self.read(rows).float()
+        if self.order is None:
+            return weights
+        orders = self.orders
+        inputs = orders[rows // (self.rows // len(orders))]  # [row, column]
+        return torch.empty_like(weights).scatter_(1, torch.from_numpy(inputs).long(), weights)
 
     @staticmethod
     def of(weights: Weights) -> "Matrix":
@@ -79,15 +92,29 @@ class Matrix:
 
         def read(rows: np.ndarray) -> Weights:
             owners = np.searchsorted(starts, rows, side="right") - 1
-            pieces: list[Weights] = [
-                parts[owner].read(rows[owners == owner] - starts[owner]) for owner in np.unique(owners)
-            ]
+            by_owner = np.argsort(owners, kind="stable")
+            distinct, firsts = np.unique(owners[by_owner], return_index=True)
+            runs = np.split(rows[by_owner], firsts[1:])
+            pieces = [parts[owner].read(run - starts[owner]) for owner, run in zip(distinct, runs, strict=True)]
             if len(pieces) == 1:
                 return pieces[0]
-            whole, places = _join(pieces), np.argsort(np.argsort(owners, kind="stable"))
-            return whole if (np.diff(owners) >= 0).all() else whole[torch.from_numpy(places)]
+            whole = _join(pieces)
+            return whole if (np.diff(owners) >= 0).all() else whole[torch.from_numpy(np.argsort(by_owner))]
 
         return parts[0] if len(parts) == 1 else dataclasses.replace(parts[0], rows=int(starts[-1]), read=read)
+
+    @staticmethod
+    def stack_experts(experts: Sequence["Matrix"]) -> "Matrix":
+        """Matrices of one shape and format. Each keeps its own order of columns."""
+        stacked = Matrix.stack([dataclasses.replace(expert, order=None) for expert in experts])
+        if all(expert.order is None for expert in experts):
+            return stacked
+        return dataclasses.replace(stacked, order=compact_order(np.concatenate([each.orders for each in experts])))
+
+
+def compact_order(columns: np.ndarray) -> Sequence[int]:
+    """Compares by value, like a tuple, in a tenth of the memory. A model with experts has tens of millions of these."""
+    return array.array("i", columns.astype(np.int32).tobytes())
 
 
 def _join(pieces: list[Weights]) -> Weights:

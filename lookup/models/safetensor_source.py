@@ -9,11 +9,12 @@ import torch
 
 from lookup.errors import UnsupportedError
 from lookup.models.matrix import Matrix
+from lookup.models.mismatch import mismatch
 from lookup.models.packed import READERS
-from lookup.models.packed.group import TensorGroup, mismatch, part_name
+from lookup.models.packed.group import TensorGroup, part_name
 from lookup.models.packed.scheme import Scheme
 from lookup.models.quantized import BLOCK_COLUMNS, NVFP4, Quantization
-from lookup.models.safetensor_files import FLOAT_TYPES, StoredTensor
+from lookup.models.safetensor_files import FLOAT_TYPES, StoredTensor, read_together
 from lookup.models.widening import widened
 
 _CODE_ENDS = ("_blocks", "_packed", "qweight")
@@ -23,14 +24,21 @@ _BESIDE_CODES = re.compile(r"(_scales?(_inv|_2)?|_zero_point|weight_shape|g_idx|
 class SafetensorSource:
     def __init__(self, model: str, tensors: dict[str, StoredTensor], scheme: Scheme | None) -> None:
         self._model, self._tensors, self._scheme = model, tensors, scheme
+        self.asked: set[str] = set()  # the names whose contents a family has asked for
+
+    def unread(self) -> list[str]:
+        """By the names that they have unquantized."""
+        return [name for name, _ in self._unquantized_names() if name not in self.asked]
 
     def has(self, name: str, shape: tuple[int, ...] | None) -> bool:
         return (stored := self._find(name)[1]) is not None and shape in (None, stored.shape)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        self.asked.add(name)
         return self._checked(name, shape).read().to(torch.float32, copy=True)
 
     def matrix(self, name: str, shape: tuple[int, ...], transposed: bool) -> Matrix:
+        self.asked.add(name)
         *experts, rows, columns = shape
         if packed := self._packed(name, transposed):
             if (found := (packed.rows, packed.columns)) != (wanted := (math.prod(experts) * rows, columns)):
@@ -57,16 +65,17 @@ class SafetensorSource:
     def state_dict(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """What the files would hold unquantized, by the names that they would use."""
         tensors = {}
+        unpacked = {}
         for name, stored in self._unquantized_names():
             if (packed := self._packed(name)) is None:
-                tensors[stored.name] = stored.read()
+                unpacked[stored.name] = stored
             elif stored.name.endswith("_blocks"):  # gpt-oss, which has its experts transposed unless they are packed
                 whole = widened(packed, dtype).unflatten(0, stored.shape[:2])
                 tensors[_unquantized_name(stored.name)] = whole.mT.contiguous()
             else:
                 whole = widened(packed, dtype).unflatten(0, (*stored.shape[:-2], -1))
                 tensors[_unquantized_name(stored.name)] = whole
-        return tensors
+        return tensors | read_together(unpacked)
 
     def _unquantized_names(self) -> Iterator[tuple[str, StoredTensor]]:
         for name, stored in self._tensors.items():

@@ -11,7 +11,7 @@ from lookup.models.tensors import TensorSource
 
 def widened(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
     whole = torch.empty(matrix.rows, matrix.columns, dtype=dtype)
-    order = slice(None) if matrix.order is None else torch.tensor(matrix.order)
+    order = slice(None) if matrix.order is None else torch.from_numpy(matrix.orders).long().squeeze(0)
     for first, weights in matrix.chunks():
         whole[first : first + weights.shape[0], order] = weights.float().to(dtype)
     return whole

@@ -48,7 +48,7 @@ SHAPES = {
 }
 
 
-def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, only=None):
+def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, only=None, ordered=False):
     """Every other bucket launches the kernels of one of the default ones. `only` names the kernels that are wanted."""
     target, kernels, run = GPUTarget("cuda", chip, 32), {}, JITFunction.run
     driver.set_active(
@@ -63,7 +63,7 @@ def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, 
             kernels[kernel.hash] = kernel, options.get("DIM")
 
     name, settings = SHAPES[shape]
-    step = make_step(name, getattr(torch, dtype), "meta", quantization=FORMATS.get(format), **settings)
+    step = make_step(name, getattr(torch, dtype), "meta", quantization=FORMATS.get(format), ordered=ordered, **settings)
     with mock.patch.object(JITFunction, "run", compile_only):
         for bucket in buckets:
             step.forward(bucket)

@@ -91,6 +91,12 @@ def _compressed(format, **weights):
 
 
 _GPTQ = {"quant_method": "gptq", "group_size": 64}
+
+
+def _auto_round(packing_format, **settings):
+    return {"quant_method": "auto-round", "packing_format": packing_format, "group_size": 64, **settings}
+
+
 # A packer, and the config's `quantization_config`.
 PACKINGS = {
     "fp8-tensor": (fp8, {"quant_method": "fp8"}),
@@ -114,6 +120,15 @@ PACKINGS = {
     "mxfp4": (mxfp4, _compressed("mxfp4-pack", group_size=32)),
     "nvfp4": (nvfp4, _compressed("nvfp4-pack", group_size=16)),
     "nvfp4-modelopt": (partial(nvfp4, modelopt=True), {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+    "auto-round-gptq": (partial(gptq, symmetric=False), _auto_round("auto_round:auto_gptq")),
+    "auto-round-own": (partial(gptq, symmetric=False, less=0), _auto_round("auto_round")),
+    "auto-round-gptqmodel": (partial(gptq, bits=2, symmetric=False, less=0), _auto_round("auto_round:gptqmodel")),
+    "auto-round-awq": (partial(awq, size=64), _auto_round("auto_round:auto_awq")),
+    "auto-round-mixed": (partial(gptq, bits=8, size=32), _auto_round("auto", extra_config={"a": {"group_size": 32}})),
+    "auto-round-old": (gptq, {"quant_method": "intel/auto-round", "backend": "auto_round:gptq:exllamav2"}),
+    "auto-round-fp8": (partial(fp8, block=(1, None)), _auto_round("auto_round:fp8_static")),
+    "auto-round-mxfp4": (mxfp4, _auto_round("auto_round:llm_compressor", data_type="mx_fp", group_size=32)),
+    "auto-round-nvfp4": (nvfp4, _auto_round("auto_round:llm_compressor", data_type="nv_fp", group_size=16)),
 }
 # Settings that make a tiny model's rows whole numbers of groups, and not of FP8's blocks.
 WIDE = {

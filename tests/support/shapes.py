@@ -18,9 +18,13 @@ H100 = Limits(nodes=2048, segments=64, context=4096, programs=264)
 
 
 class RandomTensors:
-    """Every matrix whose columns suit `quantization` is in it. On the meta device, all rows of a matrix are alike."""
+    """Every matrix whose columns suit `quantization` is in it. On the meta device, all rows of a matrix are alike.
 
-    def __init__(self, quantization=None, meta=False):
+    There, `ordered` gives each expert an order of columns.
+    """
+
+    def __init__(self, quantization=None, meta=False, ordered=False):
+        self._ordered = ordered
         self._quantization, self._meta, self._generator = quantization, meta, torch.Generator().manual_seed(0)
 
     def has(self, name, shape):
@@ -43,12 +47,14 @@ class RandomTensors:
             if torch.is_tensor(weights)
             else weights._rebuilt(lambda n: getattr(weights, n).to("meta"))
         )
-        return Matrix(rows, columns, Matrix.of(weights).format, lambda wanted: empty[torch.from_numpy(0 * wanted)])
+        order = tuple(range(columns)) * shape[0] if self._ordered and len(shape) == 3 else None
+        format = Matrix.of(weights).format
+        return Matrix(rows, columns, format, lambda wanted: empty[torch.from_numpy(0 * wanted)], order)
 
 
-def random_model(name, quantization=None, meta=False, **settings):
+def random_model(name, quantization=None, meta=False, ordered=False, **settings):
     """`name` is that of a tiny model, and `settings` change its config."""
-    return describe(tiny_config(name, settings, wrapped=False), Tensors(RandomTensors(quantization, meta)))
+    return describe(tiny_config(name, settings, wrapped=False), Tensors(RandomTensors(quantization, meta, ordered)))
 
 
 def step_of(model, dtype, device, limits=H100, kv_dtype=None):

@@ -1,5 +1,6 @@
 """The families that the native runners serve. Each file turns a config and its tensors into a `Model`."""
 
+import math
 from collections.abc import Callable
 
 from lookup.errors import UnsupportedError
@@ -7,7 +8,7 @@ from lookup.models.families import gemma3, gemma4, gpt_oss, granite, lfm2, llama
 from lookup.models.families.parts import Config
 from lookup.models.gguf.header import Header
 from lookup.models.gguf.translation import Translation
-from lookup.models.spec import Model
+from lookup.models.spec import Attention, Experts, Model
 from lookup.models.tensors import Tensors
 
 # By the `model_type` of the text model's config.
@@ -55,10 +56,26 @@ GGUF_FAMILIES: dict[str, Callable[[Header], Translation]] = {
 }
 
 
-def describe(config: Config, tensors: Tensors) -> Model:
-    """Checks every tensor's shape, and reads no matrix. Raises UnsupportedError for what would not be exact."""
-    if (family := FAMILIES.get(config.model_type)) is None:
+def require_family(config: Config) -> None:
+    if config.model_type not in FAMILIES:
         raise UnsupportedError(f"the {config.model_type} architecture")
     if not getattr(config, "is_causal", True):
         raise UnsupportedError("attention that is not causal")
-    return family(config, tensors)
+
+
+def describe(config: Config, tensors: Tensors) -> Model:
+    """Checks every tensor's shape, and reads no matrix. Raises UnsupportedError for what would not be exact.
+
+    Raises ValueError for a number that no shape reflects, and that the kernels must not be given.
+    """
+    require_family(config)
+    model = FAMILIES[config.model_type](config, tensors)
+    for experts in model.find(Experts):
+        if not 1 <= experts.top <= experts.count:
+            raise ValueError(f"a token can't go to {experts.top} of {experts.count} experts")
+    for attention in model.find(Attention):
+        if attention.kv.window is not None and attention.kv.window < 1:
+            raise ValueError(f"a sliding window can't hold {attention.kv.window} tokens")
+        if attention.rope and not all(map(math.isfinite, attention.rope.frequencies)):
+            raise ValueError("RoPE's frequencies are not finite")
+    return model

@@ -142,9 +142,9 @@ def stacked_experts(
 
     def stack(name: str, *shape: int) -> Linear:
         each = [tensors.matrix(f"{expert}.{name}.weight", *shape) for expert in range(count)]
-        if not all(each[0].stacks_with(other) for other in each):
+        if len({matrix.format for matrix in each}) > 1:
             raise UnsupportedError("experts of one layer that differ in their format")
-        return Linear(Matrix.stack(each))
+        return Linear(Matrix.stack_experts(each))
 
     return Gated(stack(names[0], size, hidden), stack(names[1], size, hidden), stack(names[2], hidden, size), function)
 

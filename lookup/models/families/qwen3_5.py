@@ -122,6 +122,8 @@ def from_gguf(header: Header) -> Translation:
     settings, period = decoder_settings(header), header.get("full_attention_interval", 4)
     layers = range(settings["num_hidden_layers"])
     recurrent = header.get("attention.recurrent_layers", [(layer + 1) % period for layer in layers])
+    if isinstance(kv_heads := header.get("attention.head_count_kv", None), list) and 0 in kv_heads:  # Ollama's way
+        recurrent = [count == 0 for count in kv_heads]
     key_heads, heads = header.get("ssm.group_count"), header.get("ssm.time_step_rank")
     key_dim, value_dim = header.get("ssm.state_size"), header.get("ssm.inner_size") // heads
     settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
@@ -143,6 +145,8 @@ def from_gguf(header: Header) -> Translation:
         }
     # llama.cpp lists every key head's first value head, then every key head's second, and so on.
     by_head = np.arange(heads).reshape(-1, key_heads).T.ravel()
+    if not header.get("ssm.v_head_reordered", True):
+        by_head = np.arange(heads)
     by_value, keys = (by_head[:, None] * value_dim + np.arange(value_dim)).ravel(), 2 * key_heads * key_dim
     by_channel = np.concatenate([np.arange(keys), keys + by_value])
     rows = dict.fromkeys(("in_proj_a", "in_proj_b", "A_log", "dt_bias"), by_head)

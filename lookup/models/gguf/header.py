@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lookup.errors import LoadError
+from lookup.models.gguf.ollama import standard_metadata, standard_tensors
 
 PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -69,7 +70,10 @@ class Header:
 
     def tensor(self, name: str) -> GgufTensor:
         if name not in self.tensors:
-            raise LoadError(f"{self.files[0]} is not a whole model: {name} is missing. Download or convert it again.")
+            raise LoadError(
+                f"{self.files[0]} is not a whole model: {name} is missing. The file was written that way, so convert "
+                "the model again with llama.cpp, or choose another file of it."
+            )
         return self.tensors[name]
 
 
@@ -81,7 +85,12 @@ def parts_of(name: str) -> list[str]:
 
 
 def read_header(file: Path) -> Header:
-    """`file` may be any part of a split model."""
+    """The text model's, in llama.cpp's terms. `file` may be any part of a split model."""
+    whole = _read_parts(file)
+    return Header(whole.files, whole.metadata, standard_tensors(whole.architecture, whole.tensors))
+
+
+def _read_parts(file: Path) -> Header:
     first = read_part(file.with_name(parts_of(file.name)[0]))
     if (count := first.metadata.get("split.count") or 1) == 1:
         return first
@@ -93,7 +102,9 @@ def read_header(file: Path) -> Header:
         )
     tensors = first.tensors | {name: each for other in files[1:] for name, each in read_part(other).tensors.items()}
     if (stated := first.metadata.get("split.tensors.count", len(tensors))) != len(tensors):
-        raise LoadError(f"The parts of {file} hold {len(tensors)} tensors, not {stated}. Download them all again.")
+        raise LoadError(
+            f"The parts of {file} hold {len(tensors)} tensors, not {stated}. Take all the parts from the same upload."
+        )
     return Header(files, first.metadata, tensors)
 
 
@@ -132,7 +143,8 @@ class _Parser:
         end, size = max((each.start + each.rows * each.row_bytes for each in tensors), default=0), len(self._data)
         if end > size:
             raise self._damaged(f"its tensors end at byte {end:,}, and it has {size:,}")
-        return Header((self._path,), metadata, {each.name: each for each in tensors})
+        by_name = {each.name: each for each in tensors}
+        return Header((self._path,), standard_metadata(metadata, by_name), by_name)
 
     def _entry(self) -> tuple[str, tuple[int, ...], int, int]:
         name, rank = self._string(), self._number("I")

@@ -14,7 +14,7 @@ from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.families import GGUF_FAMILIES, describe
 from lookup.models.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 from lookup.models.gguf.header import read_header
-from lookup.models.gguf.source import GgufSource
+from lookup.models.gguf.source import GgufSource, block_of
 from lookup.models.gguf.translation import largest
 from lookup.models.gguf.vocabulary import generation_config
 from lookup.models.rounding import Q8_0
@@ -56,8 +56,9 @@ class GgufModel:
         except UnsupportedError as error:
             raise self._unsupported(str(error)) from error
         except Exception as error:  # Any value can have any type, and a config refuses many.
-            raise LoadError(f"The metadata of {name} makes no sense: {first_line(error)} Convert it again.") from error
+            raise self._senseless(error) from error
         self.text_config = self.config
+        self.eos_ids: list[int] = self.generation_config["eos_token_id"]
         self._weights = Counter[str]()  # by their type
         for tensor in self._header.tensors.values():
             self._weights[tensor.type] += tensor.rows * tensor.shape[-1]
@@ -74,7 +75,15 @@ class GgufModel:
             model = describe(self.config, Tensors(wrap(source)))
         except UnsupportedError as error:
             raise self._unsupported(str(error)) from error
-        if unread := source.unread():
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise self._senseless(error) from error
+        unread = source.unread()
+        if (blocks := 1 + max(map(block_of, unread), default=-1)) > len(model.layers):
+            raise LoadError(
+                f"The weights of {self._name} don't match its metadata: they have {blocks} layers, and it says "
+                f"{len(model.layers)}. Convert the model again with llama.cpp, or choose another file of it."
+            )
+        if unread:
             raise self._unsupported(f"the tensor {unread[0]!r:.80}")
         return model
 
@@ -89,6 +98,11 @@ class GgufModel:
                 "Merge it into its base model with llama-export-lora." if kind == "adapter" else "Name the model's."
             )
             raise LoadError(f"{self._name} is the file of {_NO_MODELS[kind]}, not of a whole model. {remedy}")
+        if not header.get("attention.causal", True):
+            raise LoadError(
+                f"{self._name} has attention that is not causal. It is an encoder, which embeds or classifies text, "
+                "and can't generate any. Name a language model."
+            )
         if header.architecture not in GGUF_FAMILIES:
             raise LoadError(
                 f"{self._name} has the architecture {header.architecture!r:.40}, and GGUF files are read only for "
@@ -104,6 +118,9 @@ class GgufModel:
             most = len(header.tensors) if keys == ("block_count",) else longest
             if (size := math.prod(int(largest(header.get(key, 1))) for key in keys)) > most:
                 raise ValueError(f"{' times '.join(keys)} is {size:,}, which is more than its tensors allow")
+
+    def _senseless(self, error: Exception) -> LoadError:
+        return LoadError(f"The metadata of {self._name} makes no sense: {first_line(error)} Convert it again.")
 
     def _unsupported(self, feature: str) -> LoadError:
         return LoadError(

@@ -36,16 +36,20 @@ class GgufSource:
     def __init__(self, header: Header, translation: Translation) -> None:
         self._header, self._translation, self._names = header, translation, {**NAMES, **translation.names}
         self._asked: set[str] = set()
+        self._rows_left: dict[str, int] = {}  # of the merged tensors
 
     def unread(self) -> list[str]:
         """The tensors that nobody has asked for, though they belong to the model's computation."""
         layers = self._translation.settings["num_hidden_layers"]
+        # The blocks for multi-token prediction are counted in the metadata, or known by a tensor that only they have.
+        drafting = set(range(layers, self._header.get("block_count")))
+        drafting |= {block_of(name) for name in self._header.tensors if ".nextn." in name and block_of(name) >= layers}
 
         def is_spare(name: str) -> bool:
-            drafts = (block := re.match(r"blk\.(\d+)\.", name)) and int(block[1]) >= layers  # multi-token prediction
-            return bool(drafts) or name.startswith("rope_f") or name.endswith(".input_scale")
+            return block_of(name) in drafting or name.startswith("rope_f") or name.endswith(".input_scale")
 
-        rest = self._header.tensors.keys() - self._asked - set(self._translation.spare)
+        whole = self._asked - {name for name, rows in self._rows_left.items() if rows > 0}
+        rest = self._header.tensors.keys() - whole - set(self._translation.spare)
         return sorted(name for name in rest if not is_spare(name))
 
     def has(self, name: str, shape: tuple[int, ...] | None) -> bool:
@@ -78,6 +82,7 @@ class GgufSource:
             tensor = self._header.tensors.get(".".join([*block, merged, suffix]))
             if tensor and (length := tensor.shape[0]) > max(from_end, 1) * shape[0]:
                 whole, places = self._read(tensor.name, (length, *shape[1:])), np.arange(shape[0])
+                self._rows_left[tensor.name] = self._rows_left.get(tensor.name, length) - shape[0]
                 places += (length - from_end * shape[0]) % length
                 return whole.take(places) if len(shape) > 1 else Matrix.of(whole.floats()[:, places])
         return self._read(stored, shape)
@@ -97,7 +102,7 @@ class GgufSource:
         if _squeezed(tensor.shape) != _squeezed(shape):
             raise LoadError(
                 f"The weights of {self._header.files[0]} don't match its metadata: {stored} has the shape "
-                f"{tensor.shape}, not {shape}. Download or convert it again."
+                f"{tensor.shape}, not {shape}. Convert the model again with llama.cpp, or choose another file of it."
             )
         self._asked.add(stored)
         return read_matrix(tensor, self._row_scales(tensor))
@@ -123,6 +128,11 @@ class GgufSource:
         if name not in self._names and module in self._names:
             return f"{prefix}{self._names[module]}.{suffix}"
         return prefix + self._names.get(name, name)
+
+
+def block_of(name: str) -> int:
+    """-1 for a tensor outside the blocks."""
+    return int(found[1]) if (found := re.match(r"blk\.(\d+)\.", name)) else -1
 
 
 def _halves(stored: str) -> list[str]:

@@ -51,8 +51,6 @@ class Translation:
 
 def decoder_settings(header: Header) -> dict[str, Any]:
     """Those that every family has. Of a setting that differs by layer, this has the largest value."""
-    if not header.get("attention.causal", True):
-        raise UnsupportedError("attention that is not causal")
     heads, hidden = largest(header.get("attention.head_count")), header.get("embedding_length")
     head_dim = header.get("attention.key_length", hidden // heads)
     if heads % (kv_heads := largest(header.get("attention.head_count_kv", heads))):
@@ -129,7 +127,7 @@ def _rope(header: Header, head_dim: int) -> dict[str, Any]:
         divisors = numbers(header, "rope_freqs.weight")
         fixed = {"factor": 1.0, "attention_factor": 1.0, "original_max_position_embeddings": context}
         return rope | fixed | {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors}
-    if kind == "none":
+    if kind in ("none", "default", ""):
         return rope
     if kind == "linear":
         return rope | {"rope_type": "linear", "factor": factor or 1.0}

@@ -14,5 +14,5 @@ READERS: dict[tuple[str, str], Callable[[TensorGroup], Matrix]] = {
     ("_blocks", "U8"): fp4.read,
     ("_packed", "U8"): fp4.read,
     ("_packed", "I32"): compressed.read,
-    ("qweight", "I32"): lambda group: (awq if group.scheme.method == "awq" else gptq).read(group),
+    ("qweight", "I32"): lambda group: (awq if group.scheme.layout == "awq" else gptq).read(group),
 }

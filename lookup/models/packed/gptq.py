@@ -21,7 +21,7 @@ def read(group: TensorGroup) -> Matrix:
     columns = 32 * words.shape[0] // bits
 
     def zeros(wanted: np.ndarray) -> torch.Tensor:
-        return _zeros(packed_zeros.read(), bits, group.scheme.gptq_layout)[:, wanted].T
+        return _zeros(packed_zeros.read(), bits, group.scheme.layout)[:, wanted].T
 
     symmetric = bool((zeros(np.arange(rows)) == 2 ** (bits - 1)).all())
     return integer_matrix(

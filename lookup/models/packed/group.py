@@ -1,14 +1,15 @@
 """The tensors that together hold one quantized matrix, and what the formats do alike with them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from lookup.errors import LoadError, UnsupportedError
-from lookup.models.matrix import Matrix
+from lookup.models.matrix import Matrix, compact_order
+from lookup.models.mismatch import mismatch
 from lookup.models.packed.scheme import Scheme
 from lookup.models.quantized import Quantization, Quantized
 from lookup.models.safetensor_files import FLOAT_TYPES, StoredTensor
@@ -43,17 +44,13 @@ class TensorGroup:
     def sharing(self, scales: StoredTensor, length: int, count: int) -> int:
         """How many of `length` rows or columns share each of `count` scales. The last may serve fewer."""
         even = [length // count] if count and length % count == 0 else []
-        sizes = [length, 1, *(self.scheme.group_sizes() or even)]
+        sizes = [length, 1, *(self.scheme.group_sizes or even)]
         fitting = [size for size in sizes if -(-length // size) == count]
         self.checked(scales, bool(fitting))
         return fitting[0]
 
     def fault(self, fault: str) -> LoadError:
         return mismatch(self.model, fault)
-
-
-def mismatch(model: str, fault: str) -> LoadError:
-    return LoadError(f"The weights of {model} don't match its config.json: {fault}. Download the model again.")
 
 
 def part_name(matrix: str, end: str) -> str:
@@ -67,7 +64,7 @@ def spans(columns: int, group: int) -> tuple[int, torch.Tensor]:
     return span, torch.arange(0, columns, span) // group
 
 
-def column_order(group: TensorGroup, columns: int, size: int) -> np.ndarray | None:
+def column_order(group: TensorGroup, columns: int, size: int) -> Sequence[int] | None:
     """With activation order, a group's columns are scattered. This gathers them."""
     if (stored := group.find("g_idx", "_g_idx")) is None:
         return None
@@ -75,7 +72,7 @@ def column_order(group: TensorGroup, columns: int, size: int) -> np.ndarray | No
     order = np.argsort(groups, kind="stable")
     if not np.array_equal(groups[order], np.arange(columns) // size):
         raise UnsupportedError("quantization groups of unequal sizes")
-    return None if np.array_equal(order, np.arange(columns)) else order
+    return None if np.array_equal(order, np.arange(columns)) else compact_order(order)
 
 
 def integer_matrix(
@@ -89,7 +86,8 @@ def integer_matrix(
     zeros: RowReader | None,
 ) -> Matrix:
     """`scale * (code - zero)`, with a scale and a zero for each `size` columns. No `zeros` means half the range."""
-    (span, owners), order = spans(shape[1], size), column_order(group, shape[1], size)
+    span, owners = spans(shape[1], size)
+    order = column_order(group, shape[1], size)
     wide, dtype = 4 if bits <= 4 else 8, FLOAT_TYPES.get(scale_tensor.dtype, torch.float32)
     if zeros is None:
         format = Quantization(group.scheme.name, wide, span, dtype, zero=2 ** (wide - 1))
@@ -97,10 +95,11 @@ def integer_matrix(
         format = Quantization(group.scheme.name, wide, span, dtype, zero=128 * (wide == 8), group=span, offsets=True)
 
     def read(rows: np.ndarray) -> Quantized:
-        unsigned, factors = codes(rows) if order is None else codes(rows)[:, order], scales(rows).to(dtype)[:, owners]
+        unsigned = codes(rows) if order is None else codes(rows)[:, np.asarray(order)]
+        factors = scales(rows).to(dtype)[:, owners]
         if zeros is None:
             return Quantized(format, unsigned + (format.zero - 2 ** (bits - 1)), factors)
         steps = (zeros(rows).short() - format.zero).to(torch.int8)[:, owners]
         return Quantized(format, unsigned, factors, torch.ones_like(steps), -factors, steps)
 
-    return Matrix(*shape, format, read, None if order is None else tuple(order.tolist()))
+    return Matrix(*shape, format, read, order)

@@ -27,8 +27,9 @@ def read(group: TensorGroup) -> Matrix:
         return take(stored.read().view(torch.uint8), (experts, *stored.shape[-2:]), wanted, 1)
 
     def scales(wanted: np.ndarray) -> torch.Tensor:
-        values = scale_tensor.read().float()
-        return take(torch.exp2(values - 127) if scale_tensor.dtype == "U8" else values, grid, wanted, height)
+        if scale_tensor.dtype in ("U8", "F8_E8M0"):  # powers of two
+            return torch.exp2(take(scale_tensor.read().view(torch.uint8), grid, wanted, height).float() - 127)
+        return take(scale_tensor.read(), grid, wanted, height).float()
 
     if stored.dtype == "I8":
         if points := group.find("_zero_point"):

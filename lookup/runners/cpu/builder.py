@@ -80,7 +80,7 @@ class Builder:
         ]
         weights = [self._pack(run, groups.matrices) for run in runs]
         rounded: dict[object, Buffer] = {}
-        inputs = [self._input(x, run[0].matrix, each, rounded) for run, each in zip(runs, weights, strict=True)]
+        inputs = [self._input(x, run[0].matrix, each, groups, rounded) for run, each in zip(runs, weights, strict=True)]
         for number, run in enumerate(runs):
             out = self.buffer((name, number), x.rows, weights[number].bias.shape[1])
             self._multiply(out, inputs[number], weights[number], groups, adds=False)
@@ -90,7 +90,8 @@ class Builder:
 
     def add_linear(self, out: Buffer, x: Buffer, linear: spec.Linear) -> Buffer:
         weights = self._pack([linear], 1)
-        self._multiply(out, self._input(x, linear.matrix, weights, {}), weights, self._all_of(x.rows), adds=True)
+        groups = self._all_of(x.rows)
+        self._multiply(out, self._input(x, linear.matrix, weights, groups, {}), weights, groups, adds=True)
         return out
 
     def norm(self, name: str, x: Buffer, norm: spec.Norm | None, parts: int = 1, apart: int | None = None) -> Buffer:
@@ -133,16 +134,18 @@ class Builder:
         bias = torch.cat([torch.zeros(each.matrix.rows) if each.bias is None else each.bias for each in run])
         return pack(matrix, layout_of(matrix.format, self._dtype), bias[order], count)
 
-    def _input(self, x: Buffer, matrix: Matrix, weights: Packed, made: dict[object, Buffer]) -> Buffer:
+    def _input(self, x: Buffer, matrix: Matrix, weights: Packed, groups: Groups, made: dict[object, Buffer]) -> Buffer:
         """x as these weights read it. `made` has the forms of x that exist."""
         layout = weights.layout.value
         form = (layout.zero, layout.unit < BLOCK_COLUMNS) if isinstance(layout, IntegerLayout) else None
-        if (form, matrix.order) not in made:
+        key = (form, matrix.orders.tobytes())
+        if key not in made:
             if matrix.order is not None:
                 out = self.buffer(("reordered", len(made)), x.rows, matrix.columns)
-                x = self.by_row(rows.gather_columns, rows.Gather(out, x, np.array(matrix.order), matrix.columns))
-            made[form, matrix.order] = self._operand(("operand", len(made)), x, matrix.columns, form)
-        return made[form, matrix.order]
+                orders = np.broadcast_to(matrix.orders, (groups.matrices, matrix.columns)).copy()
+                x = self.by_row(rows.gather_columns, rows.Reorder(out, x, orders, groups.table))
+            made[key] = self._operand(("operand", len(made)), x, matrix.columns, form)
+        return made[key]
 
     def _operand(self, name: object, x: Buffer, depth: int, rounding: tuple[int, bool] | None) -> Buffer:
         if rounding:

@@ -29,7 +29,7 @@ class Planes(NamedTuple):
 class DeviceMatrix:
     source: Matrix
     planes: Planes
-    order: torch.Tensor | None  # as in `Matrix`
+    order: torch.Tensor | None  # int32 [expert, column], as `Matrix.orders`
 
     @property
     def quantization(self) -> Quantization | None:
@@ -48,7 +48,7 @@ class DeviceMatrix:
             for plane, rows in zip(planes, _pack(weights, dtype, device), strict=True):
                 if plane is not None and rows is not None:
                     plane[first : first + len(rows)] = rows
-        return DeviceMatrix(matrix, planes, None if matrix.order is None else torch.tensor(matrix.order).to(device))
+        return DeviceMatrix(matrix, planes, None if matrix.order is None else torch.tensor(matrix.orders).to(device))
 
 
 def _pack(weights: Weights, dtype: torch.dtype, device: torch.device) -> Planes:

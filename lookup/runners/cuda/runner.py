@@ -27,7 +27,8 @@ class CudaRunner(Runner):
     def __init__(self, checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> None:
         backend = open_backend(options.device)
         self.backend, self.device, self.vocab_size = backend, options.device, model.vocab_size
-        self.dtype = options.dtype or (checkpoint.dtype if checkpoint.dtype in backend.dtypes else backend.dtypes[0])
+        usual = checkpoint.dtype if checkpoint.dtype in backend.dtypes else backend.dtypes[0]
+        self.dtype = checkpoint.allowed(options.dtype) or usual
         if self.dtype not in backend.dtypes:
             raise UnsupportedError(f"{str(self.dtype).removeprefix('torch.')} on {self.device}")
         if options.kv_dtype not in (None, *backend.dtypes):

@@ -1,4 +1,4 @@
-"""Finds a missing or misshapen tensor from the files' headers, before transformers has read a whole model."""
+"""Refuses checkpoints that transformers would load, and that would then give wrong tokens."""
 
 import math
 import re
@@ -6,12 +6,57 @@ from collections.abc import Mapping
 from typing import Any
 
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from lookup.errors import LoadError
+from lookup.models.checkpoint import Checkpoint
+from lookup.models.mismatch import mismatch, refuse_surplus
 from lookup.models.safetensor_files import StoredTensor
 
 
+def refuse_encoder(checkpoint: Checkpoint) -> None:
+    """transformers has a causal class for BERT and BART too, whatever their weights were trained for."""
+    config = checkpoint.text_config
+    if getattr(checkpoint.config, "is_encoder_decoder", False):
+        raise LoadError(
+            f"{checkpoint.name} is an encoder-decoder model, and only decoders are served. Name a language model."
+        )
+    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    if (
+        (config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder)
+        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        or not getattr(config, "is_causal", True)
+    ):
+        raise LoadError(
+            f"{checkpoint.name} is an encoder, which embeds or classifies text, and can't generate any. "
+            "Name a language model."
+        )
+
+
+def check_report(checkpoint: Checkpoint, module: Any, report: Mapping[str, Any]) -> None:
+    """transformers fills what is missing or misshapen with random numbers, and drops what is left over."""
+    names = module.state_dict().keys()
+    missing, unused = report["missing_keys"], report["unexpected_keys"]
+    if unused and 2 * len(missing) > len(names):
+        raise LoadError(
+            f"The tensors of {checkpoint.name} have names such as {min(unused):.80}, where a "
+            f"{checkpoint.config.model_type} model has {max(missing)}. Save it with transformers' save_pretrained(), "
+            "or choose a version in transformers' format."
+        )
+    faults = [f"{name} is missing" for name in missing]
+    faults += [f"{name} has the shape {tuple(its)}, not {tuple(ours)}" for name, its, ours in report["mismatched_keys"]]
+    refuse_faults(checkpoint, faults)
+    used = [*names, *module.base_model.state_dict()]  # What is left over keeps its name, which may have no prefix.
+    refuse_surplus(checkpoint.name, checkpoint.text_config, used, unused, checkpoint.all_tensors | checkpoint.tensors)
+
+
+def refuse_faults(checkpoint: Checkpoint, faults: list[str]) -> None:
+    if faults:
+        raise mismatch(checkpoint.name, min(faults))
+
+
 def certain_faults(skeleton: Any, stored: Mapping[str, StoredTensor]) -> list[str]:
-    """`skeleton` is the model on the meta device, and `stored` has the names of the files.
+    """Missing or misshapen tensors, from the files' headers. `skeleton` is the model on the meta device.
 
     transformers renames tensors in more ways than this knows. So a tensor counts as missing only if nothing in the
     files could stand for it, or if another layer has it under that name.

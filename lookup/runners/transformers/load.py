@@ -5,30 +5,33 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
-from lookup.errors import LoadError, first_line
+from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.checkpoint import Checkpoint
-from lookup.models.packed.group import mismatch
+from lookup.models.prefixes import with_usual_prefix
+from lookup.models.safetensor_files import read_together
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
 from lookup.runners.memory import GIB, require_room
-from lookup.runners.transformers.faults import certain_faults
+from lookup.runners.transformers.faults import certain_faults, check_report, refuse_encoder, refuse_faults
 from lookup.runners.transformers.model import CausalModel
 from lookup.runners.transformers.pooled import PooledRunner, fits_a_pool
 from lookup.runners.transformers.stateful import StatefulRunner
 
 logger = logging.getLogger(__name__)
 
+Value = TypeVar("Value")
+
 _TOWER = re.compile("tower|visual|vision_model|projector")
 
 
 def load_transformers_runner(checkpoint: Checkpoint, options: RunnerOptions, progress: Progress) -> Runner:
-    dtype = options.dtype or _default_dtype(checkpoint, options.device)
+    dtype = checkpoint.allowed(options.dtype) or _default_dtype(checkpoint, options.device)
     if checkpoint.rounding:
         raise LoadError(
             f"{checkpoint.name} would run on the transformers runner, which keeps weights only as floats. "
@@ -48,7 +51,7 @@ def load_transformers_runner(checkpoint: Checkpoint, options: RunnerOptions, pro
     progress("Loading weights", 0, None)
     model = CausalModel(load_module(checkpoint, dtype).to(options.device))
 
-    with torch.inference_mode():
+    with torch.inference_mode(), _explaining(checkpoint):
         logits, cache = model(torch.zeros((1, 2), dtype=torch.long, device=options.device), None, 1)
     runner_type = PooledRunner if fits_a_pool(model, cache) else StatefulRunner
     runner = runner_type(model, cache, options)
@@ -58,42 +61,62 @@ def load_transformers_runner(checkpoint: Checkpoint, options: RunnerOptions, pro
 
 def load_module(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """transformers' own model, on the host. Of a multimodal checkpoint, only what text needs is loaded."""
-    config, weights = checkpoint.config, None
-    try:
-        with _quietly():
-            model_class = _model_class(checkpoint)
-            if model_class.config_class is type(checkpoint.text_config):
-                config = checkpoint.text_config
-            if checkpoint.is_widened:
-                config, weights = _unquantized(config), checkpoint.state_dict(dtype)
-            elif settings := getattr(checkpoint.config, "quantization_config", None):
-                config.quantization_config = settings
-            elif checkpoint.tensors:
-                with torch.device("meta"):
-                    _refuse(checkpoint, certain_faults(model_class(copy.deepcopy(config)), checkpoint.all_tensors))
-            module, report = model_class.from_pretrained(
-                checkpoint.path if weights is None else None,
-                config=config,
-                state_dict=weights,
-                dtype=dtype,
-                trust_remote_code=False,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
-    except (OSError, ValueError, ImportError, RuntimeError) as error:
-        raise LoadError(
-            f"transformers can't load {checkpoint.name} as a causal language model: {first_line(error)}"
-        ) from error
-    # transformers has filled these with random numbers.
-    faults = [f"{name} is missing" for name in report["missing_keys"]]
-    faults += [f"{name} has the shape {tuple(its)}, not {tuple(ours)}" for name, its, ours in report["mismatched_keys"]]
-    _refuse(checkpoint, faults)
+    refuse_encoder(checkpoint)
+    with _quietly(), _explaining(checkpoint):
+        model_class = _model_class(checkpoint)
+        is_text_only = model_class.config_class is type(checkpoint.text_config)
+        config = checkpoint.text_config if is_text_only else checkpoint.config
+        settings = getattr(checkpoint.config, "quantization_config", None)
+        if checkpoint.is_widened:
+            config = _unquantized(config)
+        elif settings:
+            config.quantization_config = settings
+        with torch.device("meta"):
+            skeleton = model_class(copy.deepcopy(config))
+        weights = None
+        if checkpoint.is_widened:
+            weights = _renamed(checkpoint, skeleton, checkpoint.state_dict(dtype))
+        elif checkpoint.tensors and not settings:
+            stored = _renamed(checkpoint, skeleton, checkpoint.all_tensors)
+            refuse_faults(checkpoint, certain_faults(skeleton, stored))
+            weights = read_together(stored)  # mapped, and not yet in memory
+        module, report = model_class.from_pretrained(
+            checkpoint.path if weights is None else None,
+            config=config,
+            generation_config=GenerationConfig(),  # The engine reads the model's own, and samples by itself.
+            state_dict=weights,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    check_report(checkpoint, module, report)
     return module.eval()
 
 
-def _refuse(checkpoint: Checkpoint, faults: list[str]) -> None:
-    if faults:
-        raise mismatch(checkpoint.name, min(faults))
+def _renamed(checkpoint: Checkpoint, skeleton: Any, tensors: dict[str, Value]) -> dict[str, Value]:
+    """With the prefix that the model expects. transformers has its own renamings for a multimodal checkpoint."""
+    if checkpoint.config is not checkpoint.text_config:
+        return tensors
+    names = {module: name for name, module in skeleton.named_modules()}
+    body = f"{skeleton.base_model_prefix}."
+    embedding = names[skeleton.get_input_embeddings()]
+    if not embedding.startswith(body):
+        return tensors
+    head = names.get(skeleton.get_output_embeddings(), "lm_head")
+    return with_usual_prefix(tensors, body, embedding.removeprefix(body), head)
+
+
+@contextmanager
+def _explaining(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (LoadError, UnsupportedError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:  # transformers raises many types for files and settings that it doesn't accept.
+        raise LoadError(
+            f"transformers can't load {checkpoint.name} as a causal language model: {first_line(error)}"
+        ) from error
 
 
 def _unquantized(config: Any) -> Any:
@@ -124,8 +147,9 @@ def _model_class(checkpoint: Checkpoint) -> Any:
 def _default_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
     if device.type == "cpu":  # torch's 16-bit products are slower than fp32 on most processors
         return torch.float32
-    if device.type == "cuda" and checkpoint.dtype == torch.bfloat16:
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    lacks_bfloat16 = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    if lacks_bfloat16 and checkpoint.dtype == torch.bfloat16:
+        return torch.float32 if checkpoint.overflows_float16 else torch.float16
     return checkpoint.dtype
 
 

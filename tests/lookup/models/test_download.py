@@ -70,6 +70,23 @@ def test_a_revision_is_fetched_and_a_copy_with_what_is_needed_serves_offline(tmp
         assert whole == COMMIT and broken.startswith("Can't find a/b")
 
 
+def test_the_weights_that_an_index_lists_are_downloaded_and_no_others(tmp_path):
+    shards = ["layers-0.safetensors", "more/layers-[1].safetensors", "outside.safetensors"]
+    index = json.dumps({"weight_map": dict(zip("abc", shards, strict=True))}).encode()
+    unwanted = ["model-fp32.safetensors", "consolidated.safetensors", "pytorch_model.bin"]
+    repos = {
+        "a/shards": {"model.safetensors.index.json": index, **dict.fromkeys(shards + unwanted, b"")},
+        "a/loose": dict.fromkeys(["gptq-4bit.safetensors", "consolidated.safetensors"], b""),
+        "a/short": {"model.safetensors.index.json": index, shards[0]: b""},
+    }
+    repos = {name: {"config.json": b"{}"} | {k: v or k.encode() for k, v in own.items()} for name, own in repos.items()}
+    with mock_hub(repos) as hub:
+        *found, short = fetched(hub, tmp_path, *repos)
+        assert sorted(name for name in hub.downloads if "json" not in name) == ["gptq-4bit.safetensors", *shards]
+        assert found == fetched(hub, tmp_path, "a/shards", "a/loose", offline=1) == [COMMIT] * 2
+        assert short.startswith("a/short lacks more/layers-[1].safetensors, which its index lists")
+
+
 def test_a_cached_gated_model_serves_without_a_token_when_the_hub_has_moved_on(tmp_path):
     with mock_hub({"a/b": SHARDED, "a/c": SHARDED}) as hub:
         fetched(hub, tmp_path, "a/b")

@@ -113,6 +113,21 @@ def test_an_nvfp4_tensor_is_multiplied_by_the_factor_beside_it(tmp_path):
     assert torch.equal(model.layers[0].blocks[0].branches[0].part.output.matrix.floats(), expected)
 
 
+@pytest.mark.parametrize(
+    ("metadata", "tensor"),
+    [({"llama.block_count": 3, "llama.nextn_predict_layers": 1}, "attn_norm"), ({}, "nextn.enorm")],
+)
+def test_a_block_for_multi_token_prediction_goes_unused(tmp_path, metadata, tensor):
+    tensors = {f"blk.2.{name}.weight": (np.ones(32, "f"), "F32") for name in (tensor, "ffn_norm")}
+    assert torch.equal(logits_of(gguf_files.changed(LLAMA, tmp_path / "m.gguf", metadata, tensors)), logits_of(LLAMA))
+
+
+def test_fewer_heads_than_a_merged_tensor_has_are_refused(tmp_path):
+    file = gguf_files.changed(converted("llama-biased"), tmp_path / "m.gguf", {"llama.attention.head_count_kv": 1})
+    with pytest.raises(LoadError, match="attn_qkv"):
+        logits_of(file)
+
+
 def test_a_split_model_opens_from_any_part_and_needs_them_all(tmp_path):
     gguf_files.changed(LLAMA, tmp_path / "m.gguf", split_max_tensors=8)
     first, second, third = sorted(tmp_path.iterdir())
@@ -186,6 +201,8 @@ def test_no_damage_to_a_header_escapes_as_another_error(tmp_path):
         ({"llama.attention.head_count": 2**24}, {}, "more than its tensors allow"),
         ({"llama.attention.head_count_kv": 2**24}, {}, "4 heads can't share 16777216"),
         ({"llama.attention.causal": False}, {}, "has attention that is not causal"),
+        ({"general.architecture": "bert", "bert.attention.causal": False}, {}, "It is an encoder"),
+        ({"llama.block_count": 1}, {}, "they have 2 layers, and it says 1"),
         ({"tokenizer.ggml.tokens": None}, {}, "has no tokenizer"),
         ({}, {"blk.1.ffn_up.weight": None}, "blk.1.ffn_up.weight is missing"),
         ({}, {"blk.1.ffn_up.weight": (np.zeros((3, 32), "f"), "F32")}, r"ffn_up.weight has the shape \(3, 32\)"),

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import itertools
 import json
 
 import numpy as np
@@ -17,7 +18,9 @@ from lookup.models.spec import Experts
 from lookup.progress import silent
 from lookup.runners import memory
 from lookup.runners.transformers.load import load_module
+from lookup.runners.trial import relative_error
 from tests.support import packing
+from tests.support.answers import NARROW, REPETITIVE, answer
 from tests.support.batches import Driver, open_runner, random_tokens
 from tests.support.models import reference_logits, reference_model, save_tiny_model
 from tests.support.packing import PACKINGS, WIDE, pack_model
@@ -26,6 +29,7 @@ from tests.support.quantized import FORMATS
 
 CLOSE = {"atol": 1e-3, "rtol": 1e-4}
 TOKENS = random_tokens(12)
+_GPTQ = {"quant_method": "gptq", "group_size": 32}
 DOWN = "model.layers.1.mlp.down_proj."
 
 
@@ -80,6 +84,21 @@ def test_experts_and_wrapped_models_are_unpacked_too(wide, tmp_path, model, name
     assert_widened_alike(*folders)
 
 
+def test_experts_with_activation_order_stay_packed_on_the_cpu_runner(wide, tmp_path, start_engine):
+    shuffles = itertools.cycle([True, True, True, False])  # Some experts have their columns in order.
+    packed, plain = pack_model(
+        wide("qwen3-moe"), tmp_path, lambda shape: packing.gptq(shape, size=32, shuffled=next(shuffles)), _GPTQ
+    )
+    assert_same_matrices(packed, plain)
+    runner = open_runner(packed, "auto")
+    logits, _ = Driver(runner).feed(TOKENS, len(TOKENS))
+    assert runner.name == "cpu"
+    assert relative_error(logits, reference_logits(reference_model(plain), TOKENS)) < 0.1
+    engine = start_engine(packed)
+    plain_answer, drafted = (answer(engine, REPETITIVE, mode, logit_bias=NARROW) for mode in ("off", "auto"))
+    assert drafted.ids == plain_answer.ids and drafted.summary.accepted_tokens
+
+
 @pytest.mark.parametrize(("model", "name"), [("gemma4-moe", "fp8-tensor"), ("qwen3-vl-moe", "fp8-block")])
 def test_fp8_experts_in_one_tensor_are_read_either_way_round(wide, tmp_path, model, name):
     folders = pack_model(wide(model), tmp_path, *PACKINGS[name], lambda name: name.endswith("_proj"))
@@ -118,6 +137,9 @@ def test_what_the_native_runners_lack_is_widened_and_the_log_says_so(wide, tmp_p
         ({"quant_method": "bitsandbytes"}, "bitsandbytes quantization"),
         ({"quant_method": "awq", "version": "gemv"}, "AWQ's gemv layout"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "GPTQ's marlin layout"),
+        ({"quant_method": "auto-round", "packing_format": "mlx"}, "AutoRound's mlx format"),
+        ({"quant_method": "auto-round", "data_type": "mx_int"}, "AutoRound's mx_int type"),
+        ({"quant_method": "auto-round", "rotation_config": {"a": 1}}, "quantization with rotated inputs"),
         ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "the marlin-24 format"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, "quantization with rotated inputs"),
     ],

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch.nn import functional
 
 from lookup.models.quantized import Quantization
-from lookup.runners.cuda.kernels.routing import Routes
+from lookup.runners.cuda.kernels.routing import Routes, reorder_by_expert
 from lookup.runners.cuda.packing import DeviceMatrix
 
 UNPACK_ABOVE = 256  # rows
@@ -55,7 +55,7 @@ def multiply(
     bias. `x` has a row either for each node, or for each choice.
     """
     if matrix.order is not None:
-        x = x.index_select(1, matrix.order)
+        x = reorder_by_expert(x, matrix.order, routes) if routes else x.index_select(1, matrix.order[0])
     quantization, columns = matrix.quantization, matrix.source.columns
     if routes is None and (quantization is None or len(x) > UNPACK_ABOVE):
         weights = _unpacked(matrix, None, x.dtype) if quantization else matrix.planes.codes
@@ -82,7 +82,7 @@ def take_rows(matrix: DeviceMatrix, rows: torch.Tensor, dtype: torch.dtype) -> t
     if matrix.quantization is None:
         return functional.embedding(rows, matrix.planes.codes)
     taken = _unpacked(matrix, rows, dtype)
-    return taken if matrix.order is None else torch.empty_like(taken).index_copy_(1, matrix.order, taken)
+    return taken if matrix.order is None else torch.empty_like(taken).index_copy_(1, matrix.order[0].long(), taken)
 
 
 def _unpacked(matrix: DeviceMatrix, rows: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:

@@ -10,6 +10,8 @@ from lookup.models.spec import Experts
 from lookup.runners.cuda.kernels.rows import TILE
 
 _LOWEST = tl.constexpr(-1e30)
+_REORDER_ROWS = 16
+_REORDER_COLUMNS = 128
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,59 @@ def _route(
     tl.store(members + chosen * nodes + rank, choice, made)
     wakes = made & (rank == 0)
     tl.store(woken + tl.atomic_add(counts + 0 * chosen, 1, wakes, sem="relaxed"), chosen, wakes)
+
+
+def reorder_by_expert(x: torch.Tensor, orders: torch.Tensor, routes: Routes) -> torch.Tensor:
+    """A row for each choice, with its columns in its expert's order. `x` has a row for each node or for each choice."""
+    nodes, top = routes.weights.shape
+    experts = len(routes.members)
+    columns = x.shape[1]
+    out = x.new_empty(nodes * top, columns)
+    grid = (min(experts, len(out)), triton.cdiv(columns, _REORDER_COLUMNS))
+    _reorder[grid](
+        x,
+        orders.expand(experts, columns).contiguous(),
+        out,
+        routes.woken,
+        routes.counts,
+        routes.members,
+        nodes,
+        len(out) // len(x),
+        columns,
+        _REORDER_ROWS,
+        _REORDER_COLUMNS,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["nodes", "uses"])  # type: ignore[untyped-decorator]
+def _reorder(
+    x: tl.tensor,
+    orders: tl.tensor,
+    out: tl.tensor,
+    woken: tl.tensor,
+    counts: tl.tensor,
+    members: tl.tensor,
+    nodes: tl.tensor,
+    uses: tl.tensor,  # how many neighbouring rows of `out` read one row of `x`
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    if tl.program_id(0) >= tl.load(counts):
+        return
+    expert = tl.load(woken + tl.program_id(0))
+    count = tl.load(counts + 1 + expert)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    source = tl.load(orders + expert * COLUMNS + column, column < COLUMNS, 0)
+    first = 0
+    while first < count:
+        rank = first + tl.arange(0, ROWS)[:, None]
+        choice = tl.load(members + expert * nodes + rank, rank < count, 0)
+        inside = (rank < count) & (column < COLUMNS)
+        values = tl.load(x + choice // uses * COLUMNS + source, inside, 0.0)
+        tl.store(out + choice * COLUMNS + column, values, inside)
+        first += ROWS
 
 
 def combine(results: torch.Tensor, routes: Routes) -> torch.Tensor:

@@ -27,7 +27,8 @@ def device(request):
 
 
 @pytest.fixture
-def settings(device):
+def settings(device, monkeypatch):
+    monkeypatch.setattr("lookup.models.checkpoint._OVERFLOW_FLOAT16", ())  # A tiny Gemma doesn't.
     dtype = "float16" if device == "cuda" else "float32"
     return {"device": device, "dtype": dtype, "max_num_seqs": 4, "kv_cache_gib": 0.002}
 

@@ -15,6 +15,7 @@ OTHERS = {
     "_place_heads",
     "_merge",
     "_route",
+    "_reorder",
     "_combine",
     "_convolve",
     "_keep",
@@ -38,6 +39,8 @@ def cases(chip):
     for format in FORMATS[chip]:
         only = ["_multiply", "_unpack"]
         yield {"chip": chip, "dtype": dtype, "shape": "square", "buckets": [64], "format": format, "only": only}
+    experts = {"shape": "square", "format": "GPTQ-64", "ordered": True}
+    yield {"chip": chip, "dtype": dtype, "buckets": [64], "only": ["_reorder"], **experts}
 
 
 def test_every_kernel_compiles_for_each_chip_within_shared_memory_and_attention_is_pipelined(pytestconfig):

@@ -63,6 +63,17 @@ def test_columns_that_the_file_keeps_in_another_order_meet_their_inputs(device, 
     assert torch.equal(take_rows(matrix, torch.arange(40, device=device), torch.float32).cpu(), source.floats())
 
 
+@pytest.mark.parametrize("rows", [20, 40], ids=["a row for each node", "a row for each choice"])
+def test_each_expert_may_have_its_own_order_of_columns(device, rows):
+    experts = [Matrix.of(random_quantized(FORMATS["GPTQ-64"], 10, 192, seed)) for seed in range(3)]
+    experts = [dataclasses.replace(each, order=tuple(torch.randperm(192).tolist())) for each in experts]
+    matrix, x = DeviceMatrix.load(Matrix.stack_experts(experts), HALF, device), noise(device, rows, 192)
+    routes, chosen = routed(device, noise(device, 20, 3), top=2, real=19)
+    every = torch.stack([x.cpu().float() @ each.floats().T for each in experts], 1)
+    expected = every[torch.arange(40) * rows // 40, chosen]
+    assert relative_error(multiply(x, matrix, None, routes)[:38].cpu(), expected[:38]) < ROUNDING
+
+
 def test_linears_are_fused_only_where_their_formats_agree(device):
     matrices = [Matrix.of(random_quantized(FORMATS[name], 16, 256, seed)) for seed, name in enumerate(["Q4_K"] * 2)]
     matrices += [Matrix.of(random_quantized(FORMATS["Q6_K"], 16, 256)), Matrix.of(noise("cpu", 8, 256))]
