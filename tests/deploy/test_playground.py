@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from lookup.draft.tree import Source
+from lookup_server.http.listen import listen, starting
 from tests.support.browser import chromium
 from tests.support.servers import serving
 
@@ -225,3 +226,114 @@ def test_a_failed_run_says_so_and_the_focus_stays(page):
     page.locator("#compare").press("Enter")
     expect(page.locator(".state")).to_have_text(["Failed", "Not run"])
     expect(page.locator("#compare")).to_be_focused()
+
+
+def test_the_page_opens_while_the_model_loads_and_notices_when_it_is_ready(browser):
+    with listen("127.0.0.1", 0) as listener, starting(listener), browser.new_page() as page:
+        response = page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        assert response.headers["content-type"].startswith("text/html")
+        page.locator("#prompt").fill("Typed meanwhile")
+        press(page, "Run")
+        expect(page.locator("#error")).to_contain_text("still loading")
+        page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "tiny"}]}))
+        expect(page.locator("#model")).to_have_text("tiny")
+        expect(page.locator("#error")).to_be_empty()
+        assert page.locator("#prompt").input_value() == "Typed meanwhile"
+
+
+@pytest.mark.parametrize("field", ["#prompt", "#prediction"])
+def test_restoring_never_overwrites_newer_text_and_loses_none(page, field):
+    page.get_by_text("Prediction:").click()
+    press(page, "Summary")
+    page.locator(field).fill("Newer")
+    assert page.get_by_role("button", name="Restore my text").is_hidden()
+    press(page, "Extraction"), press(page, "Restore my text")
+    assert page.locator(field).input_value() == "Newer"
+    page.locator(field).fill("")
+    press(page, "Restore my text")
+    assert page.locator("#prompt").input_value() == "abc " * 30
+
+
+def test_a_new_error_replaces_the_old_one(page):
+    page.get_by_label("API key").fill("wrong")
+    page.get_by_label("API key").blur()
+    expect(page.get_by_text("refused this API key")).to_be_visible()
+    page.locator("#prompt").fill("")
+    press(page, "Run")
+    assert "Type a prompt" in page.inner_text("body") and "refused" not in page.inner_text("body")
+    page.get_by_label("Temperature").fill("5")
+    press(page, "Run")
+    assert page.locator("#error").text_content() == ""
+
+
+@pytest.mark.parametrize(("field", "value"), [("#prompt", "x" * 600), ("#key", "wrong")], ids=["prompt", "key"])
+def test_a_run_that_fails_at_once_keeps_the_last_answer(page, field, value):
+    press(page, "Compare")
+    before = page.locator("#verdict, #runs").all_text_contents()
+    page.locator(field).fill(value)
+    press(page, "Run")
+    assert page.locator("#error").text_content()
+    assert page.locator("#verdict, #runs").all_text_contents() == before
+
+
+def stream_by_hand(page):
+    """Returns a function that sends the current run an event, at a time that the page's clock then shows."""
+    page.evaluate("""() => {
+        const pass = window.fetch;
+        window.now = 0;
+        performance.now = () => window.now;
+        window.fetch = async (path, options) => path.endsWith("models") ? pass(path, options) :
+            new Response(new ReadableStream({ start: (stream) => { window.stream = stream; } }));
+    }""")
+
+    def send(event, milliseconds=0):
+        page.evaluate(
+            """async ([data, now]) => {
+                window.now = now;
+                window.stream.enqueue(new TextEncoder().encode(`data: ${data}\\n\\n`));
+                await new Promise((resolve) => setTimeout(resolve));
+            }""",
+            [event if event == "[DONE]" else json.dumps(event), milliseconds],
+        )
+
+    return send
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "words"),
+    [(200, " 0.50.*: slower"), (100, " 1.00.*: no faster"), (50, " 2.00.*: faster")],
+)
+def test_the_verdict_says_whether_speculation_was_faster_or_slower(page, milliseconds, words):
+    send = stream_by_hand(page)
+    page.locator("#compare").click()
+    for taken in (milliseconds, 100):
+        send(chunk([("x", None)]))
+        send(chunk([("x", None)] * 21), taken)
+        send("[DONE]")
+    assert re.search(words, page.locator("#verdict").text_content())
+
+
+@pytest.mark.parametrize(("width", "height"), [(390, 720), (320, 520), (1280, 720)])
+def test_the_newest_text_and_stop_stay_in_view_unless_the_reader_scrolls_away(page, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    send = stream_by_hand(page)
+    lines = chunk([("A line\n", None)] * 30 + [("newest", None)])
+    page.locator("#compare").click()
+    for card in range(2):
+        for _ in range(2):
+            send(lines)
+            newest = page.locator(".answer").nth(card).locator("span").last
+            expect(newest).to_be_in_viewport(ratio=1, timeout=2000)
+            expect(page.locator("#stop")).to_be_in_viewport(ratio=1, timeout=2000)
+        if card == 0:
+            send("[DONE]")
+    page.evaluate("scrollTo(0, 0)")
+    send(lines)
+    assert page.evaluate("scrollY") == 0
+    expect(page.locator("#stop")).to_be_in_viewport(ratio=0.9, timeout=2000)
+
+
+def test_the_legend_explains_each_source_without_hovering(page):
+    text = page.inner_text("#legend")
+    assert "history earlier answers" in text
+    assert all(re.search(rf"^{source.label} \w+ \w+", text, re.MULTILINE) for source in Source)
