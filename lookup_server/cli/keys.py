@@ -16,6 +16,8 @@ PEER_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE")
 def api_keys(lists: Sequence[str], file: Path | None) -> list[str]:
     """From --api-key and --api-key-file, or else from the variables of vLLM and llama-server."""
     keys = [key for each in lists for key in _nonblank("--api-key", each.split(","))]
+    if not keys and (variable := os.environ.get("LOOKUP_API_KEY")):  # The parser takes mere spaces for no value.
+        keys = _nonblank("LOOKUP_API_KEY", [variable])
     if file:
         keys += _read_keys("--api-key-file", file)
     variables = [name for name in PEER_KEY_VARIABLES if os.environ.get(name)]
