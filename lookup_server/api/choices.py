@@ -27,6 +27,7 @@ class Delta:
     finish_reason: str | None = None
     stop_string: str | None = None  # the one that ended it
     broke_off: bool = False  # whether it ended with a call incomplete
+    context_full: bool = False  # whether the context cut it short of its limit
 
     def extend(self, later: "Delta") -> None:
         self.pieces += later.pieces
@@ -34,6 +35,7 @@ class Delta:
         self.scored += later.scored
         self.prompt_logprobs += later.prompt_logprobs
         self.finish_reason, self.stop_string, self.broke_off = later.finish_reason, later.stop_string, later.broke_off
+        self.context_full = later.context_full
 
     @property
     def chat_finish_reason(self) -> str | None:
@@ -57,6 +59,7 @@ class Choice:
     def read(self, output: Output) -> Delta:
         delta = Delta(self._index, tokens=list(output.tokens), prompt_logprobs=output.prompt_logprobs)
         delta.stop_string = output.summary.stop_string if output.summary else None
+        delta.context_full = bool(output.summary and output.summary.context_full)
         for token in output.tokens:
             text, was_reasoning = token.text, self._parser.reasoning
             if delta.stop_string and self._job.keeps_stop_string and token is output.tokens[-1]:
@@ -66,7 +69,8 @@ class Choice:
             self._add(delta, self._parser.feed(text), [] if token.logprob is None else self._score(token, text))
             self.reasoning_tokens += was_reasoning or self._parser.reasoning
         if output.finish_reason:
-            self._add(delta, self._parser.finish(), self._score_rest())
+            cut = output.finish_reason != "stop" or delta.stop_string is not None
+            self._add(delta, self._parser.finish(cut), self._score_rest())
             delta.broke_off = self._broke_off
         delta.finish_reason = "tool_calls" if self._calls and output.finish_reason == "stop" else output.finish_reason
         return delta

@@ -8,12 +8,15 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, model_validator
 
 from lookup import RequestError
-from lookup.chat.constraints import Constraint
+from lookup.chat.constraints import Constraint, Json
 from lookup.chat.conversation import Chat
 from lookup.chat.tools import Tool
+from lookup_server.api.content_schema import Content, TextPart, joined, note
 from lookup_server.api.job import Job
-from lookup_server.api.sampling_schema import Content, SamplingRequest
+from lookup_server.api.reasoning_schema import OutputFormat, ReasoningFields
+from lookup_server.api.sampling_schema import SamplingRequest
 from lookup_server.api.service import Service
+from lookup_server.api.unsupported import EMPTY
 from lookup_server.http.body import Schema, check_fields, lower
 from lookup_server.http.errors import ApiError
 
@@ -21,10 +24,9 @@ MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 
 _RUNNABLE = (None, "function", "custom")
+_VERBOSITY_INSTRUCTIONS = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
-
-def joined(content: Content) -> str:
-    return "\n".join(part.text for part in content)
+Verbosity = Annotated[Literal["low", "medium", "high"] | None, lower]
 
 
 def qualified(namespace: str, name: str) -> str:
@@ -55,6 +57,8 @@ class ToolCall(Schema):
 
 
 class MessageBody(Schema):
+    unsupported = {"function_call": EMPTY}
+
     role: Annotated[Literal["system", "developer", "user", "assistant", "tool"], lower]
     content: Content = []
     name: str | None = None
@@ -64,10 +68,10 @@ class MessageBody(Schema):
 
     @model_validator(mode="before")
     @classmethod
-    def _no_legacy_calls(cls, data: Any) -> Any:
-        for name in ("function_call", "audio"):
-            if isinstance(data, dict) and data.get(name):
-                raise ValueError(f"{name} is not supported")
+    def _in_place_of_content(cls, data: Any) -> Any:
+        """An earlier answer may have been a refusal, or spoken."""
+        if isinstance(data, dict) and not data.get("content") and (data.get("refusal") or data.get("audio")):
+            return {**data, "content": data.get("refusal") or note("audio")}
         return data
 
     @model_validator(mode="after")
@@ -110,7 +114,7 @@ class ToolChoice(Schema):
             match tool:
                 case {"type": str(kind)} if kind not in _RUNNABLE:
                     raise ValueError(f"it demands a tool of type {kind!r:.40}, which this server can't run")
-                case {"function": {"name": str(name)}} | {"name": str(name)}:
+                case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}} | {"name": str(name)}:
                     return qualified(str(tool.get("namespace") or ""), name)
             raise ValueError("Input should be none, auto, required, or a function with its name")
 
@@ -128,8 +132,14 @@ class ToolChoice(Schema):
         return {"mode": "required", "names": [name_of(choice)]}
 
 
-class ConversationRequest(SamplingRequest):
+class ConversationRequest(SamplingRequest, ReasoningFields):
     chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    documents: list[dict[str, Any]] | None = None
+    parallel_tool_calls: bool = True
+    verbosity: Verbosity = None
+    output_format: OutputFormat | None = None  # the name of `output_config.format` in Anthropic's beta
 
     def chat(
         self,
@@ -137,12 +147,13 @@ class ConversationRequest(SamplingRequest):
         tools: Sequence[Tool],
         choice: ToolChoice,
         *,
-        parallel: bool,
-        constraint: Constraint | None,
         effort: str | None,
-        **variables: Any,
+        parallel: bool = True,
+        constraint: Constraint | None = None,
+        verbosity: str | None = None,
+        continues: bool = False,
     ) -> Chat:
-        """`variables` are for the template, but for those that are None."""
+        """The keyword arguments are what a route's own fields ask for. `continues` is only a default."""
         named = {tool.name: tool for tool in tools}
         if len(tools) > MAX_TOOLS:
             raise ApiError(400, f"There may be at most {MAX_TOOLS} tools.", "tools")
@@ -152,15 +163,30 @@ class ConversationRequest(SamplingRequest):
             raise ApiError(400, f"tool_choice names {unknown[0]!r:.140}, which is not in tools.", "tool_choice")
         if choice.mode == "required" and not tools:
             raise ApiError(400, "tool_choice requires a call, but there are no tools to call.", "tool_choice")
+        variables = self.model_dump(
+            include={"continue_final_message", "add_generation_prompt", "documents"}, exclude_none=True
+        )
+        if continues and not self.add_generation_prompt:
+            variables.setdefault("continue_final_message", True)
+        if self.reasoning.context == "current_turn":
+            messages = _without_earlier_reasoning(messages)
+        if instruction := _VERBOSITY_INSTRUCTIONS.get(verbosity or self.verbosity or ""):
+            messages = _with_instruction(messages, instruction)
+        output = self.output_config.format or self.output_format
+        only_one = choice.mode == "required" and len(choice.names) == 1
         return Chat(
             messages=[message.for_template() for message in messages],
             tools=[] if choice.mode == "none" else [named[name] for name in dict.fromkeys(choice.names or named)],
             required=choice.mode == "required",
-            parallel=parallel and not (choice.mode == "required" and len(choice.names) == 1),
-            constraint=self.constraint(constraint),
+            parallel=parallel and self.parallel_tool_calls and not only_one,
+            constraint=self.constraint(constraint, Json(output.value, "output_config.format") if output else None),
             effort=effort,
-            variables=self.chat_template_kwargs | {name: v for name, v in variables.items() if v is not None},
+            variables=self.chat_template_kwargs | variables,
         )
+
+    def prompt_tokens(self, service: Service, chat: Chat) -> list[int]:
+        """What the model would be given."""
+        return self.truncated(service.chat_format.render(chat), service.max_model_len)
 
     def job(self, service: Service, chat: Chat, messages_field: str, **sampling: Any) -> Job:
         try:
@@ -181,3 +207,16 @@ class ConversationRequest(SamplingRequest):
             max_calls=math.inf if chat.parallel else 1,
             fields={"prompt": messages_field, "grammar": grammar_field},
         )
+
+
+def _without_earlier_reasoning(messages: Sequence[MessageBody]) -> list[MessageBody]:
+    turn = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+    return [*(message.model_copy(update={"reasoning_content": None}) for message in messages[:turn]), *messages[turn:]]
+
+
+def _with_instruction(messages: Sequence[MessageBody], instruction: str) -> list[MessageBody]:
+    """At the end of the system prompt."""
+    part = TextPart(text=instruction)
+    if messages and messages[0].role in ("system", "developer"):
+        return [messages[0].model_copy(update={"content": [*messages[0].content, part]}), *messages[1:]]
+    return [MessageBody(role="system", content=[part]), *messages]

@@ -89,18 +89,13 @@ class Generation:
         """Make the response to a collected answer."""
         return await asyncio.to_thread(render) if self._visit.held > _WRITTEN_AT_ONCE else render()
 
-    async def deltas(self) -> AsyncIterator[Delta]:
-        """Raises ApiError, or ClientDisconnect."""
-        while len(self._summaries) < len(self._choices):
-            yield self._read(await self._events.get(), kept=not self.job.stream)
-
-    async def deltas_and_pauses(self) -> AsyncIterator[Delta | None]:
-        """With a None whenever PAUSE_SECONDS pass with nothing to tell the client. The caller keeps the answer."""
+    async def deltas_and_pauses(self, kept: bool = True) -> AsyncIterator[Delta | None]:
+        """With a None whenever PAUSE_SECONDS pass with nothing to tell. `kept` is whether the caller keeps them."""
         deadline = self._loop.time() + PAUSE_SECONDS
         while len(self._summaries) < len(self._choices):
             try:
                 async with asyncio.timeout_at(deadline):
-                    delta = self._read(await self._events.get(), kept=True)
+                    delta = self._read(await self._events.get(), kept)
             except TimeoutError:
                 delta = None
             yield delta
@@ -108,10 +103,11 @@ class Generation:
                 deadline = self._loop.time() + PAUSE_SECONDS
 
     async def collect(self) -> list[Delta]:
-        """Each choice, whole."""
+        """Each choice, whole. Raises ApiError, or ClientDisconnect."""
         choices = [Delta(index) for index in range(len(self._choices))]
         try:
-            async for delta in self.deltas():
+            while len(self._summaries) < len(self._choices):
+                delta = self._read(await self._events.get(), kept=True)
                 choices[delta.index].extend(delta)
         finally:
             self.close()
@@ -128,6 +124,8 @@ class Generation:
             outcome = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
             ended = "hung_up" if isinstance(self._error, ClientDisconnect) else "error" if self._error else "finished"
             self._request.state.outcome = {**outcome, "ended": ended}
+        if isinstance(self._error, ApiError):
+            self._request.state.reason = self._error.reason()
 
     def usage(self) -> dict[str, Any]:
         """Of the deltas read so far."""
@@ -196,6 +194,8 @@ class Generation:
             except QueueFullError as error:
                 self.service.metrics.record_rejection()
                 self._fail(as_api_error(error))
+            except ApiError as error:
+                self._fail(error)
 
     def _on_end(self, ended: asyncio.Future[Exception]) -> None:
         self._fail(ended.result())

@@ -3,42 +3,29 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from lookup import SamplingParams, Speculation
+from lookup.chat.constraints import Constraint
 from lookup.draft.classic import Match
 from lookup.engine.params import Mode
-from lookup_server.api.peer_schema import PeerRequest
+from lookup_server.api.content_schema import Content
+from lookup_server.api.openai.format_schema import ResponseFormat
+from lookup_server.api.peer_schema import Limit, PeerRequest
+from lookup_server.api.unsupported import OFF
 from lookup_server.http.body import Schema, lower
+from lookup_server.http.errors import ApiError
 
 MAX_LOGIT_BIASES = 4096
 MAX_STOP_TOKEN_IDS = 1024
 
 _PASSED_ON = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
-    *("seed", "ignore_eos", "min_tokens", "cache_salt"),
+    *("repeat_penalty", "repeat_last_n", "seed", "ignore_eos", "min_tokens", "cache_salt", "cache_prompt"),
 )
+# The first that is sent wins. Clients often add one of these to a `max_tokens` that their library always sends.
+_LIMIT_NAMES = ("n_predict", "num_predict", "max_completion_tokens", "max_output_tokens", "max_tokens")
 
-
-class TextPart(Schema):
-    text: str
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_text(cls, data: Any) -> Any:
-        kind = (data.get("type") or "text") if isinstance(data, dict) else "text"
-        if kind not in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
-            raise ValueError(f"content of type {kind!r:.40} is not supported, only text")
-        return {"text": data.get("refusal")} if kind == "refusal" else data
-
-
-def _as_parts(content: Any) -> Any:
-    if not isinstance(content, str | list):
-        raise ValueError("Input should be a string or a list of text parts")
-    return [{"text": content}] if isinstance(content, str) else content
-
-
-Content = Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Stops = Annotated[
     list[str], Field(fail_fast=True), BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
@@ -56,18 +43,39 @@ class SpeculationField(Schema):
     match: Annotated[Match | None, lower] = None
 
 
+class UsageOptions(Schema):
+    """The streams that have no `choices` always end with their usage, and have none before."""
+
+    unsupported = {"continuous_usage_stats": OFF}
+
+    include_usage: bool = False
+
+
+class CacheOptions(Schema):
+    prewarm: bool = False
+
+
 class SamplingRequest(PeerRequest):
     stream: bool = False
+    stream_options: UsageOptions = UsageOptions()
+    max_tokens: int | None = None
+    max_output_tokens: Limit = None
+    max_completion_tokens: Limit = None
+    num_predict: Limit = None
+    n_predict: Limit = None
+    prompt_cache_options: CacheOptions = CacheOptions()
+    response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
     logit_bias: dict[str, float] = {}
     seed: int | None = None
     stop: Stops = []
+    stop_sequences: Stops = []
     stop_token_ids: TokenIds = Field(default=[], max_length=MAX_STOP_TOKEN_IDS)
     ignore_eos: bool = False
     min_tokens: int = 0
@@ -85,12 +93,26 @@ class SamplingRequest(PeerRequest):
                 raise ValueError(f"Keys should be token ids, not {key!r:.40}")
         return biases
 
+    def constraint(self, *own: Constraint | None) -> Constraint | None:
+        return super().constraint(*own, self.response_format.constraint())
+
+    def limit(self, least: int = 1) -> int | None:
+        """The most tokens of an answer. -1 is no limit."""
+        if self.prompt_cache_options.prewarm:
+            return 0
+        limit: int | None = next((each for name in _LIMIT_NAMES if (each := getattr(self, name)) is not None), None)
+        if limit is None or limit == -1:
+            return None
+        if limit < least:
+            raise ApiError(400, f"max_tokens must be an integer of at least {least}, or -1 for no limit.", "max_tokens")
+        return limit
+
     def sampling_params(self, stop_ids: Sequence[int] = (), **others: Any) -> SamplingParams:
         """`stop_ids` are the model's own, beyond its end-of-sequence tokens."""
         return SamplingParams(
             **{name: getattr(self, name) for name in _PASSED_ON},
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            stop=[stop for stop in self.stop if stop],
+            stop=[stop for stop in (*self.stop, *self.stop_sequences) if stop],
             stop_token_ids=[*self.stop_token_ids, *(() if self.ignore_eos else stop_ids)],
             prediction="".join(part.text for part in self.prediction.content) if self.prediction else None,
             speculation=Speculation(**self.speculation.model_dump(exclude_none=True)),
@@ -98,8 +120,7 @@ class SamplingRequest(PeerRequest):
         )
 
 
-class StreamOptions(Schema):
-    include_usage: bool = False
+class StreamOptions(UsageOptions):
     continuous_usage_stats: bool = False
 
 
@@ -107,6 +128,8 @@ class ChoicesRequest(SamplingRequest):
     """For the two APIs that answer with `choices`."""
 
     n: int = 1
+    n_cmpl: int | None = None
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_token_sources: bool = False
+    return_tokens_as_token_ids: bool = False

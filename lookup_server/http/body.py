@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import ChainMap
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -14,6 +13,8 @@ MAX_DEPTH = 128
 MAX_OBJECTS = 100_000
 MAX_VALUES = 2**21
 
+FIELD_NAMES: set[str] = set()  # of every schema, so that they can be told from a client's own keys
+
 lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
@@ -22,11 +23,28 @@ class Schema(BaseModel):
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
 
+    # Fields that would change the answer, each with the values that ask for nothing. Any other value is refused,
+    # unless the schema declares the field.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        declared = {field.alias or name for name, field in cls.model_fields.items()}
+        cls.unsupported = {name: neutral for name, neutral in cls.unsupported.items() if name not in declared}
+        FIELD_NAMES.update(declared, cls.unsupported)
+
+    @classmethod
+    def refusal(cls, name: str) -> Exception:
+        return ValueError(f"{name} is not supported")
+
     @model_validator(mode="before")
     @classmethod
     def _tidy(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        for name, neutral in cls.unsupported.items():
+            if data.get(name) is not None and data[name] not in neutral:
+                raise cls.refusal(name)
         return {
             key: int(value) if isinstance(value, float) and value.is_integer() else value
             for key, value in data.items()
@@ -35,19 +53,11 @@ class Schema(BaseModel):
 
 
 class RequestBody(Schema):
-    # Fields that would change the answer and are not implemented, each with the values that ask for nothing.
-    # A subclass adds to those of its bases.
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
-
     model: str | None = None
 
-    @model_validator(mode="before")
     @classmethod
-    def _refuse_unsupported(cls, data: dict[str, Any]) -> Any:
-        for name, neutral in ChainMap(*(vars(base).get("unsupported", {}) for base in cls.__mro__)).items():
-            if data.get(name) is not None and data[name] not in neutral:
-                raise ApiError(400, f"{name} is not supported by this server.", name, "unsupported_parameter")
-        return data
+    def refusal(cls, name: str) -> Exception:
+        return ApiError(400, f"{name} is not supported on this route.", name, "unsupported_parameter")
 
 
 Body = TypeVar("Body", bound=RequestBody)
@@ -69,15 +79,15 @@ def parse(body: bytes | bytearray, schema: type[Body]) -> Body:
     """The content type is not consulted, since `curl -d` sends a wrong one. A BOM and UTF-16 are understood."""
     # Estimated beforehand, because decoding holds the interpreter's lock and takes many times the body's memory.
     if _count(body, b",[{") > MAX_VALUES:
-        raise ApiError(400, f"The request body may hold at most {MAX_VALUES} JSON values.")
+        raise ApiError(400, f"The request body may hold at most {MAX_VALUES} JSON values.", code="too_many_values")
     try:
         data = json.loads(body)
     except RecursionError:
         raise _too_deep(None) from None
     except ValueError as error:
-        raise ApiError(400, f"The request body is not valid JSON: {error}.") from None
+        raise ApiError(400, f"The request body is not valid JSON: {error}.", code="invalid_json") from None
     if not isinstance(data, dict):
-        raise ApiError(400, "The request body must be a JSON object.")
+        raise ApiError(400, "The request body must be a JSON object.", code="invalid_json")
     check_fields(data)
     try:
         return schema.model_validate(data)
@@ -85,7 +95,8 @@ def parse(body: bytes | bytearray, schema: type[Body]) -> Body:
         problem = error.errors(include_input=False)[0]
         param = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:100]}" for part in problem["loc"])[1:]
         reason = problem["msg"].removeprefix("Value error, ")
-        raise ApiError(400, f"{param}: {reason}." if param else f"{reason}.", param or None) from None
+        code = "missing_required_parameter" if problem["type"] == "missing" else "invalid_value"
+        raise ApiError(400, f"{param}: {reason}." if param else f"{reason}.", param or None, code) from None
 
 
 def check_fields(fields: dict[str, Any]) -> None:
@@ -119,4 +130,4 @@ def check_fields(fields: dict[str, Any]) -> None:
 
 
 def _too_deep(param: str | None) -> ApiError:
-    return ApiError(400, f"The request body may be nested at most {MAX_DEPTH} levels deep.", param)
+    return ApiError(400, f"The request body may be nested at most {MAX_DEPTH} levels deep.", param, "too_deep")

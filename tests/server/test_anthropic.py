@@ -1,10 +1,11 @@
 """The Messages API, through Anthropic's SDK."""
 
 import json
+import re
 
 import anthropic
 import pytest
-from anthropic.types import Message
+from anthropic.types import Message, ModelInfo
 
 from lookup import QueueFullError
 from lookup_server.api import generation
@@ -137,7 +138,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
     ("fields", "error", "kind", "cause"),
     [
         ({"model": "claude"}, anthropic.NotFoundError, "not_found_error", "has 'tiny'"),
-        ({"max_tokens": 0}, anthropic.BadRequestError, "invalid_request_error", "max_tokens"),
+        ({"max_tokens": -1}, anthropic.BadRequestError, "invalid_request_error", "max_tokens"),
         ({"stop_sequences": [1]}, anthropic.BadRequestError, "invalid_request_error", "stop_sequences[0]"),
         ({"messages": user([IMAGE])}, anthropic.BadRequestError, "invalid_request_error", "'image'"),
         ({"messages": user("a" * 5000)}, anthropic.BadRequestError, "invalid_request_error", "prompt is too long"),
@@ -155,6 +156,103 @@ def test_the_sdk_understands_the_errors(qwen, fields, error, kind, cause):
         client_of(qwen).messages.create(**arguments(**fields), stream=True)
     assert raised.value.body["type"] == "error" and raised.value.request_id
     assert raised.value.body["error"]["type"] == kind and cause in raised.value.body["error"]["message"]
+
+
+def test_no_tokens_only_warm_the_cache(qwen):
+    fields = {"messages": user("Only to be cached. " * 4)}
+    first = client_of(qwen).messages.create(**arguments(max_tokens=0, **fields))
+    assert said(first) == said(ask(qwen, max_tokens=0, **fields)) == ([], "max_tokens", None)
+    assert first.usage.output_tokens == 0 and first.usage.input_tokens > 70
+    assert client_of(qwen).messages.create(**arguments(max_tokens=1, **fields)).usage.input_tokens == 1
+
+
+def test_an_answer_that_the_context_cuts_says_so(hosted):
+    fields = {"messages": user("x" * 2000)}
+    room = 2048 - client_of(hosted).messages.count_tokens(model="tiny", **fields).input_tokens
+    with hosted.saying("y" * 100):
+        assert ask(hosted, max_tokens=room + 1, **fields).stop_reason == "model_context_window_exceeded"
+        assert ask(hosted, max_tokens=room - 1, **fields).stop_reason == "max_tokens"
+
+
+@pytest.mark.parametrize("excess", [0, 1, 500, 100_000])
+def test_a_prompt_that_is_too_long_gets_both_sizes_in_anthropics_words(hosted, excess):
+    client = client_of(hosted)
+    around = client.messages.count_tokens(model="tiny", messages=user("x")).input_tokens - 1
+    with pytest.raises(anthropic.BadRequestError) as raised:
+        client.messages.create(**arguments(messages=user("x" * (2048 - around + excess))))
+    sizes = re.fullmatch(r"prompt is too long: (\d+) tokens > (\d+) maximum", raised.value.body["error"]["message"])
+    assert int(sizes[1]) > int(sizes[2]) == (2048 if excess else 2047)
+    assert int(sizes[1]) == 2048 + excess or excess > 10_000  # A very long one is estimated.
+
+
+def test_the_models_card_has_its_context(hosted):
+    client = client_of(hosted)
+    [card] = client.models.list()
+    assert ModelInfo.model_validate(card.to_dict()).max_input_tokens == 2048
+    assert client.models.retrieve("tiny") == card
+
+
+DOCUMENT = {
+    "type": "document",
+    "title": "Tides",
+    "source": {"type": "text", "media_type": "text/plain", "data": "Noon"},
+}
+FOUND = {"type": "search_result", "title": "Almanac", "source": "page 3", "content": [{"type": "text", "text": "Dusk"}]}
+
+
+@pytest.mark.parametrize("block", [DOCUMENT, FOUND], ids=["document", "search_result"])
+def test_citations_are_refused(hosted, block):
+    with pytest.raises(anthropic.BadRequestError, match="citations are not supported"):
+        ask(hosted, messages=user([{**block, "citations": {"enabled": True}}]))
+
+
+def test_all_the_text_of_documents_and_search_results_reaches_the_model(hosted):
+    blocks = [{**DOCUMENT, "context": "Of Brest", "citations": {"enabled": False}}, FOUND]
+    ask(hosted, messages=user(blocks), max_tokens=1)
+    assert "Tides\nOf Brest\nNoon\nAlmanac\npage 3\nDusk" in hosted.prompt
+
+
+@pytest.mark.parametrize(
+    "source", [DOCUMENT["source"], {"type": "content", "content": "Noon"}], ids=["text", "content"]
+)
+def test_a_page_that_anthropics_own_tool_fetched_reaches_the_model(hosted, source):
+    page = {"type": "web_fetch_result", "url": "tides.example", "content": {**DOCUMENT, "source": source}}
+    fetched = {"role": "assistant", "content": [{"type": "web_fetch_tool_result", "tool_use_id": "1", "content": page}]}
+    ask(hosted, messages=[*user("When?"), fetched, *user("And?")], max_tokens=1)
+    assert "Tides" in hosted.prompt and "Noon" in hosted.prompt
+
+
+def test_system_messages_change_the_tools_and_the_effort_and_may_expire(hosted):
+    added = {
+        "type": "tool_definition",
+        "definition": {"name": "wind", "input_schema": {}, "input_examples": [{"at": 4}]},
+    }
+    changes = [
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "tide"}},
+        {"type": "tool_addition", "tool": added},
+    ]
+    messages = [
+        *user("When?"),
+        {"role": "system", "content": "Expired", "clear_at": "next_user_message"},
+        *user("Well?"),
+        {"role": "system", "content": "Current", "clear_at": "next_user_message"},
+        {"role": "system", "content": changes, "output_config": {"effort": "max"}},
+    ]
+    ask(hosted, messages=messages, tools=TOOLS, thinking=THINKING, max_tokens=1)
+    words = ["tide", "Expired", "wind", "Example input", "Current"]
+    assert [word for word in words if word in hosted.prompt] == words[2:]
+    assert hosted.prompt.endswith("assistantmax\n")
+
+
+@pytest.mark.parametrize(("keep", "kept"), [("all", ["one", "two"]), ({"type": "thinking_turns", "value": 1}, ["two"])])
+def test_old_thinking_is_cleared_when_asked(hosted, keep, kept):
+    messages = user("When?")
+    for thought in ("one", "two"):
+        blocks = [{"type": "thinking", "thinking": thought, "signature": ""}, {"type": "text", "text": "Soon."}]
+        messages += [{"role": "assistant", "content": blocks}, *user("When?")]
+    edits = {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
+    client_of(hosted).beta.messages.create(**arguments(messages=messages, context_management=edits, max_tokens=1))
+    assert re.findall("<think>(.*?)</think>", hosted.prompt) == kept
 
 
 def test_a_full_queue_and_a_failed_step(qwen, monkeypatch):

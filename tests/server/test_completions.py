@@ -115,3 +115,32 @@ def test_a_suffix_asks_for_the_middle(sentencepiece, base):
     assert sentencepiece.engine.last_prompt.count(sentencepiece.engine.last_prompt[-1]) == 1
     with pytest.raises(openai.BadRequestError, match="fill-in-the-middle tokens"):
         complete(base, "x =", suffix="\n")
+
+
+@pytest.mark.parametrize("name", ["max_completion_tokens", "max_output_tokens", "num_predict"])
+def test_another_name_for_the_limit_wins_over_the_default_of_16(base, name):
+    assert post(base, "/v1/completions", prompt="a", ignore_eos=True, **{name: 20})["usage"]["completion_tokens"] == 20
+
+
+def test_no_tokens_are_refused_unless_the_prompt_is_echoed(base):
+    with pytest.raises(openai.BadRequestError, match="at least 1"):
+        complete(base, "a", max_tokens=0)
+    assert complete(base, "a", max_tokens=0, echo=True)[0].text == "a"
+
+
+def test_the_token_routes_serve_lm_evals_remote_tokenizer(hosted):
+    status, text = hosted.request("GET", "/tokenizer_info")
+    info = json.loads(text)
+    assert status == 200 and "<tool_call>" in info["chat_template"]
+    tokens = post(hosted, "/tokenize", prompt=info["eos_token"], add_special_tokens=False)["tokens"]
+    assert tokens == hosted.service.tokenizer.eos_ids
+    assert post(hosted, "/detokenize", tokens=tokens) == {"prompt": info["eos_token"]}
+    assert post(hosted, "/detokenize", tokens=tokens, skip_special_tokens=True) == {"prompt": ""}
+
+
+@pytest.mark.parametrize(
+    "body", [{"prompt": "a", "enable_thinking": True}, {"messages": user("a"), "add_special_tokens": True}], ids=str
+)
+def test_tokenize_refuses_a_field_of_its_other_form(hosted, body):
+    status, text = hosted.request("POST", "/tokenize", body)
+    assert (status, json.loads(text)["error"]["param"]) == (400, list(body)[-1])

@@ -6,6 +6,8 @@ import re
 import pytest
 
 from tests.support.asking import CHAT, agreed, asked, create, in_every_mode, user
+from tests.support.dialects import save_dialect
+from tests.support.hosting import hosting
 
 SEVEN = {"const": {"n": 7}}
 CONSTRAINTS = [
@@ -35,11 +37,76 @@ def test_a_constraint_is_honoured_in_chat_and_completions(dialect, extra, patter
 
 def test_llama_servers_names_for_our_settings(hosted):
     assert create(hosted, extra={"n_predict": 3, "ignore_eos": True}).usage.completion_tokens == 3
-    bias = {"logit_bias": dict.fromkeys(hosted.engine.encode("abcdef"), 100)}
-    plain, ours, theirs = (
-        agreed(hosted, extra={name: 5}, **bias) for name in ("x", "repetition_penalty", "repeat_penalty")
+    assert create(hosted, extra={"num_predict": 4, "ignore_eos": True}).usage.completion_tokens == 4
+
+
+def test_repeat_penalty_looks_at_the_last_64_tokens_and_repetition_penalty_at_all(hosted):
+    a, b = hosted.engine.encode("ab")
+
+    def choice(gap, biases, mode="off", extra=None):
+        fields = {"prompt": "a" + "x" * gap, "logit_bias": biases, "max_tokens": 1, "logprobs": 0}
+        return hosted.client.completions.create(**asked(hosted, mode, extra, **fields)).choices[0]
+
+    def penalized(gap, **extra):
+        """Whether `a`, which the prompt has `gap` tokens before its end, loses a narrow lead over `b`."""
+        of_a, of_b = (choice(gap, {token: 100}).logprobs.token_logprobs[0] for token in (a, b))
+        biases = {a: 50 - of_a + 0.001, b: 50 - of_b}
+        return in_every_mode(lambda mode: choice(gap, biases, mode, extra).text) == "b"
+
+    assert penalized(63, repeat_penalty=5) and not penalized(64, repeat_penalty=5)
+    assert penalized(64, repetition_penalty=5)
+    assert penalized(64, repeat_penalty=5, repeat_last_n=65) and penalized(64, repeat_penalty=5, repeat_last_n=-1)
+    assert not penalized(9, repetition_penalty=5, repeat_last_n=9)
+    assert not penalized(0, repeat_penalty=5, repeat_last_n=0)
+
+
+def test_a_prompt_that_is_not_to_be_cached_leaves_nothing_behind(hosted):
+    def cached(**extra):
+        usage = create(hosted, "A secret. " * 5, extra={"cache_salt": "uncached", **extra}, max_tokens=2).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert cached(cache_prompt=False) == cached() == 0 < cached()
+
+
+def test_a_seed_of_minus_one_is_random(hosted):
+    def text(seed):
+        return create(hosted, "Hi", extra={"ignore_eos": True}, temperature=1.5, seed=seed).choices[0].message.content
+
+    assert text(-1) != text(-1) and text(-2) == text(-2)
+
+
+@pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
+def test_a_penalty_that_is_not_sent_is_the_servers(tmp_path, name):
+    with hosting(save_dialect(tmp_path, "plain"), sampling_defaults={name: 2}) as server:
+        bias = {"logit_bias": dict.fromkeys(server.engine.encode("abcdef"), 100), "max_tokens": 12}
+        assert agreed(server, **bias) == agreed(server, **bias, **{name: 2}) != agreed(server, **bias, **{name: 0})
+
+
+@pytest.mark.parametrize(("side", "kept"), [("right", "abc"), ("LEFT", "efg"), (None, "efg")])
+def test_truncation_keeps_the_side_that_is_asked_for(hosted, side, kept):
+    body = {"prompt": "abcdefg", "truncate_prompt_tokens": 3, "truncation_side": side, "max_tokens": 1}
+    assert hosted.request("POST", "/v1/completions", body)[0] == 200 and hosted.prompt == kept
+    assert json.loads(hosted.request("POST", "/tokenize", body)[1])["tokens"] == hosted.engine.last_prompt
+    create(hosted, "Hi", extra={"truncate_prompt_tokens": 3, "truncation_side": side}, max_tokens=1)
+    assert hosted.prompt == ("<|im_start|>us" if side == "right" else "nt\n")
+
+
+def test_logprobs_name_their_tokens_by_id_when_asked(hosted):
+    extra = {"return_tokens_as_token_ids": True, "return_token_ids": True, "ignore_eos": True}
+    [chat] = create(hosted, extra=extra, logprobs=True, top_logprobs=1, max_tokens=3).choices
+    names = [f"token_id:{token}" for token in chat.token_ids]
+    assert [(each.token, each.top_logprobs[0].token) for each in chat.logprobs.content] == list(
+        zip(names, names, strict=True)
     )
-    assert plain != ours == theirs
+    [text] = hosted.client.completions.create(
+        **asked(hosted, extra=extra, prompt="a", logprobs=1, max_tokens=3)
+    ).choices
+    names = [f"token_id:{token}" for token in text.token_ids]
+    assert text.logprobs.tokens == names == [name for top in text.logprobs.top_logprobs for name in top]
+    with hosted.saying("a"):
+        fields = asked(hosted, extra={"return_tokens_as_token_ids": True}, input="Hi", top_logprobs=1)
+        [entry] = hosted.client.responses.create(**fields).output[0].content[0].logprobs
+    assert entry.token == f"token_id:{hosted.engine.encode('a')[0]}"
 
 
 @pytest.mark.parametrize("extra", [{"max_tokens": -1}, {"n_predict": -1}, {"max_completion_tokens": -1}], ids=str)
@@ -60,7 +127,10 @@ def test_vllms_fields_for_the_text_and_the_prompt(hosted):
     [
         ({"mirostat": 2}, "mirostat", "not supported"),
         ({"bad_words": ["a"]}, "bad_words", "not supported"),
-        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "no window"),
+        ({"repeat_penalty": 1.1, "repeat_last_n": -2}, "repeat_last_n", "at least -1"),
+        ({"reasoning_effort": "low", "reasoning": {"effort": "high"}}, "reasoning.effort", "differ"),
+        ({"min_tokens": 2048}, "min_tokens", "room"),
+        ({"max_tokens": 0}, "max_tokens", "at least 1"),
         ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repeat_penalty", "differ"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs", "structural_tag"),
         ({"guided_choice": []}, "guided_choice", "at least one"),

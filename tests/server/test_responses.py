@@ -2,11 +2,13 @@ import re
 
 import openai
 import pytest
+from openai.types.beta import BetaResponseInputItemParam
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from lookup_server.api import generation
 from tests.support.asking import asked, create, in_every_mode, user
+from tests.support.sdk_types import least_objects
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -168,3 +170,69 @@ def test_a_silent_stream_says_that_it_is_still_in_progress(hosted, monkeypatch):
     monkeypatch.setattr(generation, "PAUSE_SECONDS", 0.0001)
     events = hosted.client.responses.create(**asked(hosted, input="y" * 1900, max_output_tokens=1, stream=True))
     assert [event.type for event in events].count("response.in_progress") > 1
+
+
+def test_response_format_is_enforced_as_on_chat(hosted):
+    extra = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": [7]}}}}
+    assert respond(hosted, extra=extra).output_text == "[7]"
+    with pytest.raises(openai.BadRequestError, match="can't both be met"):
+        respond(hosted, extra=extra, text={"format": {"type": "json_schema", "name": "a", "schema": {"const": 8}}})
+
+
+@pytest.mark.parametrize("item", [{"type": "additional_tools", "role": "developer"}, {"type": "tool_search_output"}])
+def test_tools_that_come_in_an_item_are_offered_and_called(hosted, item):
+    with hosted.saying(CALL.replace("weather", "goals.get")):
+        [call] = respond(hosted, tools=TOOLS, input=[{**item, "tools": [*TOOLS, GOALS, HOSTED]}, *user("Hi")]).output
+    assert (call.namespace, call.name) == ("goals", "get")
+    assert re.findall(r'"name": "([\w.]+)"', hosted.prompt) == ["weather", "goals.get"]
+
+
+def test_a_configuration_update_sets_the_tools_the_effort_and_the_format(hosted):
+    update = {
+        "type": "configuration_update",
+        "reasoning": {"effort": "max"},
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": {"const": 8}}},
+        "tools": {"remove": [{"type": "function", "name": "weather"}], "add": [{"definition": GOALS}]},
+    }
+    fields = {"tools": TOOLS, "reasoning": {"effort": "low"}, "input": [update, *user("Hi")]}
+    respond(hosted, **fields, max_output_tokens=1)
+    assert re.findall(r'"name": "([\w.]+)"', hosted.prompt) == ["goals.get"] and hosted.prompt.endswith("max\n")
+    assert respond(hosted, **fields, tool_choice="none").output_text == "8"
+
+
+def test_an_output_with_no_call_id_answers_the_call_of_its_name_or_the_first_open_one(hosted):
+    calls = [{"type": "function_call", "call_id": name, "name": name, "arguments": "{}"} for name in "abc"]
+    outputs = [{"name": "b", "output": "Second"}, {"call_id": None, "output": "First"}, {"output": "Third"}]
+    items = [*user("Hi"), *calls, *({"type": "function_call_output", **output} for output in outputs)]
+    respond(hosted, input=items, max_output_tokens=1)
+    assert re.findall("First|Second|Third", hosted.prompt) == ["First", "Second", "Third"]
+
+
+def test_the_calls_of_openais_own_tools_are_shown_as_those_of_functions(hosted):
+    search = {"type": "web_search_call", "id": "ws", "status": "completed", "action": {"query": "tides"}}
+    shell = {"type": "shell_call", "call_id": "sh", "action": {"commands": ["date"]}}
+    output = {"type": "shell_call_output", "call_id": "sh", "output": [{"stdout": "Monday"}]}
+    respond(hosted, input=[*user("Hi"), search, shell, output], max_output_tokens=1)
+    assert '{"name": "web_search", "arguments": {"action": {"query": "tides"}}}' in hosted.prompt
+    assert '{"name": "shell", "arguments": {"action": {"commands": ["date"]}}}' in hosted.prompt
+    assert re.findall("tool\n(.*)<", hosted.prompt) == ['{"status": "completed"}', '{"output": [{"stdout": "Monday"}]}']
+
+
+def test_every_input_item_of_the_sdk_is_taken_but_those_that_need_a_store(dialect):
+    server, statuses = dialect("qwen3_5_think"), {}
+    for item in least_objects(BetaResponseInputItemParam):
+        body = {"input": [*user("Hi"), item, *user("Go on.")], "max_output_tokens": 1}
+        statuses[item["type"]] = max(server.request("POST", "/v1/responses", body)[0], statuses.get(item["type"], 0))
+    assert len(statuses) > 30
+    assert {kind: status for kind, status in statuses.items() if status != 200} == {
+        "item_reference": 400,
+        "compaction_trigger": 400,
+    }
+
+
+def test_prewarming_computes_the_prompt_and_says_nothing(hosted):
+    fields = asked(hosted, input="Only to be warmed. " * 4)
+    warmed = hosted.client.responses.create(**fields, prompt_cache_options={"prewarm": True})
+    assert (warmed.status, warmed.output, warmed.usage.output_tokens) == ("completed", [], 0)
+    usage = hosted.client.responses.create(**fields, max_output_tokens=1).usage
+    assert usage.input_tokens_details.cached_tokens == usage.input_tokens - 1

@@ -49,10 +49,10 @@ async def create_message(request: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(request: Request) -> Response:
-    chat_format = service_of(request).chat_format
+    service = service_of(request)
 
     def answer(body: CountRequest, visit: Visit) -> Response:
-        return JsonResponse({"input_tokens": len(chat_format.render(body.as_chat()))})
+        return JsonResponse({"input_tokens": len(body.prompt_tokens(service, body.as_chat()))})
 
     return await take_in(request, CountRequest, answer)
 
@@ -94,6 +94,8 @@ class _Writer:
             reason = "length" if delta.broke_off else delta.finish_reason
             stop = delta.stop_string if reason == "stop" else None
             ending = {"stop_reason": _STOP_REASONS.get(reason, "stop_sequence" if stop else "end_turn")}
+            if delta.context_full:
+                ending = {"stop_reason": "model_context_window_exceeded"}
             totals = {"usage": self._usage(), "metrics": self._generation.speculation_figures()}
             yield {"type": "message_delta", "delta": {**ending, "stop_sequence": stop}, **totals}
             yield {"type": "message_stop"}

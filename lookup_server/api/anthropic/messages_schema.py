@@ -1,125 +1,20 @@
-"""The body of a request to the Messages API, whose blocks become chat messages."""
+"""The body of a request to the Messages API."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
-from lookup.chat.constraints import Json
 from lookup.chat.conversation import Chat
-from lookup_server.api.conversation_schema import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    ConversationRequest,
-    Function,
-    FunctionCall,
-    MessageBody,
-    ToolCall,
-    ToolChoice,
-)
+from lookup_server.api.anthropic.blocks import AnthropicTool, SystemPrompt, Turn, parts_of
+from lookup_server.api.content_schema import refuse_new_media
+from lookup_server.api.conversation_schema import MAX_MESSAGES, MAX_TOOLS, ConversationRequest, MessageBody, ToolChoice
 from lookup_server.api.job import Job
-from lookup_server.api.sampling_schema import Stops, TextPart
 from lookup_server.api.service import Service
 from lookup_server.http.body import Schema, lower
 from lookup_server.http.errors import ApiError
 
 # Claude Code starts its system prompt with this block. It differs between requests, and so would defeat the cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
-
-_NEEDED = {
-    "text": ("text",),
-    "thinking": ("thinking",),
-    "redacted_thinking": (),
-    "tool_use": ("id", "name"),
-    "tool_result": ("tool_use_id",),
-}
-_ROLES = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
-_BUDGETS = ((4096, "low"), (16384, "medium"))
-
-
-def _as_blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _as_text(block: Any) -> Any:
-    """Other blocks that hold nothing but text."""
-    match block:
-        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return {"type": "text", "text": "\n".join(filter(None, [str(block.get("title") or ""), text]))}
-        case {"type": "tool_reference", "tool_name": str(name)}:
-            return {"type": "text", "text": name}
-    return block
-
-
-Texts = Annotated[
-    list[Annotated[TextPart, BeforeValidator(_as_text)]], Field(fail_fast=True), BeforeValidator(_as_blocks)
-]
-
-
-class Block(Schema):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] = {}
-    tool_use_id: str = ""
-    content: Texts = []
-    is_error: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known(cls, data: Any) -> Any:
-        data = _as_text(data)
-        if isinstance(data, dict) and isinstance(kind := data.get("type"), str):
-            if kind not in _NEEDED:
-                raise ValueError(f"blocks of type {kind!r:.40} are not supported, only text, thinking and tools")
-            if missing := [name for name in _NEEDED[kind] if data.get(name) is None]:
-                raise ValueError(f"{missing[0]} is required in a block of type {kind}")
-        return data
-
-
-class Turn(Schema):
-    role: Annotated[Literal["user", "assistant", "system"], lower]
-    content: Annotated[list[Block], Field(fail_fast=True), BeforeValidator(_as_blocks)]
-
-    @model_validator(mode="after")
-    def _fits_the_role(self) -> "Turn":
-        if misplaced := [block.type for block in self.content if _ROLES.get(block.type, self.role) != self.role]:
-            raise ValueError(f"a block of type {misplaced[0]} belongs in a message of the {_ROLES[misplaced[0]]}")
-        return self
-
-    def messages(self) -> Iterator[MessageBody]:
-        def blocks(kind: str) -> list[Block]:
-            return [block for block in self.content if block.type == kind]
-
-        for result in (results := blocks("tool_result")):
-            content = [TextPart(text="Error:"), *result.content] if result.is_error else result.content
-            yield MessageBody(role="tool", content=content, tool_call_id=result.tool_use_id)
-        texts = [TextPart(text=block.text) for block in blocks("text")]
-        if texts or not results:
-            yield MessageBody(
-                role=self.role,
-                content=texts,
-                reasoning_content="\n".join(block.thinking for block in blocks("thinking")) or None,
-                tool_calls=[
-                    ToolCall(id=use.id, function=FunctionCall(name=use.name, arguments=use.input))
-                    for use in blocks("tool_use")
-                ],
-            )
-
-
-class AnthropicTool(Function):
-    """One with a type of its own is run or defined by Anthropic, so the model is not told of it."""
-
-    type: str = "custom"
-    parameters: dict[str, Any] = Field(default={}, alias="input_schema")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _named(cls, data: Any) -> Any:
-        hosted = isinstance(data, dict) and data.get("type") not in (None, "custom")
-        return {"name": "hosted", **data} if hosted else data
 
 
 class Choice(Schema):
@@ -128,74 +23,109 @@ class Choice(Schema):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Schema):
-    type: Annotated[str, lower] = "disabled"
-    budget_tokens: int | None = Field(default=None, ge=0)
+def _as_count(keep: Any) -> Any:
+    if keep in ("all", {"type": "all"}):
+        return MAX_MESSAGES
+    return keep.get("value") if isinstance(keep, dict) else keep
 
 
-class OutputFormat(Schema):
-    type: Literal["json_schema"] = "json_schema"
-    value: dict[str, Any] = Field(alias="schema")
+class ContextEdit(Schema):
+    """The others clear tool results or summarize, by thresholds that only Anthropic's service knows how to apply."""
+
+    type: Literal["clear_thinking_20251015"]
+    keep: Annotated[int, Field(ge=1), BeforeValidator(_as_count)] = 1  # the last turns whose thinking stays
 
 
-class OutputConfig(Schema):
-    effort: Annotated[str | None, lower] = None
-    format: OutputFormat | None = None
+class ContextManagement(Schema):
+    edits: list[ContextEdit] = Field(default=[], fail_fast=True)
 
 
-class CountRequest(ConversationRequest):
-    unsupported = {"mcp_servers": ([],), "container": ()}
-
+class CountRequest(ConversationRequest, SystemPrompt):
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: Texts = []
     tools: list[AnthropicTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Choice = Choice()
-    thinking: Thinking = Thinking()
-    output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # its name in the beta
+    context_management: ContextManagement = ContextManagement()
 
     def as_chat(self) -> Chat:
-        system = [part for part in self.system if part.text and not part.text.startswith(_BILLING_HEADER)]
-        messages = [MessageBody(role="system", content=system)] if system else []
-        messages += [message for turn in self.messages for message in turn.messages()]
-        last, output = messages[-1], self.output_config.format or self.output_format
-        if (
-            last.role == "assistant"
-            and len(messages) > 1
-            and not (last.tool_calls or any(p.text for p in last.content))
-        ):
+        roles = [
+            "tool" if turn.blocks("tool_result") or turn.blocks("tool_use") else turn.role for turn in self.messages
+        ]
+        refuse_new_media("messages", roles, [[block.medium_type for block in turn.content] for turn in self.messages])
+        messages = self._messages()
+        last = messages[-1] if messages else None
+        continues = last is not None and last.role == "assistant" and not last.tool_calls
+        if continues and len(messages) > 1 and not any(part.text for part in messages[-1].content):
             messages.pop()  # There is nothing to continue.
+            continues = messages[-1].role == "assistant" and not messages[-1].tool_calls
         return self.chat(
             messages,
-            [tool.as_tool() for tool in self.tools if tool.type == "custom"],
+            [tool.as_tool() for tool in self._tools() if tool.offered],
             self._tool_choice(),
-            parallel=not self.tool_choice.disable_parallel_tool_use,
-            constraint=Json(output.value, "output_config.format") if output else None,
             effort=self._effort(),
-            continue_final_message=(messages[-1].role == "assistant" and not messages[-1].tool_calls) or None,
+            parallel=not self.tool_choice.disable_parallel_tool_use,
+            continues=continues,
         )
+
+    def _messages(self) -> list[MessageBody]:
+        system = [part for part in parts_of(self.system) if part.text and not part.text.startswith(_BILLING_HEADER)]
+        messages = [MessageBody(role="system", content=system)] if system else []
+        last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        first_thinking = self._first_with_thinking()
+        for index, turn in enumerate(self.messages):
+            if turn.clear_at == "never" or index > last_user:
+                messages += turn.messages(with_thinking=index >= first_thinking)
+        return messages
+
+    def _first_with_thinking(self) -> int:
+        """An assistant's turn goes on through its calls, until the user speaks again."""
+        keep = min((edit.keep for edit in self.context_management.edits), default=MAX_MESSAGES)
+        starts: list[int] = []
+        start = 0
+        for index, turn in enumerate(self.messages):
+            if turn.role == "user" and not turn.blocks("tool_result"):
+                start = index
+            elif turn.blocks("thinking") and starts[-1:] != [start]:
+                starts.append(start)
+        return starts[-keep] if keep < len(starts) else 0
+
+    def _tools(self) -> list[AnthropicTool]:
+        """After the changes that system messages make."""
+        changes = [(block.type, block.tool) for turn in self.messages for block in turn.content if block.tool]
+        if not changes:
+            return self.tools
+        known = {tool.name: tool for tool in self.tools}
+        current = dict(known)
+        for kind, change in changes:
+            name = change.definition.name if change.definition else change.name
+            if change.definition:
+                known[name] = change.definition
+            if name not in known:
+                raise ApiError(400, f"A {kind} block names {name!r:.140}, which is not in tools.", "messages")
+            if kind == "tool_removal":
+                current.pop(name, None)
+            else:
+                current[name] = known[name]
+        return list(current.values())
 
     def _tool_choice(self) -> ToolChoice:
         choice = self.tool_choice
         if choice.type != "tool":
             return ToolChoice.model_validate("required" if choice.type == "any" else choice.type)
-        if any(tool.name == choice.name and tool.type != "custom" for tool in self.tools):
+        if any(tool.name == choice.name and not tool.offered for tool in self.tools):
             raise ApiError(400, f"tool_choice demands {choice.name}, which this server can't run.", "tool_choice")
         return ToolChoice.model_validate({"name": choice.name})
 
-    def _effort(self) -> str:
-        """As at Anthropic, a model doesn't think unless it is asked to."""
-        if self.thinking.type == "disabled":
+    def _effort(self) -> str | None:
+        """As at Anthropic, a model doesn't think unless it is asked to, and `output_config.effort` does not ask."""
+        if not (self.switches() or self.reasoning_effort or self.reasoning.effort):
             return "none"
-        budget = self.thinking.budget_tokens
-        by_budget = next((level for limit, level in _BUDGETS if budget is not None and budget < limit), "high")
-        return self.output_config.effort or by_budget
+        updates = (turn.output_config.effort for turn in reversed(self.messages))
+        return self.effort(next(filter(None, updates), None))
 
 
 class MessagesRequest(CountRequest):
-    max_tokens: int = Field(ge=1)
-    stop: Stops = Field(default=[], alias="stop_sequences")
+    max_tokens: int = Field(ge=0)
 
 
 def messages_job(service: Service, body: MessagesRequest) -> Job:
-    return body.job(service, body.as_chat(), "messages", max_tokens=body.limit(body.max_tokens))
+    return body.job(service, body.as_chat(), "messages", max_tokens=body.limit(least=0))

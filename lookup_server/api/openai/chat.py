@@ -72,6 +72,6 @@ class _ChatCompletion(Envelope):
         return {name: value for name, value in parts.items() if value}
 
     def _choice(self, delta: Delta) -> dict[str, Any]:
-        scored = delta.scored
-        logprobs = {"content": logprob_entries(scored, self._tokenizer), "refusal": None} if scored else None
+        entries = logprob_entries(delta.scored, self._tokenizer, self._body.return_tokens_as_token_ids)
+        logprobs = {"content": entries, "refusal": None} if delta.scored else None
         return {"index": delta.index, "logprobs": logprobs, **self._token_fields(delta)}

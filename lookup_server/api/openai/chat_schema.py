@@ -1,11 +1,12 @@
 """The body of a chat completion request."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import Field, model_validator
 
 from lookup.chat.conversation import Chat
 from lookup.engine.params import MAX_TOP_LOGPROBS
+from lookup_server.api.content_schema import refuse_new_media
 from lookup_server.api.conversation_schema import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -15,11 +16,9 @@ from lookup_server.api.conversation_schema import (
     ToolChoice,
 )
 from lookup_server.api.job import Job
-from lookup_server.api.openai.format_schema import ResponseFormat
-from lookup_server.api.peer_schema import Limit
 from lookup_server.api.sampling_schema import ChoicesRequest
 from lookup_server.api.service import Service
-from lookup_server.http.body import Schema, lower
+from lookup_server.http.body import Schema
 from lookup_server.http.errors import ApiError
 
 
@@ -34,41 +33,18 @@ class FunctionTool(Schema):
         return tool
 
 
-class ChatRequest(ConversationRequest, ChoicesRequest):
-    unsupported = {
-        "audio": (),
-        "echo": (False,),
-        "function_call": ("none",),
-        "functions": ([],),
-        "modalities": (["text"],),
-        "moderation": (),
-        "web_search_options": (),
-    }
-
+class ChatRequest(ChoicesRequest, ConversationRequest):  # The first base gives `stream_options` its type.
     messages: list[MessageBody] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice.model_validate("auto")
-    parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
-    max_completion_tokens: Limit = None
-    max_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    reasoning_effort: Annotated[str | None, lower] = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
-    documents: list[dict[str, Any]] | None = None
 
     def as_chat(self) -> Chat:
-        return self.chat(
-            self.messages,
-            [tool.function.as_tool() for tool in self.tools],
-            self.tool_choice,
-            parallel=self.parallel_tool_calls,
-            constraint=self.response_format.constraint(),
-            effort=self.reasoning_effort,
-            **self.model_dump(include={"continue_final_message", "add_generation_prompt", "documents"}),
-        )
+        roles = ["tool" if message.tool_calls else message.role for message in self.messages]
+        refuse_new_media("messages", roles, [[part.medium_type for part in each.content] for each in self.messages])
+        tools = [tool.function.as_tool() for tool in self.tools]
+        return self.chat(self.messages, tools, self.tool_choice, effort=self.effort())
 
 
 def chat_job(service: Service, body: ChatRequest) -> Job:
@@ -79,6 +55,6 @@ def chat_job(service: Service, body: ChatRequest) -> Job:
         body.as_chat(),
         "messages",
         n=body.n,
-        max_tokens=body.limit(body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens),
+        max_tokens=body.limit(),
         logprobs=body.top_logprobs if body.logprobs else None,
     )

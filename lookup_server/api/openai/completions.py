@@ -16,8 +16,7 @@ from lookup.text.tokenizer import Tokenizer
 from lookup_server.api.choices import Delta
 from lookup_server.api.generation import Generation, generate
 from lookup_server.api.job import Job
-from lookup_server.api.openai.envelope import Envelope, finite
-from lookup_server.api.openai.format_schema import ResponseFormat
+from lookup_server.api.openai.envelope import Envelope, finite, id_spelling
 from lookup_server.api.sampling_schema import ChoicesRequest
 from lookup_server.api.service import Service
 from lookup_server.http.errors import ApiError
@@ -27,12 +26,9 @@ router = APIRouter()
 
 
 class CompletionRequest(ChoicesRequest):
-    unsupported = {"best_of": (1,)}
-
     prompt: list[Any]  # each a string or token ids
     suffix: str = ""
     add_special_tokens: bool = True
-    response_format: ResponseFormat = ResponseFormat.model_validate({"type": "text"})
     max_tokens: int = 16
     echo: bool = False
     logprobs: int | None = None
@@ -59,7 +55,9 @@ def _job(service: Service, body: CompletionRequest) -> Job:
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise ApiError(400, f"The number of prompts times n may be at most {MAX_CHOICES}.", "prompt")
     prompts, stop_ids = _prompts(service.tokenizer, body, service.max_model_len)
-    constraint, lark, limit = body.constraint(body.response_format.constraint()), Lark({}), body.limit(body.max_tokens)
+    constraint = body.constraint()
+    lark = Lark({})
+    limit = body.limit(least=0 if body.echo else 1)
     params = body.sampling_params(
         stop_ids,
         n=body.n,
@@ -151,22 +149,22 @@ class _Completion(Envelope):
                 return None
             top: dict[str, float] = {}
             for other, logprob in token.top_logprobs:
-                top.setdefault(
-                    _spelling(data if other == token.id else self._tokenizer.token_bytes(other)), finite(logprob)
-                )
-            top.setdefault(_spelling(data), finite(token.logprob))
+                spelled = data if other == token.id else self._tokenizer.token_bytes(other)
+                top.setdefault(self._spelling(other, spelled), finite(logprob))
+            top.setdefault(self._spelling(token.id, data), finite(token.logprob))
             return top
 
         return {
-            "tokens": [_spelling(data) for _, data in scored],
+            "tokens": [self._spelling(token.id, data) for token, data in scored],
             "token_logprobs": [None if token.logprob is None else finite(token.logprob) for token, _ in scored],
             "top_logprobs": Deferred(likeliest, scored),
             "text_offset": [offsets.take(data) for _, data in scored],
         }
 
-
-def _spelling(data: bytes) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    def _spelling(self, token: int, data: bytes) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return id_spelling(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -13,7 +13,7 @@ from lookup_server.api.choices import Delta, Scored
 from lookup_server.api.generation import Generation
 from lookup_server.api.sampling_schema import ChoicesRequest
 from lookup_server.http.errors import ApiError
-from lookup_server.http.sse import DONE, Deferred, EventStream, event, event_parts, json_response
+from lookup_server.http.sse import DONE, KEEP_ALIVE, Deferred, EventStream, event, event_parts, json_response
 
 
 def finite(logprob: float | None) -> float:
@@ -21,14 +21,20 @@ def finite(logprob: float | None) -> float:
     return logprob if logprob is not None and logprob > -9999 else -9999.0
 
 
-def logprob_entries(scored: Sequence[Scored], tokenizer: Tokenizer) -> Deferred:
-    def entry(data: bytes, logprob: float | None) -> dict[str, Any]:
-        return {"token": data.decode(errors="backslashreplace"), "logprob": finite(logprob), "bytes": list(data)}
+def id_spelling(token: int) -> str:
+    """For `return_tokens_as_token_ids`."""
+    return f"token_id:{token}"
+
+
+def logprob_entries(scored: Sequence[Scored], tokenizer: Tokenizer, as_ids: bool) -> Deferred:
+    def entry(token: int, data: bytes, logprob: float | None) -> dict[str, Any]:
+        spelling = id_spelling(token) if as_ids else data.decode(errors="backslashreplace")
+        return {"token": spelling, "logprob": finite(logprob), "bytes": list(data)}
 
     def with_likeliest(each: Scored) -> dict[str, Any]:
         token, data = each
-        likeliest = [entry(tokenizer.token_bytes(other), value) for other, value in token.top_logprobs]
-        return {**entry(data, token.logprob), "top_logprobs": likeliest}
+        likeliest = [entry(other, tokenizer.token_bytes(other), value) for other, value in token.top_logprobs]
+        return {**entry(token.id, data, token.logprob), "top_logprobs": likeliest}
 
     return Deferred(with_likeliest, scored)
 
@@ -84,7 +90,10 @@ class Envelope(ABC):
     async def _events(self) -> AsyncGenerator[bytes, None]:
         options, once = self._body.stream_options, self.once()
         try:
-            async for delta in self._generation.deltas():
+            async for delta in self._generation.deltas_and_pauses(kept=False):
+                if delta is None:
+                    yield KEEP_ALIVE
+                    continue
                 for choice in self.chunks(delta):
                     usage = {"usage": self._generation.usage() if options.continuous_usage_stats else None}
                     chunk = {**self._head, "choices": [choice], **once, **(usage if options.include_usage else {})}

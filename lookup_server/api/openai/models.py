@@ -1,5 +1,6 @@
-"""/v1/models."""
+"""/v1/models, with the fields of both OpenAI and Anthropic."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -13,7 +14,8 @@ router = APIRouter()
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
     service = service_of(request)
-    return JsonResponse({"object": "list", "data": [_card(service, name) for name in service.names]})
+    page = {"has_more": False, "first_id": service.names[0], "last_id": service.names[-1]}
+    return JsonResponse({"object": "list", "data": [_card(service, name) for name in service.names], **page})
 
 
 @router.get("/v1/models/{name:path}")
@@ -29,4 +31,10 @@ def _card(service: Service, name: str) -> dict[str, Any]:
         "created": service.started,
         "owned_by": "lookup-server",
         "max_model_len": service.max_model_len,
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": service.max_model_len,
+        "max_tokens": service.max_model_len,
     }

@@ -69,7 +69,10 @@ class _Writer:
         self._kind: str | None = None  # of the pieces that the last item takes, while it is open
         self._text: list[str] = []
         self._scored: list[Scored] = []
-        self._members = {member.name: member for member in body.members()}
+        self._members = body.members
+        self._as_ids = body.return_tokens_as_token_ids
+        self._only_warms = body.prompt_cache_options.prewarm
+        text_format = body.text_format
         choice = body.tool_choice
         named = choice.mode == "required" and len(choice.names) == 1
         self._head = {
@@ -81,8 +84,8 @@ class _Writer:
             **body.model_dump(include={"temperature", "top_p", "top_logprobs", "truncation"}),
             "reasoning": {"effort": body.reasoning.effort},
             "text": {
-                "format": body.text.format.model_dump(
-                    by_alias=True, include=None if body.text.format.type == "json_schema" else {"type"}
+                "format": text_format.model_dump(
+                    by_alias=True, include=None if text_format.type == "json_schema" else {"type"}
                 )
             },
             "tool_choice": self._named(choice.names[0], "type") if named else choice.mode,
@@ -119,8 +122,8 @@ class _Writer:
                 self._scored += scored
                 yield self._text_event("delta", scored, delta=piece.text)
         if delta.finish_reason:
-            status = "incomplete" if delta.finish_reason == "length" else "completed"
-            if not self._items:
+            status = "incomplete" if delta.finish_reason == "length" and not self._only_warms else "completed"
+            if not self._items and not self._only_warms:
                 yield from self._open(Piece("content", ""))
             yield from self._close(status)
             yield {"type": f"response.{status}", "response": self.response(status)}
@@ -166,7 +169,7 @@ class _Writer:
         return {"type": "output_text", "text": text, "annotations": [], **self._logprobs(self._scored)}
 
     def _logprobs(self, scored: Sequence[Scored]) -> dict[str, Any]:
-        return {"logprobs": logprob_entries(scored, self._generation.service.tokenizer)}
+        return {"logprobs": logprob_entries(scored, self._generation.service.tokenizer, self._as_ids)}
 
     def _text_event(self, stage: str, scored: Sequence[Scored], /, **fields: Any) -> Event:
         assert self._kind is not None

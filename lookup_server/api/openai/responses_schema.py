@@ -1,88 +1,31 @@
-"""The body of a request to the Responses API, whose input items become chat messages."""
+"""The body of a request to the Responses API."""
 
 import bisect
 import dataclasses
-from collections.abc import Iterator
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from lookup import RequestError
 from lookup.chat.conversation import Chat
-from lookup.chat.tools import INPUT
 from lookup.engine.params import MAX_TOP_LOGPROBS
-from lookup_server.api.conversation_schema import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    ConversationRequest,
-    FunctionCall,
-    MessageBody,
-    ToolCall,
-    ToolChoice,
-    joined,
-    qualified,
-)
+from lookup_server.api.content_schema import TextPart, refuse_new_media
+from lookup_server.api.conversation_schema import MAX_MESSAGES, MAX_TOOLS, ConversationRequest, MessageBody, ToolChoice
 from lookup_server.api.job import Job
 from lookup_server.api.openai.format_schema import Format
-from lookup_server.api.openai.responses_tools import Member, ResponseTool
-from lookup_server.api.sampling_schema import Content, TextPart
+from lookup_server.api.openai.responses_items import Item, Text, as_messages
+from lookup_server.api.openai.responses_tools import Member, ResponseTool, ToolSet
 from lookup_server.api.service import Service
-from lookup_server.http.body import Schema, lower
+from lookup_server.api.unsupported import NEVER, UNSUPPORTED
+from lookup_server.http.body import lower
 from lookup_server.http.errors import ApiError
 
 LOGPROBS = "message.output_text.logprobs"
 
-_NEEDED = {
-    "message": ("role", "content"),
-    "function_call": ("call_id", "name"),
-    "custom_tool_call": ("call_id", "name"),
-    "function_call_output": ("call_id", "output"),
-    "custom_tool_call_output": ("call_id", "output"),
-    "reasoning": (),
-}
-
-
-class Item(Schema):
-    type: str = "message"
-    role: Annotated[Literal["system", "developer", "user", "assistant"], lower] = "assistant"
-    content: Content = []
-    summary: Content = []
-    call_id: str = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: str = ""
-    input: str = ""
-    output: Content = []
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known(cls, data: Any) -> Any:
-        if isinstance(data, dict) and (data.get("type") or "message") not in tuple(_NEEDED):
-            raise ValueError(f"items of type {data['type']!r:.40} are not supported, only {', '.join(_NEEDED)}")
-        return data
-
-    @model_validator(mode="after")
-    def _complete(self) -> "Item":
-        if missing := [name for name in _NEEDED.get(self.type, ()) if name not in self.model_fields_set]:
-            raise ValueError(f"{missing[0]} is required in an item of type {self.type}")
-        return self
-
-    def as_call(self) -> ToolCall:
-        arguments = {INPUT: self.input} if self.type == "custom_tool_call" else self.arguments
-        function = FunctionCall(name=qualified(self.namespace, self.name), arguments=arguments)
-        return ToolCall(id=self.call_id, function=function)
-
-
-class Text(Schema):
-    format: Format = Format.model_validate({"type": "text"})
-
-
-class Reasoning(Schema):
-    effort: Annotated[str | None, lower] = None
-
 
 class ResponseRequest(ConversationRequest):
-    unsupported = {"background": (False,), "moderation": (), "prompt": ()}
+    unsupported = {**UNSUPPORTED, "prompt": NEVER}  # It names a template that OpenAI stores.
 
     input: Annotated[
         list[Item],
@@ -92,13 +35,11 @@ class ResponseRequest(ConversationRequest):
     instructions: str | None = None
     tools: list[ResponseTool] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice.model_validate("auto")
-    parallel_tool_calls: bool = True
     text: Text = Text()
-    reasoning: Reasoning = Reasoning()
-    max_output_tokens: int | None = Field(default=None, ge=1)
     truncation: Annotated[Literal["auto", "disabled"], lower] = "disabled"
     include: list[str] = Field(default=[], fail_fast=True)
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    return_tokens_as_token_ids: bool = False
     metadata: dict[str, Any] = {}
 
     @model_validator(mode="before")
@@ -110,44 +51,44 @@ class ResponseRequest(ConversationRequest):
                 raise ApiError(400, message, name, "unsupported_parameter")
         return data
 
-    def members(self) -> Iterator[Member]:
-        return (member for tool in self.tools for member in tool.members())
-
-    def messages(self) -> list[MessageBody]:
-        """The reasoning, text and calls of one answer are several items, and one message."""
-        messages = [MessageBody(role="system", content=[TextPart(text=self.instructions)])] if self.instructions else []
-        answer: dict[str, Any] = {}
+    @cached_property
+    def members(self) -> dict[str, Member]:
+        """The tools that the model is offered, by the names that it sees."""
+        tools = ToolSet(self.tools)
         for item in self.input:
-            is_text, is_call = item.type == "message" and item.role == "assistant", item.type.endswith("_call")
-            if answer and not is_call and not (is_text and "content" not in answer):
-                messages.append(MessageBody(role="assistant", **answer))
-                answer = {}
-            if is_text:
-                answer["content"] = item.content
-            elif is_call:
-                answer.setdefault("tool_calls", []).append(item.as_call())
-            elif item.type == "reasoning":
-                answer["reasoning_content"] = joined(item.content or item.summary)
-            elif item.type == "message":
-                messages.append(MessageBody(role=item.role, content=item.content))
-            else:
-                messages.append(MessageBody(role="tool", content=item.output, tool_call_id=item.call_id))
-        return [*messages, MessageBody(role="assistant", **answer)] if answer else messages
+            tools.add(member for tool in item.tools for member in tool.members())
+            if item.tool_update:
+                tools.update(item.tool_update)
+        return tools.offered
+
+    @cached_property
+    def text_format(self) -> Format:
+        """The last configuration update wins."""
+        formats = (*(item.text.format for item in reversed(self.input)), self.text.format)
+        return next(filter(None, formats), Format(type="text"))
+
+    def as_chat(self) -> Chat:
+        roles = [item.speaker for item in self.input]
+        refuse_new_media("input", roles, [[part.medium_type for part in item.content] for item in self.input])
+        system = [MessageBody(role="system", content=[TextPart(text=self.instructions)])] if self.instructions else []
+        efforts = (item.reasoning.effort for item in reversed(self.input))
+        return self.chat(
+            [*system, *as_messages(self.input)],
+            [member.as_tool() for member in self.members.values()],
+            self.tool_choice,
+            effort=self.effort(next(filter(None, efforts), None)),
+            constraint=self.text_format.constraint("text.format"),
+            verbosity=self.text.verbosity,
+        )
 
 
 def response_job(service: Service, body: ResponseRequest) -> Job:
-    chat = body.chat(
-        body.messages(),
-        [member.as_tool() for member in body.members()],
-        body.tool_choice,
-        parallel=body.parallel_tool_calls,
-        constraint=body.text.format.constraint("text.format"),
-        effort=body.reasoning.effort,
-    )
+    chat = body.as_chat()
+    limit = body.limit()
     if body.truncation == "auto":
-        chat = _truncated(service, chat, body.max_output_tokens)
+        chat = _truncated(service, chat, limit)
     logprobs = body.top_logprobs if body.top_logprobs or LOGPROBS in body.include else None
-    return body.job(service, chat, "input", max_tokens=body.limit(body.max_output_tokens), logprobs=logprobs)
+    return body.job(service, chat, "input", max_tokens=limit, logprobs=logprobs)
 
 
 def _truncated(service: Service, chat: Chat, max_tokens: int | None) -> Chat:
