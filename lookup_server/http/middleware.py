@@ -9,12 +9,14 @@ from urllib.parse import quote
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from lookup_server.http.body import FIELD_NAMES
 from lookup_server.http.errors import ANTHROPIC_PATH, as_api_error
 from lookup_server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
 _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_PARAM_STEP = re.compile(r"(\w+)(?:\[\d{1,5}\])*", re.ASCII)
 _POLLED = ("/health", "/metrics")
 
 
@@ -53,6 +55,9 @@ class Observe:
         finally:
             if visit := state.pop("visit", None):
                 visit.close()
+            fields = {**state.get("outcome", {}), **state.get("reason", {})}
+            if fields.get("param"):
+                fields["param"] = _without_user_keys(fields["param"])
             logger.log(
                 logging.DEBUG if status == 200 and scope["path"] in _POLLED else logging.INFO,
                 "%s %s %d %.3fs id=%s%s",
@@ -61,5 +66,16 @@ class Observe:
                 status,
                 time.perf_counter() - state["arrived"],
                 request_id,
-                "".join(f" {name}={value}" for name, value in state.get("outcome", {}).items()),
+                "".join(f" {name}={value}" for name, value in fields.items() if value is not None),
             )
+
+
+def _without_user_keys(param: str) -> str:
+    """A path as far as it has the API's own names. A `*` stands for the rest, such as a property of a user's schema."""
+    steps = []
+    for step in param.split("."):
+        found = _PARAM_STEP.fullmatch(step)
+        if not found or found[1] not in FIELD_NAMES:
+            return ".".join([*steps, "*"])
+        steps.append(step)
+    return param
