@@ -26,6 +26,8 @@ RUN pip wheel --no-deps --wheel-dir /wheel /src
 
 # Torch, then the other libraries, then the project: a change of source rebuilds only the last, small layers.
 FROM base AS libraries
+# `corpus build` asks git which files of a checkout are ignored.
+RUN apt-get update && apt-get install --yes --no-install-recommends git && rm -r /var/lib/apt/lists/*
 ARG TORCH_INDEX_URL=
 RUN pip install --constraint /opt/constraints.txt ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} torch
 COPY pyproject.toml /opt/

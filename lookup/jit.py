@@ -45,7 +45,7 @@ def brief(function: Function) -> Function:
 def callback(function: Callable[..., Any], signature: Any) -> Any:
     """Compile a function that is called through its `address`, for as long as the result lives. It is cached too."""
     options = {**_OPTIONS, "no_cfunc_wrapper": False}
-    compiled = CFunc(function, (signature.args, signature.return_type), {}, options)
+    compiled: Any = CFunc(function, (signature.args, signature.return_type), {}, options)
     compiled._cache = _ForgivingCache(function)
     compiled.compile()
     return compiled

@@ -50,11 +50,6 @@ class Schema:
     def types(self) -> set[str]:
         return {branch.node["type"] for branch in self.branches()} or set(TYPES)
 
-    def property_types(self, key: str) -> set[str]:
-        named = [branch for branch in self.branches() if key in branch.get("properties", Mapping, {})]
-        nodes = [branch.node["properties"][key] for branch in named]
-        return self.part({"anyOf": nodes} if nodes else self.get("additionalProperties", Mapping)).types()
-
     def standalone(self) -> dict[str, Any]:
         """A document of its own, which holds the root if it refers to it."""
         node = dict(self.node) if isinstance(self.node, Mapping) else {}

@@ -95,7 +95,9 @@ class Matrix:
             by_owner = np.argsort(owners, kind="stable")
             distinct, firsts = np.unique(owners[by_owner], return_index=True)
             runs = np.split(rows[by_owner], firsts[1:])
-            pieces = [parts[owner].read(run - starts[owner]) for owner, run in zip(distinct, runs, strict=True)]
+            pieces: list[Weights] = [
+                parts[owner].read(run - starts[owner]) for owner, run in zip(distinct, runs, strict=True)
+            ]
             if len(pieces) == 1:
                 return pieces[0]
             whole = _join(pieces)

@@ -12,7 +12,7 @@ import numpy as np
 
 from lookup.text.pacing import pace
 
-_SECONDS_A_CHARACTER = 5e-7
+SECONDS_A_CHARACTER = 5e-7  # to tokenize
 _ID, _START = range(2)
 
 
@@ -20,7 +20,7 @@ def encode_long(backend: Any, text: str, window: int, room: float) -> list[int] 
     """The tokens of the whole text, or None once there are certainly more than `room`."""
 
     def tokens_of(start: int, stop: int) -> np.ndarray:
-        pace((min(stop, len(text)) - start) * _SECONDS_A_CHARACTER)
+        pace((min(stop, len(text)) - start) * SECONDS_A_CHARACTER)
         [encoding] = backend.encode_batch([text[start:stop]], add_special_tokens=False)  # This form frees the GIL.
         return np.array([encoding.ids, [start + begin for begin, _ in encoding.offsets]], np.int64).reshape(2, -1)
 

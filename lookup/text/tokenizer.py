@@ -14,7 +14,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lookup.errors import ContextError, LoadError, RequestError, context_exceeded, first_line
 from lookup.models.tokenizer import load_tokenizer
-from lookup.text.long_text import encode_long
+from lookup.text.long_text import SECONDS_A_CHARACTER, encode_long
 from lookup.text.pacing import pace
 from lookup.text.rendering import render_paced
 from lookup.text.shield import Shield
@@ -26,7 +26,6 @@ _LEAST_WINDOW, _LARGEST_WINDOW = 2**14, 2**17  # characters that are tokenized a
 _SAMPLES = 64  # stretches of a text that is too long to read, from which its tokens are estimated
 _SAMPLE_LENGTH = 512
 _CHEAP_CHARACTERS = _SAMPLES * _SAMPLE_LENGTH
-_SECONDS_A_CHARACTER = 5e-7
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -290,7 +289,7 @@ class Tokenizer:
 
     def _pace_before(self, text: str) -> None:
         """A text that is longer than a window is paced again at each one."""
-        pace(min(len(text), self._window) * _SECONDS_A_CHARACTER)
+        pace(min(len(text), self._window) * SECONDS_A_CHARACTER)
 
     def _check_known(self, ids: list[int], param: str) -> None:
         vocab_size = self._vocab_size or self.size

@@ -14,8 +14,10 @@ from pathlib import Path
 from lookup import LoadError
 from lookup.progress import Progress
 from lookup_server.bench.client import Endpoint, RefusedError
+from lookup_server.cli.keys import PEER_KEY_VARIABLES
 
-_NOT_INHERITED = ("LOOKUP_API_KEY", "LOOKUP_HISTORY")  # The user's history must not fill up with benchmarks.
+# The benchmark sends no key, and the user's history must not fill up with its answers.
+_NOT_INHERITED = ("LOOKUP_API_KEY", "LOOKUP_API_KEY_FILE", *PEER_KEY_VARIABLES, "LOOKUP_HISTORY")
 _STOP_SECONDS = 30
 
 

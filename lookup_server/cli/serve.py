@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from lookup import EngineOptions, LoadError
-from lookup.engine.params import Mode
+from lookup.engine.params import REPEAT_WINDOW, Mode
 from lookup_server.cli import options
 from lookup_server.cli.console import configure_logging
 from lookup_server.cli.keys import api_keys
@@ -24,8 +24,6 @@ Default = Annotated[float | None, typer.Option(help="For requests that send none
 WholeDefault = Annotated[int | None, typer.Option(help="For requests that send none.")]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Value = TypeVar("Value")
-
-_LLAMA_REPEAT_LAST_N = 64
 
 
 class ServeCommand(TyperCommand):
@@ -145,7 +143,7 @@ def serve(
     defaults = checked(json_object, "--override-generation-config", override_generation_config) or {}
     defaults |= {name: value for name, value in sampling.items() if value is not None}
     if repeat_penalty is not None:
-        defaults.setdefault("repeat_last_n", _LLAMA_REPEAT_LAST_N)
+        defaults.setdefault("repeat_last_n", REPEAT_WINDOW)
     for name, value in defaults.items():
         checked(EngineOptions, sampling_defaults={name: value})
     engine_options = checked(

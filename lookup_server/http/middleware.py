@@ -72,7 +72,7 @@ class Observe:
 
 def _without_user_keys(param: str) -> str:
     """A path as far as it has the API's own names. A `*` stands for the rest, such as a property of a user's schema."""
-    steps = []
+    steps: list[str] = []
     for step in param.split("."):
         found = _PARAM_STEP.fullmatch(step)
         if not found or found[1] not in FIELD_NAMES:

@@ -27,6 +27,7 @@ def samples(result, part, entrant):
 
 def test_it_starts_a_server_measures_every_part_and_stops_it(bench, tiny, prompts, tmp_path, monkeypatch):
     monkeypatch.setenv("LOOKUP_API_KEY", "of another server")
+    monkeypatch.setenv("VLLM_API_KEY", "of a peer")
     monkeypatch.setenv("LOOKUP_HISTORY", str(tmp_path / "history"))
     before = psutil.Process().children()
     sweeps = ("--concurrency", "1,2", "--context", 200, "--warm", "--repeats", 2)
