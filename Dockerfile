@@ -21,7 +21,7 @@ ENTRYPOINT ["sh", "/opt/router.sh", "--host", "0.0.0.0", "--port", "8000"]
 FROM base AS wheel
 COPY pyproject.toml README.md /src/
 COPY lookup /src/lookup
-COPY lookup_server /src/lookup_server
+COPY server /src/server
 RUN pip wheel --no-deps --wheel-dir /wheel /src
 
 # Torch, then the other libraries, then the project: a change of source rebuilds only the last, small layers.

@@ -10,12 +10,12 @@ from pathlib import Path
 from benchmarks.loops import left_out
 from benchmarks.suite import Run, print_table, run, tokens_per_step, wait_for_base_table
 from lookup import Engine, SamplingParams, StepReport
-from lookup.draft.corpus import open_corpus
-from lookup.draft.drafter import DraftTables
-from lookup.draft.history import History
 from lookup.engine.params import CPU_MODEL
 from lookup.offline.replay import Auto, Recording, modelled_costs, replay
 from lookup.offline.rival_rules import PEERS, Rule
+from lookup.spec_decode.ngram.corpus import open_corpus
+from lookup.spec_decode.ngram.history import History
+from lookup.spec_decode.speculator import DraftTables
 from lookup_server.bench.tasks import load_tasks, select
 
 

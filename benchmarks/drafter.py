@@ -12,13 +12,13 @@ import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from benchmarks.suite import print_table
-from lookup.draft.corpus import open_corpus
-from lookup.draft.drafter import Drafter, DraftTables
-from lookup.draft.history import History
-from lookup.draft.tree import Draft, Source
 from lookup.engine.params import CPU_MODEL
 from lookup.offline.tokenizer import backend_of, open_tokenizer
 from lookup.progress import silent
+from lookup.spec_decode.draft import Draft, Source
+from lookup.spec_decode.ngram.corpus import open_corpus
+from lookup.spec_decode.ngram.history import History
+from lookup.spec_decode.speculator import Drafter, DraftTables
 
 CONTEXTS = (1024, 8192, 131072)
 STEPS, NODES, ROUNDS = 400, 10, 7

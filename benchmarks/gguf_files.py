@@ -25,14 +25,14 @@ import torch
 from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
 from lookup import EngineOptions, LoadError
-from lookup.engine.assembly import open_model
+from lookup.engine.builder import open_model
 from lookup.host import usable_cores
 from lookup.models.download import fetch
 from lookup.models.tokenizer import load_tokenizer
 from lookup.progress import silent
 from lookup.runners.base import NO_STATE, STATELESS, Runner, StateMove
 from lookup.runners.select import load_runner
-from lookup.runners.trial import SegmentPlan, make_batch, with_window_slots
+from lookup.runners.validation.batches import SegmentPlan, make_batch, with_window_slots
 
 ROOT = Path(__file__).parents[1]
 MOST_ABOVE = 0.01

@@ -22,13 +22,13 @@ from benchmarks.forced import force, greedy
 from benchmarks.gpu.answers import read_recordings
 from benchmarks.suite import Run, decode_rate, print_table, run, tokens_per_step
 from lookup import Engine, EngineOptions
-from lookup.engine.assembly import open_model
+from lookup.engine.builder import open_model
 from lookup.host import usable_cores
 from lookup.progress import silent
 from lookup.runners.base import STATELESS, Runner, StateMove
 from lookup.runners.sampling import Sampling
 from lookup.runners.select import load_runner
-from lookup.runners.trial import SegmentPlan, bushy_draft, lineage, make_batch
+from lookup.runners.validation.batches import SegmentPlan, bushy_draft, lineage, make_batch
 
 HYBRID: dict[str, Any] = {
     "vocab_size": 248320,

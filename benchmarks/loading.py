@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from lookup import EngineOptions
-from lookup.engine.assembly import open_model
+from lookup.engine.builder import open_model
 from lookup.progress import silent
 from lookup.runners.select import load_runner
 

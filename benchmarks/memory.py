@@ -10,7 +10,7 @@ from pathlib import Path
 import openai
 
 from lookup import EngineOptions
-from lookup.engine.assembly import open_model
+from lookup.engine.builder import open_model
 from lookup.progress import silent
 from lookup.runners.cpu.runner import footprint
 

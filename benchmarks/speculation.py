@@ -25,8 +25,8 @@ from benchmarks.suite import (
     wait_for_base_table,
 )
 from lookup import Engine, SamplingParams, StepReport
-from lookup.draft.history import History
 from lookup.engine.params import CPU_MODEL
+from lookup.spec_decode.ngram.history import History
 from lookup_server.bench.tasks import Task, load_tasks, select
 
 Runs = dict[str, list[Run]]  # by variant

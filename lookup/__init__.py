@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lookup.draft.classic import PromptLookup
 from lookup.engine.events import Failure, Output, Status, StepReport, Summary, Token
 from lookup.engine.params import EngineOptions, SamplingParams, Speculation
 from lookup.errors import EngineError, LoadError, QueueFullError, RequestError
+from lookup.spec_decode.classic import PromptLookup
 
 if TYPE_CHECKING:
     from lookup.engine.engine import Engine

@@ -6,9 +6,9 @@ from hypothesis import settings
 
 from lookup import Engine, EngineOptions
 from lookup.engine import worker
-from lookup.engine.speculation import base_table
-from lookup.engine.speculation.costs import StepCosts
 from lookup.offline.replay import COST_CURVES
+from lookup.spec_decode.costs import StepCosts
+from lookup.spec_decode.proposers import bigram_table as base_table
 from tests.support.models import save_tiny_model
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)

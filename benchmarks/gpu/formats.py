@@ -14,7 +14,7 @@ from benchmarks.gpu.plan import Plan
 from benchmarks.gpu.steps import prefill_seconds, step_bytes, step_seconds
 from benchmarks.suite import print_table
 from lookup import EngineOptions
-from lookup.engine.assembly import open_model
+from lookup.engine.builder import open_model
 from lookup.models.folder import FolderModel
 from lookup.models.matrix import Matrix
 from lookup.models.quantized import Quantization, Quantized

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lookup.engine.params import DtypeName
-from lookup.runners.comparison import SLOTS_NEEDED
+from lookup.runners.validation.comparison import SLOTS_NEEDED
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from benchmarks.gpu.serving import StepClock, report_forced, report_generate, re
 from benchmarks.gpu.steps import measure_bandwidth, report_steps, report_ties
 from benchmarks.gpu.weights import SHAPES, write_random_model
 from lookup import Engine, EngineOptions, LoadError
-from lookup.engine.checkup import check_runner
 from lookup.models.checkpoint import Checkpoint
 from lookup.progress import silent
 from lookup.runners.cuda.runner import CudaRunner
+from lookup.runners.validation.check import check_runner
 
 
 def report(models: list[str], smoke: bool) -> None:

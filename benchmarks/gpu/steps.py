@@ -10,14 +10,14 @@ import torch
 
 from benchmarks.gpu.plan import Plan
 from benchmarks.suite import print_table
-from lookup.draft.recycled import WIDTH
-from lookup.engine.probe import run_chain
 from lookup.models.spec import Experts
 from lookup.runners.base import NO_STATE, STATELESS, Batch, StateMove
 from lookup.runners.cuda.backend import Backend, open_backend
 from lookup.runners.cuda.runner import CudaRunner
 from lookup.runners.sampling import Sampling
-from lookup.runners.trial import SegmentPlan, bushy_draft, lineage, make_batch, with_window_slots
+from lookup.runners.standalone import run_chain
+from lookup.runners.validation.batches import SegmentPlan, bushy_draft, lineage, make_batch, with_window_slots
+from lookup.spec_decode.proposers.recycling import WIDTH
 
 _CHAIN = 32
 

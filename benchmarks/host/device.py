@@ -9,13 +9,14 @@ import torch
 
 from benchmarks.host.script import Scripts
 from lookup import EngineOptions
-from lookup.engine import assembly, worker
+from lookup.engine import builder as assembly
+from lookup.engine import worker
 from lookup.engine.engine import ServedEngine
 from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
 from lookup.runners.base import Batch, Footprint, PoolSize, Runner, RunnerOptions
 from lookup.runners.cuda.backend import Gpu
-from lookup.runners.cuda.feed import Feed
+from lookup.runners.cuda.input_buffers import Feed
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.sampler import Tallies
 from lookup.runners.sampling import Draws, Sampling

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from lookup.chat.answer import Answer
+from lookup.chat.capabilities import Message, learn_habits
 from lookup.chat.constraints import Constraint
 from lookup.chat.documents import checked_documents, fit_document
 from lookup.chat.effort import Efforts
 from lookup.chat.formats.base import Demand, Start
-from lookup.chat.habits import Message, learn_habits
 from lookup.chat.lark import Lark
 from lookup.chat.messages import fit, written_calls
 from lookup.chat.reply import Parser

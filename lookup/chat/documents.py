@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lookup.chat.habits import Habits
+from lookup.chat.capabilities import Habits
 from lookup.errors import RequestError
 from lookup.text.pacing import pace
 

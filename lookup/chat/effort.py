@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lookup.chat.habits import Habits
+from lookup.chat.capabilities import Habits
 from lookup.text.tokenizer import Tokenizer
 
 LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from lookup.chat.enforceable import enforceable, json_rule
 from lookup.chat.schema import Schema
+from lookup.chat.schema_sanitizer import enforceable, json_rule
 from lookup.errors import RequestError
 from lookup.text.pacing import pace
 

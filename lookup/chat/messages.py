@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
+from lookup.chat.capabilities import Habits, Message
 from lookup.chat.documents import Document, documents_as_text
-from lookup.chat.habits import Habits, Message
 from lookup.chat.results import as_users, with_results_in_place
 from lookup.chat.texts import FILLER, joined, signed
 from lookup.text.pacing import pace

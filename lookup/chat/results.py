@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from lookup.chat.habits import Message
+from lookup.chat.capabilities import Message
 from lookup.chat.texts import FILLER, joined, signed
 from lookup.text.pacing import pace
 

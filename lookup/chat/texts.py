@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lookup.chat.habits import Message
+from lookup.chat.capabilities import Message
 
 FILLER = "..."  # a turn that a template insists on. Some refuse an empty one.
 

@@ -10,7 +10,7 @@ import heapq
 from dataclasses import dataclass, field
 
 from lookup.engine.events import StepCounts
-from lookup.engine.seating import Seats, Soon
+from lookup.engine.kv_cache_manager import Seats, Soon
 from lookup.engine.sequence import SequenceState
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lookup.engine.plan import DEPTH_OF, PARENT, TOKEN, Columns, Plan
+from lookup.engine.scheduler_output import DEPTH_OF, PARENT, TOKEN, Columns, Plan
 from lookup.engine.sequence import NUMBERS, SequenceState
 from lookup.jit import array_at, brief, kernel
 from lookup.runners.base import STATELESS, Batch, Segment

@@ -6,11 +6,11 @@ many of them are at hand.
 
 import numpy as np
 
-from lookup.draft.tree import Source
-from lookup.engine.plan import BROKEN, ENDINGS, GOES_ON, LENGTH, PARENT, SOURCE, STOP, TOKEN, Columns, Plan
+from lookup.engine.scheduler_output import BROKEN, ENDINGS, GOES_ON, LENGTH, PARENT, SOURCE, STOP, TOKEN, Columns, Plan
 from lookup.engine.sequence import NUMBERS
 from lookup.jit import array_at, brief, kernel
 from lookup.runners.sampling import NOT_A_NUMBER
+from lookup.spec_decode.draft import Source
 
 _PREDICTION = Source.PREDICTION.value
 

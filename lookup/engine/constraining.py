@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 
-from lookup.engine.plan import Plan
+from lookup.engine.scheduler_output import Plan
 from lookup.engine.sequence import SequenceState
 from lookup.errors import first_line
 from lookup.text.matcher import Matcher

@@ -12,8 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lookup.draft.index import index_of
-from lookup.engine.assembly import assemble
+from lookup.engine.builder import assemble
 from lookup.engine.events import Event, Failure, Output, Status, StepReport
 from lookup.engine.params import EngineOptions, SamplingParams
 from lookup.engine.request import Request
@@ -21,6 +20,7 @@ from lookup.engine.sequence import SequenceState
 from lookup.engine.worker import Worker
 from lookup.errors import EngineError, RequestError
 from lookup.progress import Progress, silent
+from lookup.spec_decode.ngram.index import index_of
 from lookup.text.tokenizer import Tokenizer
 
 _DEFAULT_OPTIONS, _DEFAULT_PARAMS = EngineOptions(), SamplingParams()

@@ -17,14 +17,14 @@ import numpy as np
 from lookup.engine.batching import build_batch
 from lookup.engine.commit import commit, verify
 from lookup.engine.constraining import GrammarMasks, constrain, must_step
+from lookup.engine.drafting import BatchDrafter
 from lookup.engine.events import Event, Failure, Output, StepCounts, StepReport
 from lookup.engine.outputs import outputs_of, score_prompts
-from lookup.engine.plan import BROKEN, ENDINGS, Plan
-from lookup.engine.probe import probe
 from lookup.engine.request import Request
 from lookup.engine.scheduler import Scheduler
+from lookup.engine.scheduler_output import BROKEN, ENDINGS, Plan
 from lookup.engine.sequence import SequenceState
-from lookup.engine.speculation.drafting import BatchDrafter
+from lookup.engine.warm_up import probe
 from lookup.errors import first_line
 from lookup.runners.base import Runner
 

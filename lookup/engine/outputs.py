@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from lookup.draft.tree import Source
 from lookup.engine.events import Output, Token
-from lookup.engine.plan import BROKEN, ENDINGS, SOURCE, Columns, Plan
 from lookup.engine.request import Request
+from lookup.engine.scheduler_output import BROKEN, ENDINGS, SOURCE, Columns, Plan
 from lookup.jit import brief
 from lookup.runners.sampling import Draws
+from lookup.spec_decode.draft import Source
 
 _LABELS = [*(source.label for source in Source), None]  # The last is that of the source -1.
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any, Literal, get_args
 
-from lookup.draft.classic import Match
 from lookup.errors import LoadError, RequestError
 from lookup.limits import MAX_DRAFT_NODES, MAX_TOP
+from lookup.spec_decode.classic import Match
 
 Mode = Literal["auto", "classic", "off"]
 RunnerName = Literal["auto", "cpu", "cuda", "transformers"]

@@ -4,10 +4,10 @@ import numpy as np
 
 from lookup.engine.admission import Admission
 from lookup.engine.events import StepCounts
-from lookup.engine.kv.slots import SlotPool
-from lookup.engine.plan import Plan
-from lookup.engine.seating import Seats
+from lookup.engine.kv_cache_manager import Seats
+from lookup.engine.scheduler_output import Plan
 from lookup.engine.sequence import SequenceState
+from lookup.kv_cache.slots import SlotPool
 from lookup.runners.base import Runner
 
 SCORED_CHUNK = 256  # a prompt whose logprobs are wanted needs a row of logits for every token

@@ -6,13 +6,13 @@ import time
 
 import numpy as np
 
-from lookup.draft.drafter import Drafter
 from lookup.engine.events import FinishReason, Summary
-from lookup.engine.kv.pool import NONE
-from lookup.engine.kv.states import StateHold
-from lookup.engine.kv.windows import WindowHold
 from lookup.engine.request import Request
+from lookup.kv_cache.allocator import NONE
+from lookup.kv_cache.states import StateHold
+from lookup.kv_cache.windows import WindowHold
 from lookup.runners.sampling import NO_ROW
+from lookup.spec_decode.speculator import Drafter
 from lookup.text.matcher import Matcher
 from lookup.text.stream import TextStream
 

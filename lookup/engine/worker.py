@@ -11,9 +11,9 @@ from lookup.engine.events import Event, Failure
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.neighbours import Neighbours
 from lookup.engine.sequence import SequenceState
-from lookup.engine.speculation.base_table import BaseTable
 from lookup.errors import EngineError, QueueFullError, first_line
 from lookup.runners.base import Runner
+from lookup.spec_decode.proposers.bigram_table import BaseTable
 from lookup.text.stack import start_deep_thread
 
 logger = logging.getLogger(__name__)

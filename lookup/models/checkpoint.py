@@ -8,14 +8,14 @@ import torch
 from lookup.errors import LoadError
 from lookup.models.config_files import blaming_config
 from lookup.models.context import fit_context
+from lookup.models.dequantize import Recorder
 from lookup.models.folder import FolderModel
 from lookup.models.gguf.model import GgufModel
 from lookup.models.matrix import Matrix
-from lookup.models.rounding import ROUNDINGS, RoundingSource
+from lookup.models.quantize import ROUNDINGS, RoundingSource
 from lookup.models.safetensor_files import StoredTensor
 from lookup.models.spec import Model
 from lookup.models.tensors import TensorSource
-from lookup.models.widening import Recorder
 
 logger = logging.getLogger(__name__)
 

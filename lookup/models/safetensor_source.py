@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from lookup.errors import UnsupportedError
+from lookup.models.dequantize import widened
 from lookup.models.matrix import Matrix
 from lookup.models.mismatch import mismatch
 from lookup.models.packed import READERS
@@ -15,7 +16,6 @@ from lookup.models.packed.group import TensorGroup, part_name
 from lookup.models.packed.scheme import Scheme
 from lookup.models.quantized import BLOCK_COLUMNS, NVFP4, Quantization
 from lookup.models.safetensor_files import FLOAT_TYPES, StoredTensor, read_together
-from lookup.models.widening import widened
 
 _CODE_ENDS = ("_blocks", "_packed", "qweight")
 _BESIDE_CODES = re.compile(r"(_scales?(_inv|_2)?|_zero_point|weight_shape|g_idx|\.qzeros|\.scales)$")

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from lookup.chat.conversation import ChatFormat
-from lookup.draft import corpus, files
 from lookup.errors import LoadError
 from lookup.offline.gitignore import without_ignored
 from lookup.offline.reading import CHAT_SUFFIXES, parse_chats, read_text, walk
 from lookup.offline.tokenizer import backend_of, open_tokenizer
 from lookup.progress import Progress
+from lookup.spec_decode.ngram import corpus, files
 
 logger = logging.getLogger(__name__)
 

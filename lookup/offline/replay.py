@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from lookup.chat.conversation import Chat, ChatFormat
-from lookup.draft.drafter import Drafter, DraftTables
-from lookup.draft.tree import Draft
-from lookup.engine.speculation.budget import Budget
-from lookup.engine.speculation.costs import StepCosts
 from lookup.errors import LoadError, RequestError
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.offline.reading import RecordedChat, not_text, parse_chats, read_text
 from lookup.offline.rival_rules import Rule
+from lookup.spec_decode.budget import Budget
+from lookup.spec_decode.costs import StepCosts
+from lookup.spec_decode.draft import Draft
+from lookup.spec_decode.speculator import Drafter, DraftTables
 from lookup.text.tokenizer import Tokenizer
 
 # A step's cost by its nodes, relative to a step of one. The CPU's is the shape of the `cpu` runner's on AVX2.

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lookup.draft.classic import Match, PromptLookup
-from lookup.draft.tree import NO_DRAFT, Draft, Source
+from lookup.spec_decode.classic import Match, PromptLookup
+from lookup.spec_decode.draft import NO_DRAFT, Draft, Source
 
 
 class Rule(ABC):

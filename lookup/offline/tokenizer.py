@@ -2,9 +2,9 @@
 
 import tokenizers
 
-from lookup.draft.files import Vocabulary
 from lookup.models.download import fetch
 from lookup.progress import Progress
+from lookup.spec_decode.ngram.files import Vocabulary
 from lookup.text.tokenizer import Tokenizer
 from lookup.text.vocabulary import fingerprint, tokenizer_json
 

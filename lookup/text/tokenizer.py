@@ -14,10 +14,10 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lookup.errors import ContextError, LoadError, RequestError, context_exceeded, first_line
 from lookup.models.tokenizer import load_tokenizer
+from lookup.text.escaping import Shield
 from lookup.text.long_text import SECONDS_A_CHARACTER, encode_long
 from lookup.text.pacing import pace
 from lookup.text.rendering import render_paced
-from lookup.text.shield import Shield
 from lookup.text.stream import Detokenizer, TextStream
 from lookup.text.template_check import check_syntax, sample_prompt
 

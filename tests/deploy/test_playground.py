@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from lookup.draft.tree import Source
+from lookup.spec_decode.draft import Source
 from lookup_server.http.listen import listen, starting
 from tests.support.browser import chromium
 from tests.support.servers import serving

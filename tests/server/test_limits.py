@@ -99,7 +99,7 @@ def test_too_large_an_answer_is_given_up(hosted, monkeypatch):
 
 
 def test_bodies_in_hand_are_bounded_together(hosted, monkeypatch):
-    monkeypatch.setattr("lookup_server.http.visits.BUDGET_BYTES", 2**18 + 2**17 - 1)
+    monkeypatch.setattr("lookup_server.http.in_flight.BUDGET_BYTES", 2**18 + 2**17 - 1)
     with hosted.connect() as connection:
         connection.request("POST", CHAT, b" " * 2**18, {"Content-Length": 2**19})
         wait_until(lambda: hosted.service.visits.held > 2**18 + 2**16 - 1)
@@ -109,7 +109,7 @@ def test_bodies_in_hand_are_bounded_together(hosted, monkeypatch):
 
 
 def test_a_body_that_never_arrives_times_out(hosted, monkeypatch):
-    monkeypatch.setattr("lookup_server.api.intake.BODY_SECONDS", 0.1)
+    monkeypatch.setattr("lookup_server.api.preprocessing.BODY_SECONDS", 0.1)
     assert hosted.request("POST", CHAT, b"{", {"Content-Length": 9})[0] == 408
 
 

@@ -10,7 +10,7 @@ import llguidance
 import pytest
 
 from lookup.text.pacing import pace
-from lookup_server.api import lanes
+from lookup_server.api import thread_pools as lanes
 from tests.support.asking import CHAT, create, user
 from tests.support.hosting import hosting
 from tests.support.models import save_tiny_model
@@ -118,6 +118,6 @@ def test_slow_work_takes_turns_and_the_one_that_has_had_the_least_goes_first(mon
 
 
 def test_a_request_that_can_never_fit_in_memory_is_not_told_to_try_again(roomy, monkeypatch):
-    monkeypatch.setattr("lookup_server.http.visits.BUDGET_BYTES", 2**21)
+    monkeypatch.setattr("lookup_server.http.in_flight.BUDGET_BYTES", 2**21)
     status, text = roomy.request("POST", "/v1/completions", {"prompt": ["a" * 100_000] * 4})
     assert status == 413 and "MiB" in text and "again" not in text

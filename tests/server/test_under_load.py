@@ -13,7 +13,7 @@ import pytest
 
 from lookup import SamplingParams
 from lookup_server.api.job import Job
-from lookup_server.api.weights import job_bytes, output_bytes
+from lookup_server.api.memory_accounting import job_bytes, output_bytes
 from lookup_server.http.sse import Deferred, json_parts
 from tests.support.answers import answer
 from tests.support.asking import CHAT, create, user
@@ -99,7 +99,7 @@ def test_the_drain_answers_503_to_what_is_still_being_prepared_and_does_not_wait
 
 
 def test_queued_choices_and_prompts_are_counted_and_the_next_large_request_gets_a_429(roomy, monkeypatch):
-    monkeypatch.setattr("lookup_server.http.visits.BUDGET_BYTES", 2**24)
+    monkeypatch.setattr("lookup_server.http.in_flight.BUDGET_BYTES", 2**24)
     gate, body = Gate(monkeypatch, roomy.engine._parts.runner, "run"), {"prompt": "a" * 100_000, "n": 128}
     with contextlib.ExitStack() as clients:
         statuses = []

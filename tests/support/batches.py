@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from lookup import EngineOptions
-from lookup.engine.assembly import open_model
+from lookup.engine.builder import open_model
 from lookup.progress import silent
 from lookup.runners.base import NO_STATE, Batch, Segment, StateMove
 from lookup.runners.select import load_runner
-from lookup.runners.trial import with_window_slots
+from lookup.runners.validation.batches import with_window_slots
 
 
 def open_runner(folder, runner, **options):

@@ -12,8 +12,8 @@ from lookup.errors import LoadError
 from lookup.models.bits import bit_fields
 from lookup.models.gguf.header import GgufTensor
 from lookup.models.matrix import Matrix
+from lookup.models.quantize import Q4_0, Q8_0, rounded
 from lookup.models.quantized import MXFP4, NVFP4, Quantization, Quantized, mxfp4_scales, nvfp4_scales
-from lookup.models.rounding import Q4_0, Q8_0, rounded
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

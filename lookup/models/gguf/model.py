@@ -17,7 +17,7 @@ from lookup.models.gguf.header import read_header
 from lookup.models.gguf.source import GgufSource, block_of
 from lookup.models.gguf.translation import largest
 from lookup.models.gguf.vocabulary import generation_config
-from lookup.models.rounding import Q8_0
+from lookup.models.quantize import Q8_0
 from lookup.models.spec import Model
 from lookup.models.tensors import Tensors, TensorSource
 

@@ -13,7 +13,7 @@ from lookup.models.gguf.blocks import read_matrix
 from lookup.models.gguf.header import GgufTensor, Header
 from lookup.models.gguf.translation import NAMES, Translation
 from lookup.models.matrix import Matrix
-from lookup.models.rounding import Q8_0, rounded
+from lookup.models.quantize import Q8_0, rounded
 
 Entry = TypeVar("Entry")
 

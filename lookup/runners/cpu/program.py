@@ -12,7 +12,7 @@ from lookup.jit import entry_point
 from lookup.runners.cpu.buffers import Count, Workspace, zeros
 from lookup.runners.cpu.operations import COUNTS, FIRST_BUFFER, SCRATCH, Encoded, Kernel
 from lookup.runners.cpu.simd import I64, Emitter, Value, instruction
-from lookup.runners.cpu.team import claim, finish, new_board
+from lookup.runners.cpu.thread_pool import claim, finish, new_board
 
 # A phase has `multiple` tasks for each of its `count`. A task runs the operations `first` to `last`.
 _PHASE = np.dtype([(name, np.int64) for name in ("count", "multiple", "first", "last")])

@@ -8,11 +8,11 @@ from lookup.models.checkpoint import Checkpoint
 from lookup.models.spec import KeyValues, Model
 from lookup.progress import Progress
 from lookup.runners.base import Batch, Footprint, Runner, RunnerOptions
-from lookup.runners.cpu.drawing import draw, new_scratch
 from lookup.runners.cpu.forward import Forward
 from lookup.runners.cpu.pool import slot_bytes
 from lookup.runners.cpu.ranking import rank
 from lookup.runners.cpu.recurrent_layers import state_bytes
+from lookup.runners.cpu.sampling import draw, new_scratch
 from lookup.runners.cpu.simd import READS_FP16
 from lookup.runners.memory import require_room, size_pool, uses_window_slots
 from lookup.runners.sampler import token_salts, with_reports

@@ -6,7 +6,7 @@ import torch
 
 from lookup.models import spec
 from lookup.progress import Progress
-from lookup.runners.cuda.feed import Feed
+from lookup.runners.cuda.input_buffers import Feed
 from lookup.runners.cuda.kernels.products import multiply, take_rows
 from lookup.runners.cuda.kernels.rows import Change, normalize
 from lookup.runners.cuda.parts import Pass, Run, load_part

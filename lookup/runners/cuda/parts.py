@@ -8,7 +8,7 @@ import torch
 
 from lookup.errors import UnsupportedError
 from lookup.models import spec
-from lookup.runners.cuda.feed import Feed
+from lookup.runners.cuda.input_buffers import Feed
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.convolution import convolve
 from lookup.runners.cuda.kernels.delta import delta_rule, gates_of

@@ -7,13 +7,13 @@ from lookup.models.checkpoint import Checkpoint
 from lookup.models.spec import Model
 from lookup.progress import Progress
 from lookup.runners.base import MIN_SEGMENTS, Batch, Runner, RunnerOptions
-from lookup.runners.cuda import selfcheck
 from lookup.runners.cuda.backend import open_backend
 from lookup.runners.cuda.graphs import capture_graphs
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.memory import GIB, require_room, size_pool
 from lookup.runners.sampling import Draws, Sampling
+from lookup.runners.validation import cuda_self_check as selfcheck
 
 _DRIVER_BYTES = GIB // 2  # for the graphs themselves, and for kernels that load on first use
 

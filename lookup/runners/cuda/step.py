@@ -9,7 +9,7 @@ from lookup.progress import Progress
 from lookup.runners.base import RunnerOptions
 from lookup.runners.cuda.buffers import StagingBuffer
 from lookup.runners.cuda.decoder import Decoder
-from lookup.runners.cuda.feed import Feed
+from lookup.runners.cuda.input_buffers import Feed
 from lookup.runners.cuda.kernels.sampling import count_tokens, draw
 from lookup.runners.cuda.pools import Pools
 from lookup.runners.cuda.tables import CATCH_UP

@@ -1,6 +1,6 @@
 import pytest
 
-from lookup.engine import assembly
+from lookup.engine import builder as assembly
 from lookup.runners.memory import size_pool
 from tests.support.ledger import LedgerRunner
 from tests.support.models import save_tiny_model

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from lookup import LoadError, RequestError
-from lookup.draft import history
 from lookup.engine import worker
 from lookup.engine.params import MAX_PREDICTION_LENGTH
-from lookup.engine.speculation import base_table
-from lookup.engine.speculation.base_table import LEAD_IN
 from lookup.host import cache_folder
 from lookup.offline.build import build_corpus
 from lookup.progress import silent
+from lookup.spec_decode.ngram import history
+from lookup.spec_decode.proposers import bigram_table as base_table
+from lookup.spec_decode.proposers.bigram_table import LEAD_IN
 from tests.support.answers import answer
 from tests.support.models import reference_logits, reference_model
 from tests.support.servers import wait_until

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lookup.engine import probe
-from lookup.engine.speculation.budget import CROWD_DISCOUNT, Budget
-from lookup.engine.speculation.costs import StepCosts
+from lookup.spec_decode import profile_run as probe
+from lookup.spec_decode.budget import CROWD_DISCOUNT, Budget
+from lookup.spec_decode.costs import StepCosts
 from tests.support.ledger import LedgerRunner
 
 NODES = np.arange(100)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lookup import Failure
-from lookup.engine.kv.slots import SlotPool
+from lookup.kv_cache.slots import SlotPool
 from lookup.runners.base import Footprint, PoolSize
 from tests.support.answers import Pending, params
 from tests.support.ledger import LedgerRunner, expected_answer

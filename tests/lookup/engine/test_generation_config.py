@@ -8,7 +8,8 @@ import pytest
 from transformers import GenerationConfig
 
 from lookup import EngineOptions, LoadError, RequestError
-from lookup.engine import assembly, generation_config
+from lookup.engine import builder as assembly
+from lookup.engine import generation_config
 from tests.support.answers import MODES, NARROW, REPETITIVE, Pending, answer, params
 from tests.support.models import EOS, VOCAB_SIZE
 

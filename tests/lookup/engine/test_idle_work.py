@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from lookup.engine import neighbours, worker
-from lookup.engine.speculation.base_table import BaseTable
+from lookup.spec_decode.proposers.bigram_table import BaseTable
 from tests.support.answers import answer
 from tests.support.servers import wait_until
 

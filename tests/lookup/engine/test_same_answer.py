@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lookup import Speculation
-from lookup.draft.tree import Draft
-from lookup.engine.speculation.drafting import BatchDrafter
+from lookup.engine.drafting import BatchDrafter
+from lookup.spec_decode.draft import Draft
 from tests.support.answers import MODES, NARROW, REPETITIVE, Pending, answer, answers_together, exact, params
 from tests.support.batches import random_tokens
 from tests.support.models import VOCAB_SIZE

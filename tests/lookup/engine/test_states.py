@@ -6,8 +6,8 @@ import pytest
 
 from lookup import EngineError, LoadError
 from lookup.engine import worker
-from lookup.engine.speculation.base_table import LEAD_IN
 from lookup.runners.base import Footprint
+from lookup.spec_decode.proposers.bigram_table import LEAD_IN
 from tests.support.answers import MODES, Pending, answer, answers_together, params
 from tests.support.batches import random_tokens
 from tests.support.ledger import expected_answer

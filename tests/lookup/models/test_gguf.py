@@ -12,7 +12,7 @@ from lookup.models.families import GGUF_FAMILIES
 from lookup.models.gguf.blocks import BLOCK_TYPES, read_matrix
 from lookup.models.gguf.header import read_header
 from lookup.models.matrix import Matrix
-from lookup.models.rounding import Q8_0, ROUNDINGS, rounded
+from lookup.models.quantize import Q8_0, ROUNDINGS, rounded
 from tests.support import gguf_files
 from tests.support.batches import Driver, open_runner
 from tests.support.converted import CONVERTED, KEPT, TOKENS, converted, expected_logits

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from lookup import EngineOptions, LoadError
-from lookup.engine.checkup import check_runner
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.matrix import Matrix
 from lookup.models.quantized import Quantization
@@ -18,7 +17,8 @@ from lookup.models.spec import Experts
 from lookup.progress import silent
 from lookup.runners import memory
 from lookup.runners.transformers.load import load_module
-from lookup.runners.trial import relative_error
+from lookup.runners.validation.batches import relative_error
+from lookup.runners.validation.check import check_runner
 from tests.support import packing
 from tests.support.answers import NARROW, REPETITIVE, answer
 from tests.support.batches import Driver, open_runner, random_tokens

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from lookup import LoadError
-from lookup.draft.corpus import merge_corpora, open_corpus
-from lookup.draft.index import SEPARATOR, tokens_of
 from lookup.offline import build
 from lookup.offline.reading import read_text
 from lookup.offline.replay import read_recordings
 from lookup.progress import silent
+from lookup.spec_decode.ngram.corpus import merge_corpora, open_corpus
+from lookup.spec_decode.ngram.index import SEPARATOR, tokens_of
 from tests.support.asking import user
 from tests.support.published import published, save_published
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lookup import LoadError
-from lookup.runners.comparison import trace
+from lookup.runners.validation.comparison import trace
 from tests.support.batches import Driver, random_tokens
 from tests.support.ledger import LedgerRunner, expected_answer
 

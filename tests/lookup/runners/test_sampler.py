@@ -4,10 +4,10 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lookup.runners import sampler
-from lookup.runners.cpu import drawing
+from lookup.runners.cpu import sampling as drawing
 from lookup.runners.sampler import Tallies, token_salts, with_reports
 from lookup.runners.sampling import NOT_A_NUMBER, Sampling, new_tally
-from lookup.runners.trial import varied_sampling
+from lookup.runners.validation.batches import varied_sampling
 from tests.support.penalties import sliding_window
 from tests.support.statistics import SIGNIFICANCE, p_value
 

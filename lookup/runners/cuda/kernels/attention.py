@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from lookup.models.spec import Attention
-from lookup.runners.cuda.feed import Feed
+from lookup.runners.cuda.input_buffers import Feed
 from lookup.runners.cuda.tiling import SMALLEST_TILE, AttentionShape
 
 _MERGE_TILE = 8192

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from lookup.models.spec import DeltaRule
-from lookup.runners.cuda.feed import Feed
+from lookup.runners.cuda.input_buffers import Feed
 from lookup.runners.cuda.kernels.rows import TILE
 from lookup.runners.cuda.recurrence import CHUNK, SERIAL
 

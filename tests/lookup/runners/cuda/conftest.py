@@ -3,8 +3,8 @@ import importlib.util
 import pytest
 
 from lookup import Engine, EngineOptions
-from lookup.engine.speculation.costs import StepCosts
 from lookup.offline.replay import COST_CURVES
+from lookup.spec_decode.costs import StepCosts
 from tests.support.batches import open_runner
 
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]
@@ -36,15 +36,15 @@ def settings(device, monkeypatch):
 @pytest.fixture
 def unchecked(monkeypatch):
     """Skips the self-check, which takes the interpreter seconds and has tests of its own."""
-    monkeypatch.setattr("lookup.runners.cuda.selfcheck.check_kernels", lambda step: None)
-    monkeypatch.setattr("lookup.runners.cuda.selfcheck.check_graphs", lambda *arguments: None)
+    monkeypatch.setattr("lookup.runners.validation.cuda_self_check.check_kernels", lambda step: None)
+    monkeypatch.setattr("lookup.runners.validation.cuda_self_check.check_graphs", lambda *arguments: None)
 
 
 @pytest.fixture
 def start(tiny, settings, unchecked, monkeypatch):
     """Starts an engine on a GPU's cost curve, so that `auto` drafts as it would there."""
     costs = StepCosts.from_formula(COST_CURVES["gpu"], 2048)
-    monkeypatch.setattr("lookup.engine.assembly.measure_costs", lambda *arguments: costs)
+    monkeypatch.setattr("lookup.engine.builder.measure_costs", lambda *arguments: costs)
 
     def engine(model="llama", on_step=None):
         return Engine(tiny(model), EngineOptions(runner="cuda", speculation="off", **settings), on_step=on_step)

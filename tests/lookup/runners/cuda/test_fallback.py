@@ -11,11 +11,12 @@ import triton.language as tl
 
 from lookup import Engine, EngineOptions, LoadError
 from lookup.runners import select
-from lookup.runners.cuda import parts, selfcheck
+from lookup.runners.cuda import parts
 from lookup.runners.cuda import runner as cuda_runner
 from lookup.runners.cuda import step as step_module
 from lookup.runners.cuda.kernels import rows
 from lookup.runners.cuda.pools import Pools
+from lookup.runners.validation import cuda_self_check as selfcheck
 from tests.support.answers import answer
 from tests.support.batches import open_runner
 

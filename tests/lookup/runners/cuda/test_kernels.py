@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 
 from lookup.models import spec
 from lookup.runners.base import NO_STATE, StateMove
-from lookup.runners.cuda import kernel_checks, packing, recurrence, selfcheck
-from lookup.runners.cuda.kernel_checks import KernelChecks, SelfCheckError
+from lookup.runners.cuda import packing, recurrence
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.heads import place_heads
 from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling, programs_at_once
-from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch
+from lookup.runners.validation import cuda_kernel_checks as kernel_checks
+from lookup.runners.validation import cuda_self_check as selfcheck
+from lookup.runners.validation.batches import SegmentPlan, bushy_draft, make_batch
+from lookup.runners.validation.cuda_kernel_checks import KernelChecks, SelfCheckError
 from tests.support.quantized import FORMATS
 from tests.support.shapes import H100, make_step
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lookup import Engine, EngineOptions
-from lookup.runners.trial import SegmentPlan, make_batch, relative_error
+from lookup.runners.validation.batches import SegmentPlan, make_batch, relative_error
 from tests.support.answers import MODES, answers_together, params
 from tests.support.batches import open_runner
 from tests.support.models import SMOL, VOCAB_SIZE, reference_logits, reference_model

@@ -9,13 +9,14 @@ import torch
 from lookup.models import spec
 from lookup.models.matrix import Matrix
 from lookup.models.quantized import Quantization
-from lookup.runners.cuda import plain, selfcheck
 from lookup.runners.cuda.kernels.products import UNPACK_ABOVE, multiply, take_rows
 from lookup.runners.cuda.kernels.routing import route
 from lookup.runners.cuda.packing import DeviceMatrix
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.cuda.weights import Loader
-from lookup.runners.trial import SegmentPlan, make_batch, relative_error
+from lookup.runners.validation import cuda_self_check as selfcheck
+from lookup.runners.validation import reference as plain
+from lookup.runners.validation.batches import SegmentPlan, make_batch, relative_error
 from tests.support.plain_model import PlainModel
 from tests.support.quantized import FORMATS, random_quantized
 from tests.support.shapes import random_model, step_of

@@ -9,15 +9,15 @@ import pytest
 import torch
 
 from lookup import Engine, EngineOptions, Failure
-from lookup.draft.recycled import WIDTH
-from lookup.engine.probe import time_step
-from lookup.engine.speculation.base_table import LEAD_IN
-from lookup.engine.speculation.costs import StepCosts
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import NO_STATE, Footprint, StateMove
-from lookup.runners.comparison import compare, trace
 from lookup.runners.cuda.buffers import StagingBuffer
-from lookup.runners.trial import SegmentPlan, bushy_draft, make_batch, varied_sampling
+from lookup.runners.standalone import time_step
+from lookup.runners.validation.batches import SegmentPlan, bushy_draft, make_batch, varied_sampling
+from lookup.runners.validation.comparison import compare, trace
+from lookup.spec_decode.costs import StepCosts
+from lookup.spec_decode.proposers.bigram_table import LEAD_IN
+from lookup.spec_decode.proposers.recycling import WIDTH
 from tests.support.answers import REPETITIVE, Pending, answer, answers_together, params
 from tests.support.batches import Driver, open_runner, random_tokens
 from tests.support.models import FAMILY_MODELS, VOCAB_SIZE, WINDOW, reference_logits, reference_model

@@ -11,7 +11,7 @@ from lookup.limits import MAX_TOP
 from lookup.runners.cuda.kernels import sampling as kernels
 from lookup.runners.sampler import Tallies, sample, token_salts
 from lookup.runners.sampling import NOT_A_NUMBER, Sampling
-from lookup.runners.trial import varied_sampling
+from lookup.runners.validation.batches import varied_sampling
 from tests.support.penalties import sliding_window
 
 

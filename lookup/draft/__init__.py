@@ -1,1 +1,0 @@
-"""Token ids in, a draft tree out. Nothing here imports torch."""

@@ -1,0 +1,148 @@
+"""Loads a model and builds the engine's parts around it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lookup.engine.defaults import ModelDefaults
+from lookup.engine.drafting import BatchDrafter
+from lookup.engine.events import StepReport
+from lookup.engine.generation_config import read_settings
+from lookup.engine.loop import DecodeLoop
+from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
+from lookup.engine.scheduler import Scheduler
+from lookup.engine.warm_up import probe, rehearse
+from lookup.errors import LoadError
+from lookup.host import usable_cores
+from lookup.kv_cache.slots import SlotPool
+from lookup.models.checkpoint import Checkpoint
+from lookup.models.download import fetch
+from lookup.progress import Progress
+from lookup.runners.base import Runner, RunnerOptions
+from lookup.runners.memory import GIB, gib_for
+from lookup.runners.select import load_runner, resolve_device
+from lookup.spec_decode.costs import StepCosts
+from lookup.spec_decode.ngram.corpus import open_corpus
+from lookup.spec_decode.ngram.files import Vocabulary
+from lookup.spec_decode.ngram.history import History, HistoryFile
+from lookup.spec_decode.profile_run import SAMPLE_TEXT, measure_costs
+from lookup.spec_decode.proposers.bigram_table import LEAD_IN, BaseTable, cache_file
+from lookup.spec_decode.speculator import DraftTables
+from lookup.text.grammar import Grammars
+from lookup.text.tokenizer import Tokenizer
+from lookup.text.vocabulary import fingerprint
+
+logger = logging.getLogger(__name__)
+
+PROMPT_ROOM = 32  # of the token budget, however many sequences are decoding
+
+
+@dataclass(frozen=True)
+class Parts:
+    model: str
+    max_model_len: int
+    speculation: Mode
+    tokenizer: Tokenizer
+    defaults: ModelDefaults
+    grammars: Grammars
+    runner: Runner
+    loop: DecodeLoop
+    base_table: BaseTable | None
+    history_file: HistoryFile | None
+
+
+def open_model(model: str | None, options: EngineOptions, progress: Progress) -> tuple[Checkpoint, RunnerOptions]:
+    """Fetch the model, and settle what its runner needs to know."""
+    device = resolve_device(options.device, options.runner)
+    model = model or (CPU_MODEL if device.type == "cpu" else GPU_MODEL)
+    checkpoint = Checkpoint(model, fetch(model, progress, revision=options.revision), options.quantization)
+    return checkpoint, RunnerOptions(
+        device=device,
+        dtype=None if options.dtype == "auto" else getattr(torch, options.dtype),
+        kv_dtype=None if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype),
+        threads=options.threads or usable_cores(),
+        max_model_len=checkpoint.fit_context(options.max_model_len),
+        max_num_seqs=options.max_num_seqs,
+        kv_cache_bytes=None if options.kv_cache_gib is None else int(options.kv_cache_gib * GIB),
+        context_is_fixed=options.max_model_len is not None,
+        memory_share=options.gpu_memory_utilization,
+    )
+
+
+def assemble(
+    model: str | None, options: EngineOptions, progress: Progress, on_step: Callable[[StepReport], object] | None
+) -> Parts:
+    checkpoint, runner_options = open_model(model, options, progress)
+    settings = read_settings(checkpoint, options)
+    tokenizer = Tokenizer(checkpoint.name, checkpoint.path, runner_options.max_model_len, options.chat_template)
+    corpus, history, history_file = _open_files(checkpoint.name, tokenizer, options)
+    runner = load_runner(options.runner, checkpoint, runner_options, progress)
+    context = _context(runner, runner_options.max_model_len, options)
+    tokenizer.fit_model(runner.vocab_size, context)
+
+    speculation = options.speculation
+    if not runner.rewinds:
+        logger.warning("Speculation and the prefix cache are off: this model's cache can't roll back.")
+        speculation = "off"
+    pool = SlotPool(runner.pool_size, options.prefix_cache and runner.rewinds)
+    progress("Compiling and warming up", 0, None)
+    probe(runner, pool)
+
+    budget = max(runner.token_budget, options.max_num_seqs + PROMPT_ROOM)
+    scheduler = Scheduler(pool, runner, budget, options.max_num_seqs)
+    eos_ids = {*checkpoint.eos_ids, *tokenizer.eos_ids}
+    # An answer's text usually leaves special tokens out, so a stop string that is one must match by its id.
+    eos_ids |= _special_ids(tokenizer, settings.stop_strings)
+    defaults = ModelDefaults(settings, eos_ids, runner.vocab_size, context, speculation)
+    grammars = Grammars(tokenizer.to_json, runner.vocab_size, defaults.eos_ids)
+    costs = StepCosts(np.ones(budget + 1), learns=False)
+    if runner.rewinds:
+        costs = measure_costs(runner, budget, context, np.array(tokenizer.encode_fragment(SAMPLE_TEXT), np.int32))
+    drafter = BatchDrafter(DraftTables(runner.vocab_size, history, corpus, tokenizer), costs, runner.branches)
+    drafter.warm_up()
+    rehearse(defaults, tokenizer)
+    lead_in, base_table = tokenizer.encode_fragment(LEAD_IN), None
+    if speculation == "auto" and len(lead_in) < min(context, pool.nodes_available):
+        base_table = BaseTable(drafter.tables.base, cache_file(checkpoint), lead_in, runner, pool, options.base_table)
+    loop = DecodeLoop(runner, scheduler, drafter, on_step)
+    return Parts(
+        checkpoint.name, context, speculation, tokenizer, defaults, grammars, runner, loop, base_table, history_file
+    )
+
+
+def _special_ids(tokenizer: Tokenizer, texts: tuple[str, ...]) -> set[int]:
+    """The special tokens that are written as one of `texts`."""
+    tokens = {token for text in texts for token in tokenizer.encode_fragment(text)}
+    return {token for token in tokens & tokenizer.special_ids if tokenizer.decode([token]) in texts}
+
+
+def _open_files(
+    model: str, tokenizer: Tokenizer, options: EngineOptions
+) -> tuple[np.ndarray | None, History | None, HistoryFile | None]:
+    """Before the weights are loaded, so that a wrong file is reported at once."""
+    history = History() if options.use_history else None
+    if not (options.corpus or options.history):
+        return None, history, None
+    vocabulary = Vocabulary(fingerprint(tokenizer), model)
+    corpus = open_corpus(Path(options.corpus).expanduser(), vocabulary).index if options.corpus else None
+    if history and options.history:
+        return corpus, history, HistoryFile(history, Path(options.history).expanduser(), vocabulary)
+    return corpus, history, None
+
+
+def _context(runner: Runner, wanted: int, options: EngineOptions) -> int:
+    """Any one request must fit in the pool, or preemption could never make room for it."""
+    size = runner.pool_size
+    if wanted <= size.context:
+        return wanted
+    if options.max_model_len:
+        raise LoadError(
+            f"The KV cache holds {size.context} tokens{' beside one recurrent state' if size.states else ''}, fewer "
+            f"than --max-model-len {wanted}. Lower that, or raise --kv-cache-gib to {gib_for(size.footprint, wanted)}."
+        )
+    logger.warning("Serving a context of %d tokens, not %d: raise --kv-cache-gib for more.", size.context, wanted)
+    return size.context

@@ -1,1 +1,0 @@
-"""What a step drafts, and how much of that is worth verifying."""

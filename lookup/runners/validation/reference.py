@@ -1,0 +1,125 @@
+"""What each kernel computes, in plain torch and fp32."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.nn import functional
+
+from lookup.models import spec
+from lookup.runners.base import NO_STATE, Batch
+from lookup.runners.validation.batches import lineage
+
+Advance = Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]  # a state and a node: the next, and a result
+
+
+def rms_norm(x: torch.Tensor, norm: spec.Norm | None) -> torch.Tensor:
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight if norm else x
+
+
+def gate(gates: torch.Tensor, ups: torch.Tensor, f: spec.Activation | None) -> torch.Tensor:
+    if f is None:
+        return gates.float().sigmoid() * ups
+    gates, ups = gates.float().clamp(max=f.limit), ups.float().clamp(-f.limit, f.limit)
+    return gates * torch.sigmoid(gates * (f.slope + f.cubic * gates * gates)) * (ups + f.shift)
+
+
+def heads(a: spec.Attention, batch: Batch, projected: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Queries, and keys and values if the layer has its own, each [node, head, head_dim]."""
+
+    def placed(x: torch.Tensor, norm: spec.Norm | None, rope: spec.Rope | None) -> torch.Tensor:
+        x = rms_norm(x[: len(batch.tokens)].unflatten(1, (-1, a.kv.head_dim)), norm)
+        if rope is None:
+            return x
+        cos, sin = torch.tensor(rope.rotations(batch.positions), device=x.device)[:, :, None].unbind(1)
+        half = len(rope.frequencies)
+        low, high, rest = x.split([half, half, a.kv.head_dim - 2 * half], -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
+
+    queries = placed(projected[0], a.query_norm, a.rope)
+    if a.growth:
+        periods = torch.tensor(batch.positions // a.growth.period, device=queries.device)
+        queries = queries * (1 + a.growth.rate * periods.log1p())[:, None, None]
+    if not a.key:
+        return [queries]
+    return [queries, placed(projected[1], a.key_norm, a.rope), placed(projected[-1], a.value_norm, None)]
+
+
+def attend(
+    a: spec.Attention, batch: Batch, queries: torch.Tensor, kv: torch.Tensor, window: int | None
+) -> torch.Tensor:
+    """`queries` and the result are [node, head, head_dim]. The batch's slots are those of `kv`."""
+    results = []
+    for segment in batch.segments:
+        nodes, context = slice(segment.start, segment.stop), len(segment.context)
+        seen = torch.zeros(segment.size, context + segment.size, dtype=torch.bool)
+        for row in range(segment.size):
+            path = (context + node - segment.start for node in lineage(batch, segment, segment.start + row))
+            seen[row, [*range(context), *path][-window if window else 0 :]] = True
+        slots = torch.tensor([*segment.context.tolist(), *batch.slots[nodes].tolist()], device=kv.device)
+        keys, values = kv[:, slots].float().repeat_interleave(a.heads // a.kv.heads, 2)
+        scores = torch.einsum("qhd,khd->hqk", queries[nodes].float(), keys) * a.scale
+        scores = scores.masked_fill(~seen.to(kv.device), -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        total = total if a.sinks is None else total.logaddexp(a.sinks[:, None, None])
+        results.append(torch.einsum("hqk,khd->qhd", (scores - total).exp(), values))
+    return torch.cat(results)
+
+
+def route(e: spec.Experts, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each node's experts from the best down, and their weights. Of equal scores the first wins."""
+    best, chosen = (each[:, : e.top] for each in scores.float().sort(dim=1, descending=True, stable=True))
+    weights = best.softmax(1) if e.normalized else scores.float().softmax(1).gather(1, chosen)
+    return chosen, weights if e.scales is None else weights * e.scales[chosen]
+
+
+def convolution(c: spec.Convolution, x: torch.Tensor, activated: bool) -> Advance:
+    """Its state is the last inputs, [channel, width]."""
+
+    def advance(inputs: torch.Tensor, node: int) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs = torch.cat([inputs[:, 1:], x[node, :, None].float()], 1)
+        result = (inputs * c.weight).sum(1) + (0 if c.bias is None else c.bias)
+        return inputs, functional.silu(result) if activated else result
+
+    return advance
+
+
+def delta_rule(d: spec.DeltaRule, mixed: torch.Tensor, rates: torch.Tensor, decays: torch.Tensor) -> Advance:
+    """Its state is [head, key_dim, value_dim]."""
+    *scored, values = mixed.float().split([d.key_heads * d.key_dim] * 2 + [d.value_heads * d.value_dim], 1)
+    scored = [x.unflatten(1, (-1, d.key_dim)).repeat_interleave(d.value_heads // d.key_heads, 1) for x in scored]
+    queries, keys = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in scored)
+    rates, decays = rates.float().sigmoid(), torch.exp(d.decay_scale * functional.softplus(decays + d.decay_bias))
+
+    def advance(state: torch.Tensor, node: int) -> tuple[torch.Tensor, torch.Tensor]:
+        state, key = state * decays[node, :, None, None], keys[node, :, :, None]
+        miss = values[node].view(d.value_heads, -1) - (key * state).sum(1)
+        state = state + key * (rates[node, :, None] * miss)[:, None]
+        return state, (queries[node, :, :, None] * state).sum(1) * d.key_dim**-0.5
+
+    return advance
+
+
+class States:
+    """Follows `StateMove`s the plain way, by keeping a whole state for each draft node."""
+
+    def __init__(self, start: torch.Tensor) -> None:
+        self._start = start
+        self._numbered: dict[int, torch.Tensor] = {}
+        self._drafted: dict[int, torch.Tensor] = {}
+
+    def run(self, batch: Batch, advance: Advance) -> torch.Tensor:
+        results, drafted = [], dict[int, torch.Tensor]()
+        for segment in batch.segments:
+            move, root = segment.state, segment.start + segment.trunk - 1
+            state = self._start if move.source == NO_STATE else self._numbered[move.source]
+            state = self._drafted[move.accepted[-1]] if move.accepted else state
+            for node in range(segment.start, segment.stop):
+                before = state if node <= root else drafted[segment.start + int(batch.parents[node])]
+                state, result = advance(before, node)
+                results.append(result)
+                if node >= root:
+                    drafted[node] = state
+            self._numbered[move.target] = drafted[root]
+        self._drafted = drafted
+        return torch.stack(results)

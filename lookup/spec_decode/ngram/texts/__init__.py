@@ -1,0 +1,13 @@
+"""The texts that are searched for the latest tokens. A file describes one, and a line here registers it."""
+
+from lookup.spec_decode.ngram.texts import escaped, plain
+from lookup.spec_decode.ngram.texts.base import Text
+
+TEXTS: tuple[type[Text], ...] = (
+    plain.Context,
+    plain.Prediction,
+    escaped.EscapedContext,
+    escaped.EscapedPrediction,
+    plain.EarlierAnswers,
+    plain.Corpus,
+)

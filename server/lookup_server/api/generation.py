@@ -1,0 +1,214 @@
+"""A job's life, as the event loop sees it."""
+
+import asyncio
+import dataclasses
+from array import array
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from lookup import Failure, Output, QueueFullError, RequestError, Summary
+from lookup_server.api.choices import Choice, Delta
+from lookup_server.api.job import Job
+from lookup_server.api.memory_accounting import echo_bytes, job_bytes, output_bytes
+from lookup_server.api.preprocessing import take_in
+from lookup_server.api.service import Service, service_of
+from lookup_server.http.access import pool_of
+from lookup_server.http.body import Body
+from lookup_server.http.errors import ApiError, as_api_error
+from lookup_server.http.in_flight import Visit
+from lookup_server.metrics import RequestTimer
+
+# What may be held of an answer that the client has not been sent.
+MAX_STREAM_BYTES, MAX_WHOLE_BYTES = 16 * 2**20, 256 * 2**20
+PAUSE_SECONDS = 10.0  # Agents give up on a stream that is silent for minutes, as it is during a long prompt.
+_WRITTEN_AT_ONCE = 2**18  # bytes held, above which writing an answer would hold up the event loop
+
+
+async def generate(
+    request: Request, schema: type[Body], translate: Callable[[Service, Body], Job]
+) -> tuple[Body, "Generation"]:
+    """Submits before it returns, so that a refusal comes before any response. The caller must `close` the result."""
+    generation = Generation(request)
+
+    def prepare(body: Body, visit: Visit) -> Body:
+        generation.submit(translate(generation.service, body), visit)
+        return body
+
+    try:
+        body = await take_in(request, schema, prepare)
+    except BaseException:
+        generation.close()
+        raise
+    generation.follow_visit()
+    return body, generation
+
+
+class Generation:
+    job: Job
+
+    def __init__(self, request: Request) -> None:
+        self.service, self._request, self._loop = service_of(request), request, asyncio.get_running_loop()
+        self._events: asyncio.Queue[tuple[int, Output, int] | Exception] = asyncio.Queue()
+        self._ids: list[int] = []
+        self._choices: list[Choice] = []
+        self._summaries: dict[int, Summary] = {}
+        self._completion_tokens = self._unsent_bytes = 0
+        self._error: Exception | None = None
+
+    def submit(self, job: Job, visit: Visit) -> None:
+        """Not on the event loop: a grammar is compiled here."""
+        self.job, self._visit, service = job, visit, self.service
+        salt = pool_of(self._request, job.params.cache_salt)
+        params = dataclasses.replace(job.params, cache_salt=salt, skip_special_tokens=job.markers == frozenset())
+        if echo_bytes(job) > MAX_WHOLE_BYTES:
+            message = f"The prompts' logprobs would be over the limit of {MAX_WHOLE_BYTES // 2**20} MiB. Ask for fewer."
+            raise ApiError(400, message, "logprobs", "answer_too_large")
+        visit.hold(job_bytes(job))
+        self._choices = [Choice(index, job, service.tokenizer) for index in range(len(job.prompts) * params.n)]
+        for number, prompt in enumerate(job.prompts):
+            timer = service.metrics.time_request(self._request.state.arrived)
+            on_event = partial(service.mailbox.post, partial(self._receive, number * params.n, timer))
+            try:
+                self._ids.append(service.engine.submit(prompt, params, on_event, beside=next(iter(self._ids), None)))
+            except RequestError as error:
+                error.param = job.fields.get(error.param or "", error.param)
+                raise
+            if self._error:  # It ended meanwhile.
+                self._cancel()
+                return
+        self.job = dataclasses.replace(job, prompts=[array("i", prompt) for prompt in job.prompts])
+
+    def follow_visit(self) -> None:
+        self._visit.ended.add_done_callback(self._on_end)
+
+    async def write(self, render: Callable[[], Response]) -> Response:
+        """Make the response to a collected answer."""
+        return await asyncio.to_thread(render) if self._visit.held > _WRITTEN_AT_ONCE else render()
+
+    async def deltas_and_pauses(self, kept: bool = True) -> AsyncIterator[Delta | None]:
+        """With a None whenever PAUSE_SECONDS pass with nothing to tell. `kept` is whether the caller keeps them."""
+        deadline = self._loop.time() + PAUSE_SECONDS
+        while len(self._summaries) < len(self._choices):
+            try:
+                async with asyncio.timeout_at(deadline):
+                    delta = self._read(await self._events.get(), kept)
+            except TimeoutError:
+                delta = None
+            yield delta
+            if delta is None or delta.pieces:
+                deadline = self._loop.time() + PAUSE_SECONDS
+
+    async def collect(self) -> list[Delta]:
+        """Each choice, whole. Raises ApiError, or ClientDisconnect."""
+        choices = [Delta(index) for index in range(len(self._choices))]
+        try:
+            while len(self._summaries) < len(self._choices):
+                delta = self._read(await self._events.get(), kept=True)
+                choices[delta.index].extend(delta)
+        finally:
+            self.close()
+        return choices
+
+    def close(self) -> None:
+        if self._choices:
+            self._visit.ended.remove_done_callback(self._on_end)
+        if len(self._summaries) < len(self._choices) or not self._choices:
+            self._fail(ClientDisconnect())
+            self._cancel()
+        if self._ids:
+            usage = self.usage()
+            outcome = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
+            ended = "hung_up" if isinstance(self._error, ClientDisconnect) else "error" if self._error else "finished"
+            self._request.state.outcome = {**outcome, "ended": ended}
+        if isinstance(self._error, ApiError):
+            self._request.state.reason = self._error.reason()
+
+    def usage(self) -> dict[str, Any]:
+        """Of the deltas read so far."""
+        prompt_tokens = sum(map(len, self.job.prompts))
+        firsts = (summary for index, summary in self._summaries.items() if index % self.job.params.n == 0)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(summary.cached_tokens for summary in firsts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(choice.reasoning_tokens for choice in self._choices),
+                "accepted_prediction_tokens": self._total("accepted_prediction_tokens"),
+                "rejected_prediction_tokens": self._total("rejected_prediction_tokens"),
+            },
+        }
+
+    def speculation_figures(self) -> dict[str, Any]:
+        """The `metrics` object of a finished answer."""
+        drafts, drafted, accepted = map(self._total, ("spec_steps", "draft_tokens", "accepted_tokens"))
+        figures = {
+            "num_decode_steps": self._total("decode_steps"),
+            "num_spec_steps": drafts,
+            "num_draft_tokens": drafted,
+            "num_accepted_draft_tokens": accepted,
+            "draft_acceptance_rate": accepted / drafted if drafted else 0.0,
+            "mean_acceptance_length": 1 + accepted / drafts if drafts else 1.0,
+        }
+        return {"speculative_decoding": figures}
+
+    def _read(self, event: tuple[int, Output, int] | Exception, kept: bool) -> Delta:
+        if isinstance(event, Exception):
+            raise event
+        index, output, size = event
+        self._unsent_bytes -= size * self.job.stream
+        if not kept:
+            self._visit.hold(-size)
+        self._completion_tokens += len(output.tokens)
+        if output.summary:
+            self._summaries[index] = output.summary
+        return self._choices[index].read(output)
+
+    def _total(self, name: str) -> int:
+        return sum(getattr(summary, name) for summary in self._summaries.values())
+
+    def _receive(self, first: int, timer: RequestTimer, event: Output | Failure) -> None:
+        timer.record(event)
+        if self._error:
+            return
+        if isinstance(event, Failure):
+            status = 400 if event.param else 503 if self.service.draining else 500
+            self._fail(ApiError(status, event.message, self.job.fields.get(event.param or "")))
+            return
+        size = output_bytes(event)
+        self._unsent_bytes += size
+        self._events.put_nowait((first + event.choice, event, size))
+        if self.job.stream and self._unsent_bytes > MAX_STREAM_BYTES:
+            message = f"The stream is read too slowly: {MAX_STREAM_BYTES // 2**20} MiB of the answer were waiting."
+            self._fail(ApiError(408, message, code="slow_reader"))
+        elif self._unsent_bytes > MAX_WHOLE_BYTES:
+            message = f"The answer is over the limit of {MAX_WHOLE_BYTES // 2**20} MiB. Stream it, or ask for less."
+            self._fail(ApiError(400, message, code="answer_too_large"))
+        elif not self._visit.ended.done():
+            try:
+                self._visit.hold(size)
+            except QueueFullError as error:
+                self.service.metrics.record_rejection()
+                self._fail(as_api_error(error))
+            except ApiError as error:
+                self._fail(error)
+
+    def _on_end(self, ended: asyncio.Future[Exception]) -> None:
+        self._fail(ended.result())
+
+    def _fail(self, error: Exception) -> None:
+        """Stop generating, drop what is unread, and wake the reader with the error."""
+        if not self._error:
+            self._error = error
+            self._cancel()
+            while not self._events.empty():
+                self._events.get_nowait()
+            self._events.put_nowait(error)
+
+    def _cancel(self) -> None:
+        for request_id in self._ids:
+            self.service.engine.cancel(request_id)

@@ -1,0 +1,66 @@
+"""Takes a request in: reads its body, then decodes and prepares it off the event loop, within the memory budget."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from lookup import QueueFullError
+from lookup.text.pacing import pace
+from lookup_server.api.service import service_of
+from lookup_server.http.body import Body, decoded_bytes, parse
+from lookup_server.http.errors import ApiError
+from lookup_server.http.in_flight import Visit
+
+MAX_BODY_BYTES = 32 * 2**20
+BODY_SECONDS = 120
+
+Result = TypeVar("Result")
+
+
+async def take_in(request: Request, schema: type[Body], prepare: Callable[[Body, Visit], Result]) -> Result:
+    service, body = service_of(request), bytearray()
+
+    def work() -> Result:
+        visit.hold(decoded_bytes(body) - len(body))
+        parsed = parse(body, schema)
+        body.clear()
+        pace()
+        service.require_model(parsed.model)
+        return prepare(parsed, visit)
+
+    async def read_and_prepare() -> Result:
+        await _read(request, visit, body)
+        visit.watch_client()
+        return await service.lanes.run(len(body), work, visit.check)
+
+    service.require_ready()
+    _check_size(int(request.headers.get("content-length", 0)))
+    try:
+        visit = service.visits.begin(request)
+        return await visit.unless_ended(read_and_prepare())
+    except QueueFullError:
+        service.metrics.record_rejection()
+        raise
+    finally:
+        body = bytearray()
+
+
+async def _read(request: Request, visit: Visit, body: bytearray) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                _check_size(len(body) + len(chunk))
+                visit.hold(len(chunk))
+                body += chunk
+            return
+    message = f"The request body did not arrive within {BODY_SECONDS} seconds."
+    raise ApiError(408, message, headers={"Connection": "close"})
+
+
+def _check_size(size: int) -> None:
+    """Starlette's own limit answers in plain text, which the SDKs don't show."""
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"The request body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.")

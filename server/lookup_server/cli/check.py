@@ -1,0 +1,53 @@
+"""`lookup check`."""
+
+import sys
+
+from lookup import EngineOptions
+from lookup_server.cli import options
+from lookup_server.cli.console import show_progress
+
+_SEQUENCES = 2  # as many as the check runs, which keeps the KV pool small
+
+
+def check(
+    model: options.Model = None,
+    revision: options.Revision = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    quantization: options.Quantization = None,
+    kv_cache_dtype: options.KvCacheDtype = "auto",
+    runner: options.Runner = "auto",
+    threads: options.Threads = None,
+) -> None:
+    """Compare a runner with transformers on this device, and time its steps."""
+    from lookup.engine.builder import open_model
+    from lookup.runners.validation.check import check_runner
+
+    chosen = EngineOptions(
+        device=device.lower(),
+        revision=revision,
+        dtype=dtype,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
+        runner=runner,
+        threads=threads,
+        max_num_seqs=_SEQUENCES,
+    )
+    with show_progress() as progress:
+        checkpoint, runner_options = open_model(model, chosen, progress)
+        found = check_runner(chosen.runner, checkpoint, runner_options, progress)
+
+    ours, theirs = (str(each).removeprefix("torch.") for each in (found.dtype, found.reference_dtype))
+    result = found.comparison
+    print(f"{found.model}: the {found.runner} runner on {found.device}, in {found.quantization or ours}\n")
+    print("tokens   step ms   x one token")
+    for size, seconds in found.step_seconds.items():
+        print(f"{size:6} {seconds * 1e3:9.2f} {seconds / found.step_seconds[1]:13.2f}")
+    print(f"\nAgainst transformers in {theirs}, at {result.nodes} tokens:")
+    print(f"  the same likeliest token at {result.same_choice}")
+    spared = f"but for {result.spared} tokens, " if result.spared else ""
+    print(f"  {spared}the logits differ by at most {result.error:.2g} of their spread; {result.tolerance:g} is allowed")
+    if not result.passed:
+        remedy = "a wider --dtype" if found.runner == "transformers" else "--runner transformers"
+        sys.exit(f"lookup: The {found.runner} runner does not match transformers here. Serve with {remedy}.")
+    print("OK")

@@ -1,0 +1,80 @@
+"""Drafts for a text that the answer repeats inside a JSON string."""
+
+import inspect
+import itertools
+import json
+import shlex
+
+import numpy as np
+import pytest
+
+from benchmarks.escaped_edits import recordings
+from lookup.offline.replay import Auto, Recording, modelled_costs, read_recordings, replay
+from lookup.offline.tokenizer import open_tokenizer
+from lookup.progress import silent
+from lookup.spec_decode.draft import Source
+from lookup.spec_decode.ngram.index import index_of
+from lookup.spec_decode.speculator import Drafter, DraftTables
+from tests.support.models import SMOL
+
+CODE = inspect.getsource(shlex)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return open_tokenizer(SMOL, silent)[0]
+
+
+class Counting:
+    """A codec that notes what it is asked."""
+
+    def __init__(self, tokenizer):
+        self._tokenizer, self.tokens_with = tokenizer, tokenizer.tokens_with
+        self.decoded, self.encoded = 0, 0
+
+    def decode(self, token_ids):
+        self.decoded += len(token_ids)
+        return self._tokenizer.decode(token_ids)
+
+    def encode_fragment(self, text):
+        self.encoded += len(text)
+        return self._tokenizer.encode_fragment(text)
+
+
+def scores(tokenizer, records, codec):
+    costs = modelled_costs("gpu")
+    return replay(Auto(DraftTables(tokenizer.size, None, None, codec), costs), records, costs)
+
+
+def test_an_edit_in_an_argument_is_drafted_nearly_as_well_as_in_plain_text(tokenizer, tmp_path):
+    lines = itertools.chain(recordings("plain"), recordings("argument"))
+    (path := tmp_path / "edits.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    records = read_recordings(path, tokenizer)
+    plain, argument = (each.tokens / each.steps for each in scores(tokenizer, records, tokenizer).values())
+    unaided = scores(tokenizer, records[-10:], None)["argument"]
+    assert argument > 0.7 * plain and argument > 2 * unaided.tokens / unaided.steps
+
+
+@pytest.mark.parametrize("source", [Source.CONTEXT, Source.PREDICTION])
+def test_only_the_stretch_that_is_repeated_is_escaped_and_its_source_is_credited(tokenizer, source):
+    def ids(text):
+        return np.array(tokenizer.encode_fragment(text), np.int32)
+
+    codec, escaped = Counting(tokenizer), ids(json.dumps(CODE[6000:7000]))
+    tables = DraftTables(tokenizer.size, None, None, codec)
+    predicted = source == Source.PREDICTION
+    drafter = Drafter(tables, ids("Go." if predicted else CODE), prediction=index_of(ids(CODE)) if predicted else None)
+    for step in np.split(escaped[:60], [40, 50]):  # The first is long enough to have one place in the code.
+        drafter.accept(step)
+        draft = drafter.propose(40, 40, 1e-4, branches=False).first(40)
+    assert draft.tokens.tolist() == escaped[60:100].tolist() and set(draft.sources) == {source}
+    assert 0 < codec.encoded < len(CODE) / 2
+
+
+@pytest.mark.parametrize(
+    ("answer", "looks"), [(CODE[:400], False), (CODE[:3000], True), ('print("Something new.\\n")\n' * 3, True)]
+)
+def test_other_answers_get_the_same_drafts_and_nothing_is_escaped_for_them(tokenizer, answer, looks):
+    codec, records = Counting(tokenizer), [Recording("all", *map(tokenizer.encode_fragment, (CODE, answer)))]
+    assert scores(tokenizer, records, codec) == scores(tokenizer, records, None)
+    assert codec.encoded == 0 and bool(codec.decoded) == looks
