@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from benchmarks.loops import left_out
-from benchmarks.suite import Run, print_table, run, tokens_per_step, wait_for_base_table
+from benchmarks.suite import Run, print_table, run, tokens_per_step, wait_for_bigram_table
 from lookup import Engine, SamplingParams, StepReport
 from lookup.engine.params import CPU_MODEL
 from lookup.offline.replay import Auto, Recording, modelled_costs, replay
@@ -30,7 +30,7 @@ def main() -> None:
     steps: list[StepReport] = []
 
     with Engine(args.model, on_step=steps.append) as engine:
-        wait_for_base_table(engine)
+        wait_for_bigram_table(engine)
         drafter = engine._parts.loop.drafter
         drafter.costs = costs
         for task in select(load_tasks(args.prompts)):

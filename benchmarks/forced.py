@@ -6,19 +6,19 @@ import numpy as np
 
 from benchmarks.suite import Run, run, speculation
 from lookup import Engine, SamplingParams
-from lookup.runners.base import Batch, Runner
-from lookup.runners.sampling import Draws, Sampling
+from lookup.runners.base import ForwardBatch, Runner
+from lookup.runners.sampling import SamplingMetadata, StepOutput
 
 
 def force(engine: Engine, runner: Runner, prompt: list[int], answer: list[int], params: SamplingParams) -> Run:
     """A node off the recorded path is never reached, so a draw need only depend on its position."""
     text, launch, collect, wanted = np.array(prompt + answer), runner.launch, runner.collect, list[np.ndarray]()
 
-    def noted(batch: Batch, sampling: Sampling) -> None:
+    def noted(batch: ForwardBatch, sampling: SamplingMetadata) -> None:
         wanted.append(text.take(batch.positions[batch.outputs] + 1, mode="clip"))
         launch(batch, sampling)
 
-    def forced() -> Draws:
+    def forced() -> StepOutput:
         draws = collect()
         draws.tokens[:] = wanted.pop()
         return draws

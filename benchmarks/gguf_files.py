@@ -32,7 +32,7 @@ from lookup.models.tokenizer import load_tokenizer
 from lookup.progress import silent
 from lookup.runners.base import NO_STATE, STATELESS, Runner, StateMove
 from lookup.runners.select import load_runner
-from lookup.runners.validation.batches import SegmentPlan, make_batch, with_window_slots
+from lookup.runners.validation.batches import SegmentSpec, make_batch, with_window_slots
 
 ROOT = Path(__file__).parents[1]
 MOST_ABOVE = 0.01
@@ -91,10 +91,10 @@ def _logits(runner: Runner, tokens: np.ndarray) -> torch.Tensor:
     for first in range(0, len(tokens), runner.token_budget):
         step = tokens[first : first + runner.token_budget]
         state = StateMove(0 if first else NO_STATE, 0) if runner.pool_size.states else STATELESS
-        batch = make_batch([SegmentPlan(slots[:first], len(step), (), state)], slots[first:], runner.vocab_size)
+        batch = make_batch([SegmentSpec(slots[:first], len(step), (), state)], slots[first:], runner.vocab_size)
         batch = dataclasses.replace(batch, tokens=step)
         if runner.pool_size.window_slots:
-            batch = with_window_slots(batch, slots, runner.pool_size.footprint.window)
+            batch = with_window_slots(batch, slots, runner.pool_size.kv_cache_spec.window)
         rows.append(runner.logits(batch).float().clone())
     runner.release(0)
     return torch.cat(rows)

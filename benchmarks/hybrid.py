@@ -26,9 +26,9 @@ from lookup.engine.builder import open_model
 from lookup.host import usable_cores
 from lookup.progress import silent
 from lookup.runners.base import STATELESS, Runner, StateMove
-from lookup.runners.sampling import Sampling
+from lookup.runners.sampling import SamplingMetadata
 from lookup.runners.select import load_runner
-from lookup.runners.validation.batches import SegmentPlan, bushy_draft, lineage, make_batch
+from lookup.runners.validation.batches import SegmentSpec, bushy_draft, lineage, make_batch
 
 HYBRID: dict[str, Any] = {
     "vocab_size": 248320,
@@ -69,8 +69,8 @@ def step_seconds(runner: Runner, draft: list[int]) -> list[float]:
     slots, accepted, seconds = np.arange(CONTEXT + 1 + len(draft)), tuple[int, ...](), []
     for step in range(1 + _STEPS_A_ROUND):
         state = StateMove(0, 0, accepted) if runner.pool_size.states else STATELESS
-        batch = make_batch([SegmentPlan(slots[:CONTEXT], 1, draft, state)], slots[CONTEXT:], runner.vocab_size, step)
-        sampling, start = Sampling.of(len(batch.tokens)), time.perf_counter()
+        batch = make_batch([SegmentSpec(slots[:CONTEXT], 1, draft, state)], slots[CONTEXT:], runner.vocab_size, step)
+        sampling, start = SamplingMetadata.of(len(batch.tokens)), time.perf_counter()
         runner.run(batch, sampling)
         seconds.append(time.perf_counter() - start)
         accepted = tuple(lineage(batch, batch.segments[0], len(draft))[1:])
@@ -85,7 +85,7 @@ def steps(folder: Path, rounds: int) -> None:
             runner = load_runner("cpu", *open_model(str(where), _OPTIONS, silent), silent)
             runners[name] = stack.enter_context(contextlib.closing(runner))
             runner.bind_thread()
-            runner.logits(make_batch([SegmentPlan(np.arange(0), CONTEXT)], np.arange(CONTEXT), runner.vocab_size))
+            runner.logits(make_batch([SegmentSpec(np.arange(0), CONTEXT)], np.arange(CONTEXT), runner.vocab_size))
         for _ in range(rounds):
             for name, runner in runners.items():
                 for kind, draft in DRAFTS.items():

@@ -12,7 +12,7 @@ import openai
 from lookup import EngineOptions
 from lookup.engine.builder import open_model
 from lookup.progress import silent
-from lookup.runners.cpu.runner import footprint
+from lookup.runners.cpu.runner import kv_cache_spec
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     model = parser.parse_args().model
     checkpoint, options = open_model(model, EngineOptions(device="cpu"), silent)
-    each = footprint(checkpoint, checkpoint.describe(), options)
+    each = kv_cache_spec(checkpoint, checkpoint.describe(), options)
     weights = sum(file.stat().st_size for file in checkpoint.files)
 
     command, start = (

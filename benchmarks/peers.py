@@ -28,7 +28,7 @@ PARTS = ("decode", "first-token", "concurrency", "bandwidth")
 LLAMA_PEERS, TRANSFORMERS_PEERS = tuple(llama_peers("", "", 1, {}, 1)), tuple(transformers_peers("", "", ""))
 _BANDWIDTH_READINGS = 2
 
-Plan = dict[str, list[race.Round]]  # by part
+RoundsByPart = dict[str, list[race.Round]]  # by part
 
 
 @dataclasses.dataclass
@@ -103,9 +103,9 @@ def check_peers(args: argparse.Namespace) -> list[str]:
     return versions
 
 
-def plan_rounds(args: argparse.Namespace, tasks: list[Task]) -> Plan:
+def plan_rounds(args: argparse.Namespace, tasks: list[Task]) -> RoundsByPart:
     """Without the rounds of first-token, which need a running server."""
-    plan: Plan = {}
+    plan: RoundsByPart = {}
     if "decode" in args.parts:
         chosen = [
             dataclasses.replace(task, later_turns=()) for task in select(tasks, args.buckets, None, args.max_tokens)
@@ -117,7 +117,7 @@ def plan_rounds(args: argparse.Namespace, tasks: list[Task]) -> Plan:
     return plan
 
 
-def choose_peers(args: argparse.Namespace, plan: Plan, prompt_tokens: Callable[[str], float]) -> list[Peer]:
+def choose_peers(args: argparse.Namespace, plan: RoundsByPart, prompt_tokens: Callable[[str], float]) -> list[Peer]:
     def room(task: Task) -> int:
         """With a margin for an estimate, but little more: llama-server holds its whole context in memory."""
         prompt = prompt_tokens("\n".join(message["content"] for message in task.messages))
@@ -129,7 +129,7 @@ def choose_peers(args: argparse.Namespace, plan: Plan, prompt_tokens: Callable[[
     return [peer for key, peer in peers.items() if key in args.peers and set(peer.parts) & set(plan)]
 
 
-def assign(plan: Plan, peers: list[Peer]) -> Iterator[race.Round]:
+def assign(plan: RoundsByPart, peers: list[Peer]) -> Iterator[race.Round]:
     """Names each round's entrants. The first token is the same work in both of our modes."""
     for part, rounds in plan.items():
         ours, largest = [AUTO] if part == "first-token" else [OFF, AUTO], max(len(each.tasks) for each in rounds)

@@ -22,7 +22,7 @@ from benchmarks.suite import (
     run,
     speculation,
     tokens_per_step,
-    wait_for_base_table,
+    wait_for_bigram_table,
 )
 from lookup import Engine, SamplingParams, StepReport
 from lookup.engine.params import CPU_MODEL
@@ -188,7 +188,7 @@ def main() -> None:
     args = parser.parse_args()
     tasks, steps = select(load_tasks(args.prompts)), list[StepReport]()
     with Engine(args.model, on_step=steps.append) as engine:
-        wait_for_base_table(engine)
+        wait_for_bigram_table(engine)
         for name in args.only:
             PARTS[name](engine, tasks)
     guessed = [step.seconds for step in steps if step.drafted.keys() - {"context"}]  # Only `auto` has other sources.

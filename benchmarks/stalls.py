@@ -106,7 +106,7 @@ def waits_beside(url: str, load: Load, make_body: Callable[[], bytes], pause: fl
 
 
 @contextlib.contextmanager
-def server_with_no_base_table_yet() -> Iterator[str]:
+def server_with_no_bigram_table_yet() -> Iterator[str]:
     """A table is found by the times of its model's files, so a fresh copy has none."""
     from huggingface_hub import snapshot_download
 
@@ -120,7 +120,7 @@ def server_with_no_base_table_yet() -> Iterator[str]:
 
 def main() -> None:
     rows = []
-    with server_with_no_base_table_yet() as url:
+    with server_with_no_bigram_table_yet() as url:
         for name, (load, make_body, pause) in CASES.items():
             alone = statistics.median(first_token_seconds(url, make_body()) for _ in range(5))
             waits = waits_beside(url, load, make_body, pause)

@@ -15,7 +15,7 @@ class Run:
     decode_steps: int
 
 
-def wait_for_base_table(engine: Engine) -> None:
+def wait_for_bigram_table(engine: Engine) -> None:
     """A server fills it in its first idle minutes, and keeps it on disk."""
     while engine.status().base_table_filled < 1:
         time.sleep(1)

@@ -35,7 +35,7 @@ def entry_point(function: Function) -> Function:
     return cast(Function, compiled)
 
 
-def brief(function: Function) -> Function:
+def entry_point_with_gil(function: Function) -> Function:
     """An entry point that keeps the interpreter's lock. Getting it back from a busy thread would take longer."""
     compiled = numba.njit(**{**_OPTIONS, "nogil": False})(function)
     compiled._cache = _ForgivingCache(function)

@@ -8,7 +8,7 @@ from lookup import Engine, EngineOptions
 from lookup.engine import worker
 from lookup.offline.replay import COST_CURVES
 from lookup.spec_decode.costs import StepCosts
-from lookup.spec_decode.proposers import bigram_table as base_table
+from lookup.spec_decode.proposers import bigram_table
 from tests.support.models import save_tiny_model
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -21,14 +21,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_base_table(tmp_path_factory):
+def no_bigram_table(tmp_path_factory):
     """An engine in this process neither fills a base table nor finds one cached, unless its test asks for that.
 
     Idle work starts on a timer. It would run inside a later test, and through whatever that test has patched.
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(worker, "QUIET_SECONDS", None)
-        patch.setattr(base_table, "cache_folder", lambda: tmp_path_factory.mktemp("cache"))
+        patch.setattr(bigram_table, "cache_folder", lambda: tmp_path_factory.mktemp("cache"))
         yield
 
 

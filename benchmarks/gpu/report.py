@@ -16,6 +16,7 @@ from benchmarks.gpu.serving import StepClock, report_forced, report_generate, re
 from benchmarks.gpu.steps import measure_bandwidth, report_steps, report_ties
 from benchmarks.gpu.weights import SHAPES, write_random_model
 from lookup import Engine, EngineOptions, LoadError
+from lookup.engine.builder import open_model
 from lookup.models.checkpoint import Checkpoint
 from lookup.progress import silent
 from lookup.runners.cuda.runner import CudaRunner
@@ -57,7 +58,7 @@ def _report_model(folder: Path, plan: Plan) -> None:
         speculation="off",  # Requests choose their own. This keeps the idle engine from using the runner.
     )
     gc.collect()
-    result = check_runner(str(folder), options, silent).comparison
+    result = check_runner("cuda", *open_model(str(folder), options, silent), silent).comparison
     print(
         f"Against transformers: the same likeliest token at {result.same_choice} of {result.nodes} nodes, "
         f"and a worst error of {result.error:.2g}, where {result.tolerance:g} is allowed.\n",

@@ -10,13 +10,13 @@ import torch
 
 from benchmarks.gpu.plan import Plan
 from benchmarks.suite import print_table
-from lookup.models.spec import Experts
-from lookup.runners.base import NO_STATE, STATELESS, Batch, StateMove
+from lookup.models.spec import MoE
+from lookup.runners.base import NO_STATE, STATELESS, ForwardBatch, StateMove
 from lookup.runners.cuda.backend import Backend, open_backend
 from lookup.runners.cuda.runner import CudaRunner
-from lookup.runners.sampling import Sampling
+from lookup.runners.sampling import SamplingMetadata
 from lookup.runners.standalone import run_chain
-from lookup.runners.validation.batches import SegmentPlan, bushy_draft, lineage, make_batch, with_window_slots
+from lookup.runners.validation.batches import SegmentSpec, bushy_draft, lineage, make_batch, with_window_slots
 from lookup.spec_decode.proposers.recycling import WIDTH
 
 _CHAIN = 32
@@ -39,7 +39,7 @@ def report_steps(runner: CudaRunner, bandwidth: float, plan: Plan) -> None:
 
 def step_bytes(runner: CudaRunner, context: int) -> int:
     """What a one-token step must move: the weights that it wakes, the KV that it sees, and its state in and out."""
-    tops, each = {e.count: e.top for e in runner.step.model.find(Experts)}, runner.pool_size.footprint
+    tops, each = {e.count: e.top for e in runner.step.model.find(MoE)}, runner.pool_size.kv_cache_spec
     weights = sum(p.matrix.nbytes * tops.get(p.experts, 1) // p.experts for p in runner.step.decoder.products)
     kv = context * each.slot_bytes + min(context, each.window) * each.window_slot_bytes
     return weights + kv + 2 * each.state_bytes
@@ -55,7 +55,7 @@ def report_ties(runner: CudaRunner, plan: Plan) -> None:
             chain = tokens[start : start + size]
             slots = np.arange(start + len(chain), dtype=np.int32)
             state = _move(runner, 0, tuple(range(1, size))) if start else _move(runner, NO_STATE)
-            draws = run_chain(runner, chain, slots, Sampling.of(len(chain), 2), state=state)
+            draws = run_chain(runner, chain, slots, SamplingMetadata.of(len(chain), 2), state=state)
             assert draws.top_logprobs is not None
             chosen.append(draws.tokens)
             gaps.append(draws.top_logprobs[:, 0] - draws.top_logprobs[:, 1])
@@ -85,7 +85,7 @@ def prefill_seconds(runner: CudaRunner, context: int) -> float:
     for first in range(0, context, runner.token_budget):
         chunk = tokens[first : first + runner.token_budget]
         slots, state = np.arange(first + len(chunk), dtype=np.int32), _move(runner, 0 if first else NO_STATE)
-        run_chain(runner, chunk, slots, Sampling.of(1), state=state)
+        run_chain(runner, chunk, slots, SamplingMetadata.of(1), state=state)
     return time.perf_counter() - start
 
 
@@ -95,10 +95,10 @@ def step_seconds(runner: CudaRunner, context: int, nodes: int, repeats: int) -> 
     With a recurrent state, it also folds in the longest path of the draft before it.
     """
     slots = np.arange(context + 1 + nodes)
-    part = SegmentPlan(slots[:context], 1, bushy_draft(nodes), _move(runner, 0))
+    part = SegmentSpec(slots[:context], 1, bushy_draft(nodes), _move(runner, 0))
     batch, sampling, times = (
         _batch(runner, [part], slots[context:]),
-        Sampling.of(1 + nodes, WIDTH if nodes else 0),
+        SamplingMetadata.of(1 + nodes, WIDTH if nodes else 0),
         [],
     )
     runner.run(batch, sampling)
@@ -117,11 +117,11 @@ def _move(runner: CudaRunner, state: int, accepted: tuple[int, ...] = ()) -> Sta
     return StateMove(state, max(state, 0), accepted) if runner.pool_size.states else STATELESS
 
 
-def _batch(runner: CudaRunner, parts: list[SegmentPlan], slots: np.ndarray) -> Batch:
+def _batch(runner: CudaRunner, parts: list[SegmentSpec], slots: np.ndarray) -> ForwardBatch:
     batch, size = make_batch(parts, slots, runner.vocab_size), runner.pool_size
     if not size.window_slots:
         return batch
-    return with_window_slots(batch, np.arange(size.slots) % size.window_slots, size.footprint.window)
+    return with_window_slots(batch, np.arange(size.slots) % size.window_slots, size.kv_cache_spec.window)
 
 
 def _back_to_back(backend: Backend, work: Callable[[], object], repeats: int) -> float:
@@ -133,6 +133,6 @@ def _back_to_back(backend: Backend, work: Callable[[], object], repeats: int) ->
     return (time.perf_counter() - start) / repeats
 
 
-def _release(runner: CudaRunner, batch: Batch) -> None:
+def _release(runner: CudaRunner, batch: ForwardBatch) -> None:
     for segment in batch.segments:
         runner.release(segment.key)

@@ -9,18 +9,17 @@ import torch
 
 from benchmarks.host.script import Scripts
 from lookup import EngineOptions
-from lookup.engine import builder as assembly
-from lookup.engine import worker
+from lookup.engine import builder, worker
 from lookup.engine.engine import ServedEngine
 from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
-from lookup.runners.base import Batch, Footprint, PoolSize, Runner, RunnerOptions
+from lookup.runners.base import ForwardBatch, KVCacheSpec, PoolSize, Runner, RunnerOptions
 from lookup.runners.cuda.backend import Gpu
-from lookup.runners.cuda.input_buffers import Feed
+from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.tiling import Limits
-from lookup.runners.sampler import Tallies
-from lookup.runners.sampling import Draws, Sampling
-from lookup_server.launch import Frontage, launch
+from lookup.runners.sampler import TokenCounts
+from lookup.runners.sampling import SamplingMetadata, StepOutput
+from lookup_server.launch import ServerConfig, launch
 
 STEP_SECONDS, NODE_SECONDS = 6e-3, 2e-5
 CONTEXT = 8192
@@ -40,7 +39,7 @@ class Answers:
     def __init__(self, slots: int) -> None:
         self._tokens, self._scripts = np.zeros(slots, np.int32), Scripts()
 
-    def of(self, batch: Batch, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def of(self, batch: ForwardBatch, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The draws, and likeliest tokens that are of no use."""
         self._tokens[batch.slots], draws = batch.tokens, np.zeros(len(batch.tokens), np.int32)
         for each in batch.segments:
@@ -58,32 +57,35 @@ class Answers:
 
 class SimulatedRunner(Runner):
     name, device, dtype, overlaps = "simulated", torch.device("cpu"), torch.bfloat16, True
-    pool_size, token_budget = PoolSize(Footprint(1), 2**19), Gpu.token_budget
+    pool_size, token_budget = PoolSize(KVCacheSpec(1), 2**19), Gpu.token_budget
 
     def __init__(self, name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress) -> None:
         model, limits = checkpoint.describe(), Limits(self.token_budget, options.max_num_seqs, CONTEXT, _PROGRAMS)
-        self.vocab_size, self._feed = model.vocab_size, Feed(model, (), limits, self.device)
-        self._tallies, self._answers = Tallies(model.vocab_size, self.device, limits.segments), Answers(self.capacity)
+        self.vocab_size, self._feed = model.vocab_size, InputBuffers(model, (), limits, self.device)
+        self._token_counts, self._answers = (
+            TokenCounts(model.vocab_size, self.device, limits.segments),
+            Answers(self.capacity),
+        )
 
-    def logits(self, batch: Batch) -> torch.Tensor:
+    def logits(self, batch: ForwardBatch) -> torch.Tensor:
         raise TypeError("A simulated device has draws, and no logits.")
 
-    def run(self, batch: Batch, sampling: Sampling) -> Draws:
+    def run(self, batch: ForwardBatch, sampling: SamplingMetadata) -> StepOutput:
         self.launch(batch, sampling)
         return self.collect()
 
-    def launch(self, batch: Batch, sampling: Sampling) -> None:
+    def launch(self, batch: ForwardBatch, sampling: SamplingMetadata) -> None:
         self._feed.require_in_bounds(batch, self.pool_size)
         self._feed.write_batch(batch)
-        self._tallies.open(sampling.opened)
+        self._token_counts.open(sampling.opened)
         self._feed.write_sampling(sampling)
         self._batch, self._top, self.busy_seconds = batch, sampling.top, STEP_SECONDS + NODE_SECONDS * len(batch.tokens)
         self._deadline = time.perf_counter() + self.busy_seconds
 
-    def collect(self) -> Draws:
+    def collect(self) -> StepOutput:
         tokens, *likeliest = self._answers.of(self._batch, self._top)
         wait_until(self._deadline)
-        return Draws(tokens, None, *(likeliest if self._top else ()))
+        return StepOutput(tokens, None, *(likeliest if self._top else ()))
 
     def release(self, key: int) -> None:
         self._feed.release(key)
@@ -92,10 +94,10 @@ class SimulatedRunner(Runner):
 def load(model: str, options: EngineOptions, progress: Progress) -> ServedEngine:
     worker.QUIET_SECONDS = 1e6  # A base table of this device would be noise.
     torch.set_num_threads(1)
-    with mock.patch.object(assembly, "load_runner", SimulatedRunner):
+    with mock.patch.object(builder, "load_runner", SimulatedRunner):
         return ServedEngine(model, options, progress=progress)
 
 
 if __name__ == "__main__":
     served = EngineOptions(device="cpu", max_model_len=CONTEXT, max_queue=256)
-    launch(sys.argv[1], served, Frontage(host="127.0.0.1", port=0, own_process=True), load)
+    launch(sys.argv[1], served, ServerConfig(host="127.0.0.1", port=0, own_process=True), load)

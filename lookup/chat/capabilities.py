@@ -9,7 +9,7 @@ from typing import Any
 
 from lookup.chat.answer import Answer
 from lookup.chat.formats import FORMATS
-from lookup.chat.formats.base import THINK, Format, Start
+from lookup.chat.formats.base import THINK, AnswerStart, Format
 from lookup.chat.formats.hermes import HERMES
 from lookup.chat.reply import Parser
 from lookup.chat.template_parser import TemplateParser
@@ -27,7 +27,7 @@ _OFFERED, _CALLED = Tool("offered_tool", "A tool.", _PARAMETERS), Tool("called_t
 
 
 @dataclass(frozen=True, kw_only=True)
-class Habits:
+class TemplateCapabilities:
     """Each flag says that the template takes something, and loses none of it."""
 
     form: Format
@@ -85,7 +85,7 @@ class Habits:
         ]
 
 
-def learn_habits(tokenizer: Tokenizer) -> Habits:
+def probe_capabilities(tokenizer: Tokenizer) -> TemplateCapabilities:
     probe = _Probe(tokenizer)
     probe.adopt(lambda: probe.shows([_QUESTION], "Question1"), {}, {"content_in_parts": True})
     probe.learn_roles()
@@ -94,7 +94,7 @@ def learn_habits(tokenizer: Tokenizer) -> Habits:
     probe.learn_calls()
     probe.learn_empty()
     probe.learn_form()
-    return probe.habits
+    return probe.capabilities
 
 
 def _said(role: str, content: str | None) -> Message:
@@ -114,11 +114,11 @@ _MORE = _said("user", "More1")
 class _Probe:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.habits = Habits(form=HERMES, knows_form=False)
+        self.capabilities = TemplateCapabilities(form=HERMES, knows_form=False)
 
     def render(self, messages: Sequence[Message], tools: bool = False, **variables: Any) -> str:
         variables |= {"tools": [_OFFERED.for_template()]} if tools else {}
-        return self._tokenizer.try_template(self.habits.in_parts(messages), **variables)
+        return self._tokenizer.try_template(self.capabilities.in_parts(messages), **variables)
 
     def shows(self, messages: Sequence[Message], *texts: str, **variables: Any) -> bool:
         """Whether the prompt has the texts, in this order."""
@@ -131,24 +131,27 @@ class _Probe:
 
     def adopt(self, works: Callable[[], bool], *choices: dict[str, Any]) -> bool:
         """Take on the first choice of habits under which `works()`."""
-        before = self.habits
+        before = self.capabilities
         for choice in choices:
-            self.habits = replace(before, **choice)
+            self.capabilities = replace(before, **choice)
             if works():
                 return True
-        self.habits = before
+        self.capabilities = before
         return False
 
     def exchange(self, *calls: Message, content: str | None = None, reasoning: str = "") -> list[Message]:
-        calls, habits = calls or (_call(),), self.habits
-        message = {**_said("assistant", content or habits.no_content), "tool_calls": [*map(habits.call, calls)]}
+        calls, capabilities = calls or (_call(),), self.capabilities
+        message = {
+            **_said("assistant", content or capabilities.no_content),
+            "tool_calls": [*map(capabilities.call, calls)],
+        }
         results = [{**_said("tool", "Result1"), "tool_call_id": call["id"], "name": _CALLED.name} for call in calls]
-        return [_QUESTION, habits.with_reasoning(message, reasoning) if reasoning else message, *results]
+        return [_QUESTION, capabilities.with_reasoning(message, reasoning) if reasoning else message, *results]
 
     def learn_roles(self) -> None:
         shows, other = self.shows, _said("system", "Other1")
-        self.habits = replace(
-            self.habits,
+        self.capabilities = replace(
+            self.capabilities,
             system=shows([_RULE, _QUESTION], "Rule1", "Question1"),
             several_systems=shows([_RULE, other, _QUESTION], "Rule1", "Other1", "Question1"),
             later_systems=shows([_RULE, _QUESTION, _ANSWER, other, _MORE], "Rule1", "Answer1", "Other1", "More1")
@@ -164,41 +167,43 @@ class _Probe:
 
     def learn_names(self) -> None:
         """Messages that have to be joined would keep only one name."""
-        habits, talk = self.habits, [_QUESTION, _ANSWER, _MORE]
-        examples = {"user": talk, "assistant": talk} if habits.repeated_roles else {}
-        if habits.several_systems and habits.later_systems:
+        capabilities, talk = self.capabilities, [_QUESTION, _ANSWER, _MORE]
+        examples = {"user": talk, "assistant": talk} if capabilities.repeated_roles else {}
+        if capabilities.several_systems and capabilities.later_systems:
             examples["system"] = [_RULE, *talk]
         roles = [
             role
             for role, messages in examples.items()
             if self.shows([{**each, "name": "Name1"} if each["role"] == role else each for each in messages], "Name1")
         ]
-        self.habits = replace(habits, named_roles=frozenset(roles))
+        self.capabilities = replace(capabilities, named_roles=frozenset(roles))
 
     def learn_documents(self) -> None:
         def prints(key: str) -> bool:
             documents = [{"title": "Title1", "text": "Text1", "doc_id": "Id1", key: "Field1"}]
             return all(
                 self.shows(messages, "Field1", documents=documents, tools=tools)
-                for messages in ([_QUESTION], [_RULE, _QUESTION])[: 1 + self.habits.system]
+                for messages in ([_QUESTION], [_RULE, _QUESTION])[: 1 + self.capabilities.system]
                 for tools in (False, True)
             )
 
         if prints("text"):
             fields = frozenset(filter(prints, ("text", "title", "doc_id")))
-            self.habits = replace(self.habits, document_fields=fields, any_document_field=prints("unheard"))
+            self.capabilities = replace(self.capabilities, document_fields=fields, any_document_field=prints("unheard"))
 
     def learn_calls(self) -> None:
         shows, exchange = partial(self.shows, tools=True), self.exchange
         styles = [{"arguments_as_text": text, "no_content": none} for none in ("", None) for text in (False, True)]
         calls = self.adopt(lambda: shows(exchange(), _CALLED.name, "Value1"), *styles)
-        results = shows(exchange(), "Result1") and (calls or self.habits.tool_section)
-        turn = exchange if calls else lambda reasoning: [_QUESTION, self.habits.with_reasoning(_ANSWER, reasoning)]
+        results = shows(exchange(), "Result1") and (calls or self.capabilities.tool_section)
+        turn = (
+            exchange if calls else lambda reasoning: [_QUESTION, self.capabilities.with_reasoning(_ANSWER, reasoning)]
+        )
         keys = [{"reasoning_key": key} for key in _REASONING_KEYS]
         reasons = self.adopt(lambda: _shows_reasoning(self.render(turn(reasoning="Thought1"))), *keys)
         both = exchange(content="Answer1", reasoning="Thought1")
-        self.habits = replace(
-            self.habits,
+        self.capabilities = replace(
+            self.capabilities,
             calls=calls,
             broken_arguments=shows(exchange(_call(value="Broken1")), "Broken1"),
             content_with_calls=shows(exchange(content="Answer1"), "Answer1", "Result1"),
@@ -228,30 +233,34 @@ class _Probe:
             if self.render(messages)
             and not self.render([{**each, "content": ""} if each["role"] == role else each for each in messages])
         ]
-        self.habits = replace(self.habits, needs_text=frozenset(roles))
+        self.capabilities = replace(self.capabilities, needs_text=frozenset(roles))
 
     def learn_form(self) -> None:
-        tokenizer, habits = self._tokenizer, self.habits
+        tokenizer, capabilities = self._tokenizer, self.capabilities
         offer = self.render([_QUESTION], tools=True)
-        if habits.calls:
+        if capabilities.calls:
             written = self.render(self.exchange(), tools=True).rpartition("Question1")[2]
             forms = [form for form in FORMATS if _start_of_call(form) in written]
             forms += [form for form in FORMATS if _reads(form, written)]
         else:
-            forms = [form for form in FORMATS if habits.tool_section and form.opener and form.opener in offer]
-            forms += [form for form in FORMATS if habits.tool_section and tokenizer.marker_id(form.opener) is not None]
-        described = not forms and tokenizer.has_response_template and (not habits.calls or self._response_is_exact())
+            forms = [form for form in FORMATS if capabilities.tool_section and form.opener and form.opener in offer]
+            forms += [
+                form for form in FORMATS if capabilities.tool_section and tokenizer.marker_id(form.opener) is not None
+            ]
+        described = (
+            not forms and tokenizer.has_response_template and (not capabilities.calls or self._response_is_exact())
+        )
 
         def uses(form: Format) -> bool:
             opener = form.thinking.opener
             return form.thinking != THINK and (tokenizer.template_mentions(opener) or bool(tokenizer.marker_id(opener)))
 
         form = next(iter(forms), None) or next(filter(uses, FORMATS), HERMES)
-        self.habits = replace(
-            habits,
+        self.capabilities = replace(
+            capabilities,
             form=form if uses(form) else replace(form, thinking=THINK),
-            knows_form=bool(forms) or (described and habits.calls),
-            calls=habits.calls and (bool(forms) or described),
+            knows_form=bool(forms) or (described and capabilities.calls),
+            calls=capabilities.calls and (bool(forms) or described),
             response_template=described,
             thinks=uses(form) or any(map(tokenizer.template_mentions, (THINK.opener, THINK.closer))),
         )
@@ -279,7 +288,7 @@ def _start_of_call(form: Format) -> str:
 
 
 def _reads(form: Format, text: str) -> bool:
-    parser = Answer(partial(form.read, start=Start.THOUGHT), [_CALLED], drops_space=False)
+    parser = Answer(partial(form.read, start=AnswerStart.THOUGHT), [_CALLED], drops_space=False)
     return _gives(parser, text, {"key": "Value1"})
 
 

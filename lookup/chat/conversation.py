@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from lookup.chat.answer import Answer
-from lookup.chat.capabilities import Message, learn_habits
+from lookup.chat.capabilities import Message, probe_capabilities
 from lookup.chat.constraints import Constraint
 from lookup.chat.documents import checked_documents, fit_document
 from lookup.chat.effort import Efforts
-from lookup.chat.formats.base import Demand, Start
+from lookup.chat.formats.base import AnswerStart, Demand
 from lookup.chat.lark import Lark
 from lookup.chat.messages import fit, written_calls
 from lookup.chat.reply import Parser
@@ -47,35 +47,35 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, defaults: Mapping[str, Any] | None = None) -> None:
         """`defaults` are template variables, over which a request's effort and its own variables win."""
         self._defaults = defaults or {}
-        self._tokenizer, self.habits = tokenizer, learn_habits(tokenizer)
-        self._efforts, form = Efforts(tokenizer, self.habits), self.habits.form
+        self._tokenizer, self.capabilities = tokenizer, probe_capabilities(tokenizer)
+        self._efforts, form = Efforts(tokenizer, self.capabilities), self.capabilities.form
         thinking = (form.thinking.opener, form.thinking.closer)
         self._thinking_tokens = tokenizer.markers_in(thinking)
         self._tokens = {**tokenizer.markers_in(form.markers), **self._thinking_tokens}
-        self._shield = tokenizer.shield([*self._tokens, *RESULT_MARKERS])
+        self._escaper = tokenizer.escaper([*self._tokens, *RESULT_MARKERS])
 
     def render(self, chat: Chat, must_fit: bool = False) -> list[int]:
         """The prompt. Users' text is marked before it is fitted, so that only the markup that we add is markup."""
         tools = [tool.for_template() for tool in chat.tools]
         self._tokenizer.check_conversation(chat.messages, {"tools": tools, **self._defaults, **chat.variables})
         variables = {**self._defaults, **self._efforts.variables(chat.effort), **chat.variables}
-        messages, tools, variables = self._shield.mark([chat.messages, tools, variables])
-        variables |= {"tools": tools} if tools and self.habits.tool_section else {}
+        messages, tools, variables = self._escaper.mark([chat.messages, tools, variables])
+        variables |= {"tools": tools} if tools and self.capabilities.tool_section else {}
         documents = checked_documents(variables.pop("documents", None))
-        if documents and self.habits.document_fields:
-            variables["documents"] = [fit_document(document, self.habits) for document in documents]
-        fitted = fit(messages, tools, documents, self.habits)
-        return self._tokenizer.render_marked(fitted, variables, self._shield, must_fit)
+        if documents and self.capabilities.document_fields:
+            variables["documents"] = [fit_document(document, self.capabilities) for document in documents]
+        fitted = fit(messages, tools, documents, self.capabilities)
+        return self._tokenizer.render_marked(fitted, variables, self._escaper, must_fit)
 
     def prepare(self, chat: Chat, must_fit: bool = False) -> Turn:
-        tokenizer, form, prompt = self._tokenizer, self.habits.form, self.render(chat, must_fit)
+        tokenizer, form, prompt = self._tokenizer, self.capabilities.form, self.render(chat, must_fit)
         start = self._start(chat, prompt)
         grammar = self._grammar(chat, start)
-        drops_space = start is not Start.CONTINUING and tokenizer.drops_leading_space
+        drops_space = start is not AnswerStart.CONTINUING and tokenizer.drops_leading_space
         new_parser: Callable[[], Parser] = partial(Answer, partial(form.read, start=start), chat.tools, drops_space)
         seen = self._tokens if chat.tools or not form.opener else self._thinking_tokens
         markers: frozenset[int] | None = tokenizer.special_ids.intersection(seen.values())
-        if self.habits.response_template and grammar is None and (self.habits.calls or not chat.tools):
+        if self.capabilities.response_template and grammar is None and (self.capabilities.calls or not chat.tools):
             new_parser, markers = partial(self._template_parser, tokenizer.decode(prompt), chat.tools), None
         return Turn(
             prompt=prompt,
@@ -90,20 +90,24 @@ class ChatFormat:
         """A message's content and its calls, as the model would generate them."""
         if not message.get("tool_calls"):
             return str(message["content"])
-        return "\n".join(filter(None, [message["content"], written_calls(message["tool_calls"], self.habits)]))
+        return "\n".join(filter(None, [message["content"], written_calls(message["tool_calls"], self.capabilities)]))
 
     def _template_parser(self, prompt: str, tools: Sequence[Tool]) -> Parser:
         return TemplateParser(self._tokenizer.response_parser(prompt, [tool.for_template() for tool in tools]), tools)
 
-    def _start(self, chat: Chat, prompt: list[int]) -> Start:
-        thinking, ending = self.habits.form.thinking, self._tokenizer.decode(prompt[-32:]).rstrip()
-        if self.habits.thinks and ending.endswith(thinking.opener):
-            return Start.THINKING
+    def _start(self, chat: Chat, prompt: list[int]) -> AnswerStart:
+        thinking, ending = self.capabilities.form.thinking, self._tokenizer.decode(prompt[-32:]).rstrip()
+        if self.capabilities.thinks and ending.endswith(thinking.opener):
+            return AnswerStart.THINKING
         if chat.variables.get("continue_final_message"):
-            return Start.CONTINUING
-        return Start.FRESH if self.habits.thinks and not ending.endswith(thinking.closer) else Start.THOUGHT
+            return AnswerStart.CONTINUING
+        return (
+            AnswerStart.FRESH
+            if self.capabilities.thinks and not ending.endswith(thinking.closer)
+            else AnswerStart.THOUGHT
+        )
 
-    def _grammar(self, chat: Chat, start: Start) -> str | None:
+    def _grammar(self, chat: Chat, start: AnswerStart) -> str | None:
         lark = Lark(self._tokens)
         demand = partial(Demand, tools=chat.tools, parallel=chat.parallel, content=None)
         if chat.required:
@@ -114,9 +118,9 @@ class ChatFormat:
             wanted = demand(free=True)
         else:
             return None
-        return lark.source(self.habits.form.grammar(lark, wanted, start))
+        return lark.source(self.capabilities.form.grammar(lark, wanted, start))
 
     @property
     def _calls_in_its_own_way(self) -> bool:
         """Which only transformers' parser knows, so that no grammar can follow it."""
-        return self.habits.response_template and self.habits.calls
+        return self.capabilities.response_template and self.capabilities.calls

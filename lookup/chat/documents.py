@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lookup.chat.capabilities import Habits
+from lookup.chat.capabilities import TemplateCapabilities
 from lookup.errors import RequestError
 from lookup.text.pacing import pace
 
@@ -25,10 +25,10 @@ def documents_as_text(documents: Sequence[Document]) -> str:
     return "\n\n".join(["Use these documents where they help with the request.", *numbered])
 
 
-def fit_document(document: Document, habits: Habits) -> Document:
+def fit_document(document: Document, capabilities: TemplateCapabilities) -> Document:
     """The fields that the template would drop go into the text."""
-    dropped = {key: value for key, value in document.items() if key not in habits.document_fields}
-    if habits.any_document_field or not dropped:
+    dropped = {key: value for key, value in document.items() if key not in capabilities.document_fields}
+    if capabilities.any_document_field or not dropped:
         return document
     text = document.get("text")
     return {**document, "text": _lines(dropped) + (f"\n{_plain(text)}" if text else "")}

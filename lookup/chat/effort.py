@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lookup.chat.capabilities import Habits
+from lookup.chat.capabilities import TemplateCapabilities
 from lookup.text.tokenizer import Tokenizer
 
 LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -19,16 +19,16 @@ _SWITCHES: dict[str, Callable[[str], Any]] = {
 
 
 class Efforts:
-    def __init__(self, tokenizer: Tokenizer, habits: Habits) -> None:
+    def __init__(self, tokenizer: Tokenizer, capabilities: TemplateCapabilities) -> None:
         def render(**variables: Any) -> str:
-            messages = habits.in_parts([{"role": "user", "content": "?"}])
+            messages = capabilities.in_parts([{"role": "user", "content": "?"}])
             return tokenizer.try_template(messages, add_generation_prompt=True, **variables)
 
         def levels(name: str) -> tuple[str, ...]:
             """A template refuses a level that it doesn't know, or takes its default, or prints any word."""
             unknown = render(**{name: "unheard"}).lower()
             if "unheard" in unknown:
-                return habits.form.efforts or LEVELS
+                return capabilities.form.efforts or LEVELS
             prompts = {level: render(**{name: level}).lower() for level in LEVELS}
             known = [level for level, text in prompts.items() if text and (text != unknown or level in text)]
             return tuple(known) if len(set(prompts.values())) > 1 else ()

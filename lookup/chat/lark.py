@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lookup.chat.schema import Schema
-from lookup.chat.schema_sanitizer import enforceable, json_rule
+from lookup.chat.schema_sanitizer import json_rule, sanitize_schema
 from lookup.errors import RequestError
 from lookup.text.pacing import pace
 
@@ -90,7 +90,7 @@ class Lark:
     def schema(self, schema: Mapping[str, Any], lenient: bool, subject: str, param: str) -> Schema:
         """A client's schema, checked. `lenient` passes over the keywords that can't be enforced."""
         self._measure(schema, param, 1)
-        root = enforceable(schema, lenient, subject, param)
+        root = sanitize_schema(schema, lenient, subject, param)
         return Schema(root, root, lenient)
 
     def json(self, schema: Schema) -> str:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
-from lookup.chat.capabilities import Habits, Message
+from lookup.chat.capabilities import Message, TemplateCapabilities
 from lookup.chat.documents import Document, documents_as_text
 from lookup.chat.results import as_users, with_results_in_place
 from lookup.chat.texts import FILLER, joined, signed
@@ -19,25 +19,28 @@ _LESSON = "When a function helps with the request, call it in exactly this form,
 
 
 def fit(
-    messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], documents: Sequence[Document], habits: Habits
+    messages: Sequence[Message],
+    tools: Sequence[Mapping[str, Any]],
+    documents: Sequence[Document],
+    capabilities: TemplateCapabilities,
 ) -> list[Message]:
     """Messages and tools are in transformers' form, with an assistant's reasoning as `reasoning_content`."""
-    if tools and habits.tool_section:
-        habits = replace(habits, any_start=habits.any_start_with_tools)
-    fitted = with_results_in_place(_fit_names(messages, habits))
-    if documents and not habits.document_fields:
+    if tools and capabilities.tool_section:
+        capabilities = replace(capabilities, any_start=capabilities.any_start_with_tools)
+    fitted = with_results_in_place(_fit_names(messages, capabilities))
+    if documents and not capabilities.document_fields:
         fitted = _with_instructions(fitted, documents_as_text(documents))
-    if tools and not (habits.tool_section and habits.knows_form):
-        fitted = _with_instructions(fitted, _lesson(tools, habits))
-    fitted = list(_fit_calls(fitted, habits))
+    if tools and not (capabilities.tool_section and capabilities.knows_form):
+        fitted = _with_instructions(fitted, _lesson(tools, capabilities))
+    fitted = list(_fit_calls(fitted, capabilities))
     for step in (_fit_systems, _fit_start, _fit_results, _fit_order, _fit_empty):
-        fitted = step(fitted, habits)
-    return habits.in_parts([_fit_fields(message, habits) for message in fitted])
+        fitted = step(fitted, capabilities)
+    return capabilities.in_parts([_fit_fields(message, capabilities) for message in fitted])
 
 
-def written_calls(calls: Sequence[Message], habits: Habits) -> str:
+def written_calls(calls: Sequence[Message], capabilities: TemplateCapabilities) -> str:
     functions = (call["function"] for call in calls)
-    return habits.form.write([(function["name"], _as_object(function["arguments"])) for function in functions])
+    return capabilities.form.write([(function["name"], _as_object(function["arguments"])) for function in functions])
 
 
 def _as_object(arguments: Any) -> Mapping[str, Any]:
@@ -45,20 +48,20 @@ def _as_object(arguments: Any) -> Mapping[str, Any]:
     return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
 
 
-def _fit_names(messages: Sequence[Message], habits: Habits) -> list[Message]:
+def _fit_names(messages: Sequence[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """A lone assistant's name is left out. It parts no speakers, and the model would start its answer with it."""
     assistants = {message["name"] for message in messages if message["role"] == "assistant" and message.get("name")}
-    unchanged = {"tool", *habits.named_roles, *(["assistant"] if len(assistants) < 2 else [])}
+    unchanged = {"tool", *capabilities.named_roles, *(["assistant"] if len(assistants) < 2 else [])}
     return [message if message["role"] in unchanged else signed(message) for message in messages]
 
 
-def _lesson(tools: Sequence[Mapping[str, Any]], habits: Habits) -> str:
+def _lesson(tools: Sequence[Mapping[str, Any]], capabilities: TemplateCapabilities) -> str:
     listed = []
     for tool in tools:
         pace()
         listed.append(json.dumps(tool["function"], ensure_ascii=False))
-    example = habits.form.write([("function_name", {"argument_name": "value"})])
-    return ("" if habits.tool_section else _OFFER.format("\n".join(listed))) + _LESSON.format(example)
+    example = capabilities.form.write([("function_name", {"argument_name": "value"})])
+    return ("" if capabilities.tool_section else _OFFER.format("\n".join(listed))) + _LESSON.format(example)
 
 
 def _with_instructions(messages: list[Message], text: str) -> list[Message]:
@@ -67,28 +70,30 @@ def _with_instructions(messages: list[Message], text: str) -> list[Message]:
     return [joined([first, instructions]), *rest] if first["role"] == "system" else [instructions, *messages]
 
 
-def _fit_calls(messages: list[Message], habits: Habits) -> Iterator[Message]:
+def _fit_calls(messages: list[Message], capabilities: TemplateCapabilities) -> Iterator[Message]:
     answers = (at for at, each in enumerate(messages) if each["role"] == "assistant" and not each.get("tool_calls"))
     last_answer = max(answers, default=0)
     done = 0
     while done < len(messages):
         message, done = messages[done], done + 1
-        calls = [_fit_arguments(call, habits) for call in message.get("tool_calls") or ()]
+        calls = [_fit_arguments(call, capabilities) for call in message.get("tool_calls") or ()]
         if not calls:
             yield message
             continue
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        if not habits.calls:
-            yield joined([_with_thought(rest, habits), {"content": written_calls(calls, habits)}], "\n")
+        if not capabilities.calls:
+            yield joined([_with_thought(rest, capabilities), {"content": written_calls(calls, capabilities)}], "\n")
             continue
-        keeps_content = habits.content_with_calls and (habits.content_with_earlier_calls or done > last_answer)
+        keeps_content = capabilities.content_with_calls and (
+            capabilities.content_with_earlier_calls or done > last_answer
+        )
         if rest["content"] and not keeps_content:
             yield {"role": "assistant", "content": rest["content"]}
             rest["content"] = ""
-        if rest.get("reasoning_content") and not habits.reasoning_with_content:
+        if rest.get("reasoning_content") and not capabilities.reasoning_with_content:
             thought = joined([{"content": rest["reasoning_content"]}, rest])["content"]
             rest |= {"content": "", "reasoning_content": thought}
-        if habits.several_calls:
+        if capabilities.several_calls:
             yield {**rest, "tool_calls": calls}
             continue
         # One call to a message, each followed by its result.
@@ -99,72 +104,74 @@ def _fit_calls(messages: list[Message], habits: Habits) -> Iterator[Message]:
                 done += 1
 
 
-def _with_thought(message: Message, habits: Habits) -> Message:
+def _with_thought(message: Message, capabilities: TemplateCapabilities) -> Message:
     """For a call that is written out. A model that reads its result needs to see why it called."""
-    if habits.reasoning or not (habits.thinks and message.get("reasoning_content")):
+    if capabilities.reasoning or not (capabilities.thinks and message.get("reasoning_content")):
         return message
-    thought = "\n".join((habits.form.thinking.opener, message["reasoning_content"], habits.form.thinking.closer))
+    thought = "\n".join(
+        (capabilities.form.thinking.opener, message["reasoning_content"], capabilities.form.thinking.closer)
+    )
     return joined([{"content": thought}, message], "\n")
 
 
-def _fit_arguments(call: Message, habits: Habits) -> Message:
+def _fit_arguments(call: Message, capabilities: TemplateCapabilities) -> Message:
     pace()
     arguments = call["function"]["arguments"]
-    if isinstance(arguments, str) and habits.calls and habits.broken_arguments:
+    if isinstance(arguments, str) and capabilities.calls and capabilities.broken_arguments:
         return call
     return {**call, "function": {**call["function"], "arguments": _as_object(arguments)}}
 
 
-def _fit_results(messages: list[Message], habits: Habits) -> list[Message]:
+def _fit_results(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     fitted: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         before = fitted[-1] if fitted else {"role": None}
         calls = before.get("tool_calls")
         if not are_results:
             fitted += run
-        elif habits.results and calls:
+        elif capabilities.results and calls:
             for call, result in zip(calls, run, strict=True):
-                fitted.append(result if habits.nameless_results else {"name": call["function"]["name"], **result})
-        elif habits.results and before["role"] in habits.results_after:
+                fitted.append(result if capabilities.nameless_results else {"name": call["function"]["name"], **result})
+        elif capabilities.results and before["role"] in capabilities.results_after:
             fitted += run
         else:
             fitted.append(joined([as_users(result) for result in run], "\n"))
     return fitted
 
 
-def _fit_systems(messages: list[Message], habits: Habits) -> list[Message]:
+def _fit_systems(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """A later system message stays in its place, as the user's if need be, so that the prompt before it is cached."""
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
     rest = [
-        {**message, "role": "user"} if message["role"] == "system" and not habits.later_systems else message
+        {**message, "role": "user"} if message["role"] == "system" and not capabilities.later_systems else message
         for message in messages[len(leading) :]
     ]
-    if not leading or (habits.system and (habits.several_systems or len(leading) == 1)):
+    if not leading or (capabilities.system and (capabilities.several_systems or len(leading) == 1)):
         return leading + rest
     system = {"role": "system", "content": "\n\n".join(message["content"] for message in leading)}
-    if habits.system:
+    if capabilities.system:
         return [system, *rest]
     if rest and rest[0]["role"] == "user":
         return [joined([system, rest[0]]), *rest[1:]]
     return [{**system, "role": "user"}, *rest]
 
 
-def _fit_start(messages: list[Message], habits: Habits) -> list[Message]:
+def _fit_start(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
     rest = messages[len(leading) :]
-    if habits.any_start or (rest and rest[0]["role"] == "user"):
+    if capabilities.any_start or (rest and rest[0]["role"] == "user"):
         return messages
     return [*leading, {"role": "user", "content": FILLER}, *rest]
 
 
-def _fit_order(messages: list[Message], habits: Habits) -> list[Message]:
+def _fit_order(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     turns: list[list[Message]] = []  # The messages of each are joined.
     for message in messages:
         role, before = message["role"], turns[-1][-1] if turns else {"role": None}
-        if role == "user" and before["role"] == "tool" and not habits.user_after_results:
+        if role == "user" and before["role"] == "tool" and not capabilities.user_after_results:
             turns.append([{"role": "assistant", "content": FILLER}])
-        repeats = role == before["role"] and role in ("user", "assistant") and not habits.repeated_roles
-        calls = before.get("tool_calls") or (message.get("tool_calls") and not habits.content_with_calls)
+        repeats = role == before["role"] and role in ("user", "assistant") and not capabilities.repeated_roles
+        calls = before.get("tool_calls") or (message.get("tool_calls") and not capabilities.content_with_calls)
         if repeats and not calls:
             turns[-1].append(message)
         else:
@@ -172,30 +179,30 @@ def _fit_order(messages: list[Message], habits: Habits) -> list[Message]:
     return [joined(turn) if turn[1:] else turn[0] for turn in turns]
 
 
-def _fit_empty(messages: list[Message], habits: Habits) -> list[Message]:
+def _fit_empty(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     """A last answer stays empty, since it may be there to be continued."""
 
     def is_refused(message: Message) -> bool:
-        if message["role"] not in habits.needs_text or message["content"] or message.get("tool_calls"):
+        if message["role"] not in capabilities.needs_text or message["content"] or message.get("tool_calls"):
             return False
-        thought = habits.reasoning and message.get("reasoning_content")
+        thought = capabilities.reasoning and message.get("reasoning_content")
         return message["role"] != "assistant" or not (thought or message is messages[-1])
 
     return [{**message, "content": FILLER} if is_refused(message) else message for message in messages]
 
 
-def _fit_fields(message: Message, habits: Habits) -> Message:
+def _fit_fields(message: Message, capabilities: TemplateCapabilities) -> Message:
     def short(item: Message, key: str) -> Message:
         """Mistral's templates insist on ids of nine letters and digits."""
         pace()
-        if habits.long_ids or re.fullmatch("[A-Za-z0-9]{9}", item.get(key, "")):
+        if capabilities.long_ids or re.fullmatch("[A-Za-z0-9]{9}", item.get(key, "")):
             return item
         return {**item, key: hashlib.sha256(item.get(key, "").encode()).hexdigest()[:9]}
 
     pace()
     message = short(message, "tool_call_id") if message["role"] == "tool" else message
     if calls := message.get("tool_calls"):
-        calls = [short(habits.call(call), "id") for call in calls]
-        message = {**message, "content": message["content"] or habits.no_content, "tool_calls": calls}
+        calls = [short(capabilities.call(call), "id") for call in calls]
+        message = {**message, "content": message["content"] or capabilities.no_content, "tool_calls": calls}
     rest = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return habits.with_reasoning(rest, message["reasoning_content"]) if message.get("reasoning_content") else rest
+    return capabilities.with_reasoning(rest, message["reasoning_content"]) if message.get("reasoning_content") else rest

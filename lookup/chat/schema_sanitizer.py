@@ -41,7 +41,7 @@ def json_rule(schema: Mapping[str, Any], lenient: bool) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': {**_LAYOUT, 'lenient': lenient, 'coerce_one_of': lenient}})}"
 
 
-def enforceable(schema: Mapping[str, Any], lenient: bool, subject: str, param: str) -> Node:
+def sanitize_schema(schema: Mapping[str, Any], lenient: bool, subject: str, param: str) -> Node:
     """`lenient` passes over what can't be enforced. Otherwise that is an error, which starts with `subject`."""
     root: Node = json.loads(json.dumps(schema))
     cached_fault = functools.lru_cache(16)(grammar_fault)

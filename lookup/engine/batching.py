@@ -2,26 +2,29 @@
 
 import numpy as np
 
-from lookup.engine.scheduler_output import DEPTH_OF, PARENT, TOKEN, Columns, Plan
+from lookup.engine.scheduler_output import DEPTH_OF, PARENT, TOKEN, InputBatch, SchedulerOutput
 from lookup.engine.sequence import NUMBERS, SequenceState
-from lookup.jit import array_at, brief, kernel
-from lookup.runners.base import STATELESS, Batch, Segment
-from lookup.runners.sampling import MAX_COUNTED, NO_ROW, RULE, Sampling, new_tally
+from lookup.jit import array_at, entry_point_with_gil, kernel
+from lookup.runners.base import STATELESS, ForwardBatch, Segment
+from lookup.runners.sampling import MAX_COUNTED, NO_ROW, ROW_PARAMS, SamplingMetadata, new_token_counts
 
 
-def build_batch(plan: Plan, vocab_size: int) -> tuple[Batch, Sampling]:
-    columns, size = plan.columns, plan.trunk_nodes + len(plan.draft_slots)
+def build_batch(scheduled: SchedulerOutput, vocab_size: int) -> tuple[ForwardBatch, SamplingMetadata]:
+    inputs, size = scheduled.inputs, scheduled.trunk_nodes + len(scheduled.draft_slots)
     opened = {}
-    for sequence in plan.sequences:
-        if sequence.adjusted and not sequence.tallied and sequence.count == sequence.pending:
-            opened[sequence.tally], sequence.tallied = _tally(sequence, vocab_size), sequence.length
+    for sequence in scheduled.sequences:
+        if sequence.adjusted and not sequence.counted_length and sequence.count == sequence.pending:
+            opened[sequence.counts_row], sequence.counted_length = (
+                _initial_counts(sequence, vocab_size),
+                sequence.length,
+            )
 
-    nodes, rules = np.empty((5, size), np.int32), np.empty(size, RULE)
-    counted = np.empty(len(plan.sequences) * MAX_COUNTED, np.int64)
-    rows, cells, top = _lay_out(columns, plan.drafts, plan.draft_slots, nodes, rules, counted, vocab_size)
+    nodes, row_params = np.empty((5, size), np.int32), np.empty(size, ROW_PARAMS)
+    counted = np.empty(len(scheduled.sequences) * MAX_COUNTED, np.int64)
+    rows, cells, top = _lay_out(inputs, scheduled.drafts, scheduled.draft_slots, nodes, row_params, counted, vocab_size)
 
     segments, window_slots, stop = [], list[np.ndarray | list[int]](), 0
-    for sequence, drafted in zip(plan.sequences, columns.drafted.tolist(), strict=True):
+    for sequence, drafted in zip(scheduled.sequences, inputs.drafted.tolist(), strict=True):
         first, count, window, state = sequence.computed, sequence.count, sequence.window, sequence.state
         start, stop = stop, stop + count + drafted
         if window:
@@ -29,92 +32,101 @@ def build_batch(plan: Plan, vocab_size: int) -> tuple[Batch, Sampling]:
         memory = window.numbers[:first] if window else None, state.move if state else STATELESS
         segments.append(Segment(sequence.key, sequence.slots[:first], start, stop, count, *memory))
     windowed = np.concatenate(window_slots).astype(np.int32) if window_slots else None
-    batch = Batch(nodes[0], nodes[1], nodes[2], nodes[3], tuple(segments), nodes[4, :rows], windowed)
-    masks = _masks(plan, rules[:rows])
-    return batch, Sampling(rules[:rows], max(top, plan.top), top >= 0, masks, opened, counted[:cells])
+    batch = ForwardBatch(nodes[0], nodes[1], nodes[2], nodes[3], tuple(segments), nodes[4, :rows], windowed)
+    masks = _masks(scheduled, row_params[:rows])
+    return batch, SamplingMetadata(row_params[:rows], max(top, scheduled.top), top >= 0, masks, opened, counted[:cells])
 
 
-def _masks(plan: Plan, rules: np.ndarray) -> np.ndarray | None:
+def _masks(scheduled: SchedulerOutput, row_params: np.ndarray) -> np.ndarray | None:
     """What the grammars allow, without the model's suppressed tokens."""
-    masks = plan.masks
-    if len(rules) and (suppression := plan.sequences[0].request.rules.suppression):
-        prompts = range(plan.decoding, len(plan.sequences))
+    masks = scheduled.masks
+    if len(row_params) and (suppression := scheduled.sequences[0].request.resolved.suppression):
+        prompts = range(scheduled.decoding, len(scheduled.sequences))
         first_rows = [
-            plan.columns.root[i] for i in prompts if plan.columns.draws[i] and not plan.sequences[i].generated
+            scheduled.inputs.root[i]
+            for i in prompts
+            if scheduled.inputs.draws[i] and not scheduled.sequences[i].generated
         ]
-        masks = suppression.apply(rules["mask"], masks, first_rows)
+        masks = suppression.apply(row_params["mask"], masks, first_rows)
     return np.stack(masks) if masks else None
 
 
-def _tally(sequence: SequenceState, vocab_size: int) -> np.ndarray:
+def _initial_counts(sequence: SequenceState, vocab_size: int) -> np.ndarray:
     request = sequence.request
     prompt = request.prompt
     answer = sequence.tokens[sequence.prompt_length : sequence.length]
     if sequence.penalty_window:
         prompt = prompt[:0]
         answer = sequence.tokens[: sequence.length][-sequence.penalty_window :]
-    stops = np.fromiter(request.rules.stop_ids, np.int32)
-    return new_tally(vocab_size, prompt, answer, stops, request.rules.bias_ids, request.rules.bias_values)
+    stops = np.fromiter(request.resolved.stop_ids, np.int32)
+    return new_token_counts(vocab_size, prompt, answer, stops, request.resolved.bias_ids, request.resolved.bias_values)
 
 
-@brief
+@entry_point_with_gil
 def _lay_out(
-    columns: Columns,
+    inputs: InputBatch,
     drafts: np.ndarray,
     draft_slots: np.ndarray,
     nodes: np.ndarray,
-    rules: np.ndarray,
+    row_params: np.ndarray,
     counted: np.ndarray,
     vocab_size: int,
 ) -> tuple[int, int, int]:
-    """Returns how much of `rules` and `counted` is filled, and the most likeliest tokens that a client wants, or -1."""
+    """Returns how much of `row_params` and `counted` is filled, and the largest `logprobs` asked for, or -1."""
     tokens, positions, slots, parents, outputs = nodes[0], nodes[1], nodes[2], nodes[3], nodes[4]
     node = row = cells = taken = 0
     top = -1
-    for i, address in enumerate(columns.address):
-        own, first, count = array_at(address, 1, NUMBERS)[0], columns.context[i], columns.trunk[i]
-        length = own["length"]
+    for i, address in enumerate(inputs.address):
+        record, first, count = array_at(address, 1, NUMBERS)[0], inputs.context[i], inputs.trunk[i]
+        length = record["length"]
         known, held = (
-            array_at(own["tokens_at"], length, np.int32),
-            array_at(own["slots_at"], length, np.int32),
+            array_at(record["tokens_at"], length, np.int32),
+            array_at(record["slots_at"], length, np.int32),
         )
-        columns.row[i] = row
+        inputs.row[i] = row
         for position in range(first, first + count):
             tokens[node], positions[node], slots[node] = known[position], position, held[position]
             parents[node] = position - first - 1
-            if own["unscored"] <= position + 1 < own["prompt_length"]:
-                _set_rule(rules[row], own, position)
-                rules[row]["temperature"], rules[row]["tally"], rules[row]["scored"] = 0, NO_ROW, known[position + 1]
-                outputs[row], row, top = node, row + 1, max(top, own["logprobs"], 0)
+            if record["unscored"] <= position + 1 < record["prompt_length"]:
+                _set_row_params(row_params[row], record, position)
+                row_params[row]["temperature"], row_params[row]["counts_row"], row_params[row]["scored"] = (
+                    0,
+                    NO_ROW,
+                    known[position + 1],
+                )
+                outputs[row], row, top = node, row + 1, max(top, record["logprobs"], 0)
             node += 1
-        columns.root[i] = root = row
-        if not columns.draws[i]:
+        inputs.root[i] = root = row
+        if not inputs.draws[i]:
             continue
 
-        top, draft = max(top, own["logprobs"]), drafts[i]
-        window = own["penalty_window"]
-        for guess in range(-1, columns.drafted[i]):
+        top, draft = max(top, record["logprobs"]), drafts[i]
+        window = record["penalty_window"]
+        for guess in range(-1, inputs.drafted[i]):
             position = length - 1 + (draft[DEPTH_OF, guess] if guess >= 0 else 0)
-            _set_rule(rules[row], own, position)
-            if columns.mask[i]:
-                rules[row]["mask"] = columns.mask[i] + guess
+            _set_row_params(row_params[row], record, position)
+            if inputs.mask[i]:
+                row_params[row]["mask"] = inputs.mask[i] + guess
             if guess >= 0:
                 tokens[node], positions[node], slots[node] = draft[TOKEN, guess], position, draft_slots[taken]
                 parents[node] = count + draft[PARENT, guess]
-                rules[row]["parent"], rules[row]["token"] = root + 1 + draft[PARENT, guess], draft[TOKEN, guess]
+                row_params[row]["parent"], row_params[row]["token"] = (
+                    root + 1 + draft[PARENT, guess],
+                    draft[TOKEN, guess],
+                )
                 if 0 < window <= position:
-                    rules[row]["leaving"] = _token_before(known, draft, guess, window)
+                    row_params[row]["leaving"] = _token_before(known, draft, guess, window)
                 node, taken = node + 1, taken + 1
             outputs[row], row = node - 1, row + 1
-        if own["tally"] != NO_ROW:
-            first_cell = own["tally"] * 2 * vocab_size
-            for position in range(own["tallied"], length):
+        if record["counts_row"] != NO_ROW:
+            first_cell = record["counts_row"] * 2 * vocab_size
+            for position in range(record["counted_length"], length):
                 counted[cells] = first_cell + known[position]
                 cells += 1
                 if 0 < window <= position:
                     counted[cells] = ~(first_cell + known[position - window])
                     cells += 1
-            own["tallied"] = length
+            record["counted_length"] = length
     return row, cells, top
 
 
@@ -130,15 +142,23 @@ def _token_before(known: np.ndarray, draft: np.ndarray, node: int, distance: int
 
 
 @kernel
-def _set_rule(rule: np.void, own: np.void, position: int) -> None:
+def _set_row_params(rule: np.void, record: np.void, position: int) -> None:
     """For the draw after the token at `position`."""
-    rule["temperature"], rule["top_p"], rule["min_p"] = own["temperature"], own["top_p"], own["min_p"]
-    rule["repetition"], rule["frequency"], rule["presence"] = own["repetition"], own["frequency"], own["presence"]
-    rule["top_k"], rule["tally"], rule["too_early"] = own["top_k"], own["tally"], position + 1 < own["min_length"]
+    rule["temperature"], rule["top_p"], rule["min_p"] = record["temperature"], record["top_p"], record["min_p"]
+    rule["repetition"], rule["frequency"], rule["presence"] = (
+        record["repetition"],
+        record["frequency"],
+        record["presence"],
+    )
+    rule["top_k"], rule["counts_row"], rule["too_early"] = (
+        record["top_k"],
+        record["counts_row"],
+        position + 1 < record["min_length"],
+    )
     rule["parent"], rule["token"], rule["mask"], rule["scored"] = NO_ROW, 0, NO_ROW, -1
     rule["leaving"] = -1
     # SplitMix64's output number `position`. It depends on nothing else, so no draft can change a seeded answer.
-    bits = np.uint64(own["randomness"]) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15)
+    bits = np.uint64(record["randomness"]) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     bits ^= bits >> np.uint64(31)

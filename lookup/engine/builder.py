@@ -15,7 +15,7 @@ from lookup.engine.generation_config import read_settings
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
 from lookup.engine.scheduler import Scheduler
-from lookup.engine.warm_up import probe, rehearse
+from lookup.engine.warm_up import probe, warm_up_loop
 from lookup.errors import LoadError
 from lookup.host import usable_cores
 from lookup.kv_cache.slots import SlotPool
@@ -30,7 +30,7 @@ from lookup.spec_decode.ngram.corpus import open_corpus
 from lookup.spec_decode.ngram.files import Vocabulary
 from lookup.spec_decode.ngram.history import History, HistoryFile
 from lookup.spec_decode.profile_run import SAMPLE_TEXT, measure_costs
-from lookup.spec_decode.proposers.bigram_table import LEAD_IN, BaseTable, cache_file
+from lookup.spec_decode.proposers.bigram_table import LEAD_IN, BigramTable, cache_file
 from lookup.spec_decode.speculator import DraftTables
 from lookup.text.grammar import Grammars
 from lookup.text.tokenizer import Tokenizer
@@ -51,7 +51,7 @@ class Parts:
     grammars: Grammars
     runner: Runner
     loop: DecodeLoop
-    base_table: BaseTable | None
+    bigram_table: BigramTable | None
     history_file: HistoryFile | None
 
 
@@ -73,7 +73,7 @@ def open_model(model: str | None, options: EngineOptions, progress: Progress) ->
     )
 
 
-def assemble(
+def build_engine(
     model: str | None, options: EngineOptions, progress: Progress, on_step: Callable[[StepReport], object] | None
 ) -> Parts:
     checkpoint, runner_options = open_model(model, options, progress)
@@ -85,10 +85,10 @@ def assemble(
     tokenizer.fit_model(runner.vocab_size, context)
 
     speculation = options.speculation
-    if not runner.rewinds:
+    if not runner.supports_rollback:
         logger.warning("Speculation and the prefix cache are off: this model's cache can't roll back.")
         speculation = "off"
-    pool = SlotPool(runner.pool_size, options.prefix_cache and runner.rewinds)
+    pool = SlotPool(runner.pool_size, options.prefix_cache and runner.supports_rollback)
     progress("Compiling and warming up", 0, None)
     probe(runner, pool)
 
@@ -100,17 +100,19 @@ def assemble(
     defaults = ModelDefaults(settings, eos_ids, runner.vocab_size, context, speculation)
     grammars = Grammars(tokenizer.to_json, runner.vocab_size, defaults.eos_ids)
     costs = StepCosts(np.ones(budget + 1), learns=False)
-    if runner.rewinds:
+    if runner.supports_rollback:
         costs = measure_costs(runner, budget, context, np.array(tokenizer.encode_fragment(SAMPLE_TEXT), np.int32))
-    drafter = BatchDrafter(DraftTables(runner.vocab_size, history, corpus, tokenizer), costs, runner.branches)
+    drafter = BatchDrafter(DraftTables(runner.vocab_size, history, corpus, tokenizer), costs, runner.supports_trees)
     drafter.warm_up()
-    rehearse(defaults, tokenizer)
-    lead_in, base_table = tokenizer.encode_fragment(LEAD_IN), None
+    warm_up_loop(defaults, tokenizer)
+    lead_in, bigram_table = tokenizer.encode_fragment(LEAD_IN), None
     if speculation == "auto" and len(lead_in) < min(context, pool.nodes_available):
-        base_table = BaseTable(drafter.tables.base, cache_file(checkpoint), lead_in, runner, pool, options.base_table)
+        bigram_table = BigramTable(
+            drafter.tables.base, cache_file(checkpoint), lead_in, runner, pool, options.bigram_table
+        )
     loop = DecodeLoop(runner, scheduler, drafter, on_step)
     return Parts(
-        checkpoint.name, context, speculation, tokenizer, defaults, grammars, runner, loop, base_table, history_file
+        checkpoint.name, context, speculation, tokenizer, defaults, grammars, runner, loop, bigram_table, history_file
     )
 
 
@@ -142,7 +144,8 @@ def _context(runner: Runner, wanted: int, options: EngineOptions) -> int:
     if options.max_model_len:
         raise LoadError(
             f"The KV cache holds {size.context} tokens{' beside one recurrent state' if size.states else ''}, fewer "
-            f"than --max-model-len {wanted}. Lower that, or raise --kv-cache-gib to {gib_for(size.footprint, wanted)}."
+            f"than --max-model-len {wanted}. Lower that, or raise --kv-cache-gib to "
+            f"{gib_for(size.kv_cache_spec, wanted)}."
         )
     logger.warning("Serving a context of %d tokens, not %d: raise --kv-cache-gib for more.", size.context, wanted)
     return size.context

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 
-from lookup.engine.scheduler_output import Plan
+from lookup.engine.scheduler_output import SchedulerOutput
 from lookup.engine.sequence import SequenceState
 from lookup.errors import first_line
 from lookup.text.matcher import Matcher
@@ -22,17 +22,17 @@ DRAFT_MASK_SECONDS = 0.02
 _WAIT_SECONDS = 0.005  # with nothing to run, before the engine looks for new requests
 
 
-def constrain(plan: Plan) -> None:
+def constrain(scheduled: SchedulerOutput) -> None:
     """Prune what each sequence's grammar forbids from its draft, and set the masks for the nodes that are left."""
     deadline = 0.0
-    for index, sequence in enumerate(plan.sequences):
-        if (matcher := sequence.matcher) and plan.columns.draws[index]:
+    for index, sequence in enumerate(scheduled.sequences):
+        if (matcher := sequence.matcher) and scheduled.inputs.draws[index]:
             deadline = deadline or time.thread_time() + DRAFT_MASK_SECONDS
-            draft = plan.draft(index)
+            draft = scheduled.draft(index)
             allowed = matcher.explore(draft.tokens.tolist(), draft.parents.tolist(), deadline)
-            plan.set_draft(index, draft.keep(sorted(allowed)))
-            plan.columns.mask[index] = 1 + len(plan.masks)
-            plan.masks += [matcher.mask(), *(allowed[node] for node in sorted(allowed))]
+            scheduled.set_draft(index, draft.keep(sorted(allowed)))
+            scheduled.inputs.mask[index] = 1 + len(scheduled.masks)
+            scheduled.masks += [matcher.mask(), *(allowed[node] for node in sorted(allowed))]
 
 
 def must_step(sequence: SequenceState) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lookup.engine.generation_config import GenerationSettings
 from lookup.engine.params import RANDOM_SEEDS, REPEAT_WINDOW, WHOLE_CONTEXT, Mode, SamplingParams
-from lookup.engine.request import Penalties, Rules
+from lookup.engine.request import Penalties, ResolvedParams
 from lookup.engine.suppression import Suppression
 from lookup.errors import LoadError, RequestError, context_exceeded
 
@@ -37,7 +37,7 @@ class ModelDefaults:
             raise context_exceeded(self._context, len(token_ids))
         return self._token_array(token_ids, "prompt")
 
-    def rules(self, params: SamplingParams, prompt_length: int) -> Rules:
+    def resolve(self, params: SamplingParams, prompt_length: int) -> ResolvedParams:
         room = self._context - prompt_length
         limit = self._token_limit(params)
         max_tokens = room if limit is None else min(limit, room)
@@ -50,7 +50,7 @@ class ModelDefaults:
             raise RequestError("min_tokens can't be met when every token is a stop token.", "min_tokens")
         biases = {**self._biases, **params.logit_bias}
         seed = self._setting(params, "seed")
-        return Rules(
+        return ResolvedParams(
             max_tokens=max_tokens,
             limited_by_context=limit is None or limit > room,
             min_tokens=min(int(params.min_tokens) or self._default_min_tokens(prompt_length), max_tokens),

@@ -4,7 +4,7 @@ import mmap
 
 import numpy as np
 
-from lookup.engine.scheduler_output import Plan
+from lookup.engine.scheduler_output import SchedulerOutput
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.spec_decode.budget import Budget
 from lookup.spec_decode.classic import PromptLookup
@@ -35,35 +35,39 @@ class BatchDrafter:
         costs.observe(1, 0, 0, 1)
         drafter.recycle(tokens, NO_DRAFT, np.zeros((1, WIDTH)), np.zeros((1, WIDTH)))
 
-    def draft(self, plan: Plan, room: int) -> None:
+    def draft(self, scheduled: SchedulerOutput, room: int) -> None:
         """Set each sequence's draft, with at most `room` nodes in all."""
-        nodes, pairs, automatic = plan.trunk_nodes, plan.pairs, False
-        for index, sequence in enumerate(plan.sequences[: plan.decoding]):
+        nodes, pairs, automatic = scheduled.trunk_nodes, scheduled.pairs, False
+        for index, sequence in enumerate(scheduled.sequences[: scheduled.decoding]):
             if drafter := sequence.drafter:
                 automatic = True
                 if sequence.matcher:
                     drafter.force(sequence.matcher.forced(MAX_DRAFT_NODES))
-            elif (wanted := sequence.request.rules.speculation).mode == "classic":
+            elif (wanted := sequence.request.resolved.speculation).mode == "classic":
                 size = min(wanted.num_pred_tokens, sequence.remaining - 1, room)
                 guess = PromptLookup(wanted.max_ngram_size, size, match=wanted.match)(
                     sequence.tokens[: sequence.length]
                 )
-                plan.set_draft(index, Draft.chain(guess, Source.CONTEXT))
+                scheduled.set_draft(index, Draft.chain(guess, Source.CONTEXT))
                 room, nodes, pairs = room - len(guess), nodes + len(guess), pairs + len(guess) * sequence.computed
         if not (automatic and room):
             return
-        budget, columns, tables = Budget(self.costs, nodes, plan.context, pairs, room), plan.columns, self.tables
-        floor, chances, sizes = budget.floor(), np.empty(plan.drafts.shape[::2]), np.empty_like(columns.drafted)
-        limits = columns.max_depth, min(budget.room, MAX_DRAFT_NODES), floor, self._branches
-        grow(tables.shared, tables.workspace, columns.drafter, *limits, plan.drafts, chances, sizes)
-        budget.divide(chances, sizes, columns.context, columns.drafted)
-        plan.top = WIDTH if floor < _RECYCLING_FLOOR else 0
+        budget, inputs, tables = (
+            Budget(self.costs, nodes, scheduled.context, pairs, room),
+            scheduled.inputs,
+            self.tables,
+        )
+        floor, chances, sizes = budget.floor(), np.empty(scheduled.drafts.shape[::2]), np.empty_like(inputs.drafted)
+        limits = inputs.max_depth, min(budget.room, MAX_DRAFT_NODES), floor, self._branches
+        grow(tables.shared, tables.workspace, inputs.drafter, *limits, scheduled.drafts, chances, sizes)
+        budget.divide(chances, sizes, inputs.context, inputs.drafted)
+        scheduled.top = WIDTH if floor < _RECYCLING_FLOOR else 0
 
-    def prepare(self, plan: Plan) -> None:
+    def prepare(self, scheduled: SchedulerOutput) -> None:
         """Index the text of each sequence that is about to draw for the first time since it was seated."""
-        for index, sequence in enumerate(plan.sequences):
+        for index, sequence in enumerate(scheduled.sequences):
             if sequence.drafter or not (
-                sequence.request.rules.speculation.mode == "auto" and plan.columns.draws[index]
+                sequence.request.resolved.speculation.mode == "auto" and scheduled.inputs.draws[index]
             ):
                 continue
             request = sequence.request
@@ -74,28 +78,32 @@ class BatchDrafter:
                 salt=request.params.cache_salt,
                 private=not request.params.cache_prompt,
                 prediction=request.prediction,
-                stop_ids=sorted(request.rules.stop_ids)[:16],
-                temperature=request.rules.temperature,
+                stop_ids=sorted(request.resolved.stop_ids)[:16],
+                temperature=request.resolved.temperature,
             )
-            plan.columns.drafter[index] = sequence.drafter_at = drafter.address
+            scheduled.inputs.drafter[index] = sequence.drafter_at = drafter.address
             sequence.recycling_key = drafter.recycling_key
 
-    def accept(self, plan: Plan) -> None:
+    def accept(self, scheduled: SchedulerOutput) -> None:
         """The plan has been committed. The next drafts need this."""
-        columns, tables, woken = plan.columns, self.tables, np.empty_like(plan.columns.new)
-        if learn(tables.shared, tables.workspace, columns.drafter, columns.new, plan.new_tokens, woken):
-            for sequence, bits in zip(plan.sequences, woken.tolist(), strict=True):
+        inputs, tables, woken = scheduled.inputs, self.tables, np.empty_like(scheduled.inputs.new)
+        if learn(tables.shared, tables.workspace, inputs.drafter, inputs.new, scheduled.new_tokens, woken):
+            for sequence, bits in zip(scheduled.sequences, woken.tolist(), strict=True):
                 if bits and sequence.drafter:
                     sequence.drafter.wake(bits)
 
-    def learn(self, plan: Plan) -> None:
+    def learn(self, scheduled: SchedulerOutput) -> None:
         """What the next drafts can do without. The plan's sequences may have moved on."""
-        columns, draws = plan.columns, plan.draws
-        if plan.top and draws.top_tokens is not None and draws.top_logprobs is not None:
-            rows = columns.recycling_key, plan.known, columns.root, columns.drafted, plan.drafts
+        inputs, draws = scheduled.inputs, scheduled.draws
+        if scheduled.top and draws.top_tokens is not None and draws.top_logprobs is not None:
+            rows = inputs.recycling_key, scheduled.known, inputs.root, inputs.drafted, scheduled.drafts
             record(self.tables.recycled, Reports(*rows, draws.top_tokens, draws.top_logprobs))
-        for drafter in plan.finished:
+        for drafter in scheduled.finished:
             drafter.finish()
-        if len(plan.batch.outputs) == len(plan.batch.tokens):  # A prompt's nodes need no logits, and so cost less.
-            pairs = plan.pairs + columns.drafted @ columns.context
-            self.costs.observe(len(plan.batch.tokens), plan.context, pairs, sum(plan.counts.seconds.values()))
+        if len(scheduled.batch.outputs) == len(
+            scheduled.batch.tokens
+        ):  # A prompt's nodes need no logits, and so cost less.
+            pairs = scheduled.pairs + inputs.drafted @ inputs.context
+            self.costs.observe(
+                len(scheduled.batch.tokens), scheduled.context, pairs, sum(scheduled.counts.seconds.values())
+            )

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lookup.engine.builder import assemble
+from lookup.engine.builder import build_engine
 from lookup.engine.events import Event, Failure, Output, Status, StepReport
 from lookup.engine.params import EngineOptions, SamplingParams
 from lookup.engine.request import Request
@@ -41,10 +41,10 @@ class Engine:
         progress: Progress = silent,
         on_step: Callable[[StepReport], object] | None = None,
     ) -> None:
-        self._parts = parts = assemble(None if model is None else str(model), options, progress, on_step)
+        self._parts = parts = build_engine(None if model is None else str(model), options, progress, on_step)
         self._ids = itertools.count()
         limit = None if options.max_queue is None else options.max_num_seqs + options.max_queue
-        self._worker = Worker(parts.loop, parts.runner, parts.base_table, limit)
+        self._worker = Worker(parts.loop, parts.runner, parts.bigram_table, limit)
         if parts.history_file:
             parts.history_file.start()
         atexit.register(self.close)  # An interpreter that exits in the middle of a step can crash.
@@ -78,17 +78,17 @@ class Engine:
         """
         parts, prediction = self._parts, None
         tokens = parts.defaults.prompt(prompt)
-        rules = parts.defaults.rules(params, len(tokens))
-        if params.prediction and rules.speculation.mode == "auto":
+        resolved = parts.defaults.resolve(params, len(tokens))
+        if params.prediction and resolved.speculation.mode == "auto":
             guess = params.prediction.encode(errors="replace").decode()  # A guess need not be valid Unicode.
             prediction = index_of(np.array(parts.tokenizer.encode_fragment(guess), np.int32))
         matcher = None if params.grammar is None else parts.grammars.compile(params.grammar)
         new_text = functools.partial(
-            parts.tokenizer.stream, tokens, rules.stop_strings, params.skip_special_tokens, params.reasoning_markers
+            parts.tokenizer.stream, tokens, resolved.stop_strings, params.skip_special_tokens, params.reasoning_markers
         )
         request_id = next(self._ids)
-        party, deliver = request_id if beside is None else beside, functools.partial(self._worker.deliver, request_id)
-        request = Request(request_id, party, tokens, params, rules, deliver, new_text, matcher, prediction)
+        group, deliver = request_id if beside is None else beside, functools.partial(self._worker.deliver, request_id)
+        request = Request(request_id, group, tokens, params, resolved, deliver, new_text, matcher, prediction)
         self._worker.submit([SequenceState(request, choice) for choice in range(params.n)], on_event)
         return request_id
 
@@ -128,7 +128,7 @@ class Engine:
             kv_slots=runner.capacity,
             kv_bytes=runner.pool_size.bytes,
             alive=self._worker.alive,
-            running=len(scheduler.seats.running),
+            running=len(scheduler.kv_manager.running),
             waiting=scheduler.admission.waiting,
             kv_slots_used=scheduler.pool.used,
             device_memory_bytes=runner.memory_used(),

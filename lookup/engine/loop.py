@@ -22,7 +22,7 @@ from lookup.engine.events import Event, Failure, Output, StepCounts, StepReport
 from lookup.engine.outputs import outputs_of, score_prompts
 from lookup.engine.request import Request
 from lookup.engine.scheduler import Scheduler
-from lookup.engine.scheduler_output import BROKEN, ENDINGS, Plan
+from lookup.engine.scheduler_output import BROKEN, ENDINGS, SchedulerOutput
 from lookup.engine.sequence import SequenceState
 from lookup.engine.warm_up import probe
 from lookup.errors import first_line
@@ -49,7 +49,7 @@ class DecodeLoop:
         self._runner, self._counts = runner, StepCounts()
         self._live: dict[int, list[SequenceState]] = {}  # each request's unfinished choices
         self._masks = GrammarMasks()
-        self._unpublished: Plan | None = None
+        self._unpublished: SchedulerOutput | None = None
         self._endings: list[tuple[Request, Event | SequenceState]] = []  # failures, and aborted sequences
 
     @property
@@ -61,58 +61,58 @@ class DecodeLoop:
         counts = self._counts
         if self._masks.sequences:
             self._update_masks()
-        plan = self.scheduler.schedule(counts)
+        scheduled = self.scheduler.schedule(counts)
         counts.lap("schedule")
-        if not plan.sequences:
+        if not scheduled.sequences:
             self.publish()
             self._masks.wait()
             counts.seconds.clear()
             counts.mark = time.perf_counter()
             return
-        if not self._attempt(self._launch, plan):
+        if not self._attempt(self._launch, scheduled):
             return
         self.publish()
-        if not self._attempt(self._collect, plan):
+        if not self._attempt(self._collect, scheduled):
             return
-        self.scheduler.advance(plan, commit(plan))
-        self.drafter.accept(plan)
-        self._settle(plan)
+        self.scheduler.advance(scheduled, commit(scheduled))
+        self.drafter.accept(scheduled)
+        self._settle(scheduled)
         counts.lap("commit")
 
-        self._unpublished, self._counts = plan, StepCounts(mark=counts.mark)
+        self._unpublished, self._counts = scheduled, StepCounts(mark=counts.mark)
         self._publish_unless_hidden()
         self._counts.lap("commit")
 
-    def _launch(self, plan: Plan) -> None:
-        self.drafter.draft(plan, self.scheduler.draft_room(plan))
-        constrain(plan)
-        self.scheduler.reserve_drafts(plan)
-        plan.counts.lap("draft")
-        plan.batch, sampling = build_batch(plan, self._runner.vocab_size)
-        self._runner.launch(plan.batch, sampling)
+    def _launch(self, scheduled: SchedulerOutput) -> None:
+        self.drafter.draft(scheduled, self.scheduler.draft_room(scheduled))
+        constrain(scheduled)
+        self.scheduler.reserve_drafts(scheduled)
+        scheduled.counts.lap("draft")
+        scheduled.batch, sampling = build_batch(scheduled, self._runner.vocab_size)
+        self._runner.launch(scheduled.batch, sampling)
 
-    def _collect(self, plan: Plan) -> None:
-        self.drafter.prepare(plan)
-        plan.draws, plan.counts.device_seconds = self._runner.collect(), self._runner.busy_seconds
-        plan.counts.lap("forward")
-        verify(plan)
-        plan.counts.lap("verify")
+    def _collect(self, scheduled: SchedulerOutput) -> None:
+        self.drafter.prepare(scheduled)
+        scheduled.draws, scheduled.counts.device_seconds = self._runner.collect(), self._runner.busy_seconds
+        scheduled.counts.lap("forward")
+        verify(scheduled)
+        scheduled.counts.lap("verify")
 
     def publish(self) -> None:
         """Learn from the last step, and tell the callers of it and of whatever has ended since."""
-        plan, self._unpublished = self._unpublished, None
+        scheduled, self._unpublished = self._unpublished, None
         events: list[tuple[Request, Event | SequenceState]] = []
-        if plan:
-            events += outputs_of(plan)
-            self.drafter.learn(plan)
+        if scheduled:
+            events += outputs_of(scheduled)
+            self.drafter.learn(scheduled)
             if self.on_step:  # Figures go out first, so that they are complete by the time a caller has its answer.
-                self.on_step(plan.counts.report())
+                self.on_step(scheduled.counts.report())
         events, self._endings = events + self._endings, []
         for request, event in events:
             if isinstance(event, SequenceState):
                 event = Output(choice=event.choice, tokens=(), finish_reason="abort", summary=event.summary())
             request.on_event(event)
-        if plan or events:
+        if scheduled or events:
             self.after_events()
 
     def add(self, choices: list[SequenceState]) -> None:
@@ -130,21 +130,21 @@ class DecodeLoop:
         self.publish()
         self._masks.close()
 
-    def _settle(self, plan: Plan) -> None:
+    def _settle(self, scheduled: SchedulerOutput) -> None:
         """Retire what has ended, and offer the prompts that are now whole to the prefix cache."""
-        columns, sequences = plan.columns, plan.sequences
-        score_prompts(plan)
-        for index in range(plan.decoding, len(sequences)):
-            if columns.draws[index]:
+        inputs, sequences = scheduled.inputs, scheduled.sequences
+        score_prompts(scheduled)
+        for index in range(scheduled.decoding, len(sequences)):
+            if inputs.draws[index]:
                 sequences[index].first_token_at = sequences[index].first_token_at or time.perf_counter()
-                self.scheduler.remember(sequences[index])
+                self.scheduler.insert_prefix(sequences[index])
         broken = []
-        for index in np.flatnonzero(columns.ending).tolist():
-            if (ending := columns.ending[index]) == BROKEN:
+        for index in np.flatnonzero(inputs.ending).tolist():
+            if (ending := inputs.ending[index]) == BROKEN:
                 broken.append(sequences[index].request.id)
                 continue
             sequences[index].finish_reason = ENDINGS[ending]
-            plan.finished += filter(None, [sequences[index].drafter if columns.new[index] else None])
+            scheduled.finished += filter(None, [sequences[index].drafter if inputs.new[index] else None])
             self._retire(sequences[index])
         for request_id in broken:
             self._fail(request_id, _NOT_A_NUMBER)
@@ -162,14 +162,14 @@ class DecodeLoop:
         if self.idle or not self._runner.overlaps:
             self.publish()
 
-    def _attempt(self, phases: Callable[[Plan], None], plan: Plan) -> bool:
+    def _attempt(self, phases: Callable[[SchedulerOutput], None], scheduled: SchedulerOutput) -> bool:
         try:
-            phases(plan)
+            phases(scheduled)
             return True
         except Exception as error:
             logger.exception("A step failed")
-            self.scheduler.abandon(plan)
-            for sequence in plan.sequences:
+            self.scheduler.abandon(scheduled)
+            for sequence in scheduled.sequences:
                 self._fail(sequence.request.id, f"The model failed on this request: {first_line(error)}")
         self.publish()
         self._counts = StepCounts()

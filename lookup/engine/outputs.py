@@ -4,40 +4,40 @@ import numpy as np
 
 from lookup.engine.events import Output, Token
 from lookup.engine.request import Request
-from lookup.engine.scheduler_output import BROKEN, ENDINGS, SOURCE, Columns, Plan
-from lookup.jit import brief
-from lookup.runners.sampling import Draws
+from lookup.engine.scheduler_output import BROKEN, ENDINGS, SOURCE, InputBatch, SchedulerOutput
+from lookup.jit import entry_point_with_gil
+from lookup.runners.sampling import StepOutput
 from lookup.spec_decode.draft import Source
 
 _LABELS = [*(source.label for source in Source), None]  # The last is that of the source -1.
 
 
-def score_prompts(plan: Plan) -> None:
+def score_prompts(scheduled: SchedulerOutput) -> None:
     """Keep the logprobs that the step gave for its prompts."""
-    for index in range(plan.decoding, len(plan.sequences)):
-        request = plan.sequences[index].request
-        for row in range(plan.columns.row[index], plan.columns.root[index]):
+    for index in range(scheduled.decoding, len(scheduled.sequences)):
+        request = scheduled.sequences[index].request
+        for row in range(scheduled.inputs.row[index], scheduled.inputs.root[index]):
             token = int(request.prompt[len(request.prompt_logprobs) + 1])
-            request.prompt_logprobs.append(_scored(token, "", None, plan.draws, row, request.params.logprobs or 0))
+            request.prompt_logprobs.append(_scored(token, "", None, scheduled.draws, row, request.params.logprobs or 0))
 
 
-def outputs_of(plan: Plan) -> list[tuple[Request, Output]]:
+def outputs_of(scheduled: SchedulerOutput) -> list[tuple[Request, Output]]:
     """It also completes the plan's counts."""
-    columns, counts, outputs = plan.columns, plan.counts, []
-    ids, rows, _, sources = plan.new.tolist()
-    lengths = (columns.context + columns.trunk).tolist()
-    facts = zip(*(each.tolist() for each in (columns.draws, columns.root, columns.new, columns.ending)), strict=True)
-    for index, (sequence, (drew, start, count, ending)) in enumerate(zip(plan.sequences, facts, strict=True)):
+    inputs, counts, outputs = scheduled.inputs, scheduled.counts, []
+    ids, rows, _, sources = scheduled.new.tolist()
+    lengths = (inputs.context + inputs.trunk).tolist()
+    facts = zip(*(each.tolist() for each in (inputs.draws, inputs.root, inputs.new, inputs.ending)), strict=True)
+    for index, (sequence, (drew, start, count, ending)) in enumerate(zip(scheduled.sequences, facts, strict=True)):
         if not drew or ending == BROKEN:
             continue
         request, first, reason = sequence.request, lengths[index] == sequence.prompt_length, ENDINGS[ending]
-        if (texts := plan.texts.get(index)) is None:
-            texts, _ = sequence.spell(ids[start : start + count], lengths[index], reason)
+        if (texts := scheduled.texts.get(index)) is None:
+            texts, _ = sequence.detokenize(ids[start : start + count], lengths[index], reason)
         if sequence.logprobs < 0:
             tokens = [Token(id=ids[i], text=text, source=_LABELS[sources[i]]) for i, text in enumerate(texts, start)]
         else:
             tokens = [
-                _scored(ids[i], text, _LABELS[sources[i]], plan.draws, rows[i], sequence.logprobs)
+                _scored(ids[i], text, _LABELS[sources[i]], scheduled.draws, rows[i], sequence.logprobs)
                 for i, text in enumerate(texts, start)
             ]
         output = Output(
@@ -51,29 +51,29 @@ def outputs_of(plan: Plan) -> list[tuple[Request, Output]]:
         counts.generated_tokens += count
         counts.decode_steps += not first
         counts.prompt_tokens += sequence.prompt_length if first and sequence.choice == 0 else 0
-    if len(plan.draft_slots):
-        _count_drafts(plan)
+    if len(scheduled.draft_slots):
+        _count_drafts(scheduled)
     return outputs
 
 
-def _count_drafts(plan: Plan) -> None:
-    totals, lengths = np.zeros((2, len(Source)), np.int64), np.zeros_like(plan.columns.new)
-    drafts = _sum_by_source(plan.columns, plan.drafts, plan.new[3], totals, lengths)
-    plan.counts.accepted_lengths = lengths[:drafts].tolist()
-    for counter, row in zip((plan.counts.drafted, plan.counts.accepted), totals.tolist(), strict=True):
+def _count_drafts(scheduled: SchedulerOutput) -> None:
+    totals, lengths = np.zeros((2, len(Source)), np.int64), np.zeros_like(scheduled.inputs.new)
+    drafts = _sum_by_source(scheduled.inputs, scheduled.drafts, scheduled.new[3], totals, lengths)
+    scheduled.counts.accepted_lengths = lengths[:drafts].tolist()
+    for counter, row in zip((scheduled.counts.drafted, scheduled.counts.accepted), totals.tolist(), strict=True):
         counter.update({source.label: total for source, total in zip(Source, row, strict=True) if total})
 
 
-@brief
+@entry_point_with_gil
 def _sum_by_source(
-    columns: Columns, drafts: np.ndarray, sources: np.ndarray, totals: np.ndarray, lengths: np.ndarray
+    inputs: InputBatch, drafts: np.ndarray, sources: np.ndarray, totals: np.ndarray, lengths: np.ndarray
 ) -> int:
     """Fills `totals` with the nodes drafted and accepted, and `lengths` with each draft's. Returns their number."""
     count = 0
-    for i, drafted in enumerate(columns.drafted):
+    for i, drafted in enumerate(inputs.drafted):
         for node in range(drafted):
             totals[0, drafts[i, SOURCE, node]] += 1
-        for source in sources[columns.root[i] : columns.root[i] + columns.new[i]]:
+        for source in sources[inputs.root[i] : inputs.root[i] + inputs.new[i]]:
             if source >= 0:
                 totals[1, source] += 1
                 lengths[count] += 1
@@ -81,7 +81,7 @@ def _sum_by_source(
     return count
 
 
-def _scored(token: int, text: str, source: str | None, draws: Draws, row: int, top: int) -> Token:
+def _scored(token: int, text: str, source: str | None, draws: StepOutput, row: int, top: int) -> Token:
     assert draws.logprobs is not None
     likeliest: tuple[tuple[int, float], ...] = ()
     if draws.top_tokens is not None and draws.top_logprobs is not None:

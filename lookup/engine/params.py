@@ -162,7 +162,7 @@ class EngineOptions:
     kv_cache_dtype: DtypeName = "auto"
     revision: str | None = None  # a branch, tag or commit on the hub
     gpu_memory_utilization: float | None = None  # the share of a GPU's memory to stay within; `kv_cache_gib` wins
-    base_table: bool = True  # whether idle time goes into computing the drafter's base table
+    bigram_table: bool = True  # whether idle time goes into computing the drafter's base table
     generation_config: GenerationConfigName = "auto"  # "vllm" ignores the model's sampling defaults
     # In place of the model's generation config: the keys of NEUTRAL_SAMPLING, and max_new_tokens.
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)

@@ -26,7 +26,7 @@ class Penalties:
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class ResolvedParams:
     """The fields of SamplingParams that depend on the model, settled."""
 
     max_tokens: int
@@ -51,10 +51,10 @@ class Request:
     """What its choices share. They copy nothing of it until they run."""
 
     id: int  # rises with arrival
-    party: int  # Requests of one party, such as the prompts of a batch, get one share of the seats between them.
+    group: int  # Requests of one party, such as the prompts of a batch, get one share of the seats between them.
     prompt: np.ndarray
     params: SamplingParams
-    rules: Rules
+    resolved: ResolvedParams
     on_event: Callable[[Event], object]
     new_text: Callable[[], TextStream]
     matcher: Matcher | None = None  # at the grammar's start

@@ -4,8 +4,8 @@ import numpy as np
 
 from lookup.engine.admission import Admission
 from lookup.engine.events import StepCounts
-from lookup.engine.kv_cache_manager import Seats
-from lookup.engine.scheduler_output import Plan
+from lookup.engine.kv_cache_manager import KVCacheManager
+from lookup.engine.scheduler_output import SchedulerOutput
 from lookup.engine.sequence import SequenceState
 from lookup.kv_cache.slots import SlotPool
 from lookup.runners.base import Runner
@@ -16,9 +16,9 @@ SCORED_CHUNK = 256  # a prompt whose logprobs are wanted needs a row of logits f
 class Scheduler:
     def __init__(self, pool: SlotPool, runner: Runner, token_budget: int, max_running: int) -> None:
         self.pool, self.token_budget, self._runner = pool, token_budget, runner
-        self.seats = Seats(pool, runner, max_running)
-        self.admission = Admission(self.seats, token_budget)
-        self._draft_budget = runner.draft_budget if runner.rewinds else 0
+        self.kv_manager = KVCacheManager(pool, runner, max_running)
+        self.admission = Admission(self.kv_manager, token_budget)
+        self._draft_budget = runner.draft_budget if runner.supports_rollback else 0
 
     def add(self, choices: list[SequenceState]) -> None:
         for sequence in choices:
@@ -26,62 +26,67 @@ class Scheduler:
 
     def remove(self, sequence: SequenceState) -> None:
         """Take a sequence out, running or waiting."""
-        (self.seats.unseat if sequence.key >= 0 else self.admission.remove)(sequence)
+        (self.kv_manager.free if sequence.key >= 0 else self.admission.remove)(sequence)
         self.admission.may_admit = True
 
-    def remember(self, sequence: SequenceState) -> None:
-        self.seats.remember(sequence)
+    def insert_prefix(self, sequence: SequenceState) -> None:
+        self.kv_manager.insert_prefix(sequence)
 
-    def schedule(self, counts: StepCounts) -> Plan:
+    def schedule(self, counts: StepCounts) -> SchedulerOutput:
         """Every decoding sequence gets its token, and prompts share what is left of the budget."""
         self._reserve_next_slots(counts)
         if self.admission.may_admit and self.admission.waiting and not counts.preemptions:
             self.admission.admit(counts)
         decoding, prompts = list[SequenceState](), list[SequenceState]()
-        for sequence in self.seats.running:
+        for sequence in self.kv_manager.running:
             sequence.count = 1
             if not sequence.awaits_mask:
                 (decoding if sequence.decoding else prompts).append(sequence)
         if prompts:
             self.admission.may_admit = True
             prompts = self._share(prompts, self.token_budget - len(decoding))
-        return Plan(decoding + prompts, len(decoding), counts)
+        return SchedulerOutput(decoding + prompts, len(decoding), counts)
 
-    def draft_room(self, plan: Plan) -> int:
+    def draft_room(self, scheduled: SchedulerOutput) -> int:
         """Drafts get the budget that is left, and never cause a preemption."""
-        return min(self.token_budget - plan.trunk_nodes, self._draft_budget, self.pool.nodes_available)
+        return min(self.token_budget - scheduled.trunk_nodes, self._draft_budget, self.pool.nodes_available)
 
-    def reserve_drafts(self, plan: Plan) -> None:
-        sizes = plan.columns.drafted.tolist()
+    def reserve_drafts(self, scheduled: SchedulerOutput) -> None:
+        sizes = scheduled.inputs.drafted.tolist()
         if total := sum(sizes):
-            plan.draft_slots = self.pool.allocate(total)
+            scheduled.draft_slots = self.pool.allocate(total)
         if self.pool.windows:
-            for sequence, size in zip(plan.sequences, sizes, strict=True):
+            for sequence, size in zip(scheduled.sequences, sizes, strict=True):
                 assert sequence.window
                 sequence.window.reserve_draft(size)
 
-    def advance(self, plan: Plan, rejected: np.ndarray) -> None:
+    def advance(self, scheduled: SchedulerOutput, rejected: np.ndarray) -> None:
         """Take back the slots of a committed plan's rejected nodes, and bring windows and states up to date."""
         if len(rejected):
             self.pool.return_fresh(rejected)
-        for index, sequence in enumerate(plan.sequences if self.pool.attached else ()):
-            segment, path = plan.batch.segments[index], [node for node in plan.new_of(index)[2].tolist() if node >= 0]
+        for index, sequence in enumerate(scheduled.sequences if self.pool.attached else ()):
+            segment, path = (
+                scheduled.batch.segments[index],
+                [node for node in scheduled.new_of(index)[2].tolist() if node >= 0],
+            )
             if sequence.window:
                 sequence.window.advance(path)
             if sequence.state:
                 accepted = tuple(segment.start + segment.trunk + node for node in path)
-                sequence.state.advance(len(segment.context) + segment.trunk, accepted, not plan.columns.ending[index])
+                sequence.state.advance(
+                    len(segment.context) + segment.trunk, accepted, not scheduled.inputs.ending[index]
+                )
 
-    def abandon(self, plan: Plan) -> None:
+    def abandon(self, scheduled: SchedulerOutput) -> None:
         """The step has failed, perhaps halfway through writing its states."""
-        self.pool.return_fresh(plan.draft_slots)
-        for sequence in plan.sequences:
+        self.pool.return_fresh(scheduled.draft_slots)
+        for sequence in scheduled.sequences:
             if sequence.state:
-                sequence.state.spoil()
+                sequence.state.invalidate()
 
     def _reserve_next_slots(self, counts: StepCounts) -> None:
         """Give each sequence room for its next token. With the pool full, one is set aside."""
-        pool, running = self.pool, self.seats.running
+        pool, running = self.pool, self.kv_manager.running
         while True:
             lacking = [sequence for sequence in running if sequence.held < sequence.length]
             windows = not pool.windows or all(sequence.window and sequence.window.reserve(1) for sequence in running)

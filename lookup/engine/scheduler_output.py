@@ -6,11 +6,11 @@ import numpy as np
 
 from lookup.engine.events import FinishReason, StepCounts
 from lookup.engine.sequence import NUMBERS, SequenceState
-from lookup.jit import array_at, brief
+from lookup.jit import array_at, entry_point_with_gil
 from lookup.kv_cache.allocator import NONE
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.runners.base import Batch
-from lookup.runners.sampling import Draws
+from lookup.runners.base import ForwardBatch
+from lookup.runners.sampling import StepOutput
 from lookup.spec_decode.draft import Draft
 from lookup.spec_decode.proposers.recycling import DEPTH
 from lookup.spec_decode.speculator import Drafter
@@ -20,7 +20,7 @@ ENDINGS: tuple[FinishReason | None, ...] = (None, "stop", "length")
 GOES_ON, STOP, LENGTH, BROKEN = range(4)
 
 
-class Columns(NamedTuple):
+class InputBatch(NamedTuple):
     """int64, with an entry for each sequence."""
 
     address: np.ndarray  # of its NUMBERS
@@ -39,14 +39,14 @@ class Columns(NamedTuple):
     ending: np.ndarray
 
 
-class Plan:
+class SchedulerOutput:
     def __init__(self, sequences: list[SequenceState], decoding: int, counts: StepCounts) -> None:
         """The first `decoding` sequences compute one token each, and the others a part of their prompt."""
         self.sequences, self.decoding, self.counts = sequences, decoding, counts
-        self.columns = columns = Columns(*np.zeros((len(Columns._fields), len(sequences)), np.int64))
-        columns.address[:] = [sequence.address for sequence in sequences]
+        self.inputs = inputs = InputBatch(*np.zeros((len(InputBatch._fields), len(sequences)), np.int64))
+        inputs.address[:] = [sequence.address for sequence in sequences]
         self.known = np.empty((len(sequences), DEPTH), np.int32)  # each one's last tokens, newest first
-        self.trunk_nodes, self.context, self.pairs = _begin(columns, self.known)
+        self.trunk_nodes, self.context, self.pairs = _begin(inputs, self.known)
         self.drafts = np.empty((len(sequences), 4, MAX_DRAFT_NODES), np.int32)
         self.draft_slots = NONE
         self.top = 0  # how many of each node's likeliest tokens the drafter wants
@@ -55,37 +55,37 @@ class Plan:
         self.finished: list[Drafter] = []
 
     # From the forward pass on.
-    batch: Batch
-    draws: Draws
+    batch: ForwardBatch
+    draws: StepOutput
     # From verifying on. A sequence's new tokens start at its `root`. The four rows hold each token, the row that drew
     # it, the draft node that guessed it, and that node's source. The last two are -1 if none did.
     new: np.ndarray
     new_tokens: np.ndarray  # from the commit on: all sequences' new tokens, with no gaps
 
     def new_of(self, index: int) -> np.ndarray:
-        root = self.columns.root[index]
-        return self.new[:, root : root + self.columns.new[index]]
+        root = self.inputs.root[index]
+        return self.new[:, root : root + self.inputs.new[index]]
 
     def draft(self, index: int) -> Draft:
-        return Draft(*self.drafts[index, :, : self.columns.drafted[index]])
+        return Draft(*self.drafts[index, :, : self.inputs.drafted[index]])
 
     def set_draft(self, index: int, draft: Draft) -> None:
-        self.columns.drafted[index] = len(draft)
+        self.inputs.drafted[index] = len(draft)
         self.drafts[index, :, : len(draft)] = draft.tokens, draft.parents, draft.depths, draft.sources
 
 
-@brief
-def _begin(columns: Columns, known: np.ndarray) -> tuple[int, int, int]:
+@entry_point_with_gil
+def _begin(inputs: InputBatch, known: np.ndarray) -> tuple[int, int, int]:
     """Returns what a step's cost depends on: its nodes, its tokens of context, and the pairs of the two."""
     nodes = context = pairs = 0
-    for i, address in enumerate(columns.address):
-        own = array_at(address, 1, NUMBERS)[0]
-        length, computed, count = own["length"], own["computed"], own["count"]
-        columns.context[i], columns.trunk[i], columns.draws[i] = computed, count, computed + count == length
-        columns.drafter[i], columns.recycling_key[i] = own["drafter_at"], own["recycling_key"]
-        if computed + 1 == length > own["prompt_length"]:
-            columns.max_depth[i] = own["max_length"] - length - 1
-        tokens = array_at(own["tokens_at"], length, np.int32)
+    for i, address in enumerate(inputs.address):
+        record = array_at(address, 1, NUMBERS)[0]
+        length, computed, count = record["length"], record["computed"], record["count"]
+        inputs.context[i], inputs.trunk[i], inputs.draws[i] = computed, count, computed + count == length
+        inputs.drafter[i], inputs.recycling_key[i] = record["drafter_at"], record["recycling_key"]
+        if computed + 1 == length > record["prompt_length"]:
+            inputs.max_depth[i] = record["max_length"] - length - 1
+        tokens = array_at(record["tokens_at"], length, np.int32)
         for back in range(DEPTH):
             known[i, back] = tokens[length - 1 - back] if back < length else -1
         nodes, context, pairs = nodes + count, context + computed, pairs + count * computed

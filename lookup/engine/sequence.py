@@ -9,8 +9,8 @@ import numpy as np
 from lookup.engine.events import FinishReason, Summary
 from lookup.engine.request import Request
 from lookup.kv_cache.allocator import NONE
-from lookup.kv_cache.states import StateHold
-from lookup.kv_cache.windows import WindowHold
+from lookup.kv_cache.states import StateCacheManager
+from lookup.kv_cache.windows import WindowCacheManager
 from lookup.runners.sampling import NO_ROW
 from lookup.spec_decode.speculator import Drafter
 from lookup.text.matcher import Matcher
@@ -33,8 +33,8 @@ class _Numbers(ctypes.Structure):
     min_length: int  # before which stop tokens are a last resort
     max_length: int
     unscored: int  # the first token of the prompt whose logprob is owed, or the prompt's length
-    tally: int
-    tallied: int  # tokens that the runner's tally has counted
+    counts_row: int
+    counted_length: int  # tokens that the runner's tally has counted
     penalty_window: int  # how many of the last of those it keeps, or 0 for all
 
     # Addresses, and what goes with them.
@@ -76,27 +76,32 @@ class SequenceState(_Numbers):
 
     def __init__(self, request: Request, choice: int) -> None:
         self.request, self.choice, self.address = request, choice, ctypes.addressof(self)
-        params, rules = request.params, request.rules
+        params, resolved = request.params, request.resolved
         self.prompt_length = self.length = len(request.prompt)
-        self.max_length = self.length + rules.max_tokens
-        self.min_length = self.length + rules.min_tokens
-        self.tally, self.logprobs = NO_ROW, -1 if params.logprobs is None else params.logprobs
-        self.temperature, self.top_p, self.top_k, self.min_p = rules.temperature, rules.top_p, rules.top_k, rules.min_p
-        self.repetition = rules.penalties.repetition
-        self.frequency = rules.penalties.frequency
-        self.presence = rules.penalties.presence
-        self.penalty_window = rules.penalties.window if rules.penalties.active else 0
-        digest = hashlib.blake2b(f"{rules.seed} {choice}".encode(), digest_size=8).digest()
+        self.max_length = self.length + resolved.max_tokens
+        self.min_length = self.length + resolved.min_tokens
+        self.counts_row, self.logprobs = NO_ROW, -1 if params.logprobs is None else params.logprobs
+        self.temperature, self.top_p, self.top_k, self.min_p = (
+            resolved.temperature,
+            resolved.top_p,
+            resolved.top_k,
+            resolved.min_p,
+        )
+        self.repetition = resolved.penalties.repetition
+        self.frequency = resolved.penalties.frequency
+        self.presence = resolved.penalties.presence
+        self.penalty_window = resolved.penalties.window if resolved.penalties.active else 0
+        digest = hashlib.blake2b(f"{resolved.seed} {choice}".encode(), digest_size=8).digest()
         self.randomness = int.from_bytes(digest, "little", signed=True)
-        self.adjusted = bool(rules.penalties.active or rules.min_tokens or len(rules.bias_ids))
+        self.adjusted = bool(resolved.penalties.active or resolved.min_tokens or len(resolved.bias_ids))
         # Its text decides whether it goes on, or with which tokens. So it can't wait until the next step is under way.
-        self.spells_at_once = bool(request.matcher or rules.stop_strings)
+        self.detokenizes_in_step = bool(request.matcher or resolved.stop_strings)
 
         self.tokens = self.slots = self._answer = NONE
         self.matcher: Matcher | None = None
         self.awaits_mask = False  # It then sits out the steps.
-        self.window: WindowHold | None = None  # these two, while it runs on a model that has them
-        self.state: StateHold | None = None
+        self.window: WindowCacheManager | None = None  # these two, while it runs on a model that has them
+        self.state: StateCacheManager | None = None
         self.drafter: Drafter | None = None  # under `auto`, while it runs
         self.key = -1  # for the runner, while it runs
         self.finish_reason: FinishReason | None = None
@@ -125,13 +130,13 @@ class SequenceState(_Numbers):
         """Of a waiting sequence."""
         return np.concatenate([self.request.prompt, self._answer]) if len(self._answer) else self.request.prompt
 
-    def seat(self) -> None:
+    def start_running(self) -> None:
         """Get ready to run."""
         request = self.request
         if self.admitted_at is None:
             self.admitted_at, self.text = time.perf_counter(), request.new_text()
             self.matcher = request.matcher and request.matcher.copy()
-            ending_ids = request.rules.stop_ids | (self.matcher.end_ids if self.matcher else frozenset())
+            ending_ids = request.resolved.stop_ids | (self.matcher.end_ids if self.matcher else frozenset())
             self._ending_ids = np.array(sorted(ending_ids), np.int32)
             self.ending_ids_at, self.ending_count = self._ending_ids.ctypes.data, len(ending_ids)
         self.tokens, self.slots = np.empty((2, self.max_length), np.int32)
@@ -139,14 +144,14 @@ class SequenceState(_Numbers):
         self.tokens_at, self.slots_at = self.tokens.ctypes.data, self.slots.ctypes.data
         self.unscored = len(request.prompt_logprobs) + 1 if request.scoring_prompt else self.prompt_length
 
-    def unseat(self) -> None:
+    def stop_running(self) -> None:
         self._answer = self.tokens[self.prompt_length : self.length].copy()
         self.tokens = self.slots = NONE
         self.window = self.state = self.drafter = None
         self.computed = self.held = self.tokens_at = self.slots_at = self.drafter_at = self.recycling_key = 0
-        self.key, self.tally = -1, NO_ROW
+        self.key, self.counts_row = -1, NO_ROW
 
-    def spell(
+    def detokenize(
         self, tokens: list[int], length: int, ending: FinishReason | None
     ) -> tuple[list[str], FinishReason | None]:
         """The text that each new token releases, and why the answer ends. A stop string leaves the later tokens out.
@@ -184,5 +189,5 @@ class SequenceState(_Numbers):
             prefill_seconds=first_token - admitted,
             decode_seconds=now - first_token,
             stop_string=stop_string if stop_string in self.request.params.stop_strings else None,
-            context_full=self.finish_reason == "length" and self.request.rules.limited_by_context,
+            context_full=self.finish_reason == "length" and self.request.resolved.limited_by_context,
         )

@@ -13,7 +13,7 @@ from lookup.engine.neighbours import Neighbours
 from lookup.engine.sequence import SequenceState
 from lookup.errors import EngineError, QueueFullError, first_line
 from lookup.runners.base import Runner
-from lookup.spec_decode.proposers.bigram_table import BaseTable
+from lookup.spec_decode.proposers.bigram_table import BigramTable
 from lookup.text.stack import start_deep_thread
 
 logger = logging.getLogger(__name__)
@@ -34,9 +34,9 @@ class Worker:
     """Runs the loop while there is work. Every request that it takes gets a last event, whatever happens."""
 
     def __init__(
-        self, loop: DecodeLoop, runner: Runner, base_table: BaseTable | None, max_requests: int | None
+        self, loop: DecodeLoop, runner: Runner, bigram_table: BigramTable | None, max_requests: int | None
     ) -> None:
-        self._base_table = base_table
+        self._bigram_table = bigram_table
         self._loop, self._runner, self._max_requests = loop, runner, max_requests
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -50,7 +50,7 @@ class Worker:
 
     @property
     def base_table_filled(self) -> float:
-        table = self._base_table
+        table = self._bigram_table
         return table.filled if table else 1.0
 
     def submit(self, choices: list[SequenceState], on_event: Callable[[Event], object]) -> None:
@@ -103,8 +103,8 @@ class Worker:
             self.deliver(request_id, Failure(message=reason))
         self._loop.after_events()
         self._runner.close()
-        if self._base_table:
-            self._base_table.save()
+        if self._bigram_table:
+            self._bigram_table.save()
 
     def _read_inbox(self) -> bool:
         """Act on every message, waiting for one if there is nothing else to do. False means stop."""
@@ -120,12 +120,12 @@ class Worker:
 
     def _next_command(self) -> Command:
         """Wait for a message, and use any long wait to fill the base table."""
-        if self._base_table and self._base_table.has_work:
+        if self._bigram_table and self._bigram_table.has_work:
             with contextlib.suppress(queue.Empty):
                 return self._inbox.get(timeout=QUIET_SECONDS)
             try:
                 neighbours = Neighbours()
-                for _ in self._base_table.fill():
+                for _ in self._bigram_table.fill():
                     if neighbours.need_the_cores():
                         with contextlib.suppress(queue.Empty):
                             return self._inbox.get(timeout=REST_SECONDS)
@@ -133,5 +133,5 @@ class Worker:
                         break
             except Exception:  # Serving goes on without it.
                 logger.exception("The drafter's base table could not be computed")
-                self._base_table = None
+                self._bigram_table = None
         return self._inbox.get()

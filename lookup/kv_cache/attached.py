@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from lookup.kv_cache.allocator import NumberPool
+from lookup.kv_cache.allocator import Allocator
 
-_FAVOURED = 2**62  # added to an age stamp
+_HIGH_PRIORITY = 2**62  # added to an age stamp
 _EVICTION_SHARE = 64  # Finding the oldest means reading every stamp, so one part in this many goes at once.
 
 
-class AttachedPool(NumberPool):
+class AttachedPool(Allocator):
     """An attachment is found through its slot, so it is kept apart by tenant as slots are, and is freed with it.
 
     It can also be evicted alone: the oldest first, and the favoured only after all the others.
@@ -20,19 +20,19 @@ class AttachedPool(NumberPool):
         self._slot = np.zeros(capacity, np.int32)
         self._stamps, self._clock = np.zeros(capacity, np.int64), 0
 
-    def attach(self, slots: np.ndarray, numbers: np.ndarray, favoured: bool) -> None:
+    def attach(self, slots: np.ndarray, numbers: np.ndarray, high_priority: bool) -> None:
         """The slots must have no attachment, and the caller must hold both."""
         self.of_slot[slots], self._slot[numbers], self._cached[numbers] = numbers, slots, True
-        self._stamp(numbers, _FAVOURED if favoured else 0)
+        self._stamp(numbers, _HIGH_PRIORITY if high_priority else 0)
 
-    def favour(self, slots: np.ndarray) -> None:
+    def prioritize(self, slots: np.ndarray) -> None:
         """A later request is likely to start from these slots' attachments."""
         numbers = self.of_slot[slots]
-        self._stamp(numbers[numbers >= 0], _FAVOURED)
+        self._stamp(numbers[numbers >= 0], _HIGH_PRIORITY)
 
-    def disfavour(self, slots: np.ndarray) -> None:
+    def deprioritize(self, slots: np.ndarray) -> None:
         numbers = self.of_slot[slots]
-        self._stamps[numbers[numbers >= 0]] %= _FAVOURED
+        self._stamps[numbers[numbers >= 0]] %= _HIGH_PRIORITY
 
     def detach(self, slots: np.ndarray) -> None:
         numbers = self.of_slot[slots]
@@ -52,7 +52,7 @@ class AttachedPool(NumberPool):
         self._clock += len(numbers)
 
     def _evict(self, count: int) -> None:
-        unheld = np.flatnonzero(self._cached & (self._holders == 0))
+        unheld = np.flatnonzero(self._cached & (self._ref_counts == 0))
         count = min(max(count, self.capacity // _EVICTION_SHARE), len(unheld))
         self.detach(self._slot[unheld[np.argpartition(self._ranks(unheld), count - 1)[:count]]])
 
@@ -71,10 +71,10 @@ class AttachedPool(NumberPool):
 class StatePool(AttachedPool):
     """Snapshots are evicted by age alone, or old favoured ones would fill the pool. The others have a quota instead."""
 
-    def keep_unfavoured(self, most: int) -> None:
+    def trim_low_priority(self, most: int) -> None:
         """Detach all but the `most` newest."""
-        numbers = np.flatnonzero(self._cached & (self._stamps < _FAVOURED))
+        numbers = np.flatnonzero(self._cached & (self._stamps < _HIGH_PRIORITY))
         self.detach(self._slot[numbers[np.argsort(-self._stamps[numbers])[most:]]])
 
     def _ranks(self, numbers: np.ndarray) -> np.ndarray:
-        return np.asarray(super()._ranks(numbers) % _FAVOURED)
+        return np.asarray(super()._ranks(numbers) % _HIGH_PRIORITY)

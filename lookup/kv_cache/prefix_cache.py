@@ -50,20 +50,20 @@ class PrefixCache:
         self._touch(path)
         return found
 
-    def evict(self, count: int, holders: np.ndarray) -> np.ndarray:
+    def evict(self, count: int, ref_counts: np.ndarray) -> np.ndarray:
         """Forget up to `count` tokens from the end of the oldest prefix, and return their slots.
 
-        A slot with `holders` stays. Whoever holds it holds those before it too, so its run leaves the queue until its
+        A slot that is held stays. Whoever holds it holds those before it too, so its run leaves the queue until its
         holder offers it again.
         """
         leaf = next(iter(self._by_age))
-        kept = len(leaf.slots) if holders[leaf.slots[-1]] else max(len(leaf.slots) - count, 0)
-        kept += int(np.count_nonzero(holders[leaf.slots[kept:]]))
+        kept = len(leaf.slots) if ref_counts[leaf.slots[-1]] else max(len(leaf.slots) - count, 0)
+        kept += int(np.count_nonzero(ref_counts[leaf.slots[kept:]]))
         dropped = leaf.slots[kept:]
         if not kept:
             assert leaf.parent is not None
             del leaf.parent.children[leaf.edge]
-        if not kept or holders[leaf.slots[kept - 1]]:
+        if not kept or ref_counts[leaf.slots[kept - 1]]:
             del self._by_age[leaf]
         leaf.tokens, leaf.slots = leaf.tokens[:kept], leaf.slots[:kept]
         return dropped

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from lookup.kv_cache.allocator import NONE, NumberPool
+from lookup.kv_cache.allocator import NONE, Allocator
 from lookup.kv_cache.attached import AttachedPool, StatePool
 from lookup.kv_cache.prefix_cache import PrefixCache
 from lookup.runners.base import PoolSize
 
 
-class SlotPool(NumberPool):
+class SlotPool(Allocator):
     """Its cache is the prefix cache. `windows` and `states` are None for a model that has none."""
 
     def __init__(self, size: PoolSize, prefix_cache: bool) -> None:
         super().__init__(size.slots)
-        self.window = size.footprint.window
+        self.window = size.kv_cache_spec.window
         self.windows = AttachedPool(size.window_slots, size.slots) if size.window_slots else None
         self.states = StatePool(size.states, size.slots) if size.states else None
         self.attached = [pool for pool in (self.windows, self.states) if pool]
@@ -28,7 +28,7 @@ class SlotPool(NumberPool):
         """How many more nodes have a place for their keys and values."""
         return min(self.available, self.windows.available) if self.windows else self.available
 
-    def recall(self, salt: str, tokens: np.ndarray) -> np.ndarray:
+    def match_prefix(self, salt: str, tokens: np.ndarray) -> np.ndarray:
         """The slots of the longest cached prefix. `share` them before allocating, or they may be evicted."""
         return self._cache.match(salt, tokens) if self._cache else NONE
 
@@ -44,7 +44,7 @@ class SlotPool(NumberPool):
             whole &= missing == missing[np.maximum(np.arange(len(whole)) + 1 - self.window, 0)]
         return slots[: np.flatnonzero(whole)[-1]]
 
-    def remember(self, salt: str, tokens: np.ndarray, slots: np.ndarray) -> bool:
+    def insert_prefix(self, salt: str, tokens: np.ndarray, slots: np.ndarray) -> bool:
         """Offer computed tokens, whose slots the caller holds, to the prefix cache.
 
         Where the cache has computed them too, the caller gets its slots instead, in `slots`. Returns whether any did.
@@ -68,7 +68,7 @@ class SlotPool(NumberPool):
 
     def _evict(self, count: int) -> None:
         assert self._cache is not None
-        self._uncache(self._cache.evict(count, self._holders))
+        self._uncache(self._cache.evict(count, self._ref_counts))
 
     def _cache_contents(self) -> np.ndarray:
         return self._cache.slots() if self._cache else NONE

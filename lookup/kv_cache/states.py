@@ -17,7 +17,7 @@ INTERVAL = 2048  # the most tokens between two snapshots
 # An answer may come back changed anywhere: trimmed, tokenized anew, or with a tool call written another way. So answers
 # leave a trail of snapshots, SLACK apart. Together, all trails keep this many or two for each sequence, and at most a
 # quarter of the pool.
-_TRAIL = INTERVAL // SLACK
+_RECENT_CHECKPOINTS = INTERVAL // SLACK
 
 
 def snapshot_positions(computed: int, forks: list[int]) -> list[int]:
@@ -33,18 +33,25 @@ def snapshot_positions(computed: int, forks: list[int]) -> list[int]:
     return positions[1:]
 
 
-class StateHold:
+class StateCacheManager:
     """The sequence writes only its `target`. Its `source` is that too, or a snapshot that it holds for one step."""
 
-    def __init__(self, pool: StatePool, slots: np.ndarray, computed: int, stops: list[int], trails: bool) -> None:
+    def __init__(
+        self, pool: StatePool, slots: np.ndarray, computed: int, stops: list[int], keeps_checkpoints: bool
+    ) -> None:
         """It needs one available state, which may be the snapshot that it starts from."""
-        self._pool, self._slots, self._stops, self._trails = pool, slots, deque(sorted(set(stops))), trails
-        self._position = self._latest = self._latest_favoured = computed  # of the source, and of snapshots
+        self._pool, self._slots, self._stops, self._keeps_checkpoints = (
+            pool,
+            slots,
+            deque(sorted(set(stops))),
+            keeps_checkpoints,
+        )
+        self._position = self._latest = self._latest_high_priority = computed  # of the source, and of snapshots
         self._source, self._accepted = NO_STATE, tuple[int, ...]()
         if computed:
             self._source = int(pool.of_slot[slots[computed - 1]])
             pool.share(_array(self._source))
-            pool.favour(self._slot_before(computed))
+            pool.prioritize(self._slot_before(computed))
         if pool.available:
             self._target = int(pool.allocate(1)[0])
         else:
@@ -80,15 +87,17 @@ class StateHold:
         if self._stops:
             if position == self._stops[0]:
                 self._stops.popleft()
-                self._snapshot(favoured=True)
-        elif self._trails and goes_on and position + len(accepted) - self._latest >= SLACK:  # or the next is too late
-            if position - self._latest_favoured > INTERVAL - SLACK - MAX_DRAFT_NODES - 1:
-                self._snapshot(favoured=True)
-            elif quota := min(max(_TRAIL, 2 * self._pool.used), self._pool.capacity // 4):
-                self._pool.keep_unfavoured(quota - 1)
-                self._snapshot(favoured=False)
+                self._snapshot(high_priority=True)
+        elif (
+            self._keeps_checkpoints and goes_on and position + len(accepted) - self._latest >= SLACK
+        ):  # or the next is too late
+            if position - self._latest_high_priority > INTERVAL - SLACK - MAX_DRAFT_NODES - 1:
+                self._snapshot(high_priority=True)
+            elif quota := min(max(_RECENT_CHECKPOINTS, 2 * self._pool.used), self._pool.capacity // 4):
+                self._pool.trim_low_priority(quota - 1)
+                self._snapshot(high_priority=False)
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """A step that wrote the target has failed, perhaps halfway."""
         self._position = 0
 
@@ -96,16 +105,16 @@ class StateHold:
         """What the sequence has reached stays as a snapshot, for as long as its slot does."""
         last = self._slot_before(self._position)
         if self._position and self._source == self._target and self._pool.of_slot[last] < 0:
-            self._pool.attach(last, _array(self._target), favoured=True)
+            self._pool.attach(last, _array(self._target), high_priority=True)
         self._pool.release(self.held)
 
-    def _snapshot(self, favoured: bool) -> None:
+    def _snapshot(self, high_priority: bool) -> None:
         if not self._pool.available:
             return
-        self._pool.attach(self._slot_before(self._position), _array(self._source), favoured)
+        self._pool.attach(self._slot_before(self._position), _array(self._source), high_priority)
         self._target, self._latest = int(self._pool.allocate(1)[0]), self._position
-        if favoured:
-            self._latest_favoured = self._position
+        if high_priority:
+            self._latest_high_priority = self._position
 
     def _slot_before(self, position: int) -> np.ndarray:
         return self._slots[position - 1 : position]

@@ -6,7 +6,7 @@ from lookup.kv_cache.attached import AttachedPool
 from lookup.kv_cache.forks import SLACK
 
 
-class WindowHold:
+class WindowCacheManager:
     """`numbers` goes by position, as the sequence's `slots` do.
 
     | let go           | held, computed | held, reserved |
@@ -23,7 +23,7 @@ class WindowHold:
         self.numbers, self.draft = np.zeros_like(slots), list[int]()
         self.numbers[self._start : computed] = pool.of_slot[slots[self._start : computed]]
         pool.share(self.held)
-        self._favour(computed)
+        self._prioritize(computed)
 
     @property
     def held(self) -> np.ndarray:
@@ -49,18 +49,18 @@ class WindowHold:
         # Any token may turn out to be near the end, which is a fork too. So each is favoured until it is well behind.
         new = slice(self._computed, computed)
         behind = slice(max(0, new.start - self._reach), max(0, new.stop - self._reach))
-        self._pool.attach(self._slots[new], self.numbers[new], favoured=True)
+        self._pool.attach(self._slots[new], self.numbers[new], high_priority=True)
         if behind.stop:
-            self._pool.disfavour(self._slots[behind][self._passing[behind]])
+            self._pool.deprioritize(self._slots[behind][self._passing[behind]])
         start = max(0, computed + 1 - self._window)
         if start > self._start:
             self._pool.release(self.numbers[self._start : start])
         self._start, self._computed, self._stop, self.draft = start, computed, computed, []
 
     def release(self) -> None:
-        self._favour(self._computed)
+        self._prioritize(self._computed)
         self._pool.give_back(self.draft)
         self._pool.release(self.held)
 
-    def _favour(self, fork: int) -> None:
-        self._pool.favour(self._slots[max(0, fork - self._reach) : fork])
+    def _prioritize(self, fork: int) -> None:
+        self._pool.prioritize(self._slots[max(0, fork - self._reach) : fork])

@@ -12,7 +12,7 @@ from lookup.models.dequantize import Recorder
 from lookup.models.folder import FolderModel
 from lookup.models.gguf.model import GgufModel
 from lookup.models.matrix import Matrix
-from lookup.models.quantize import ROUNDINGS, RoundingSource
+from lookup.models.quantize import QUANTIZERS, QuantizingSource
 from lookup.models.safetensor_files import StoredTensor
 from lookup.models.spec import Model
 from lookup.models.tensors import TensorSource
@@ -26,7 +26,7 @@ _OVERFLOW_FLOAT16 = ("gemma", "recurrent_gemma", "vaultgemma", "glm4")
 class Checkpoint:
     """A local folder in transformers' format, or a GGUF file. `name` is what the user called it.
 
-    `quantization` is a key of `ROUNDINGS`, and asks for unquantized weights to be quantized as they are read.
+    `quantization` is a key of `QUANTIZERS`, and asks for unquantized weights to be quantized as they are read.
     """
 
     def __init__(self, name: str, path: Path, quantization: str | None = None) -> None:
@@ -41,7 +41,7 @@ class Checkpoint:
         self.dtype = torch.bfloat16 if self.overflows_float16 and stored.dtype == torch.float16 else stored.dtype
         if quantization and stored.quantization:
             raise LoadError(f"{name} is already quantized, as {stored.quantization}. Leave out --quantization.")
-        self.rounding = ROUNDINGS[quantization] if quantization else None
+        self.rounding = QUANTIZERS[quantization] if quantization else None
         self.quantization = self.rounding.name if self.rounding else stored.quantization  # of most weights
 
     @property
@@ -59,7 +59,7 @@ class Checkpoint:
         return self.quantization is not None
 
     @property
-    def is_widened(self) -> bool:
+    def is_dequantized(self) -> bool:
         """Whether transformers' model needs `state_dict`. Otherwise it takes the tensors as they are stored."""
         return isinstance(self._stored, GgufModel) or (self.quantized and not self._stored.unread)
 
@@ -70,9 +70,9 @@ class Checkpoint:
             return None
         return dtype
 
-    def weight_bytes(self, dtype: torch.dtype, widened: bool = False) -> int:
-        """With floats as `dtype`. Quantized weights count as packed, unless they are `widened` too."""
-        if widened or not self.is_widened:
+    def weight_bytes(self, dtype: torch.dtype, dequantized: bool = False) -> int:
+        """With floats as `dtype`. Quantized weights count as packed, unless they are `dequantized` too."""
+        if dequantized or not self.is_dequantized:
             return self._stored.float_bytes(dtype)
         return sum(matrix.bytes(dtype) for matrix in (self._described or self.describe()).find(Matrix))
 
@@ -96,4 +96,4 @@ class Checkpoint:
             return fit_context(self.name, self.text_config, wanted)
 
     def _rounded(self, source: TensorSource) -> TensorSource:
-        return RoundingSource(source, self.rounding) if self.rounding else source
+        return QuantizingSource(source, self.rounding) if self.rounding else source

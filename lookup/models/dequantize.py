@@ -9,7 +9,7 @@ from lookup.models.matrix import Matrix
 from lookup.models.tensors import TensorSource
 
 
-def widened(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+def dequantized(matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
     whole = torch.empty(matrix.rows, matrix.columns, dtype=dtype)
     order = slice(None) if matrix.order is None else torch.from_numpy(matrix.orders).long().squeeze(0)
     for first, weights in matrix.chunks():
@@ -39,7 +39,7 @@ class Recorder:
         matrix = self._source.matrix(name, shape, transposed)
 
         def read() -> torch.Tensor:
-            whole = widened(matrix, self._dtype).view(shape)
+            whole = dequantized(matrix, self._dtype).view(shape)
             return whole.mT.contiguous() if transposed else whole
 
         self._readers[name] = read

@@ -12,13 +12,13 @@ from lookup.models.tensors import TensorSource
 
 Q8_0 = Quantization("Q8_0", 8, BLOCK_COLUMNS, torch.float16, zero=128)
 Q4_0 = Quantization("Q4_0", 4, BLOCK_COLUMNS, torch.float16, zero=8)
-ROUNDINGS = {"q8_0": Q8_0, "q4_0": Q4_0}  # by the value of --quantization
+QUANTIZERS = {"q8_0": Q8_0, "q4_0": Q4_0}  # by the value of --quantization
 _ROUTERS = re.compile(r"(\.gate|\.router(\.\w+)?|shared_expert_gate|in_proj_[ab])\.weight$")
 _VOCABULARIES = re.compile(r"embed_tokens|lm_head")
 
 
 @dataclasses.dataclass(frozen=True)
-class RoundingSource:
+class QuantizingSource:
     """The small matrices that route and gate stay as they are. The embedding and the head lose least at 8 bits."""
 
     source: TensorSource

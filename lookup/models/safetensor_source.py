@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lookup.errors import UnsupportedError
-from lookup.models.dequantize import widened
+from lookup.models.dequantize import dequantized
 from lookup.models.matrix import Matrix
 from lookup.models.mismatch import mismatch
 from lookup.models.packed import READERS
@@ -70,10 +70,10 @@ class SafetensorSource:
             if (packed := self._packed(name)) is None:
                 unpacked[stored.name] = stored
             elif stored.name.endswith("_blocks"):  # gpt-oss, which has its experts transposed unless they are packed
-                whole = widened(packed, dtype).unflatten(0, stored.shape[:2])
+                whole = dequantized(packed, dtype).unflatten(0, stored.shape[:2])
                 tensors[_unquantized_name(stored.name)] = whole.mT.contiguous()
             else:
-                whole = widened(packed, dtype).unflatten(0, (*stored.shape[:-2], -1))
+                whole = dequantized(packed, dtype).unflatten(0, (*stored.shape[:-2], -1))
                 tensors[_unquantized_name(stored.name)] = whole
         return tensors | read_together(unpacked)
 

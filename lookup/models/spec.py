@@ -116,7 +116,7 @@ class ShortConvolution:
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaRule:
+class GatedDeltaNet:
     """The gated delta rule. Each value head has a state S of [key_dim, value_dim]. For each token:
 
     q, k, v = silu(convolution(qkv(x)))         value head h takes key head h // (value_heads // key_heads)
@@ -142,7 +142,7 @@ class DeltaRule:
 
 
 @dataclass(frozen=True, eq=False)
-class Gated:
+class MLP:
     """`down(activation(gate(x), up(x)))`."""
 
     gate: Linear
@@ -153,13 +153,13 @@ class Gated:
 
 
 @dataclass(frozen=True, eq=False)
-class Experts:
+class MoE:
     """The sum of the `top` experts with the highest router scores, each weighted by the softmax of its score."""
 
     count: int
     top: int
     router: Linear
-    experts: Gated  # each matrix and bias holds all the experts' rows, one expert after the other
+    experts: MLP  # each matrix and bias holds all the experts' rows, one expert after the other
     normalized: bool = True  # whether the softmax is over the chosen experts only, or over all
     router_norm: Norm | None = None  # if there is one, the router reads the residual through it
     scales: torch.Tensor | None = None  # [expert]: multiplies its weight
@@ -175,7 +175,7 @@ class LayerEmbedding:
     activation: Activation
 
 
-Part = Attention | ShortConvolution | DeltaRule | Gated | Experts | LayerEmbedding
+Part = Attention | ShortConvolution | GatedDeltaNet | MLP | MoE | LayerEmbedding
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from lookup.host import resident_memory
-from lookup.runners.sampler import Tallies, sample
-from lookup.runners.sampling import Draws, Sampling
+from lookup.runners.sampler import TokenCounts, sample
+from lookup.runners.sampling import SamplingMetadata, StepOutput
 
 MIN_SEGMENTS = 64  # that a batch may hold, however low `max_num_seqs` is
 _FULL_CHUNKS_UP_TO = 2**15  # tokens of context
@@ -63,7 +63,7 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class ForwardBatch:
     """The nodes of one step, flat. A node sees its segment's context, its ancestors and itself. Arrays are int32."""
 
     tokens: np.ndarray
@@ -92,7 +92,7 @@ class RunnerOptions:
 
 
 @dataclass(frozen=True, slots=True)
-class Footprint:
+class KVCacheSpec:
     """The bytes that a model keeps of the past."""
 
     slot_bytes: int  # for a token, in the layers that see the whole context
@@ -103,7 +103,7 @@ class Footprint:
 
 @dataclass(frozen=True, slots=True)
 class PoolSize:
-    footprint: Footprint
+    kv_cache_spec: KVCacheSpec
     slots: int
     window_slots: int = 0
     states: int = 0
@@ -111,11 +111,11 @@ class PoolSize:
     @property
     def context(self) -> int:
         """The longest sequence that fits."""
-        return min(self.slots, self.window_slots) if self.window_slots < self.footprint.window else self.slots
+        return min(self.slots, self.window_slots) if self.window_slots < self.kv_cache_spec.window else self.slots
 
     @property
     def bytes(self) -> int:
-        each = self.footprint
+        each = self.kv_cache_spec
         return (
             self.slots * each.slot_bytes + self.window_slots * each.window_slot_bytes + self.states * each.state_bytes
         )
@@ -130,8 +130,10 @@ class Runner(ABC):
     quantization: str | None = None  # of most weights, if they stay packed
     vocab_size: int
     pool_size: PoolSize
-    branches = True  # whether a draft may be a tree, and not only a chain
-    rewinds = True  # whether all that it keeps lies in slots and numbered states, as drafts and shared prefixes need
+    supports_trees = True  # whether a draft may be a tree, and not only a chain
+    supports_rollback = (
+        True  # whether all that it keeps lies in slots and numbered states, as drafts and shared prefixes need
+    )
     overlaps = False  # whether the host is free between `launch` and `collect`
     busy_seconds = 0.0  # for which the device worked on the step that was collected last
 
@@ -143,7 +145,7 @@ class Runner(ABC):
     @property
     def slot_bytes(self) -> int:
         """What a token takes in all layers."""
-        return self.pool_size.footprint.slot_bytes + self.pool_size.footprint.window_slot_bytes
+        return self.pool_size.kv_cache_spec.slot_bytes + self.pool_size.kv_cache_spec.window_slot_bytes
 
     @property
     def draft_budget(self) -> int:
@@ -162,26 +164,26 @@ class Runner(ABC):
         return max(self.token_budget * _FULL_CHUNKS_UP_TO // context, 1)
 
     @abstractmethod
-    def logits(self, batch: Batch) -> torch.Tensor:
+    def logits(self, batch: ForwardBatch) -> torch.Tensor:
         """Write every node's keys and values, and return [output, vocabulary], which the next step may overwrite."""
 
     @torch.inference_mode()
-    def run(self, batch: Batch, sampling: Sampling) -> Draws:
+    def run(self, batch: ForwardBatch, sampling: SamplingMetadata) -> StepOutput:
         """One step. `sampling` and the result have a row for each of `batch.outputs`."""
-        return sample(self.logits(batch), sampling, self.tallies)
+        return sample(self.logits(batch), sampling, self.token_counts)
 
-    def launch(self, batch: Batch, sampling: Sampling) -> None:
+    def launch(self, batch: ForwardBatch, sampling: SamplingMetadata) -> None:
         """`run`, in two halves. Nothing else may be asked of the runner between them."""
         start = time.perf_counter()
         self._draws = self.run(batch, sampling)
         self.busy_seconds = time.perf_counter() - start
 
-    def collect(self) -> Draws:
+    def collect(self) -> StepOutput:
         return self._draws
 
     @functools.cached_property
-    def tallies(self) -> Tallies:
-        return Tallies(self.vocab_size, self.device)
+    def token_counts(self) -> TokenCounts:
+        return TokenCounts(self.vocab_size, self.device)
 
     def memory_used(self) -> int:
         if self.device.type == "cpu":

@@ -8,7 +8,7 @@ from lookup.errors import LoadError
 from lookup.host import available_memory
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.spec import KeyValues
-from lookup.runners.base import Footprint, PoolSize, RunnerOptions
+from lookup.runners.base import KVCacheSpec, PoolSize, RunnerOptions
 
 GIB = 2**30
 _CPU_POOL_BYTES = 4 * GIB
@@ -28,11 +28,11 @@ def free_memory(device: torch.device) -> int:
     return int(backend.mem_get_info(device)[0])
 
 
-def require_room(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, widened: bool = False) -> None:
-    needed, free = checkpoint.weight_bytes(dtype, widened), free_memory(device)
+def require_room(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, dequantized: bool = False) -> None:
+    needed, free = checkpoint.weight_bytes(dtype, dequantized), free_memory(device)
     if needed > free:
-        narrower = ", pass --dtype bfloat16" if dtype.itemsize > 2 and (widened or not checkpoint.quantized) else ""
-        narrower += "" if widened or checkpoint.quantized else ", pass --quantization q8_0 or q4_0"
+        narrower = ", pass --dtype bfloat16" if dtype.itemsize > 2 and (dequantized or not checkpoint.quantized) else ""
+        narrower += "" if dequantized or checkpoint.quantized else ", pass --quantization q8_0 or q4_0"
         raise LoadError(
             f"{checkpoint.name} doesn't fit: its weights need {needed / GIB:.1f} GiB, and {device} has "
             f"{free / GIB:.1f} GiB free. Choose a smaller model{narrower}, or free some memory."
@@ -43,11 +43,11 @@ def uses_window_slots(kv: KeyValues, options: RunnerOptions) -> bool:
     return kv.window is not None and kv.window < options.max_model_len
 
 
-def size_pool(footprint: Footprint, options: RunnerOptions, reserve: int | None = None) -> PoolSize:
+def size_pool(kv_cache_spec: KVCacheSpec, options: RunnerOptions, reserve: int | None = None) -> PoolSize:
     """Call it once the weights are in memory. `reserve` is what steps need, if it is known."""
-    size = _pool_bytes(footprint, options, reserve)
-    if size < _least_bytes(footprint, _LEAST_CONTEXT):
-        if not footprint.state_bytes:
+    size = _pool_bytes(kv_cache_spec, options, reserve)
+    if size < _least_bytes(kv_cache_spec, _LEAST_CONTEXT):
+        if not kv_cache_spec.state_bytes:
             flag = (
                 "--gpu-memory-utilization" if options.memory_share and not options.kv_cache_bytes else "--kv-cache-gib"
             )
@@ -55,54 +55,58 @@ def size_pool(footprint: Footprint, options: RunnerOptions, reserve: int | None 
         context = options.max_model_len if options.context_is_fixed else _LEAST_CONTEXT
         raise LoadError(
             f"A KV cache of {size / GIB:.3g} GiB has no room for one recurrent state and {context} tokens. "
-            f"Raise --kv-cache-gib to at least {gib_for(footprint, context)}, or choose a smaller model."
+            f"Raise --kv-cache-gib to at least {gib_for(kv_cache_spec, context)}, or choose a smaller model."
         )
-    return divide_pool(footprint, size, options)
+    return divide_pool(kv_cache_spec, size, options)
 
 
-def divide_pool(footprint: Footprint, size: int, options: RunnerOptions) -> PoolSize:
+def divide_pool(kv_cache_spec: KVCacheSpec, size: int, options: RunnerOptions) -> PoolSize:
     """Share `size` bytes out between states, window slots and slots."""
-    states = _states(footprint, size, options) if footprint.state_bytes else 0
-    size -= states * footprint.state_bytes
-    if not footprint.window_slot_bytes:
-        slots = size // footprint.slot_bytes if footprint.slot_bytes else options.max_num_seqs * options.max_model_len
-        return PoolSize(footprint, slots, 0, states)
-    if not footprint.slot_bytes:  # Every layer slides, and a slot is only a name for its token.
-        window_slots = size // footprint.window_slot_bytes
+    states = _states(kv_cache_spec, size, options) if kv_cache_spec.state_bytes else 0
+    size -= states * kv_cache_spec.state_bytes
+    if not kv_cache_spec.window_slot_bytes:
+        slots = (
+            size // kv_cache_spec.slot_bytes
+            if kv_cache_spec.slot_bytes
+            else options.max_num_seqs * options.max_model_len
+        )
+        return PoolSize(kv_cache_spec, slots, 0, states)
+    if not kv_cache_spec.slot_bytes:  # Every layer slides, and a slot is only a name for its token.
+        window_slots = size // kv_cache_spec.window_slot_bytes
         slots = min(_WINDOWS_IN_A_CONTEXT * window_slots, options.max_num_seqs * options.max_model_len)
-        return PoolSize(footprint, max(slots, window_slots, options.max_model_len), window_slots, states)
-    window_slots = _window_slots(footprint, size, options)
-    slots = (size - window_slots * footprint.window_slot_bytes) // footprint.slot_bytes
-    return PoolSize(footprint, slots, window_slots, states)
+        return PoolSize(kv_cache_spec, max(slots, window_slots, options.max_model_len), window_slots, states)
+    window_slots = _window_slots(kv_cache_spec, size, options)
+    slots = (size - window_slots * kv_cache_spec.window_slot_bytes) // kv_cache_spec.slot_bytes
+    return PoolSize(kv_cache_spec, slots, window_slots, states)
 
 
-def gib_for(footprint: Footprint, context: int) -> str:
+def gib_for(kv_cache_spec: KVCacheSpec, context: int) -> str:
     """The --kv-cache-gib that serves a context, rounded up."""
-    return f"{math.ceil(100 * _least_bytes(footprint, context) / GIB) / 100:.2f}"
+    return f"{math.ceil(100 * _least_bytes(kv_cache_spec, context) / GIB) / 100:.2f}"
 
 
-def _least_bytes(footprint: Footprint, context: int) -> int:
-    return PoolSize(footprint, context, min(context, footprint.window), 1).bytes
+def _least_bytes(kv_cache_spec: KVCacheSpec, context: int) -> int:
+    return PoolSize(kv_cache_spec, context, min(context, kv_cache_spec.window), 1).bytes
 
 
-def _states(footprint: Footprint, size: int, options: RunnerOptions) -> int:
+def _states(kv_cache_spec: KVCacheSpec, size: int, options: RunnerOptions) -> int:
     """Up to half of the pool. One whole context comes first, but a context that may shrink leaves them a third."""
-    each, token = footprint.state_bytes, footprint.slot_bytes + footprint.window_slot_bytes
+    each, token = kv_cache_spec.state_bytes, kv_cache_spec.slot_bytes + kv_cache_spec.window_slot_bytes
     useful = _STATES_PER_SEQUENCE * options.max_num_seqs + size // max(token * _TOKENS_PER_STATE, each)
-    room = size - _least_bytes(footprint, options.max_model_len) + each
+    room = size - _least_bytes(kv_cache_spec, options.max_model_len) + each
     if not options.context_is_fixed:
         room = max(room, size // 3)
     return max(1, min(useful, min(room, size // 2) // each))
 
 
-def _window_slots(footprint: Footprint, size: int, options: RunnerOptions) -> int:
+def _window_slots(kv_cache_spec: KVCacheSpec, size: int, options: RunnerOptions) -> int:
     """As many as there are slots, unless long contexts have a better use for the bytes."""
-    each, window = footprint.window_slot_bytes, footprint.window
-    even = size // (footprint.slot_bytes + each)
+    each, window = kv_cache_spec.window_slot_bytes, kv_cache_spec.window
+    even = size // (kv_cache_spec.slot_bytes + each)
     if even >= options.max_num_seqs * options.max_model_len:
         return even
     useful = max((options.max_num_seqs + _SPARE_WINDOWS) * window + _LARGEST_STEP, even // 4)
-    room = (size - options.max_model_len * footprint.slot_bytes) // each
+    room = (size - options.max_model_len * kv_cache_spec.slot_bytes) // each
     least = window if options.context_is_fixed else max(2 * window, size // 3 // each)
     return min(even, useful, max(room, least))
 
@@ -112,7 +116,7 @@ def _left_of_share(device: torch.device, share: float) -> int:
     return int(share * total) - int(torch.accelerator.memory_reserved(device))
 
 
-def _pool_bytes(footprint: Footprint, options: RunnerOptions, reserve: int | None) -> int:
+def _pool_bytes(kv_cache_spec: KVCacheSpec, options: RunnerOptions, reserve: int | None) -> int:
     free, size = max(0, free_memory(options.device) - (reserve or 0)), options.kv_cache_bytes
     if size is not None:
         if size > free:
@@ -123,13 +127,13 @@ def _pool_bytes(footprint: Footprint, options: RunnerOptions, reserve: int | Non
         return size
     context, tokens = options.max_model_len, options.max_num_seqs * options.max_model_len
     states = _STATES_PER_SEQUENCE * options.max_num_seqs + tokens // _TOKENS_PER_STATE
-    size = max(PoolSize(footprint, tokens, tokens, states).bytes, 2 * states * footprint.state_bytes)
+    size = max(PoolSize(kv_cache_spec, tokens, tokens, states).bytes, 2 * states * kv_cache_spec.state_bytes)
     if options.device.type not in ("cpu", "mps"):
         if options.memory_share:
             return min(size, free, _left_of_share(options.device, options.memory_share) - (reserve or free // 16))
         return min(size, free * 3 // 4 if reserve is None else free * 19 // 20)
     # Other programs need this memory too. The half again is the third that states or window slots get.
-    one = _least_bytes(footprint, context)
-    if footprint.state_bytes or footprint.window_slot_bytes:
+    one = _least_bytes(kv_cache_spec, context)
+    if kv_cache_spec.state_bytes or kv_cache_spec.window_slot_bytes:
         one = one * 3 // 2
     return min(size, max(_CPU_POOL_BYTES, one), free // 2)

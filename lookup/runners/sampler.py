@@ -16,8 +16,8 @@ from lookup.runners.sampling import (
     NO_ROW,
     NOT_A_NUMBER,
     ONCE_IN_ANSWER,
-    Draws,
-    Sampling,
+    SamplingMetadata,
+    StepOutput,
 )
 
 MIXERS = 0x2C1B3C6D, 0x297A2D39, 0x5BD1E995  # of the noise's hash
@@ -25,19 +25,19 @@ _SHORTLIST = 256
 _BLOCK = 128
 
 
-class Tallies:
+class TokenCounts:
     """The sequences' tallies, on the runner's device. `table` moves only when one beyond `count` is opened."""
 
     def __init__(self, vocab_size: int, device: torch.device, count: int = 0) -> None:
         self.table = torch.zeros(count, 2, vocab_size, dtype=torch.int32, device=device)
 
     def open(self, opened: dict[int, np.ndarray]) -> None:
-        for number, tally in opened.items():
+        for number, counts_row in opened.items():
             if number >= len(self.table):
-                self.table = torch.cat([self.table, self.table.new_zeros(number + 1, *tally.shape)])
-            self.table[number].copy_(torch.from_numpy(tally))
+                self.table = torch.cat([self.table, self.table.new_zeros(number + 1, *counts_row.shape)])
+            self.table[number].copy_(torch.from_numpy(counts_row))
 
-    def update(self, sampling: Sampling) -> None:
+    def update(self, sampling: SamplingMetadata) -> None:
         self.open(sampling.opened)
         if len(sampling.counted):
             left = sampling.counted < 0
@@ -46,40 +46,40 @@ class Tallies:
             self.table.view(-1).index_add_(0, _upload(cells, self.table), _upload(amounts, self.table))
 
 
-def sample(logits: torch.Tensor, sampling: Sampling, tallies: Tallies | None = None) -> Draws:
+def sample(logits: torch.Tensor, sampling: SamplingMetadata, token_counts: TokenCounts | None = None) -> StepOutput:
     """Draw a token from each row. `logits` is overwritten."""
-    logits, rules = logits.float(), sampling.rules
+    logits, row_params = logits.float(), sampling.row_params
     broken = ~logits.amax(-1).isfinite()
     logprobs = logits.log_softmax(-1) if sampling.top or sampling.scores else None
-    if tallies:
-        tallies.update(sampling)
-        _adjust(logits, rules, tallies.table)
+    if token_counts:
+        token_counts.update(sampling)
+        _adjust(logits, row_params, token_counts.table)
     if sampling.masks is not None:
-        _mask(logits, rules["mask"], sampling.masks)
-    if len(random := np.flatnonzero(rules["temperature"] >= GREEDY_BELOW)):
+        _mask(logits, row_params["mask"], sampling.masks)
+    if len(random := np.flatnonzero(row_params["temperature"] >= GREEDY_BELOW)):
         rows = _upload(random, logits)
-        logits[rows] = _perturb(logits[rows], rules[random])
+        logits[rows] = _perturb(logits[rows], row_params[random])
     tokens = _argmax(logits).masked_fill(broken, NOT_A_NUMBER).int().cpu().numpy()
-    return Draws(tokens) if logprobs is None else with_reports(tokens, logprobs, sampling)
+    return StepOutput(tokens) if logprobs is None else with_reports(tokens, logprobs, sampling)
 
 
-def with_reports(tokens: np.ndarray, logprobs: torch.Tensor, sampling: Sampling) -> Draws:
+def with_reports(tokens: np.ndarray, logprobs: torch.Tensor, sampling: SamplingMetadata) -> StepOutput:
     chosen = top_tokens = top_logprobs = None
     if sampling.scores:
-        scored = np.where(sampling.rules["scored"] < 0, tokens.clip(0), sampling.rules["scored"])
+        scored = np.where(sampling.row_params["scored"] < 0, tokens.clip(0), sampling.row_params["scored"])
         chosen = logprobs.gather(1, _upload(scored[:, None], logprobs).long())[:, 0].cpu().numpy()
     if sampling.top:
         values, places = _top(logprobs, sampling.top)
         top_tokens, top_logprobs = places.int().cpu().numpy(), values.cpu().numpy()
-    return Draws(tokens, chosen, top_tokens, top_logprobs)
+    return StepOutput(tokens, chosen, top_tokens, top_logprobs)
 
 
 def _upload(array: np.ndarray, beside: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(array.copy()).to(beside.device, non_blocking=True)
 
 
-def _columns(rules: np.ndarray, beside: torch.Tensor, *names: str) -> list[torch.Tensor]:
-    return [_upload(rules[name], beside)[:, None] for name in names]
+def _columns(row_params: np.ndarray, beside: torch.Tensor, *names: str) -> list[torch.Tensor]:
+    return [_upload(row_params[name], beside)[:, None] for name in names]
 
 
 def _argmax(scores: torch.Tensor) -> torch.Tensor:
@@ -109,19 +109,19 @@ def _mask(logits: torch.Tensor, numbers: np.ndarray, masks: np.ndarray) -> None:
     logits[rows] = logits[rows].masked_fill_(barred[_upload(numbers[masked], logits)], -torch.inf)
 
 
-def _adjust(logits: torch.Tensor, rules: np.ndarray, table: torch.Tensor) -> None:
+def _adjust(logits: torch.Tensor, row_params: np.ndarray, table: torch.Tensor) -> None:
     """Penalties, biases and `min_tokens`, for each draft node as if its path had been generated."""
-    if not len(adjusted := np.flatnonzero(rules["tally"] != NO_ROW)):
+    if not len(adjusted := np.flatnonzero(row_params["counts_row"] != NO_ROW)):
         return
-    own, rows = rules[adjusted], _upload(adjusted, logits)
-    marks, biases = table[_upload(own["tally"], logits)].unbind(1)
+    own, rows = row_params[adjusted], _upload(adjusted, logits)
+    marks, biases = table[_upload(own["counts_row"], logits)].unbind(1)
     places, nodes = np.arange(len(own)), adjusted
-    while (drafted := rules["parent"][nodes] != NO_ROW).any():
+    while (drafted := row_params["parent"][nodes] != NO_ROW).any():
         places, nodes = places[drafted], nodes[drafted]
-        marks[_upload(places, logits), _upload(rules["token"][nodes], logits)] += ONCE_IN_ANSWER
-        if (full := rules["leaving"][nodes] >= 0).any():
-            marks[_upload(places[full], logits), _upload(rules["leaving"][nodes[full]], logits)] -= ONCE_IN_ANSWER
-        nodes = rules["parent"][nodes]
+        marks[_upload(places, logits), _upload(row_params["token"][nodes], logits)] += ONCE_IN_ANSWER
+        if (full := row_params["leaving"][nodes] >= 0).any():
+            marks[_upload(places[full], logits), _upload(row_params["leaving"][nodes[full]], logits)] -= ONCE_IN_ANSWER
+        nodes = row_params["parent"][nodes]
 
     repetition, frequency, presence, too_early = _columns(
         own, logits, "repetition", "frequency", "presence", "too_early"
@@ -132,19 +132,19 @@ def _adjust(logits: torch.Tensor, rules: np.ndarray, table: torch.Tensor) -> Non
     logits[rows] = x + bias.masked_fill((marks & IS_STOP) * too_early != 0, LAST_RESORT)
 
 
-def _perturb(logits: torch.Tensor, rules: np.ndarray) -> torch.Tensor:
+def _perturb(logits: torch.Tensor, row_params: np.ndarray) -> torch.Tensor:
     """Scores whose argmax is a draw from the filtered distribution."""
-    temperature, top_k, top_p, min_p = _columns(rules, logits, "temperature", "top_k", "top_p", "min_p")
+    temperature, top_k, top_p, min_p = _columns(row_params, logits, "temperature", "top_k", "top_p", "min_p")
     scores = (logits - logits.amax(-1, keepdim=True)) / temperature
-    if largest := min(int(rules["top_k"].max()), scores.shape[1]):
+    if largest := min(int(row_params["top_k"].max()), scores.shape[1]):
         floor = scores.topk(largest).values.gather(1, top_k.clamp(1, largest).long() - 1)
         scores.masked_fill_((scores < floor) & (top_k > 0), -torch.inf)
-    if len(cut := np.flatnonzero(rules["top_p"] < 1)):
+    if len(cut := np.flatnonzero(row_params["top_p"] < 1)):
         where = _upload(cut, scores)
         scores[where] = _keep_nucleus(scores[where], top_p[where])
-    if rules["min_p"].any():
+    if row_params["min_p"].any():
         scores.masked_fill_(scores < min_p.log(), -torch.inf)
-    low, high = _columns(rules, logits, "key_low", "key_high")
+    low, high = _columns(row_params, logits, "key_low", "key_high")
     return scores.add_(_gumbel(low, high, scores.shape[1]))
 
 

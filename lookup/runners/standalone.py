@@ -5,8 +5,8 @@ import time
 import numpy as np
 
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.runners.base import STATELESS, Batch, Runner, Segment, StateMove
-from lookup.runners.sampling import Draws, Sampling
+from lookup.runners.base import STATELESS, ForwardBatch, Runner, Segment, StateMove
+from lookup.runners.sampling import SamplingMetadata, StepOutput
 
 KEY = -1  # of a segment that belongs to no sequence
 _STRIDE = 37
@@ -17,7 +17,7 @@ def time_step(runner: Runner, nodes: int, context: int = 0, top: int = 0, text: 
 
     The nodes are the tokens of `text`, over and over, or else are spread over the vocabulary.
     """
-    slots, sampling = np.arange(context + nodes, dtype=np.int32), Sampling.of(nodes, top)
+    slots, sampling = np.arange(context + nodes, dtype=np.int32), SamplingMetadata.of(nodes, top)
     tokens = np.resize(np.arange(1, nodes + 1) * _STRIDE if text is None else text, nodes) % runner.vocab_size
     state = StateMove(0, 0) if runner.pool_size.states else STATELESS
     start = time.perf_counter()
@@ -29,23 +29,23 @@ def run_chain(
     runner: Runner,
     tokens: np.ndarray,
     slots: np.ndarray,
-    sampling: Sampling,
+    sampling: SamplingMetadata,
     window_slots: np.ndarray | None = None,
     state: StateMove = STATELESS,
-) -> Draws:
+) -> StepOutput:
     """Compute `tokens` into the last of `slots`, after the context in the others. `sampling` is for the last few.
 
     Those after the first that is drawn from are a draft, as far as a draft can go. Window slots that the model needs
     and the caller does not name are taken in a ring.
     """
-    nodes, drawn = len(tokens), len(sampling.rules)
+    nodes, drawn = len(tokens), len(sampling.row_params)
     context, order = len(slots) - nodes, np.arange(nodes, dtype=np.int32)
     if window_slots is None and runner.pool_size.window_slots:
         window_slots = slots % runner.pool_size.window_slots
     before, own = (None, None) if window_slots is None else (window_slots[:context], window_slots[context:])
     trunk = nodes - min(max(drawn - 1, 0), MAX_DRAFT_NODES, runner.draft_budget)
     segment = Segment(KEY, slots[:context], 0, nodes, trunk, before, state)
-    batch = Batch(tokens, context + order, slots[context:], order - 1, (segment,), order[nodes - drawn :], own)
+    batch = ForwardBatch(tokens, context + order, slots[context:], order - 1, (segment,), order[nodes - drawn :], own)
     try:
         return runner.run(batch, sampling)
     finally:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lookup.jit import brief
+from lookup.jit import entry_point_with_gil
 from lookup.spec_decode.costs import StepCosts
 
 MIN_CHANCE = 0.002
@@ -41,7 +41,7 @@ class Budget:
         _divide(chances, sizes, contexts, counts, scratch, self._curve, self._tokens, self._fixed, self._per_pair)
 
 
-@brief
+@entry_point_with_gil
 def _cheapest_node(curve: np.ndarray) -> float:
     """The least that a draft of any size costs for each of its nodes."""
     cheapest = np.inf
@@ -50,7 +50,7 @@ def _cheapest_node(curve: np.ndarray) -> float:
     return cheapest
 
 
-@brief
+@entry_point_with_gil
 def _divide(
     chances: np.ndarray,
     sizes: np.ndarray,

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lookup.jit import brief
+from lookup.jit import entry_point_with_gil
 
 _KNOTS = np.log([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 13, 16, 20, 24, 32, 48, 64, 128, 256, 1024])
 _SPEED, _PER_CONTEXT, _PER_PAIR, _FIRST_RISE = range(4)
@@ -58,7 +58,7 @@ class StepCosts:
         self.per_pair = per_pair * math.exp(self._state[_PER_PAIR])
 
 
-@brief
+@entry_point_with_gil
 def _correct(
     state: np.ndarray,
     covariance: np.ndarray,

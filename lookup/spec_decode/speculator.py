@@ -16,7 +16,7 @@ from lookup.spec_decode.ngram.matches import NO_CURSOR
 from lookup.spec_decode.ngram.texts import TEXTS
 from lookup.spec_decode.ngram.texts.base import NO_TEXT, Codec, Material, Text
 from lookup.spec_decode.ngram.texts.plain import Context
-from lookup.spec_decode.proposers import recycling as recycled
+from lookup.spec_decode.proposers import recycling
 from lookup.spec_decode.tree import CRAMPED, OWN, Shared, grow, learn, new_workspace
 
 RECYCLED_ROWS = 2**18  # 20 MiB
@@ -47,8 +47,8 @@ class DraftTables:
         for number, text in enumerate(TEXTS):
             tokens = codec.tokens_with(text.wakes_on) if codec and text.wakes_on else []
             self.wakes[[token for token in tokens if token < vocab_size]] |= 1 << number
-        self.base = recycled.new_table(vocab_size)
-        self.recycled = recycled.new_table(RECYCLED_ROWS)
+        self.base = recycling.new_table(vocab_size)
+        self.recycled = recycling.new_table(RECYCLED_ROWS)
         self.secret = secrets.randbits(63)  # so that no tenant can aim at another's rows
         # Sampling makes every guess less likely, so it has a calibration of its own. They hold no tokens.
         self.weights = np.stack([prior_weights([text.priors for text in TEXTS])] * 2)
@@ -154,10 +154,10 @@ class Drafter:
 
         Call it after `accept`, or the calibration would learn from rows that already hold the answer.
         """
-        last = np.array([[*known[::-1][: recycled.DEPTH], *[-1] * recycled.DEPTH][: recycled.DEPTH]], np.int32)
+        last = np.array([[*known[::-1][: recycling.DEPTH], *[-1] * recycling.DEPTH][: recycling.DEPTH]], np.int32)
         nodes, tops = np.array([[draft.tokens, draft.parents]], np.int32), np.array(top_tokens, np.int32)
         rows = _one(self.recycling_key), last, _one(0), _one(len(draft)), nodes
-        recycled.record(self._tables.recycled, recycled.Reports(*rows, tops, np.array(top_logprobs, np.float32)))
+        recycling.record(self._tables.recycled, recycling.Reports(*rows, tops, np.array(top_logprobs, np.float32)))
 
 
 def _one(number: int) -> np.ndarray:

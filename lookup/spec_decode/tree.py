@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lookup.jit import array_at, brief, kernel
+from lookup.jit import array_at, entry_point_with_gil, kernel
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.spec_decode.calibration import CandidatePool, clear, correct, new_candidate_pool, score_candidates
 from lookup.spec_decode.draft import Source
@@ -134,7 +134,7 @@ def _poll(sources: Sources, work: Workspace, tail: np.ndarray, depth: int, drawn
     return score_candidates(pool, sources.weights, sources.miss_bias)
 
 
-@brief
+@entry_point_with_gil
 def learn(
     shared: Shared, work: Workspace, drafters: np.ndarray, counts: np.ndarray, drawn: np.ndarray, woken: np.ndarray
 ) -> bool:
@@ -161,7 +161,7 @@ def learn(
     return any_woken
 
 
-@brief
+@entry_point_with_gil
 def grow(
     shared: Shared,
     work: Workspace,

@@ -17,7 +17,7 @@ _MARK = str(10**30 + secrets.randbelow(9 * 10**30))
 _START, _END = f"{_MARK}1", f"{_MARK}2"
 
 
-class Shield:
+class SpecialTokenEscaper:
     def __init__(self, control_tokens: Iterable[str]) -> None:
         longest_first = sorted({text for text in control_tokens if len(text) > 1}, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")

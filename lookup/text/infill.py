@@ -37,11 +37,11 @@ def infill(tokenizer: Tokenizer, prefix: str, suffix: str, must_fit: bool = Fals
             break
     else:
         raise RequestError("suffix needs fill-in-the-middle tokens, and this model's tokenizer has none.", "suffix")
-    shield, prompt = tokenizer.shield((*markers, *_ENDINGS)), tokenizer.encode("")
+    escaper, prompt = tokenizer.escaper((*markers, *_ENDINGS)), tokenizer.encode("")
     for part in layout:
         if part in texts:
             tokenizer.check_text(texts[part], "prompt")
-            prompt += tokenizer.encode_marked(shield.mark(texts[part]), shield, continues=True, must_fit=must_fit)
+            prompt += tokenizer.encode_marked(escaper.mark(texts[part]), escaper, continues=True, must_fit=must_fit)
         else:
             prompt += tokenizer.marker_ids([part])
     return Infill(prompt, tokenizer.marker_ids((*markers, *_ENDINGS)))

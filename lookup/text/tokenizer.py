@@ -14,7 +14,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lookup.errors import ContextError, LoadError, RequestError, context_exceeded, first_line
 from lookup.models.tokenizer import load_tokenizer
-from lookup.text.escaping import Shield
+from lookup.text.escaping import SpecialTokenEscaper
 from lookup.text.long_text import SECONDS_A_CHARACTER, encode_long
 from lookup.text.pacing import pace
 from lookup.text.rendering import render_paced
@@ -136,15 +136,15 @@ class Tokenizer:
         first = self.encode_fragment("a")[0]
         return self.token_bytes(first).startswith(b" ") and not self.decode([first]).startswith(" ")
 
-    def shield(self, markers: Iterable[str] = ()) -> Shield:
+    def escaper(self, markers: Iterable[str] = ()) -> SpecialTokenEscaper:
         """For the special tokens, the added tokens that the template writes, and those among `markers`."""
-        return Shield([*self._control_tokens, *(marker for marker in markers if marker in self._markers)])
+        return SpecialTokenEscaper([*self._control_tokens, *(marker for marker in markers if marker in self._markers)])
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
         """Control tokens in the messages stay text: only the template's own are encoded as such."""
         self.check_conversation(messages, variables)
-        shield = self.shield()
-        return self.render_marked(shield.mark(messages), shield.mark(variables), shield)
+        escaper = self.escaper()
+        return self.render_marked(escaper.mark(messages), escaper.mark(variables), escaper)
 
     def check_conversation(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> None:
         if not self.has_chat_template:
@@ -159,16 +159,18 @@ class Tokenizer:
         self,
         messages: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any],
-        shield: Shield,
+        escaper: SpecialTokenEscaper,
         must_fit: bool = False,
     ) -> list[int]:
-        """For a conversation that has been checked, and in which `shield` has marked the users' text."""
+        """For a conversation that has been checked, and in which `escaper` has marked the users' text."""
         arguments = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
-        return self.encode_marked(render_paced(self._tokenizer, messages, arguments), shield, must_fit=must_fit)
+        return self.encode_marked(render_paced(self._tokenizer, messages, arguments), escaper, must_fit=must_fit)
 
-    def encode_marked(self, text: str, shield: Shield, continues: bool = False, must_fit: bool = False) -> list[int]:
+    def encode_marked(
+        self, text: str, escaper: SpecialTokenEscaper, continues: bool = False, must_fit: bool = False
+    ) -> list[int]:
         """`continues` says that the text follows other text."""
-        first, *others = shield.pieces(text)
+        first, *others = escaper.pieces(text)
         if len(others) >= self._context:
             raise self._too_long("".join([first, *others]), least=len(others) + 1)
         room = self._most_read if must_fit else math.inf

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Frontage:
+class ServerConfig:
     """The settings that are not the engine's."""
 
     host: str
@@ -46,15 +46,18 @@ def load_engine(model: str | None, options: EngineOptions, progress: Progress) -
 
 
 def launch(
-    model: str | None, options: EngineOptions, frontage: Frontage, load: Callable[..., "ServedEngine"] = load_engine
+    model: str | None,
+    options: EngineOptions,
+    server_config: ServerConfig,
+    load: Callable[..., "ServedEngine"] = load_engine,
 ) -> None:
     # The socket comes first, so that a taken port is reported before minutes of loading. The imports load torch.
-    with listen(frontage.host, frontage.port) as listener, contextlib.ExitStack() as closing:
+    with listen(server_config.host, server_config.port) as listener, contextlib.ExitStack() as closing:
         address = listener.getsockname()[0]
-        with starting(listener, frontage.playground), show_progress() as progress:
+        with starting(listener, server_config.playground), show_progress() as progress:
             progress("Starting", 0, None)
             load = functools.partial(load, model, options)
-            apart = frontage.own_process
+            apart = server_config.own_process
             if apart is None:
                 apart = accelerator_count(options.device, options.runner) > 0
             engine = EngineProcess(load, progress) if apart else load(progress=progress)
@@ -65,23 +68,29 @@ def launch(
             status = engine.status()
             if not status.has_chat_template:
                 logger.warning("%s has no chat template. Use /v1/completions, or pass --chat-template.", status.model)
-            elif frontage.template_variables:
+            elif server_config.template_variables:
                 try:
-                    engine.tokenizer.check_conversation([{}], frontage.template_variables)
+                    engine.tokenizer.check_conversation([{}], server_config.template_variables)
                 except RequestError as error:
                     raise LoadError(f"--default-chat-template-kwargs: {error}") from None
             connections = max(LEAST_CONNECTIONS, 2 * (options.max_num_seqs + (options.max_queue or 0)))
-            service = Service(engine, frontage.names or [status.model], frontage.template_variables, connections)
-            app = create_app(
-                service, frontage.keys, frontage.origins, _host_names(frontage, address), frontage.playground
+            service = Service(
+                engine, server_config.names or [status.model], server_config.template_variables, connections
             )
-        log_exposure(address, bool(frontage.keys))
-        server = HttpServer(app, service, banner(service, listener, bool(frontage.keys)))
+            app = create_app(
+                service,
+                server_config.keys,
+                server_config.origins,
+                _host_names(server_config, address),
+                server_config.playground,
+            )
+        log_exposure(address, bool(server_config.keys))
+        server = HttpServer(app, service, banner(service, listener, bool(server_config.keys)))
         gc.freeze()  # A full collection would otherwise visit every object of torch's and transformers' modules.
         server.run([listener])
     if server.engine_died:
         print("lookup: The engine has died. The log above has the cause.", file=sys.stderr, flush=True)
-    if service.lanes.busy:  # The interpreter can crash if it exits around a thread that is in a tokenizer.
+    if service.thread_pools.busy:  # The interpreter can crash if it exits around a thread that is in a tokenizer.
         os._exit(server.engine_died)
     sys.exit(int(server.engine_died))
 
@@ -97,10 +106,10 @@ def accelerator_count(device: str, runner: str) -> int:
     return 0 if resolve_device(device, runner).type == "cpu" else torch.accelerator.device_count()
 
 
-def _host_names(frontage: Frontage, address: str) -> list[str] | None:
+def _host_names(server_config: ServerConfig, address: str) -> list[str] | None:
     """A server that is open to the network may have any name, unless its names are given."""
-    if frontage.allowed_hosts or ipaddress.ip_address(address).is_loopback:
-        return [frontage.host, *frontage.allowed_hosts]
+    if server_config.allowed_hosts or ipaddress.ip_address(address).is_loopback:
+        return [server_config.host, *server_config.allowed_hosts]
     return None
 
 

@@ -82,7 +82,7 @@ class Metrics:
         self._state_usage = self._gauge("state_cache_usage_perc", "The same for recurrent states.")
         self._snapshots = self._gauge("state_snapshots", "Recurrent states that only the prefix cache holds.")
         self._memory = self._gauge("device_memory_bytes", "Memory taken on the device. On a CPU, resident memory.")
-        self._base_table = self._gauge("base_table_ratio", "How full the base table is. Below 1, idle time fills it.")
+        self._bigram_table = self._gauge("base_table_ratio", "How full the base table is. Below 1, idle time fills it.")
         status = read_status()
         facts = ("device", "runner", "dtype", "speculation", "max_model_len", "kv_slots")
         labels = {"version": version("lookup-server"), **{name: str(getattr(status, name)) for name in facts}}
@@ -127,7 +127,7 @@ class Metrics:
         self._state_usage.set(status.states_used / max(status.states, 1))
         self._snapshots.set(status.state_snapshots)
         self._memory.set(status.device_memory_bytes)
-        self._base_table.set(status.base_table_filled)
+        self._bigram_table.set(status.base_table_filled)
         return generate_latest(self._registry)
 
     def _histogram(self, name: str, text: str) -> Histogram:

@@ -18,10 +18,10 @@ sys.addaudithook(refuse_network)
 if "--smoke" in sys.argv:  # The self-check would take the interpreter most of the time, and has tests of its own.
     os.environ["TRITON_INTERPRET"] = "1"
     import pytest
-    from lookup.runners.validation import cuda_self_check as selfcheck
+    from lookup.runners.validation import cuda_self_check
     from tests.support.interpreter import hasten
 
-    selfcheck.check_kernels = selfcheck.check_graphs = lambda *arguments: None
+    cuda_self_check.check_kernels = cuda_self_check.check_graphs = lambda *arguments: None
     hasten(pytest.MonkeyPatch())
 runpy.run_module("benchmarks.gpu", run_name="__main__")
 """

@@ -9,7 +9,7 @@ import uuid
 import openai
 import pytest
 
-from lookup_server.launch import Frontage, _host_names
+from lookup_server.launch import ServerConfig, _host_names
 from lookup_server.metrics import Metrics
 from tests.support.asking import CHAT, chat_arguments, user
 from tests.support.hosting import hosting
@@ -166,9 +166,9 @@ def test_local_names_programs_and_proxies_get_in(keyless, method, host, scheme, 
 
 
 def test_beyond_loopback_names_are_checked_only_if_some_are_given():
-    assert _host_names(Frontage(host="mine.example", port=0), "127.0.0.1") == ["mine.example"]
-    assert _host_names(Frontage(host="::", port=0), "::") is None
-    assert _host_names(Frontage(host="::", port=0, allowed_hosts=["a.example"]), "::") == ["::", "a.example"]
+    assert _host_names(ServerConfig(host="mine.example", port=0), "127.0.0.1") == ["mine.example"]
+    assert _host_names(ServerConfig(host="::", port=0), "::") is None
+    assert _host_names(ServerConfig(host="::", port=0, allowed_hosts=["a.example"]), "::") == ["::", "a.example"]
 
 
 def test_with_a_key_any_name_will_do(guarded):

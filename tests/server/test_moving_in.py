@@ -36,8 +36,8 @@ def settings(monkeypatch):
         os.environ.update(variables)
         result = CliRunner().invoke(app, ["serve", *shlex.split(line)], catch_exceptions=False)
         assert result.exit_code == 0, result.output
-        model, options, frontage = launched.pop()
-        return {"model": model} | {name: getattr(each, name) for each in (options, frontage) for name in dir(each)}
+        model, options, server_config = launched.pop()
+        return {"model": model} | {name: getattr(each, name) for each in (options, server_config) for name in dir(each)}
 
     return parse
 
@@ -81,7 +81,7 @@ def settings(monkeypatch):
         ("--repetition-penalty 1.1", {"sampling_defaults": {"repetition_penalty": 1.1}}),
         ("-n -1 -t -1 -np -1", {"sampling_defaults": {}, "threads": None, "max_num_seqs": 64}),
         ("--generation-config vllm", {"generation_config": "vllm", "sampling_defaults": {}}),
-        ("--no-base-table --no-webui", {"base_table": False, "playground": False}),
+        ("--no-bigram-table --no-webui", {"bigram_table": False, "playground": False}),
         ("-hff m.gguf -hf a/b:Q8_0 -ngl 0", {"model": "a/b:m.gguf", "device": "cpu"}),
         ("-dev CUDA1 --kv-cache-memory-bytes 2G", {"device": "cuda:1", "kv_cache_gib": 2}),
         ("--reasoning off", {"template_variables": {"enable_thinking": False}}),

@@ -10,7 +10,7 @@ import llguidance
 import pytest
 
 from lookup.text.pacing import pace
-from lookup_server.api import thread_pools as lanes
+from lookup_server.api import thread_pools
 from tests.support.asking import CHAT, create, user
 from tests.support.hosting import hosting
 from tests.support.models import save_tiny_model
@@ -54,17 +54,17 @@ def test_schemas_that_take_long_hold_up_nobody_and_stop_with_their_clients(roomy
     with contextlib.ExitStack() as clients:
         for _ in range(20):
             clients.enter_context(roomy.connect()).request("POST", CHAT, json.dumps(unenforceable_tools()))
-        wait_until(lambda: roomy.service.lanes.busy == 20 and validation.calls)
+        wait_until(lambda: roomy.service.thread_pools.busy == 20 and validation.calls)
         assert create(roomy, "Hi").usage.completion_tokens
-    wait_until(lambda: not roomy.service.visits.open)
+    wait_until(lambda: not roomy.service.in_flight.open)
     validation.permits.release(100_000)
-    wait_until(lambda: not roomy.service.lanes.busy)
+    wait_until(lambda: not roomy.service.thread_pools.busy)
     assert validation.calls == 1
 
 
 def test_preparing_has_a_budget(roomy, monkeypatch):
-    monkeypatch.setattr(lanes, "QUANTUM_SECONDS", 0)
-    monkeypatch.setattr(lanes, "BUDGET_SECONDS", -1)
+    monkeypatch.setattr(thread_pools, "QUANTUM_SECONDS", 0)
+    monkeypatch.setattr(thread_pools, "BUDGET_SECONDS", -1)
     status, text = roomy.request("POST", CHAT, unenforceable_tools())
     assert (status, json.loads(text)["error"]["code"]) == (400, "request_too_complex")
 
@@ -91,7 +91,7 @@ def test_a_large_request_does_not_wait_for_the_end_of_a_batch_of_long_prompts(ro
 
 
 def test_slow_work_takes_turns_and_the_one_that_has_had_the_least_goes_first(monkeypatch):
-    monkeypatch.setattr(lanes, "usable_cores", lambda: 2)
+    monkeypatch.setattr(thread_pools, "usable_cores", lambda: 2)
     order, holding, queued = [], threading.Event(), threading.Event()
 
     def first():
@@ -105,14 +105,14 @@ def test_slow_work_takes_turns_and_the_one_that_has_had_the_least_goes_first(mon
         order.append(expected)
 
     async def main():
-        shared = lanes.Lanes()
+        shared = thread_pools.ThreadPools()
         works = [first, *(lambda expected=expected: later(expected) for expected in (0.15, 0.05, 0.1))]
         tasks = [asyncio.create_task(shared.run(1, work, lambda: None)) for work in works]
         await asyncio.to_thread(wait_until, lambda: len(shared.turns._waiters) == 3)
         queued.set()
         await asyncio.gather(*tasks)
 
-    monkeypatch.setattr(lanes, "time", type("Clock", (), {"perf_counter": lambda: 0.0}))
+    monkeypatch.setattr(thread_pools, "time", type("Clock", (), {"perf_counter": lambda: 0.0}))
     asyncio.run(main())
     assert order == [0.05, 0.1, 0.15]
 

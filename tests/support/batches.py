@@ -8,7 +8,7 @@ import torch
 from lookup import EngineOptions
 from lookup.engine.builder import open_model
 from lookup.progress import silent
-from lookup.runners.base import NO_STATE, Batch, Segment, StateMove
+from lookup.runners.base import NO_STATE, ForwardBatch, Segment, StateMove
 from lookup.runners.select import load_runner
 from lookup.runners.validation.batches import with_window_slots
 
@@ -67,9 +67,9 @@ class Driver:
             context = np.array(context[:known], np.int32)
             segments.append(Segment(next(self._keys), context, start, len(tokens), trunk, state=move))
         arrays = (np.array(values, np.int32) for values in (tokens, positions, slots, parents))
-        batch = Batch(*arrays, tuple(segments), np.arange(len(tokens), dtype=np.int32))
+        batch = ForwardBatch(*arrays, tuple(segments), np.arange(len(tokens), dtype=np.int32))
         if len(self._window_slots):
-            batch = with_window_slots(batch, self._window_slot_of, self.runner.pool_size.footprint.window)
+            batch = with_window_slots(batch, self._window_slot_of, self.runner.pool_size.kv_cache_spec.window)
         with torch.inference_mode():
             logits = self.runner.logits(batch)
         self._drafted = drafted

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lookup.runners.base import NO_STATE, Footprint, PoolSize, Runner
+from lookup.runners.base import NO_STATE, KVCacheSpec, PoolSize, Runner
 from tests.support.models import VOCAB_SIZE
 
 
@@ -43,8 +43,8 @@ class LedgerRunner(Runner):
     name, device, dtype, vocab_size = "ledger", torch.device("cpu"), torch.float32, VOCAB_SIZE
 
     def __init__(self, slots, window_slots=0, window=0, states=0, size=None):
-        footprint = Footprint(8, 8 * bool(window), window, 8 * bool(states))
-        self.pool_size = size = size or PoolSize(footprint, slots, window_slots, states)
+        kv_cache_spec = KVCacheSpec(8, 8 * bool(window), window, 8 * bool(states))
+        self.pool_size = size = size or PoolSize(kv_cache_spec, slots, window_slots, states)
         self._slots, self._window_slots = np.full(size.slots, -1), np.full(size.window_slots, -1)
         self._tokens, self._states, self._drafts = np.zeros(size.slots, int), np.full(size.states, -1), {}
         self.trunk_tokens, self.violations = 0, []
@@ -103,7 +103,7 @@ class LedgerRunner(Runner):
             return before
         assert np.array_equal(context, extend(np.append(0, context)[:-1], self._tokens[segment.context]))
         if windowed is not None:
-            seen = max(0, len(context) + 1 - self.pool_size.footprint.window)
+            seen = max(0, len(context) + 1 - self.pool_size.kv_cache_spec.window)
             assert np.array_equal(windowed[seen:], context[seen:]) and (segment.window_context >= 0).all()
         if len(self._states):
             for node in move.accepted:

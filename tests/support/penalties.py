@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lookup.runners.sampling import Sampling, new_tally
+from lookup.runners.sampling import SamplingMetadata, new_token_counts
 
 
 def sliding_window():
@@ -12,9 +12,9 @@ def sliding_window():
     The window was 0 1, and has moved on to 1 2. The draft has the paths 0 1 2 and 3.
     """
     none = np.empty(0, int)
-    sampling = Sampling.of(5, tally=0, presence=50, parent=[-1, 0, 1, 2, 0])
-    sampling.rules["token"] = [0, 0, 1, 2, 3]
-    sampling.rules["leaving"] = [-1, 1, 2, 0, 1]
-    sampling.opened = {0: new_tally(40, none, [0, 1], none, none, [])}
+    sampling = SamplingMetadata.of(5, counts_row=0, presence=50, parent=[-1, 0, 1, 2, 0])
+    sampling.row_params["token"] = [0, 0, 1, 2, 3]
+    sampling.row_params["leaving"] = [-1, 1, 2, 0, 1]
+    sampling.opened = {0: new_token_counts(40, none, [0, 1], none, none, [])}
     sampling.counted = np.array([2, ~0])
     return -torch.arange(40.0).repeat(5, 1), sampling, [0, 1, 2, 0, 0]

@@ -51,17 +51,17 @@ class PlainModel:
         match part:
             case spec.Attention():
                 return self.attention(part, x)
-            case spec.DeltaRule():
+            case spec.GatedDeltaNet():
                 return self.delta_rule(part, x)
             case spec.ShortConvolution():
                 b, c, inner = self.linear(x, part.input).chunk(3, -1)
                 return self.linear(c * convolve(b * inner, part.convolution), part.output)
-            case spec.Gated():
+            case spec.MLP():
                 y = self.linear(
                     activate(part.activation, self.linear(x, part.gate), self.linear(x, part.up)), part.down
                 )
                 return y * self.linear(x, part.share).sigmoid() if part.share else y
-            case spec.Experts():
+            case spec.MoE():
                 return self.experts(part, x, norm(residual, part.router_norm) if part.router_norm else x)
             case spec.LayerEmbedding():
                 gated = activate(part.activation, self.linear(x, part.gate), self._entries[:, part.index])

@@ -30,7 +30,7 @@ class Thinking:
 THINK = Thinking("<think>", "</think>")
 
 
-class Start(enum.Enum):
+class AnswerStart(enum.Enum):
     """Where the prompt leaves off."""
 
     FRESH = enum.auto()
@@ -73,12 +73,12 @@ class Format:
             written.append(self.call.write(name, values))
         return ("" if self.bare else self.opener) + self.lead + self.separator.join(written) + self.end
 
-    def unstoppable(self, start: Start) -> tuple[str, str] | None:
+    def unstoppable(self, start: AnswerStart) -> tuple[str, str] | None:
         """The markers between which stop strings don't apply. The first is empty if the answer starts there."""
-        return "" if start is Start.THINKING else self.thinking.opener, self.thinking.closer
+        return "" if start is AnswerStart.THINKING else self.thinking.opener, self.thinking.closer
 
-    def read(self, answer: Answer, start: Start) -> Reading[None]:
-        if start is Start.THINKING or (yield from answer.match(loosely(self.thinking.opener))):
+    def read(self, answer: Answer, start: AnswerStart) -> Reading[None]:
+        if start is AnswerStart.THINKING or (yield from answer.match(loosely(self.thinking.opener))):
             yield from self._read_reasoning(answer)
         if answer.tools and self.bare:
             yield from self._read_calls(answer, "")
@@ -86,7 +86,7 @@ class Format:
             if (yield from self._read_calls(answer, self._opening)) is None:
                 answer.say(answer.take(len(found.rstrip()) or len(found) + 1))
 
-    def grammar(self, lark: Lark, demand: Demand, start: Start) -> str:
+    def grammar(self, lark: Lark, demand: Demand, start: AnswerStart) -> str:
         choices = [] if demand.content is None else [demand.content]
         if demand.free:
             choices = [r"/\s*[^{\s](?s:.*)/" if self.bare else "TEXT"]
@@ -99,9 +99,9 @@ class Format:
             more = f"({lark.literal(self.separator)} {call})*" if demand.parallel else ""
             choices.append(f"{opener} {lark.literal(self.lead)} {call} {more} {lark.literal(self.end)}")
         reasoning = f"{lark.until(self.thinking.closer)} {_BREAK}"
-        if start is Start.FRESH:
+        if start is AnswerStart.FRESH:
             reasoning = f'("\\n"? {lark.literal(self.thinking.opener)} {reasoning})?'
-        return f"{reasoning if start in (Start.FRESH, Start.THINKING) else ''} {either(choices)}"
+        return f"{reasoning if start in (AnswerStart.FRESH, AnswerStart.THINKING) else ''} {either(choices)}"
 
     def _any_call(self, lark: Lark, tools: Sequence[Tool]) -> str:
         def call(tool: Tool) -> str:

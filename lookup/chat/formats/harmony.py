@@ -12,7 +12,7 @@ from typing import Any
 import regex
 
 from lookup.chat.answer import Answer
-from lookup.chat.formats.base import Demand, Format, Start, Thinking
+from lookup.chat.formats.base import AnswerStart, Demand, Format, Thinking
 from lookup.chat.lark import Lark, either
 from lookup.chat.reader import END, SPACE, Reading, loosely
 from lookup.chat.schema import Schema
@@ -50,10 +50,10 @@ class _Call:
 
 
 class _Harmony(Format):
-    def unstoppable(self, start: Start) -> tuple[str, str] | None:
-        return None if start is Start.CONTINUING else ("", _FINAL)
+    def unstoppable(self, start: AnswerStart) -> tuple[str, str] | None:
+        return None if start is AnswerStart.CONTINUING else ("", _FINAL)
 
-    def read(self, answer: Answer, start: Start) -> Reading[None]:
+    def read(self, answer: Answer, start: AnswerStart) -> Reading[None]:
         while not (yield from answer.peek(_NOTHING_MORE)):
             complete = yield from answer.read_call(self.call.read(answer, self._ending))
             if complete:
@@ -70,9 +70,9 @@ class _Harmony(Format):
             answer.take(len(found or ""))
             answer.reasoning = False
 
-    def grammar(self, lark: Lark, demand: Demand, start: Start) -> str:
+    def grammar(self, lark: Lark, demand: Demand, start: AnswerStart) -> str:
         content = "TEXT" if demand.free else demand.content
-        if start is Start.CONTINUING and content:
+        if start is AnswerStart.CONTINUING and content:
             return content
         constrain = f'(" " {lark.literal(_CONSTRAIN)} "json")?'
         final = f"{lark.literal(f'{_CHANNEL}final')} {constrain} {lark.literal(_MESSAGE)} {content}"

@@ -8,7 +8,7 @@ from lookup.models.families import gemma3, gemma4, gpt_oss, granite, lfm2, llama
 from lookup.models.families.parts import Config
 from lookup.models.gguf.header import Header
 from lookup.models.gguf.translation import Translation
-from lookup.models.spec import Attention, Experts, Model
+from lookup.models.spec import Attention, Model, MoE
 from lookup.models.tensors import Tensors
 
 # By the `model_type` of the text model's config.
@@ -70,7 +70,7 @@ def describe(config: Config, tensors: Tensors) -> Model:
     """
     require_family(config)
     model = FAMILIES[config.model_type](config, tensors)
-    for experts in model.find(Experts):
+    for experts in model.find(MoE):
         if not 1 <= experts.top <= experts.count:
             raise ValueError(f"a token can't go to {experts.top} of {experts.count} experts")
     for attention in model.find(Attention):

@@ -14,12 +14,12 @@ from lookup.models.spec import (
     Attention,
     Block,
     Branch,
-    Experts,
     KeyValues,
     Layer,
     LayerEmbedding,
     LayerEmbeddings,
     Model,
+    MoE,
     Norm,
 )
 from lookup.models.tensors import Tensors
@@ -119,7 +119,7 @@ def _feed_forward(config: Config, own: Tensors, shares: bool) -> Block:
     if not getattr(config, "enable_moe_block", False):
         return Block((dense,), norm("post_feedforward_layernorm"))
     count = config.num_experts
-    experts = Experts(
+    experts = MoE(
         count=count,
         top=config.top_k_experts,
         router=own.linear("router.proj", count, hidden),

@@ -7,12 +7,12 @@ from lookup.models.families.parts import Config
 from lookup.models.gguf.header import Header
 from lookup.models.gguf.translation import Translation, decoder_settings, expert_settings, layer_types
 from lookup.models.spec import (
+    MLP,
     Activation,
-    Experts,
-    Gated,
     Layer,
     Linear,
     Model,
+    MoE,
 )
 from lookup.models.tensors import Tensors
 
@@ -27,7 +27,7 @@ def describe(config: Config, tensors: Tensors) -> Model:
     return parts.decoder(config, tensors, layer)
 
 
-def _experts(config: Config, own: Tensors) -> Experts:
+def _experts(config: Config, own: Tensors) -> MoE:
     count, size, hidden = config.num_local_experts, config.intermediate_size, config.hidden_size
     matrices = own.matrix("experts.gate_up_proj", count, 2 * size, hidden, transposed=True).split(1, 1)
     biases = own.floats("experts.gate_up_proj_bias", count, 2 * size).view(-1, 2).T.contiguous()
@@ -38,7 +38,7 @@ def _experts(config: Config, own: Tensors) -> Experts:
     )
     function = Activation(slope=getattr(config, "swiglu_alpha", 1.702), limit=float(config.swiglu_limit), shift=1.0)
     router = own.linear("router", count, hidden, biased=True)
-    return Experts(count, config.num_experts_per_tok, router, Gated(gate, up, down, function))
+    return MoE(count, config.num_experts_per_tok, router, MLP(gate, up, down, function))
 
 
 def from_gguf(header: Header) -> Translation:

@@ -8,9 +8,9 @@ from lookup.models.families.parts import Config
 from lookup.models.gguf.header import Header
 from lookup.models.gguf.translation import Translation, decoder_settings, expert_settings, paired_rows
 from lookup.models.spec import (
-    Experts,
     Layer,
     Model,
+    MoE,
     Part,
 )
 from lookup.models.tensors import Tensors
@@ -30,7 +30,7 @@ def describe(config: Config, tensors: Tensors) -> Model:
     return dataclasses.replace(model, embedding_scale=scale, logit_scale=1 / config.logits_scaling)
 
 
-def _experts(config: Config, own: Tensors) -> Experts:
+def _experts(config: Config, own: Tensors) -> MoE:
     count, hidden = config.num_local_experts, config.hidden_size
     shape = count, config.intermediate_size, hidden, parts.activation(config.hidden_act)
     if own.has("router.weight"):  # the names that transformers uses in memory
@@ -38,7 +38,7 @@ def _experts(config: Config, own: Tensors) -> Experts:
     else:
         router = own.linear("router.layer", count, hidden)
         each = parts.fused_experts(own, "input_linear.weight", "output_linear.weight", *shape)
-    return Experts(count, config.num_experts_per_tok, router, each)
+    return MoE(count, config.num_experts_per_tok, router, each)
 
 
 def from_gguf(header: Header) -> Translation:

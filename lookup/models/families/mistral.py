@@ -7,9 +7,9 @@ from lookup.models.families.parts import Config
 from lookup.models.gguf.header import Header
 from lookup.models.gguf.translation import Translation, decoder_settings, expert_settings, paired_rows
 from lookup.models.spec import (
-    Experts,
     Layer,
     Model,
+    MoE,
     QueryGrowth,
 )
 from lookup.models.tensors import Tensors
@@ -27,11 +27,11 @@ def describe(config: Config, tensors: Tensors) -> Model:
     return parts.decoder(config, tensors, layer)
 
 
-def _experts(config: Config, layer: Tensors) -> Experts:
+def _experts(config: Config, layer: Tensors) -> MoE:
     own = layer / ("mlp" if layer.has("mlp.gate.weight") else "block_sparse_moe")
     count, hidden, function = config.num_local_experts, config.hidden_size, parts.activation(config.hidden_act)
     each = parts.stacked_experts(own / "experts", count, config.intermediate_size, hidden, function, ("w1", "w3", "w2"))
-    return Experts(count, config.num_experts_per_tok, own.linear("gate", count, hidden), each)
+    return MoE(count, config.num_experts_per_tok, own.linear("gate", count, hidden), each)
 
 
 def from_gguf(header: Header) -> Translation:

@@ -10,12 +10,12 @@ from lookup.errors import UnsupportedError
 from lookup.models.matrix import Matrix
 from lookup.models.spec import (
     GELU,
+    MLP,
     SILU,
     Activation,
     Attention,
     Block,
     Branch,
-    Gated,
     KeyValues,
     Layer,
     Linear,
@@ -125,17 +125,17 @@ def gated(
     biased: bool = False,
     names: Sequence[str] = _PROJECTIONS,
     function: Activation | None = None,
-) -> Gated:
+) -> MLP:
     """`names` are those of the gate, up and down projections."""
     function = function or activation(config.hidden_act)
     shape = size or config.intermediate_size, config.hidden_size
     gate, up = (tensors.linear(name, *shape, biased) for name in names[:2])
-    return Gated(gate, up, tensors.linear(names[2], shape[1], shape[0], biased), function)
+    return MLP(gate, up, tensors.linear(names[2], shape[1], shape[0], biased), function)
 
 
 def stacked_experts(
     tensors: Tensors, count: int, size: int, hidden: int, function: Activation, names: Sequence[str] = _PROJECTIONS
-) -> Gated:
+) -> MLP:
     """From a module for each expert, with these `names`, or from two tensors that hold them all."""
     if not tensors.has(f"0.{names[0]}.weight") and tensors.has("gate_up_proj"):
         return fused_experts(tensors, "gate_up_proj", "down_proj", count, size, hidden, function)
@@ -146,7 +146,7 @@ def stacked_experts(
             raise UnsupportedError("experts of one layer that differ in their format")
         return Linear(Matrix.stack_experts(each))
 
-    return Gated(stack(names[0], size, hidden), stack(names[1], size, hidden), stack(names[2], hidden, size), function)
+    return MLP(stack(names[0], size, hidden), stack(names[1], size, hidden), stack(names[2], hidden, size), function)
 
 
 def fused_experts(
@@ -158,10 +158,10 @@ def fused_experts(
     hidden: int,
     function: Activation,
     transposed: bool = False,
-) -> Gated:
+) -> MLP:
     gate, up = tensors.matrix(gate_up, count, 2 * size, hidden, transposed=transposed).split(size, size)
     downs = tensors.matrix(down, count, hidden, size, transposed=transposed)
-    return Gated(Linear(gate), Linear(up), Linear(downs), function)
+    return MLP(Linear(gate), Linear(up), Linear(downs), function)
 
 
 def _embedding_and_head(config: Config, tensors: Tensors) -> tuple[Matrix, Matrix]:

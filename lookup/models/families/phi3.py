@@ -4,7 +4,7 @@ from lookup.models.families import parts
 from lookup.models.families.parts import Config
 from lookup.models.gguf.header import Header
 from lookup.models.gguf.translation import Translation, decoder_settings
-from lookup.models.spec import Attention, Gated, KeyValues, Layer, Linear, Model
+from lookup.models.spec import MLP, Attention, KeyValues, Layer, Linear, Model
 from lookup.models.tensors import Tensors
 
 
@@ -27,7 +27,7 @@ def describe(config: Config, tensors: Tensors) -> Model:
         attention = Attention(heads, kv, size**-0.5, query, key, value, output, parts.rope(config, partial=True))
         gate, up = map(Linear, own.matrix("mlp.gate_up_proj.weight", 2 * inner, hidden).split(inner, inner))
         down = own.linear("mlp.down_proj", hidden, inner)
-        return parts.plain_layer(config, own, attention, Gated(gate, up, down, function))
+        return parts.plain_layer(config, own, attention, MLP(gate, up, down, function))
 
     return parts.decoder(config, tensors, layer)
 

@@ -7,9 +7,9 @@ from lookup.models.families.parts import Config
 from lookup.models.gguf.header import Header
 from lookup.models.gguf.translation import Translation, decoder_settings, expert_settings
 from lookup.models.spec import (
-    Experts,
     Layer,
     Model,
+    MoE,
 )
 from lookup.models.tensors import Tensors
 
@@ -40,7 +40,7 @@ def _is_sparse(config: Config, layer: int) -> bool:
     return layer not in config.mlp_only_layers and not (layer + 1) % config.decoder_sparse_step
 
 
-def _experts(config: Config, own: Tensors) -> Experts:
+def _experts(config: Config, own: Tensors) -> MoE:
     count, hidden = config.num_experts, config.hidden_size
     shape = count, config.moe_intermediate_size, hidden, parts.activation(config.hidden_act)
     text_only = config.model_type == "qwen3_moe"
@@ -49,7 +49,7 @@ def _experts(config: Config, own: Tensors) -> Experts:
     else:
         each = parts.stacked_experts(own / "experts", *shape)
     router = own.linear("gate", count, hidden)
-    return Experts(count, config.num_experts_per_tok, router, each, normalized=not text_only or config.norm_topk_prob)
+    return MoE(count, config.num_experts_per_tok, router, each, normalized=not text_only or config.norm_topk_prob)
 
 
 def from_gguf(header: Header) -> Translation:

@@ -16,12 +16,12 @@ from lookup.models.spec import (
     Block,
     Branch,
     Convolution,
-    DeltaRule,
-    Experts,
+    GatedDeltaNet,
     KeyValues,
     Layer,
     Linear,
     Model,
+    MoE,
     Norm,
     Part,
 )
@@ -84,13 +84,13 @@ def _attention(config: Config, own: Tensors) -> Attention:
     )
 
 
-def _delta(config: Config, own: Tensors) -> DeltaRule:
+def _delta(config: Config, own: Tensors) -> GatedDeltaNet:
     if parts.activation(config.hidden_act) != SILU:
         raise UnsupportedError(f"the {config.hidden_act} activation in a recurrent layer")
     hidden, heads = config.hidden_size, config.linear_num_value_heads
     values = heads * config.linear_value_head_dim
     channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
-    return DeltaRule(
+    return GatedDeltaNet(
         key_heads=config.linear_num_key_heads,
         value_heads=heads,
         key_dim=config.linear_key_head_dim,
@@ -113,7 +113,7 @@ def _experts(config: Config, own: Tensors) -> tuple[Part, ...]:
     each = parts.stacked_experts(own / "experts", count, config.moe_intermediate_size, hidden, function)
     shared = parts.gated(config, own / "shared_expert", config.shared_expert_intermediate_size)
     return (
-        Experts(count, config.num_experts_per_tok, own.linear("gate", count, hidden), each),
+        MoE(count, config.num_experts_per_tok, own.linear("gate", count, hidden), each),
         dataclasses.replace(shared, share=own.linear("shared_expert_gate", 1, hidden)),
     )
 

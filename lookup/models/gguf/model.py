@@ -67,7 +67,7 @@ class GgufModel:
         # Routers and norms are fp32 in every file, but come from 16 bits.
         narrow = (FLOAT_TYPES[kind] for kind in types if kind in ("F16", "BF16"))
         self.dtype = next(narrow, torch.bfloat16 if self.quantization else torch.float32)
-        self._log_widening()
+        self._log_dequantizing()
 
     def describe(self, wrap: Callable[[TensorSource], TensorSource]) -> Model:
         source = GgufSource(self._header, self._translation)
@@ -128,7 +128,7 @@ class GgufModel:
             "Serve the original model, in transformers' format."
         )
 
-    def _log_widening(self) -> None:
+    def _log_dequantizing(self) -> None:
         if kinds := sorted(self._weights.keys() - FLOAT_TYPES.keys() - BLOCK_TYPES.keys()):
             before = sum(each.rows * each.row_bytes for each in self._header.tensors.values() if each.type in kinds)
             after = sum(self._weights[kind] for kind in kinds) * Q8_0.bits_per_weight / 8

@@ -14,7 +14,7 @@ import numpy as np
 
 from lookup.jit import kernel
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.runners.base import Batch
+from lookup.runners.base import ForwardBatch
 from lookup.runners.cpu.attention_tiles import SCORE_ROWS, score_tiles, value_tiles
 from lookup.runners.cpu.buffers import Scratch
 from lookup.runners.cpu.heads import copy_padded
@@ -41,7 +41,7 @@ SEGMENT = np.dtype(
 )
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     """A batch, as the layers of one shape and window see it."""
 
     kv_heads: int
@@ -57,7 +57,7 @@ class Plan(NamedTuple):
 
 
 class Attend(NamedTuple):
-    plan: Plan
+    plan: AttentionPlan
     queries: Array
     scale: float
     layout: Static
@@ -69,7 +69,7 @@ class Attend(NamedTuple):
 
 
 class Merge(NamedTuple):
-    plan: Plan
+    plan: AttentionPlan
     out: Array
     sinks: np.ndarray  # [head]
     mixed: Array  # scratch [padded head_dim]
@@ -82,7 +82,7 @@ class Tasks(NamedTuple):
     sums: int
 
 
-def plan_tasks(batch: Batch, group: int, window: int, sliding: bool) -> Tasks:
+def plan_tasks(batch: ForwardBatch, group: int, window: int, sliding: bool) -> Tasks:
     """The tables hold slots, or window slots if `sliding`."""
     slots, tables, segments = batch.own_slots(sliding), [], list[tuple[int, ...]]()
     length = tasks = sums = 0
@@ -103,7 +103,7 @@ def plan_tasks(batch: Batch, group: int, window: int, sliding: bool) -> Tasks:
 
 
 @kernel
-def _locate(plan: Plan, task: int) -> tuple[int, int, int, int, int]:
+def _locate(plan: AttentionPlan, task: int) -> tuple[int, int, int, int, int]:
     """A task's KV head, segment and span, and its first query and their count. Tasks that share keys are adjacent."""
     head, index = divmod(task, len(plan.softmax) // plan.kv_heads)
     number = len(plan.segments) - 1
@@ -116,7 +116,7 @@ def _locate(plan: Plan, task: int) -> tuple[int, int, int, int, int]:
 
 
 @kernel
-def _first_sum(plan: Plan, head: int, segment: np.void, span: int, first: int) -> int:
+def _first_sum(plan: AttentionPlan, head: int, segment: np.void, span: int, first: int) -> int:
     """Where the partial sums of a task's queries start."""
     before = head * (len(plan.partial) // plan.kv_heads) + segment["sum"]
     return int(before + (span - segment["first_span"]) * segment["queries"] + first)

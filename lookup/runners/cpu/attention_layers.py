@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lookup.models import spec
-from lookup.runners.base import Batch, PoolSize, RunnerOptions
+from lookup.runners.base import ForwardBatch, PoolSize, RunnerOptions
 from lookup.runners.cpu import attention, heads, rows
 from lookup.runners.cpu.buffers import Buffer, Scratch
 from lookup.runners.cpu.builder import Builder, constant
@@ -38,7 +38,7 @@ class AttentionLayers:
         self._builder, self._parents, self._nodes = builder, parents, parents.rows
         self._positions = builder.space.buffer(self._nodes, dtype=np.int32)
         self._rotations: dict[spec.Rope, Buffer] = {}
-        self._plans: dict[tuple[_Store, int, int], attention.Plan] = {}
+        self._plans: dict[tuple[_Store, int, int], attention.AttentionPlan] = {}
         shapes = collections.defaultdict(list)
         for kv in model.find(spec.KeyValues):
             shapes[uses_window_slots(kv, options), kv.heads, kv.head_dim].append(kv)
@@ -47,7 +47,7 @@ class AttentionLayers:
             pool = Pool(size.window_slots if sliding else size.slots, layers, dtype)
             self._stores.append(_Store(pool, sliding, builder.space.buffer(self._nodes, dtype=np.int64)))
 
-    def feed(self, batch: Batch) -> None:
+    def feed(self, batch: ForwardBatch) -> None:
         space = self._builder.space
         space.fill(self._positions, batch.positions)
         for rope, buffer in self._rotations.items():
@@ -70,10 +70,11 @@ class AttentionLayers:
         queries = self._rotate(builder.norm("queries", results[a.query], a.query_norm, a.heads), a.heads, a)
         if a.growth:
             builder.by_row(
-                heads.grow, heads.Grow(queries, self._positions, width, float(a.growth.rate), a.growth.period)
+                heads.scale_queries,
+                heads.ScaleQueries(queries, self._positions, width, float(a.growth.rate), a.growth.period),
             )
         if a.key:
-            self._remember(a, store, results[a.key], results[a.value or a.key])
+            self._store_kv(a, store, results[a.key], results[a.value or a.key])
 
         plan, pool, out = self._plan(a, store), store.pool, builder.buffer("attended", self._nodes, width)
         scratch = Scratch((attention.QUERIES, pool.width)), Scratch((pool.width, LANES))
@@ -85,7 +86,7 @@ class AttentionLayers:
         )
         return builder.pair("attended", rows.gate_each, out, results[a.gate], width) if a.gate else out
 
-    def _remember(self, a: spec.Attention, store: _Store, keys: Buffer, values: Buffer) -> None:
+    def _store_kv(self, a: spec.Attention, store: _Store, keys: Buffer, values: Buffer) -> None:
         builder, kv, pool = self._builder, a.kv, store.pool
         values = builder.norm("values", values, a.value_norm, kv.heads)
         if values == keys:  # The keys are about to change.
@@ -93,9 +94,9 @@ class AttentionLayers:
             values = builder.add(builder.buffer("values", self._nodes, size), keys, keys, size, (1, 0))
         keys = self._rotate(builder.norm("keys", keys, a.key_norm, kv.heads), kv.heads, a)
         place = pool.layout, pool.rows_of[kv], store.slots
-        operation = heads.Remember(*place, keys, values, kv.heads, kv.head_dim, Scratch((pool.width,)))
-        builder.program.add_by_row(heads.remember, operation, self._nodes)
-        builder.program.mark_lasting()
+        operation = heads.StoreKV(*place, keys, values, kv.heads, kv.head_dim, Scratch((pool.width,)))
+        builder.program.add_by_row(heads.store_kv, operation, self._nodes)
+        builder.program.mark_persistent()
 
     def _rotate(self, x: Buffer, count: int, a: spec.Attention) -> Buffer:
         if a.rope is None:
@@ -103,10 +104,10 @@ class AttentionLayers:
         self._rotations[a.rope] = self._builder.exact(a.rope, self._nodes, 2, len(a.rope.frequencies))
         return self._builder.by_row(heads.rotate, heads.Rotate(x, self._rotations[a.rope], count, a.kv.head_dim))
 
-    def _plan(self, a: spec.Attention, store: _Store) -> attention.Plan:
+    def _plan(self, a: spec.Attention, store: _Store) -> attention.AttentionPlan:
         group, window, space = a.heads // a.kv.heads, a.kv.window or _NO_WINDOW, self._builder.space
         if (store, group, window) not in self._plans:
-            self._plans[store, group, window] = attention.Plan(
+            self._plans[store, group, window] = attention.AttentionPlan(
                 *(a.kv.heads, group, a.kv.head_dim, window, self._positions, self._parents),
                 tables=space.buffer(space.count(), dtype=np.int64),
                 segments=space.buffer(space.count(), dtype=attention.SEGMENT),

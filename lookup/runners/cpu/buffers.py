@@ -49,7 +49,7 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: np.dtype
     start: int = 0
-    lasting: bool = False  # whether a later step reads it
+    persistent: bool = False  # whether a later step reads it
 
     def from_column(self, column: int) -> "Buffer":
         """Its rows lie as far apart as before, so a kernel must be told how wide they are."""
@@ -79,8 +79,8 @@ class Workspace:
         self._room.append(max(value, 1))
         return Count(len(self._room) - 1)
 
-    def buffer(self, rows: Count, *shape: int, dtype: npt.DTypeLike = np.float32, lasting: bool = False) -> Buffer:
-        self._buffers.append(Buffer(len(self._buffers), rows, shape, np.dtype(dtype), lasting=lasting))
+    def buffer(self, rows: Count, *shape: int, dtype: npt.DTypeLike = np.float32, persistent: bool = False) -> Buffer:
+        self._buffers.append(Buffer(len(self._buffers), rows, shape, np.dtype(dtype), persistent=persistent))
         self._arrays.append(zeros((self._room[rows.index], *shape), dtype))
         self.addresses = np.append(self.addresses, self._arrays[-1].ctypes.data)
         return self._buffers[-1]
@@ -91,7 +91,7 @@ class Workspace:
             for buffer in self._buffers:
                 if buffer.rows == count:
                     old, new = self._arrays[buffer.index], zeros((room, *buffer.shape), buffer.dtype)
-                    if buffer.lasting:
+                    if buffer.persistent:
                         new[: len(old)] = old
                     self._arrays[buffer.index], self.addresses[buffer.index] = new, new.ctypes.data
             self._room[count.index] = room

@@ -149,8 +149,8 @@ class Builder:
 
     def _operand(self, name: object, x: Buffer, depth: int, rounding: tuple[int, bool] | None) -> Buffer:
         if rounding:
-            out = self.exact(name, x.rows, depth // BLOCK_COLUMNS, operands.ROUNDED.itemsize, dtype=np.uint8)
-            return self.by_row(operands.round_row, operands.Round(out, x, *rounding))
+            out = self.exact(name, x.rows, depth // BLOCK_COLUMNS, operands.QUANTIZED.itemsize, dtype=np.uint8)
+            return self.by_row(operands.quantize_row, operands.QuantizeRow(out, x, *rounding))
         out = self.exact(name, x.rows, -(-depth // operands.RUN), operands.RUN_STRIDE)
         return self.by_row(operands.cut_row, operands.Cut(out, x, depth))
 
@@ -158,5 +158,5 @@ class Builder:
         integers = isinstance(weights.layout.value, IntegerLayout)
         run = products.multiply_integers if integers else products.multiply_floats
         self.program.add(
-            run, products.Product(out, x, weights, groups.table, adds), groups.count, weights.panels.shape[1] // 2
+            run, products.Matmul(out, x, weights, groups.table, adds), groups.count, weights.panels.shape[1] // 2
         )

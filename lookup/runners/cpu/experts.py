@@ -10,7 +10,7 @@ from lookup.runners.cpu.simd import LANES, load, splat, store
 
 
 class Route(NamedTuple):
-    """See `spec.Experts`. Of equal scores, the lower expert comes first."""
+    """See `spec.MoE`. Of equal scores, the lower expert comes first."""
 
     chosen: Array  # [row, top], the best first
     weights: Array  # [row, top]
@@ -38,10 +38,10 @@ def route(op: Route, row: int) -> None:
 
 
 class Sort(NamedTuple):
-    """One task, which makes the groups of a `Product`."""
+    """One task, which makes the groups of a `Matmul`."""
 
     groups: Array
-    woken: Array  # the count of the groups
+    active: Array  # the count of the groups
     rows: Array  # by pair
     pairs: Array  # [row, top]
     chosen: Array
@@ -56,15 +56,15 @@ def sort(op: Sort, task: int) -> None:
     for row in range(rows):
         for place in range(top):
             op.cursors[op.chosen[row, place]] += 1
-    woken, first = 0, 0
+    active, first = 0, 0
     for expert in range(len(op.cursors)):
         size = op.cursors[expert]
         if size:
-            op.groups[woken]["matrix"] = expert
-            op.groups[woken]["first"] = first
-            op.groups[woken]["last"] = first + size
-            op.cursors[expert], woken, first = first, woken + 1, first + size
-    op.woken[0] = woken
+            op.groups[active]["matrix"] = expert
+            op.groups[active]["first"] = first
+            op.groups[active]["last"] = first + size
+            op.cursors[expert], active, first = first, active + 1, first + size
+    op.active[0] = active
     for row in range(rows):
         for place in range(top):
             pair = op.cursors[op.chosen[row, place]]

@@ -5,7 +5,7 @@ import torch
 
 from lookup.models import spec
 from lookup.progress import Progress
-from lookup.runners.base import Batch, PoolSize, RunnerOptions
+from lookup.runners.base import ForwardBatch, PoolSize, RunnerOptions
 from lookup.runners.cpu import experts, rows
 from lookup.runners.cpu.attention_layers import AttentionLayers
 from lookup.runners.cpu.buffers import Buffer, Count, Scratch
@@ -42,7 +42,7 @@ class Forward:
             builder.by_row(rows.cap, rows.Cap(logits, float(model.logit_cap), model.vocab_size))
         self._interpreter = Interpreter(builder.program, options.threads)
 
-    def run(self, batch: Batch) -> np.ndarray:
+    def run(self, batch: ForwardBatch) -> np.ndarray:
         """The logits, with some padding after each row."""
         builder, space = self._builder, self._builder.space
         builder.set_rows(self._nodes, len(batch.tokens))
@@ -54,7 +54,7 @@ class Forward:
             space.set(pairs, top * len(batch.tokens))
         self._attention.feed(batch)
         self._recurrent.feed(batch)
-        self._interpreter.run(only_lasting=not len(batch.outputs))
+        self._interpreter.run(only_persistent=not len(batch.outputs))
         return space.read(self._logits)
 
     def close(self) -> None:
@@ -83,15 +83,15 @@ class Forward:
                 return self._attention.add(part, x), part.output
             case spec.ShortConvolution():
                 return self._recurrent.add_short_convolution(part, x), part.output
-            case spec.DeltaRule():
-                return self._recurrent.add_delta_rule(part, x), part.output
-            case spec.Experts():
+            case spec.GatedDeltaNet():
+                return self._recurrent.add_gated_delta_net(part, x), part.output
+            case spec.MoE():
                 return self._experts(part, x), None
             case spec.LayerEmbedding():
                 size = part.gate.matrix.rows
                 gate, entry = builder.linear("gates", x, part.gate), self._entries.from_column(part.index * size)
                 return builder.activate(gate, entry, size, part.activation), part.down
-            case spec.Gated():
+            case spec.MLP():
                 gate, up, *share = builder.linears(
                     "gates", x, [each for each in (part.gate, part.up, part.share) if each]
                 )
@@ -101,7 +101,7 @@ class Forward:
                 result = builder.linear("result", inner, part.down)
                 return builder.pair("shared", rows.gate_all, result, share[0], self._model.hidden), None
 
-    def _experts(self, e: spec.Experts, x: Buffer) -> Buffer:
+    def _experts(self, e: spec.MoE, x: Buffer) -> Buffer:
         builder, space, size = self._builder, self._builder.space, self._model.hidden
         routed = builder.norm("routed", self._residual, e.router_norm) if e.router_norm else x
         scores, scales = (

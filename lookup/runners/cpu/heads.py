@@ -33,7 +33,7 @@ def rotate(op: Rotate, row: int) -> None:
             x[i], x[half + i] = x[i] * cos[i] - x[half + i] * sin[i], x[half + i] * cos[i] + x[i] * sin[i]
 
 
-class Grow(NamedTuple):
+class ScaleQueries(NamedTuple):
     """See `spec.QueryGrowth`."""
 
     queries: Array
@@ -44,12 +44,12 @@ class Grow(NamedTuple):
 
 
 @kernel
-def grow(op: Grow, row: int) -> None:
+def scale_queries(op: ScaleQueries, row: int) -> None:
     factor = 1 + op.rate * np.log1p(op.positions[row] // op.period)
     copy_scaled(op.queries[row], op.queries[row], op.size, np.float32(factor))
 
 
-class Remember(NamedTuple):
+class StoreKV(NamedTuple):
     """Writes a node's keys and values to its slot."""
 
     layout: Static
@@ -63,7 +63,7 @@ class Remember(NamedTuple):
 
 
 @kernel
-def remember(op: Remember, row: int) -> None:
+def store_kv(op: StoreKV, row: int) -> None:
     for head in range(2 * op.heads):
         source = op.keys[row] if head < op.heads else op.values[row]
         copy_padded(op.head, source[head % op.heads * op.head_dim :], op.head_dim, np.float32(1))

@@ -26,7 +26,7 @@ from lookup.models.matrix import Weights
 from lookup.models.quantized import BLOCK_COLUMNS, Quantization, Quantized
 from lookup.runners.cpu.buffers import CACHE_LINE
 from lookup.runners.cpu.dots import Dot, look_up
-from lookup.runners.cpu.operands import ROUNDED, SCALE, START, SUM
+from lookup.runners.cpu.operands import QUANTIZED, SCALE, START, SUM
 from lookup.runners.cpu.simd import FLOATS, HAS_AVX512, I8, I32, I64, LANES, WORDS, Emitter, Value, instruction, words
 from lookup.runners.cpu.tiles import PANEL
 
@@ -179,7 +179,7 @@ def emit_tile(
     with layout.blocks(e, depth) as (number, offset, block), cgutils.for_range(b, panels) as panel:
         stretch, rounded = (
             e.at(e.at(weights, panel.index, apart), offset),
-            e.at(x, b.mul(number, stride), ROUNDED.itemsize),
+            e.at(x, b.mul(number, stride), QUANTIZED.itemsize),
         )
         pace = -(-layout.panel_bytes(layout.stretch) * BLOCK_COLUMNS // layout.stretch)
         for i in range(0, pace, CACHE_LINE):
@@ -213,7 +213,7 @@ def _multiply_block(
             offsets[vector] = layout.emit_factor(e, "offset", stretch, block, vector, 0)
 
     with cgutils.for_range(b, count) as row:
-        record = e.at(x, row.index, ROUNDED.itemsize)
+        record = e.at(x, row.index, QUANTIZED.itemsize)
         quads = [e.splat(e.load(e.at(record, k), I32)) for k in range(0, BLOCK_COLUMNS, 4)]
         scale, total = (e.splat(e.load(e.at(record, field), ir.FloatType())) for field in (SCALE, SUM))
         for vector in vectors:

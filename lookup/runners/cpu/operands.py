@@ -19,8 +19,10 @@ RUN = 512  # a piece of floats
 RUN_STRIDE = RUN + 16  # The gap keeps a tile's rows out of each other's sets of the cache.
 
 # `start` is where a product's integer sums begin: -zero times the sum of the codes, of the block or of each half.
-ROUNDED = np.dtype([("codes", np.int8, BLOCK_COLUMNS), ("scale", np.float32), ("sum", np.float32), ("start", "i4", 2)])
-SCALE, SUM, START = (ROUNDED.fields[name][1] for name in ("scale", "sum", "start"))  # type: ignore[index]
+QUANTIZED = np.dtype(
+    [("codes", np.int8, BLOCK_COLUMNS), ("scale", np.float32), ("sum", np.float32), ("start", "i4", 2)]
+)
+SCALE, SUM, START = (QUANTIZED.fields[name][1] for name in ("scale", "sum", "start"))  # type: ignore[index]
 
 
 class Cut(NamedTuple):
@@ -37,7 +39,7 @@ def cut_row(op: Cut, row: int) -> None:
             store(op.out, (run * rows + row) * RUN_STRIDE + i, load(op.x[row], run * RUN + i))
 
 
-class Round(NamedTuple):
+class QuantizeRow(NamedTuple):
     out: Array  # uint8 [row, block, bytes], but used as [block, row, bytes]
     x: Array
     zero: int  # the code of the weights that means 0
@@ -45,14 +47,14 @@ class Round(NamedTuple):
 
 
 @kernel
-def round_row(op: Round, row: int) -> None:
+def quantize_row(op: QuantizeRow, row: int) -> None:
     rows, blocks, size = op.out.shape
     for block in range(blocks):
-        _round_block(op.out, (block * rows + row) * size, op.x[row], block * BLOCK_COLUMNS, op.zero, op.halves)
+        _quantize_block(op.out, (block * rows + row) * size, op.x[row], block * BLOCK_COLUMNS, op.zero, op.halves)
 
 
 @instruction(types.void)
-def _round_block(e: Emitter, out: Value, place: Value, x: Value, first: Value, zero: Value, halves: Value) -> None:
+def _quantize_block(e: Emitter, out: Value, place: Value, x: Value, first: Value, zero: Value, halves: Value) -> None:
     b, out, real = e.builder, e.at(out, place), ir.FloatType()
     vectors = [e.load(e.at(e.at(x, first), i)) for i in range(0, BLOCK_COLUMNS, LANES)]
     # Without their signs, floats are in the order of their bits.

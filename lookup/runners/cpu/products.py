@@ -24,7 +24,7 @@ _INTEGER_FEW_ROWS = 4
 GROUP = np.dtype([(name, np.int64) for name in ("matrix", "first", "last")])
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """`out = x @ weights + bias`. It has a task for each block of each group."""
 
     out: Array
@@ -36,7 +36,7 @@ class Product(NamedTuple):
 
 
 @kernel
-def multiply_floats(op: Product, task: int) -> None:
+def multiply_floats(op: Matmul, task: int) -> None:
     layout, depth, half = op.weights.layout, op.weights.depth, op.weights.panels.shape[1] // 2
     group, block = op.groups[task // half], task % half
     panels, start, rows = op.weights.panels[group["matrix"]], group["first"], group["last"] - group["first"]
@@ -63,7 +63,7 @@ def multiply_floats(op: Product, task: int) -> None:
 
 
 @kernel
-def multiply_integers(op: Product, task: int) -> None:
+def multiply_integers(op: Matmul, task: int) -> None:
     layout, depth, half = op.weights.layout, op.weights.depth, op.weights.panels.shape[1] // 2
     group, block = op.groups[task // half], task % half
     panels, last = op.weights.panels[group["matrix"]], group["last"]
@@ -81,7 +81,7 @@ def multiply_integers(op: Product, task: int) -> None:
 
 
 @kernel
-def _finish(op: Product, matrix: int, panel: int, first: int, count: int, source: int, stride: int) -> None:
+def _finish(op: Matmul, matrix: int, panel: int, first: int, count: int, source: int, stride: int) -> None:
     for i in range(0, PANEL, LANES):
         column = panel * PANEL + i
         scale, bias = load(op.weights.scales[matrix], column), load(op.weights.bias[matrix], column)

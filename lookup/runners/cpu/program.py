@@ -12,7 +12,7 @@ from lookup.jit import entry_point
 from lookup.runners.cpu.buffers import Count, Workspace, zeros
 from lookup.runners.cpu.operations import COUNTS, FIRST_BUFFER, SCRATCH, Encoded, Kernel
 from lookup.runners.cpu.simd import I64, Emitter, Value, instruction
-from lookup.runners.cpu.thread_pool import claim, finish, new_board
+from lookup.runners.cpu.thread_pool import claim, finish, new_counters
 
 # A phase has `multiple` tasks for each of its `count`. A task runs the operations `first` to `last`.
 _PHASE = np.dtype([(name, np.int64) for name in ("count", "multiple", "first", "last")])
@@ -25,7 +25,7 @@ class Program:
         self.space = Workspace()
         self.operations: list[Encoded] = []
         self.phases: list[tuple[int, int, int, int]] = []
-        self.lasting = 0  # phases, after which nothing is kept for later steps
+        self.persistent = 0  # phases, after which nothing is kept for later steps
         self._open_rows: Count | None = None
 
     def add(self, run: Kernel, operation: Any, count: Count, multiple: int = 1) -> None:
@@ -45,9 +45,9 @@ class Program:
             self.phases[-2:] = [(*self.phases[-2][:3], len(self.operations))]
         self._open_rows = rows
 
-    def mark_lasting(self) -> None:
+    def mark_persistent(self) -> None:
         """The latest operation writes something that later steps read."""
-        self.lasting = len(self.phases)
+        self.persistent = len(self.phases)
 
 
 class Interpreter:
@@ -60,11 +60,11 @@ class Interpreter:
         self._scratch = [zeros((max(each.scratch_bytes for each in operations),), np.uint8) for _ in range(threads)]
         self._helpers = ThreadPoolExecutor(max(1, threads - 1), "lookup-cpu")
 
-    def run(self, only_lasting: bool = False) -> None:
+    def run(self, only_persistent: bool = False) -> None:
         space, threads = self._program.space, len(self._scratch)
-        table = self._phases[: self._program.lasting] if only_lasting else self._phases
+        table = self._phases[: self._program.persistent] if only_persistent else self._phases
         # A thread that outlives its step must not see the next one's counts.
-        shared = (table, self._words, space.counts.copy(), space.addresses, new_board(len(table), threads))
+        shared = (table, self._words, space.counts.copy(), space.addresses, new_counters(len(table), threads))
         bases = np.zeros((threads, FIRST_BUFFER + len(space.addresses)), np.int64)
         with contextlib.suppress(RuntimeError):  # Once the main thread has ended, this one does every task itself.
             for thread in range(1, threads):
@@ -81,7 +81,7 @@ def _forward(
     words: np.ndarray,
     counts: np.ndarray,
     addresses: np.ndarray,
-    board: np.ndarray,
+    phase_counters: np.ndarray,
     thread: int,
     bases: np.ndarray,
     scratch: np.ndarray,
@@ -90,7 +90,7 @@ def _forward(
     for buffer in range(len(addresses)):
         bases[FIRST_BUFFER + buffer] = addresses[buffer]
     for number in range(len(phases)):
-        phase, counters = phases[number], board[number]
+        phase, counters = phases[number], phase_counters[number]
         tasks, done = counts[phase["count"]] * phase["multiple"], 0
         task = claim(counters, thread, tasks)
         while task >= 0:

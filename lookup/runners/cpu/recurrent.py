@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lookup.jit import kernel
-from lookup.runners.base import NO_STATE, Batch
+from lookup.runners.base import NO_STATE, ForwardBatch
 from lookup.runners.cpu.operations import Array
 from lookup.runners.cpu.rows import copy, copy_scaled, dot, times_sigmoid
 from lookup.runners.cpu.simd import LANES, load, multiply_add, splat, store
@@ -28,7 +28,7 @@ class Moves(NamedTuple):
     turn: Array  # 0 and 1 by turns: the half of what is kept that this step writes
 
 
-def plan_moves(batch: Batch, earlier_drafts: list[int]) -> tuple[list[tuple[int, ...]], list[int], list[int]]:
+def plan_moves(batch: ForwardBatch, earlier_drafts: list[int]) -> tuple[list[tuple[int, ...]], list[int], list[int]]:
     """`Moves.segments`, `Moves.accepted`, and the draft nodes, which are the next step's `earlier_drafts`."""
     segments: list[tuple[int, ...]] = []
     accepted: list[int] = []

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.models import spec
-from lookup.runners.base import Batch
+from lookup.runners.base import ForwardBatch
 from lookup.runners.cpu import recurrent, rows
 from lookup.runners.cpu.buffers import Buffer, Scratch, padded, zeros
 from lookup.runners.cpu.builder import Builder, constant
@@ -15,12 +15,15 @@ from lookup.runners.cpu.tiles import PANEL
 
 
 def state_bytes(model: spec.Model) -> int:
-    parts: list[spec.Convolution | spec.DeltaRule] = [*model.find(spec.Convolution), *model.find(spec.DeltaRule)]
+    parts: list[spec.Convolution | spec.GatedDeltaNet] = [
+        *model.find(spec.Convolution),
+        *model.find(spec.GatedDeltaNet),
+    ]
     return 4 * sum(map(_state_floats, parts))
 
 
-def _state_floats(part: spec.Convolution | spec.DeltaRule) -> int:
-    if isinstance(part, spec.DeltaRule):
+def _state_floats(part: spec.Convolution | spec.GatedDeltaNet) -> int:
+    if isinstance(part, spec.GatedDeltaNet):
         return part.value_heads * part.key_dim * padded(part.value_dim, PANEL)
     channels, width = part.weight.shape
     return padded(channels, LANES) * (width - 1)
@@ -37,7 +40,7 @@ class RecurrentLayers:
         self._earlier_drafts: list[int] = []
         self._turn = 0
 
-    def feed(self, batch: Batch) -> None:
+    def feed(self, batch: ForwardBatch) -> None:
         if not self._states:
             return
         space, self._turn = self._builder.space, 1 - self._turn
@@ -53,7 +56,7 @@ class RecurrentLayers:
         mixed = self._convolve(part.convolution, builder.pair("gated", rows.multiply, b, inner, size), size, silu=False)
         return builder.pair("gated", rows.multiply, c, mixed, size)
 
-    def add_delta_rule(self, d: spec.DeltaRule, x: Buffer) -> Buffer:
+    def add_gated_delta_net(self, d: spec.GatedDeltaNet, x: Buffer) -> Buffer:
         builder, heads = self._builder, recurrent.Heads(d.key_heads, d.value_heads, d.key_dim, d.value_dim)
         qkv, gate, rates, decays = builder.linears("mixer", x, [d.qkv, d.gate, d.rate, d.decay])
         width, apart = d.qkv.matrix.rows + 3 * d.value_heads, padded(d.value_dim, PANEL)
@@ -66,7 +69,7 @@ class RecurrentLayers:
             out, mixed, self._keep(mixed, width), self._moves, self._new_states(d), heads, *scratch
         )
         builder.program.add(recurrent.delta, operation, self._moves.segments.rows, d.value_heads * apart // PANEL)
-        builder.program.mark_lasting()
+        builder.program.mark_persistent()
         normed = builder.norm("normed heads", out, d.norm, d.value_heads, apart)
         return builder.activate(gate, normed, d.value_heads * d.value_dim, spec.SILU)
 
@@ -84,12 +87,12 @@ class RecurrentLayers:
         builder.program.add(
             recurrent.convolve, operation, self._moves.segments.rows, -(-channels // recurrent.CHANNELS)
         )
-        builder.program.mark_lasting()
+        builder.program.mark_persistent()
         return out
 
     def _keep(self, x: Buffer, size: int) -> Buffer:
-        kept = self._builder.space.buffer(self._drafts.rows, 2, padded(size, LANES), lasting=True)
+        kept = self._builder.space.buffer(self._drafts.rows, 2, padded(size, LANES), persistent=True)
         return self._builder.by_row(recurrent.keep, recurrent.Keep(kept, x, self._drafts, self._moves.turn))
 
-    def _new_states(self, part: spec.Convolution | spec.DeltaRule) -> np.ndarray:
+    def _new_states(self, part: spec.Convolution | spec.GatedDeltaNet) -> np.ndarray:
         return zeros((self._states, _state_floats(part)))

@@ -134,7 +134,7 @@ class Reorder(NamedTuple):
     out: Array
     x: Array
     orders: np.ndarray  # [matrix, column]
-    groups: Array  # as in `products.Product`
+    groups: Array  # as in `products.Matmul`
 
 
 @kernel

@@ -22,8 +22,8 @@ def new_scratch(vocab_size: int) -> np.ndarray:
 @entry_point
 def draw(
     logits: np.ndarray,
-    rules: np.ndarray,
-    tallies: np.ndarray,
+    row_params: np.ndarray,
+    token_counts: np.ndarray,
     counted: np.ndarray,
     masks: np.ndarray,
     salts: np.ndarray,
@@ -34,21 +34,21 @@ def draw(
     size = logits.shape[1]
     for entry in counted:
         cell = entry if entry >= 0 else ~entry
-        tallies[cell // (2 * size), 0, cell % (2 * size)] += ONCE_IN_ANSWER if entry >= 0 else -ONCE_IN_ANSWER
+        token_counts[cell // (2 * size), 0, cell % (2 * size)] += ONCE_IN_ANSWER if entry >= 0 else -ONCE_IN_ANSWER
     for row in range(len(logits)):
-        scores, rule = logits[row], rules[row]
+        scores, rule = logits[row], row_params[row]
         peak, sound = _peak(scores)
         if not sound:
             tokens[row] = NOT_A_NUMBER
             continue
-        if rule["tally"] != NO_ROW:
-            tally = tallies[rule["tally"]]
-            _count_path(tally[0], rules, row, ONCE_IN_ANSWER)
-            _adjust(scores, rule, tally[0], tally[1].view(np.float32))
-            _count_path(tally[0], rules, row, -ONCE_IN_ANSWER)
+        if rule["counts_row"] != NO_ROW:
+            counts_row = token_counts[rule["counts_row"]]
+            _count_path(counts_row[0], row_params, row, ONCE_IN_ANSWER)
+            _adjust(scores, rule, counts_row[0], counts_row[1].view(np.float32))
+            _count_path(counts_row[0], row_params, row, -ONCE_IN_ANSWER)
         if rule["mask"] != NO_ROW:
             _mask(scores, masks[rule["mask"]])
-        if rule["tally"] != NO_ROW or rule["mask"] != NO_ROW:
+        if rule["counts_row"] != NO_ROW or rule["mask"] != NO_ROW:
             peak, _ = _peak(scores)
         if rule["temperature"] < GREEDY_BELOW or peak == -np.inf:
             tokens[row] = _place_of(scores, peak)
@@ -90,12 +90,12 @@ def _mask(scores: np.ndarray, words: np.ndarray) -> None:
 
 
 @kernel
-def _count_path(marks: np.ndarray, rules: np.ndarray, row: int, amount: int) -> None:
-    while rules[row]["parent"] != NO_ROW:
-        marks[rules[row]["token"]] += amount
-        if rules[row]["leaving"] >= 0:
-            marks[rules[row]["leaving"]] -= amount
-        row = rules[row]["parent"]
+def _count_path(marks: np.ndarray, row_params: np.ndarray, row: int, amount: int) -> None:
+    while row_params[row]["parent"] != NO_ROW:
+        marks[row_params[row]["token"]] += amount
+        if row_params[row]["leaving"] >= 0:
+            marks[row_params[row]["leaving"]] -= amount
+        row = row_params[row]["parent"]
 
 
 @kernel

@@ -14,7 +14,7 @@ from lookup.runners.cpu.simd import I32, IS_X86, Emitter, Value, instruction
 SPINS_BEFORE_YIELDING = 500
 
 
-def new_board(phases: int, threads: int) -> np.ndarray:
+def new_counters(phases: int, threads: int) -> np.ndarray:
     """For each phase, the tasks claimed from each thread's share and then the tasks done, a cache line apart."""
     return np.zeros((phases, threads + 1, 8), np.int64)
 

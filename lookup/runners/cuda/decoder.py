@@ -6,7 +6,7 @@ import torch
 
 from lookup.models import spec
 from lookup.progress import Progress
-from lookup.runners.cuda.input_buffers import Feed
+from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.kernels.products import multiply, take_rows
 from lookup.runners.cuda.kernels.rows import Change, normalize
 from lookup.runners.cuda.parts import Pass, Run, load_part
@@ -31,7 +31,7 @@ class Decoder:
             self._parts |= {b.part: load_part(b.part, loader) for block in layer.blocks for b in block.branches}
             progress("Loading weights", index + 1, len(model.layers))
 
-    def forward(self, feed: Feed, pools: Pools, bucket: int) -> torch.Tensor:
+    def forward(self, feed: InputBuffers, pools: Pools, bucket: int) -> torch.Tensor:
         """What the head reads. Each block's change joins the residual in the kernel of the norm that follows it."""
         model, tokens = self.model, feed.device.tokens[:bucket]
         change = Change(take_rows(self.tables[0], tokens, self.dtype), multiplier=model.embedding_scale)

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lookup.jit import brief
+from lookup.jit import entry_point_with_gil
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.models.spec import Attention, Convolution, KeyValues, Model
-from lookup.runners.base import NO_STATE, Batch, PoolSize
+from lookup.runners.base import NO_STATE, ForwardBatch, PoolSize
 from lookup.runners.cuda.buffers import Fields, StagingBuffer
 from lookup.runners.cuda.recurrence import Recurrence
 from lookup.runners.cuda.tables import CATCH_UP, SlotTables
 from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling
-from lookup.runners.sampling import MAX_COUNTED, RULE, Sampling
+from lookup.runners.sampling import MAX_COUNTED, ROW_PARAMS, SamplingMetadata
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class AttentionWork:
     tilings: dict[int, Tiling]  # by bucket
 
 
-class Feed(StagingBuffer):
+class InputBuffers(StagingBuffer):
     """Padding is a node with the slot -1, and an item with the segment -1. Anything else in it is left stale.
 
     Pool 0 is that of the slots, and pool 1 that of the window slots, which the `windowed` layers use.
@@ -51,11 +51,11 @@ class Feed(StagingBuffer):
         """A step of padding alone, for profiling and capturing."""
         host = self.host
         host.slots[:], host.owners[:], host.items[:], host.cells[:] = -1, -1, -1, self.tables[0].sink
-        host.draw_counts[:] = 0
+        host.sample_counts[:] = 0
         if self.recurrence:
             self.recurrence.write_nothing(host)
 
-    def write_batch(self, batch: Batch) -> int:
+    def write_batch(self, batch: ForwardBatch) -> int:
         """Returns the batch's bucket."""
         host, nodes, limits = self.host, len(batch.tokens), self.limits
         if nodes > limits.nodes or len(batch.segments) > limits.segments:
@@ -84,22 +84,25 @@ class Feed(StagingBuffer):
             _write_items(spans, firsts[work.pool], splits, tiling.nodes, records, items)
         return bucket
 
-    def write_sampling(self, sampling: Sampling) -> None:
+    def write_sampling(self, sampling: SamplingMetadata) -> None:
         """All but the tallies that it opens."""
-        host, rows, counted = self.host, len(sampling.rules), len(sampling.counted)
+        host, rows, counted = self.host, len(sampling.row_params), len(sampling.counted)
         # As words, because numpy copies records field by field.
-        host.rules[:rows].reshape(-1)[:], host.counted[:counted] = sampling.rules.view(np.int32), sampling.counted
-        host.draw_counts[:] = rows, counted, min(sampling.top, self._vocab_size)
+        host.row_params[:rows].reshape(-1)[:], host.counted[:counted] = (
+            sampling.row_params.view(np.int32),
+            sampling.counted,
+        )
+        host.sample_counts[:] = rows, counted, min(sampling.top, self._vocab_size)
         if (masks := sampling.masks) is not None:
             staged = self.masks.host.words[: len(masks)]
             staged[:] = masks[:, : staged.shape[1]]
             self.masks.upload(staged.nbytes)
 
-    def require_in_bounds(self, batch: Batch, size: PoolSize) -> None:
+    def require_in_bounds(self, batch: ForwardBatch, size: PoolSize) -> None:
         """A stray read or write would end the process's use of the GPU."""
         if not _all_below(batch.slots.astype(np.int64), size.slots):
             raise ValueError(f"The slot {batch.slots.max()} lies outside the KV pool")
-        if size.footprint.window_slot_bytes and (slot := batch.own_slots(True).max()) >= size.window_slots:
+        if size.kv_cache_spec.window_slot_bytes and (slot := batch.own_slots(True).max()) >= size.window_slots:
             raise ValueError(f"The window slot {slot} lies outside the KV pool")
         for segment in batch.segments if self.recurrence else ():
             for state in (segment.state.source, segment.state.target):
@@ -128,13 +131,13 @@ class Feed(StagingBuffer):
             "items": (torch.int32, (shapes, items, 3)),  # segment, first node, split
             "cells": (torch.int64, (pools, limits.nodes + CATCH_UP)),
             "cell_slots": (torch.int32, (pools, limits.nodes + CATCH_UP)),
-            "rules": (torch.int32, (limits.nodes, RULE.itemsize // 4)),
+            "row_params": (torch.int32, (limits.nodes, ROW_PARAMS.itemsize // 4)),
             "counted": (torch.int64, (limits.segments * MAX_COUNTED,)),
-            "draw_counts": (torch.int32, (3,)),  # of the rules, of `counted`, and of the likeliest tokens to report
+            "sample_counts": (torch.int32, (3,)),  # of the rules, of `counted`, and of the likeliest tokens to report
         }
 
 
-@brief
+@entry_point_with_gil
 def _all_below(numbers: np.ndarray, limit: int) -> bool:
     inside = True
     for number in numbers:
@@ -145,7 +148,7 @@ def _all_below(numbers: np.ndarray, limit: int) -> bool:
 # A segment's span is its context's length, its first node, its size and its trunk.
 
 
-@brief
+@entry_point_with_gil
 def _write_trees(spans: np.ndarray, parents: np.ndarray, owners: np.ndarray, ancestors: np.ndarray) -> bool:
     for index in range(len(spans)):
         _, start, size, trunk = spans[index]
@@ -160,7 +163,7 @@ def _write_trees(spans: np.ndarray, parents: np.ndarray, owners: np.ndarray, anc
     return True
 
 
-@brief
+@entry_point_with_gil
 def _write_cells(
     spans: np.ndarray,
     tables: np.ndarray,
@@ -182,7 +185,7 @@ def _write_cells(
         cells[place] = sink
 
 
-@brief
+@entry_point_with_gil
 def _write_items(
     spans: np.ndarray, tables: np.ndarray, splits: np.ndarray, tile: int, records: np.ndarray, items: np.ndarray
 ) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from lookup.errors import UnsupportedError
 from lookup.models import spec
-from lookup.runners.cuda.input_buffers import Feed
+from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.convolution import convolve
 from lookup.runners.cuda.kernels.delta import delta_rule, gates_of
@@ -24,7 +24,7 @@ from lookup.runners.cuda.weights import Loader
 class Pass:
     """What the parts share in one pass through the layers."""
 
-    feed: Feed
+    feed: InputBuffers
     pools: Pools
     residual: torch.Tensor  # fp32 [node, hidden]
     rotations: dict[spec.Rope, torch.Tensor]
@@ -67,7 +67,7 @@ def _short_convolution(s: spec.ShortConvolution, loader: Loader) -> Run:
 
 
 @load_part.register
-def _delta_rule(d: spec.DeltaRule, loader: Loader) -> Run:
+def _delta_rule(d: spec.GatedDeltaNet, loader: Loader) -> Run:
     project, output = loader.projection(d.qkv, d.gate, d.rate, d.decay), loader.projection(d.output)
 
     def run(x: torch.Tensor, p: Pass) -> torch.Tensor:
@@ -82,7 +82,7 @@ def _delta_rule(d: spec.DeltaRule, loader: Loader) -> Run:
 
 
 @load_part.register
-def _gated(g: spec.Gated, loader: Loader) -> Run:
+def _mlp(g: spec.MLP, loader: Loader) -> Run:
     # The share's one row is not fused: rows of an odd length would slow cuBLAS down.
     project, down, share = loader.projection(g.gate, g.up), loader.projection(g.down), loader.projection(g.share)
 
@@ -95,7 +95,7 @@ def _gated(g: spec.Gated, loader: Loader) -> Run:
 
 
 @load_part.register
-def _experts(e: spec.Experts, loader: Loader) -> Run:
+def _experts(e: spec.MoE, loader: Loader) -> Run:
     router, g = loader.projection(e.router), e.experts
     project, down = loader.projection(g.gate, g.up, experts=e.count), loader.projection(g.down, experts=e.count)
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import torch
 
-from lookup.models.spec import Convolution, DeltaRule, KeyValues, Model
-from lookup.runners.base import Footprint, PoolSize
+from lookup.models.spec import Convolution, GatedDeltaNet, KeyValues, Model
+from lookup.runners.base import KVCacheSpec, PoolSize
 from lookup.runners.cuda.recurrence import Recurrence
 
 
@@ -25,10 +25,10 @@ class Pools:
         self._dtype, self._kv_dtype, self._device = dtype, kv_dtype, device
         self.kv: dict[KeyValues, torch.Tensor] = {}  # [2, slot, KV head, head_dim]
         self.inputs: dict[Convolution, torch.Tensor] = {}  # [row, channel], as `Recurrence` lays them out
-        self.states: dict[DeltaRule, torch.Tensor] = {}  # fp32 [state, head, key_dim, value_dim]
-        self.gates: dict[DeltaRule, torch.Tensor] = {}  # fp32 [record, head, 2]
-        self.footprint = self._footprint()
-        self.size = PoolSize(self.footprint, 0)
+        self.states: dict[GatedDeltaNet, torch.Tensor] = {}  # fp32 [state, head, key_dim, value_dim]
+        self.gates: dict[GatedDeltaNet, torch.Tensor] = {}  # fp32 [record, head, 2]
+        self.kv_cache_spec = self._kv_cache_spec()
+        self.size = PoolSize(self.kv_cache_spec, 0)
 
     def allocate(self, slots: int, window_slots: int, states: int) -> None:
         """Replace the pools, and drop the old ones first."""
@@ -37,7 +37,7 @@ class Pools:
             return torch.zeros(shape, dtype=dtype, device=self._device)
 
         self.kv, self.inputs, self.states, self.gates = {}, {}, {}, {}
-        self.size = PoolSize(self.footprint, slots, window_slots, states)
+        self.size = PoolSize(self.kv_cache_spec, slots, window_slots, states)
         for kv in self._model.find(KeyValues):
             self.kv[kv] = zeros(
                 self._kv_dtype, 2, window_slots if kv in self._windowed else slots, kv.heads, kv.head_dim
@@ -45,19 +45,21 @@ class Pools:
         if recurrence := self._recurrence:
             for c in self._model.find(Convolution):
                 self.inputs[c] = zeros(self._dtype, recurrence.pool_rows(states), len(c.weight))
-            for d in self._model.find(DeltaRule):
+            for d in self._model.find(GatedDeltaNet):
                 self.states[d] = zeros(torch.float32, states, d.value_heads, d.key_dim, d.value_dim)
                 self.gates[d] = zeros(torch.float32, 2 * recurrence.records, d.value_heads, 2)
 
     def tensors(self) -> list[torch.Tensor]:
         return [*self.kv.values(), *self.inputs.values(), *self.states.values(), *self.gates.values()]
 
-    def _footprint(self) -> Footprint:
+    def _kv_cache_spec(self) -> KVCacheSpec:
         model, ring = self._model, self._recurrence.width - 1 if self._recurrence else 0
         sizes = {kv: 2 * kv.heads * kv.head_dim * self._kv_dtype.itemsize for kv in model.find(KeyValues)}
         inputs = sum(ring * len(c.weight) * self._dtype.itemsize for c in model.find(Convolution))
-        states = sum(d.value_heads * d.key_dim * d.value_dim * torch.float32.itemsize for d in model.find(DeltaRule))
-        return Footprint(
+        states = sum(
+            d.value_heads * d.key_dim * d.value_dim * torch.float32.itemsize for d in model.find(GatedDeltaNet)
+        )
+        return KVCacheSpec(
             slot_bytes=sum(size for kv, size in sizes.items() if kv not in self._windowed),
             window_slot_bytes=sum(sizes[kv] for kv in self._windowed),
             window=max((kv.window or 0 for kv in self._windowed), default=0),

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.runners.base import NO_STATE, Batch, Segment
+from lookup.runners.base import NO_STATE, ForwardBatch, Segment
 from lookup.runners.cuda.buffers import Fields
 from lookup.runners.cuda.tiling import Limits
 
@@ -58,7 +58,7 @@ class Recurrence:
     def write_nothing(self, host: SimpleNamespace) -> None:
         host.row_count[0] = host.move_count[0] = host.walk_count[0] = host.chunk_count[0] = 0
 
-    def write(self, host: SimpleNamespace, batch: Batch, bucket: int) -> None:
+    def write(self, host: SimpleNamespace, batch: ForwardBatch, bucket: int) -> None:
         self._validate(batch)
         self._before = self._record_of, self._first_record
         self._first_record = self.records - self._first_record
@@ -114,7 +114,7 @@ class Recurrence:
         first, ring = self.pool_rows(state), self.width - 1
         return [first + (length + age) % ring for age in range(ring)]
 
-    def _validate(self, batch: Batch) -> None:
+    def _validate(self, batch: ForwardBatch) -> None:
         accepted = [node for segment in batch.segments for node in segment.state.accepted]
         if not self._record_of.keys() >= set(accepted):
             raise ValueError("An accepted node was not a draft node of the last step")

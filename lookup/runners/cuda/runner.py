@@ -6,14 +6,14 @@ from lookup.errors import UnsupportedError
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.spec import Model
 from lookup.progress import Progress
-from lookup.runners.base import MIN_SEGMENTS, Batch, Runner, RunnerOptions
+from lookup.runners.base import MIN_SEGMENTS, ForwardBatch, Runner, RunnerOptions
 from lookup.runners.cuda.backend import open_backend
 from lookup.runners.cuda.graphs import capture_graphs
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.memory import GIB, require_room, size_pool
-from lookup.runners.sampling import Draws, Sampling
-from lookup.runners.validation import cuda_self_check as selfcheck
+from lookup.runners.sampling import SamplingMetadata, StepOutput
+from lookup.runners.validation import cuda_self_check
 
 _DRIVER_BYTES = GIB // 2  # for the graphs themselves, and for kernels that load on first use
 
@@ -37,23 +37,25 @@ class CudaRunner(Runner):
         limits = Limits(
             nodes=max(backend.token_budget, 2 * options.max_num_seqs),
             segments=max(options.max_num_seqs, MIN_SEGMENTS),
-            context=max(options.max_model_len, selfcheck.CONTEXT),
+            context=max(options.max_model_len, cuda_self_check.CONTEXT),
             programs=backend.programs,
         )
         step = self.step = Step(model, options, self.dtype, limits, progress)
 
         progress("Compiling and checking kernels", 0, None)
-        step.pools.allocate(selfcheck.SLOTS, selfcheck.SLOTS, selfcheck.STATES)
-        selfcheck.check_kernels(step)
+        step.pools.allocate(cuda_self_check.SLOTS, cuda_self_check.SLOTS, cuda_self_check.STATES)
+        cuda_self_check.check_kernels(step)
         # The graphs keep one working memory to themselves, and the eager steps of the self-check need another.
         reserve = 2 * backend.working_memory(self._run_largest_step) + _DRIVER_BYTES
         step.pools.allocate(0, 0, 0)
-        size = self.pool_size = size_pool(step.pools.footprint, options, reserve)
-        least = selfcheck.slots_for_graphs(limits)
-        step.pools.allocate(max(size.slots, least), max(size.window_slots, least), max(size.states, selfcheck.STATES))
+        size = self.pool_size = size_pool(step.pools.kv_cache_spec, options, reserve)
+        least = cuda_self_check.slots_for_graphs(limits)
+        step.pools.allocate(
+            max(size.slots, least), max(size.window_slots, least), max(size.states, cuda_self_check.STATES)
+        )
 
         self.graphs = capture_graphs(step, backend, progress)
-        selfcheck.check_graphs(step, self.graphs, backend)
+        cuda_self_check.check_graphs(step, self.graphs, backend)
 
     @property
     def token_budget(self) -> int:
@@ -65,27 +67,27 @@ class CudaRunner(Runner):
         return recurrence.records if recurrence else self.token_budget
 
     @torch.inference_mode()
-    def logits(self, batch: Batch) -> torch.Tensor:
+    def logits(self, batch: ForwardBatch) -> torch.Tensor:
         self._forward(batch)
         return self.step.logits(0, len(batch.outputs))
 
-    def run(self, batch: Batch, sampling: Sampling) -> Draws:
+    def run(self, batch: ForwardBatch, sampling: SamplingMetadata) -> StepOutput:
         self.launch(batch, sampling)
         return self.collect()
 
     @torch.inference_mode()
-    def launch(self, batch: Batch, sampling: Sampling) -> None:
+    def launch(self, batch: ForwardBatch, sampling: SamplingMetadata) -> None:
         step, rows, self._sampling = self.step, len(batch.outputs), sampling
         self._forward(batch, sampling)
         if rows:
             self.graphs.draw[step.feed.limits.bucket(rows)]()
-            step.fetch_draws(rows)
+            step.fetch_samples(rows)
         self.backend.stop_clock()
 
-    def collect(self) -> Draws:
+    def collect(self) -> StepOutput:
         self.backend.wait()
         self.busy_seconds = self.backend.clocked_seconds()
-        return self.step.read_draws(self._sampling)
+        return self.step.read_samples(self._sampling)
 
     def bind_thread(self) -> None:
         self.backend.bind_thread()
@@ -99,13 +101,13 @@ class CudaRunner(Runner):
         vars(self).pop("step", None)
         self.backend.free_unused()
 
-    def _forward(self, batch: Batch, sampling: Sampling | None = None) -> None:
+    def _forward(self, batch: ForwardBatch, sampling: SamplingMetadata | None = None) -> None:
         feed = self.step.feed
         feed.require_in_bounds(batch, self.step.pools.size)
         self.backend.wait()  # After `logits` or a failed step, the last upload may still be reading the buffer.
         bucket = feed.write_batch(batch)
         if sampling:
-            self.step.tallies.open(sampling.opened)
+            self.step.token_counts.open(sampling.opened)
             feed.write_sampling(sampling)
         self.backend.start_clock()
         feed.upload()

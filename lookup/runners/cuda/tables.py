@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lookup.runners.base import Batch
+from lookup.runners.base import ForwardBatch
 from lookup.runners.cuda.tiling import Limits
 
 CATCH_UP = 1024  # context slots that a step's upload has room for; more take a copy of their own
@@ -24,7 +24,7 @@ class SlotTables:
         # By key, least recently used first: the table's first cell, and how much of the context it holds.
         self._held: dict[int, tuple[int, int]] = {}
 
-    def update(self, batch: Batch) -> tuple[list[int], list[int], np.ndarray]:
+    def update(self, batch: ForwardBatch) -> tuple[list[int], list[int], np.ndarray]:
         """Each segment's first cell, how many of its context's last slots the step must write, and all those slots."""
         tables, counts, slots, room, held = [], [], [], CATCH_UP, self._held
         window, width = self.window, self._width

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lookup.jit import brief
+from lookup.jit import entry_point_with_gil
 from lookup.models.spec import Attention
 
 MAX_SPLITS = 128
@@ -99,7 +99,7 @@ class Tiling:
         return splits
 
 
-@brief
+@entry_point_with_gil
 def _split(spans: np.ndarray, nodes: int, keys: int, window: int, items: int, splits: np.ndarray) -> None:
     total = 0
     for index in range(len(splits)):

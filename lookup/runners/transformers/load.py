@@ -39,14 +39,14 @@ def load_transformers_runner(checkpoint: Checkpoint, options: RunnerOptions, pro
         )
     if options.kv_dtype not in (None, dtype):
         raise LoadError("The transformers runner keeps its KV cache in the weights' type. Leave out --kv-cache-dtype.")
-    if checkpoint.quantized and checkpoint.is_widened:
+    if checkpoint.quantized and checkpoint.is_dequantized:
         logger.warning(
             "The transformers runner widens the %s weights of %s to %s. They take %.1f GiB, and are no faster than "
             "unquantized ones.",
             *(checkpoint.quantization, checkpoint.name, str(dtype).removeprefix("torch.")),
-            checkpoint.weight_bytes(dtype, widened=True) / GIB,
+            checkpoint.weight_bytes(dtype, dequantized=True) / GIB,
         )
-    require_room(checkpoint, dtype, options.device, widened=True)
+    require_room(checkpoint, dtype, options.device, dequantized=True)
     torch.set_num_threads(options.threads)
     progress("Loading weights", 0, None)
     model = CausalModel(load_module(checkpoint, dtype).to(options.device))
@@ -67,14 +67,14 @@ def load_module(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         is_text_only = model_class.config_class is type(checkpoint.text_config)
         config = checkpoint.text_config if is_text_only else checkpoint.config
         settings = getattr(checkpoint.config, "quantization_config", None)
-        if checkpoint.is_widened:
+        if checkpoint.is_dequantized:
             config = _unquantized(config)
         elif settings:
             config.quantization_config = settings
         with torch.device("meta"):
             skeleton = model_class(copy.deepcopy(config))
         weights = None
-        if checkpoint.is_widened:
+        if checkpoint.is_dequantized:
             weights = _renamed(checkpoint, skeleton, checkpoint.state_dict(dtype))
         elif checkpoint.tensors and not settings:
             stored = _renamed(checkpoint, skeleton, checkpoint.all_tensors)

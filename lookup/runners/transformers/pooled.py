@@ -15,7 +15,7 @@ import torch
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from lookup.runners.base import Batch, Footprint, Runner, RunnerOptions, Segment
+from lookup.runners.base import ForwardBatch, KVCacheSpec, Runner, RunnerOptions, Segment
 from lookup.runners.memory import size_pool
 from lookup.runners.transformers.model import CausalModel
 
@@ -58,13 +58,13 @@ class _SlotLayer(DynamicLayer):
 
 class PooledRunner(Runner):
     name = "transformers"
-    branches = False
+    supports_trees = False
 
     def __init__(self, model: CausalModel, sample_cache: Any, options: RunnerOptions) -> None:
         self._model = model
         samples = [() if layer.keys is None else (layer.keys, layer.values) for layer in sample_cache.layers]
         slot_bytes = sum(part[0, :, 0].nbytes for pair in samples for part in pair)
-        self.pool_size = size_pool(Footprint(slot_bytes), options)
+        self.pool_size = size_pool(KVCacheSpec(slot_bytes), options)
         # Two extra slots serve the padding: one stays zero and is read, and the other takes what padded nodes write.
         self._blank, self._sink = self.capacity, self.capacity + 1
         self._storage = [(self._allocate(pair[0]), self._allocate(pair[1])) if pair else None for pair in samples]
@@ -75,7 +75,7 @@ class PooledRunner(Runner):
         return storage
 
     @torch.inference_mode()
-    def logits(self, batch: Batch) -> torch.Tensor:
+    def logits(self, batch: ForwardBatch) -> torch.Tensor:
         passes: dict[object, list[Segment]] = defaultdict(list)
         for segment in batch.segments:
             if segment.trunk > _SHARED_PASS_TOKENS:
@@ -87,7 +87,7 @@ class PooledRunner(Runner):
             return logits[0]  # type: ignore[no-any-return]
         return torch.cat(logits)[self._upload(np.argsort(np.concatenate(nodes)))]
 
-    def _forward(self, batch: Batch, segments: list[Segment]) -> tuple[np.ndarray, torch.Tensor]:
+    def _forward(self, batch: ForwardBatch, segments: list[Segment]) -> tuple[np.ndarray, torch.Tensor]:
         """The outputs among these segments' nodes, and their logits."""
         past, width = max(len(segment.context) for segment in segments), max(segment.size for segment in segments)
         nodes = np.full((len(segments), width), -1)

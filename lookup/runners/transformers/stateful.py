@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lookup.runners.base import Batch, Footprint, PoolSize, Runner, RunnerOptions
+from lookup.runners.base import ForwardBatch, KVCacheSpec, PoolSize, Runner, RunnerOptions
 from lookup.runners.memory import size_pool
 from lookup.runners.transformers.model import CausalModel
 
@@ -21,7 +21,7 @@ class _State:
 
 class StatefulRunner(Runner):
     name = "transformers"
-    branches = rewinds = False
+    supports_trees = supports_rollback = False
 
     def __init__(self, model: CausalModel, sample_cache: Any, options: RunnerOptions) -> None:
         self._model = model
@@ -32,10 +32,12 @@ class StatefulRunner(Runner):
         )
         slot_bytes = sum(part.nbytes // part.shape[-2] for part in parts if part is not None and part.ndim == 4)
         unbounded = options.max_num_seqs * options.max_model_len
-        self.pool_size = size_pool(Footprint(slot_bytes), options) if slot_bytes else PoolSize(Footprint(0), unbounded)
+        self.pool_size = (
+            size_pool(KVCacheSpec(slot_bytes), options) if slot_bytes else PoolSize(KVCacheSpec(0), unbounded)
+        )
 
     @torch.inference_mode()
-    def logits(self, batch: Batch) -> torch.Tensor:
+    def logits(self, batch: ForwardBatch) -> torch.Tensor:
         rows = [torch.empty((0, self.vocab_size), device=self.device)]
         for segment in batch.segments:
             state = self._states.setdefault(segment.key, _State())

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from lookup.runners.base import STATELESS, Batch, Segment, StateMove
-from lookup.runners.sampling import Sampling, new_tally
+from lookup.runners.base import STATELESS, ForwardBatch, Segment, StateMove
+from lookup.runners.sampling import SamplingMetadata, new_token_counts
 
 
 @dataclass(frozen=True)
-class SegmentPlan:
+class SegmentSpec:
     """A segment to be: `trunk` nodes in a chain, then a draft. `draft` holds its parents, with -1 for the root."""
 
     context: np.ndarray
@@ -29,7 +29,7 @@ def bushy_draft(nodes: int) -> list[int]:
     return [node // 2 - 1 for node in range(nodes)]
 
 
-def with_window_slots(batch: Batch, numbers: np.ndarray, window: int) -> Batch:
+def with_window_slots(batch: ForwardBatch, numbers: np.ndarray, window: int) -> ForwardBatch:
     """The batch with `numbers[slot]` as each slot's window slot. Context that no node sees gets a wrong one."""
     own, segments = numbers[batch.slots].astype(np.int32), []
     for segment in batch.segments:
@@ -39,7 +39,7 @@ def with_window_slots(batch: Batch, numbers: np.ndarray, window: int) -> Batch:
     return replace(batch, segments=tuple(segments), window_slots=own)
 
 
-def make_batch(parts: Sequence[SegmentPlan], slots: np.ndarray, vocab_size: int, seed: int = 0) -> Batch:
+def make_batch(parts: Sequence[SegmentSpec], slots: np.ndarray, vocab_size: int, seed: int = 0) -> ForwardBatch:
     """Random tokens in the first of `slots`. Every node is an output, and a segment's key is its index."""
     positions: list[int] = []
     segments = []
@@ -50,7 +50,7 @@ def make_batch(parts: Sequence[SegmentPlan], slots: np.ndarray, vocab_size: int,
         context = np.asarray(part.context, np.int32)
         segments.append(Segment(key, context, start, len(positions), part.trunk, state=part.state))
     nodes = len(positions)
-    return Batch(
+    return ForwardBatch(
         tokens=np.random.default_rng(seed).integers(vocab_size, size=nodes, dtype=np.int32),
         positions=np.array(positions, np.int32),
         slots=np.asarray(slots[:nodes], np.int32),
@@ -60,7 +60,7 @@ def make_batch(parts: Sequence[SegmentPlan], slots: np.ndarray, vocab_size: int,
     )
 
 
-def varied_sampling(rows: int, vocab_size: int, seed: int = 0) -> Sampling:
+def varied_sampling(rows: int, vocab_size: int, seed: int = 0) -> SamplingMetadata:
     """Every rule, in many mixtures. The second to the fourth row are a draft's."""
     random = np.random.default_rng(seed)
 
@@ -71,26 +71,31 @@ def varied_sampling(rows: int, vocab_size: int, seed: int = 0) -> Sampling:
         return random.integers(vocab_size, size=count)
 
     row, biases = np.arange(rows), random.normal(size=9)
-    sampling = Sampling.of(rows, 3, temperature=turns(1, 0, 0.7, 1.5, 0.3), top_k=turns(0, 0, 5, 0, 40, 0, 150))
-    rules = {"top_p": turns(0.9, 1, 0.4, 1), "min_p": turns(0, 0, 0.05), "mask": turns(-1, -1, -1, 0, -1, 1)}
-    rules |= {"tally": turns(1, 1, 1, 1, -1, 0, -1, -1), "too_early": turns(0, 1), "scored": turns(-1, -1, 2)}
-    rules |= {"repetition": turns(1.3), "frequency": turns(0.4), "presence": turns(0.2, -1.5), "token": tokens(rows)}
-    rules |= {"parent": np.where(row < 4, row - 1, -1), "key_low": tokens(rows) * 7919, "key_high": -row}
-    for name, values in rules.items():
-        sampling.rules[name] = values
+    sampling = SamplingMetadata.of(rows, 3, temperature=turns(1, 0, 0.7, 1.5, 0.3), top_k=turns(0, 0, 5, 0, 40, 0, 150))
+    row_params = {"top_p": turns(0.9, 1, 0.4, 1), "min_p": turns(0, 0, 0.05), "mask": turns(-1, -1, -1, 0, -1, 1)}
+    row_params |= {"counts_row": turns(1, 1, 1, 1, -1, 0, -1, -1), "too_early": turns(0, 1), "scored": turns(-1, -1, 2)}
+    row_params |= {
+        "repetition": turns(1.3),
+        "frequency": turns(0.4),
+        "presence": turns(0.2, -1.5),
+        "token": tokens(rows),
+    }
+    row_params |= {"parent": np.where(row < 4, row - 1, -1), "key_low": tokens(rows) * 7919, "key_high": -row}
+    for name, values in row_params.items():
+        sampling.row_params[name] = values
     gained = 2 * vocab_size + tokens(4).repeat(2)
     sampling.scores = True
     sampling.counted = np.append(gained, ~gained[:3])
     if rows > 3:
-        sampling.rules["leaving"][3] = sampling.rules["token"][1]
+        sampling.row_params["leaving"][3] = sampling.row_params["token"][1]
     sampling.masks = random.integers(-(2**31), 2**31, (2, -(-vocab_size // 32)), np.int32)
-    for tally in range(2):
+    for counts_row in range(2):
         prompt, answer, stops = map(tokens, [vocab_size // 4] * 3)
-        sampling.opened[tally] = new_tally(vocab_size, prompt, answer, stops, tokens(9), biases)
+        sampling.opened[counts_row] = new_token_counts(vocab_size, prompt, answer, stops, tokens(9), biases)
     return sampling
 
 
-def lineage(batch: Batch, segment: Segment, node: int) -> list[int]:
+def lineage(batch: ForwardBatch, segment: Segment, node: int) -> list[int]:
     """The nodes from the segment's first down to `node`, all counted from the start of the batch."""
     path = [node]
     while (parent := int(batch.parents[path[-1]])) >= 0:

@@ -25,7 +25,7 @@ _SPARED = 4
 
 
 @dataclass(frozen=True)
-class Checkup:
+class CheckResult:
     model: str
     runner: str
     device: torch.device
@@ -36,7 +36,7 @@ class Checkup:
     step_seconds: dict[int, float]  # by the tokens in the step
 
 
-def check_runner(name: str, checkpoint: Checkpoint, runner_options: RunnerOptions, progress: Progress) -> Checkup:
+def check_runner(name: str, checkpoint: Checkpoint, runner_options: RunnerOptions, progress: Progress) -> CheckResult:
     """The runner and the reference are loaded one after the other, so a model that can be served can be checked."""
     runner = load_runner(name, checkpoint, runner_options, progress)
     try:
@@ -53,7 +53,7 @@ def check_runner(name: str, checkpoint: Checkpoint, runner_options: RunnerOption
 
     progress("Running transformers", 0, None)
     torch.set_num_threads(runner_options.threads)
-    floats = checkpoint.weight_bytes(torch.float32, widened=True)
+    floats = checkpoint.weight_bytes(torch.float32, dequantized=True)
     roomy = 1.25 * floats < min(map(free_memory, (device, torch.device("cpu"))))
     reference_dtype = torch.float32 if roomy else dtype
     # The cpu runner computes in fp32, so it is held to fp32's tolerance unless something was rounded.
@@ -63,7 +63,7 @@ def check_runner(name: str, checkpoint: Checkpoint, runner_options: RunnerOption
     coarsest = max(filter(None, types), key=lambda each: torch.finfo(each).eps)
     reference = _reference(checkpoint, reference_dtype, device)
     comparison = compare(found, reference, coarsest, _SPARED if quantization else 0)
-    return Checkup(checkpoint.name, name, device, dtype, quantization, reference_dtype, comparison, step_seconds)
+    return CheckResult(checkpoint.name, name, device, dtype, quantization, reference_dtype, comparison, step_seconds)
 
 
 def _step_seconds(runner: Runner, context: int, progress: Progress) -> dict[int, float]:
@@ -78,7 +78,7 @@ def _step_seconds(runner: Runner, context: int, progress: Progress) -> dict[int,
 def _reference(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
     from lookup.runners.transformers.load import load_module
 
-    require_room(checkpoint, dtype, device, widened=True)
+    require_room(checkpoint, dtype, device, dequantized=True)
     module = load_module(checkpoint, dtype)
     try:
         return module.to(device)

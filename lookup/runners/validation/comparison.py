@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from lookup.errors import LoadError
-from lookup.runners.base import NO_STATE, STATELESS, Batch, Runner, Segment, StateMove
+from lookup.runners.base import NO_STATE, STATELESS, ForwardBatch, Runner, Segment, StateMove
 from lookup.runners.transformers.model import without_cudnn_attention
 from lookup.runners.validation.batches import (
-    SegmentPlan,
+    SegmentSpec,
     bushy_draft,
     lineage,
     make_batch,
@@ -69,7 +69,11 @@ class _Move:
 
 
 def _script(runner: Runner) -> list[list[_Move]]:
-    draft = bushy_draft(_DRAFT_NODES) if runner.branches else range(-1, _DRAFT_NODES - 1 if runner.rewinds else -1)
+    draft = (
+        bushy_draft(_DRAFT_NODES)
+        if runner.supports_trees
+        else range(-1, _DRAFT_NODES - 1 if runner.supports_rollback else -1)
+    )
     # Both have a draft: after a long lead-in, a node that sees too much differs too little to be noticed.
     steps = [[_Move(0, 37, 0), _Move(-1, 19, 1)], [_Move(0, 1, 0, draft), _Move(1, 7, 1, draft)]]
     if not runner.pool_size.states:
@@ -104,10 +108,10 @@ def trace(runner: Runner, lead_in: int = 0) -> Trace:
         pasts, parts = [ends[move.follows][move.after] for move in moves], []
         for move, past in zip(moves, pasts, strict=True):
             state = StateMove(past.state, move.target, past.accepted) if size.states else STATELESS
-            parts.append(SegmentPlan(past.slots, move.trunk, move.draft, state))
+            parts.append(SegmentSpec(past.slots, move.trunk, move.draft, state))
         batch = make_batch(parts, free, runner.vocab_size, seed=step)
         if size.window_slots:
-            batch = with_window_slots(batch, window_slots, size.footprint.window)
+            batch = with_window_slots(batch, window_slots, size.kv_cache_spec.window)
         logits, free = runner.logits(batch).float().cpu().clone(), free[len(batch.tokens) :]
         ends = [_ends(batch, segment, past) for segment, past in zip(batch.segments, pasts, strict=True)]
         if step >= len(chunks):
@@ -117,7 +121,7 @@ def trace(runner: Runner, lead_in: int = 0) -> Trace:
     return found
 
 
-def _ends(batch: Batch, segment: Segment, past: _Past) -> list[_Past]:
+def _ends(batch: ForwardBatch, segment: Segment, past: _Past) -> list[_Past]:
     """The sequence as it would be if it went on from each of the segment's nodes."""
     paths = [lineage(batch, segment, node) for node in range(segment.start, segment.stop)]
     return [

@@ -9,7 +9,7 @@ import torch
 
 from lookup.models import spec
 from lookup.models.matrix import Matrix
-from lookup.runners.base import Batch
+from lookup.runners.base import ForwardBatch
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.convolution import convolve
 from lookup.runners.cuda.kernels.delta import delta_rule, gates_of
@@ -20,7 +20,7 @@ from lookup.runners.cuda.kernels.rows import Change, gate, normalize
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import AttentionShape
 from lookup.runners.cuda.weights import Product
-from lookup.runners.validation import reference as plain
+from lookup.runners.validation import reference
 from lookup.runners.validation.batches import relative_error
 
 TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.004, torch.float32: 0.0002}  # several roundings
@@ -48,21 +48,23 @@ class KernelChecks:
     def __init__(self, step: Step, window: int) -> None:
         self._step, self._window, self._dtype = step, window, step.hidden.dtype
         self._generator = torch.Generator(step.hidden.device).manual_seed(0)
-        self._states: dict[spec.Convolution | spec.DeltaRule, plain.States] = {}
+        self._states: dict[spec.Convolution | spec.GatedDeltaNet, reference.States] = {}
 
-    def check(self, batch: Batch, bucket: int) -> None:
+    def check(self, batch: ForwardBatch, bucket: int) -> None:
         """The batch is in the feed."""
         model, self._batch, self._bucket = self._step.model, batch, bucket
         self._step.write_tables(bucket)
         self._norms()
         for activation in (None, *model.find(spec.Activation)):
             gates, ups = self._noise(bucket, 2 * model.hidden).chunk(2, 1)
-            self._expect("activation", gate(4 * gates, ups, activation), plain.gate(4 * gates, ups, activation))
+            self._expect("activation", gate(4 * gates, ups, activation), reference.gate(4 * gates, ups, activation))
         for a in _distinct(model.find(spec.Attention), _attention_form):
             self._attention(a)
         for s in _distinct(model.find(spec.ShortConvolution), lambda s: s.convolution.weight.shape):
             self._convolution(s.convolution, activated=False)
-        for d in _distinct(model.find(spec.DeltaRule), lambda d: (d.key_heads, d.value_heads, d.key_dim, d.value_dim)):
+        for d in _distinct(
+            model.find(spec.GatedDeltaNet), lambda d: (d.key_heads, d.value_heads, d.key_dim, d.value_dim)
+        ):
             self._delta_rule(d)
         self._products()
 
@@ -71,13 +73,13 @@ class KernelChecks:
         blocks = [(block.branches[0].norm, block.post_norm) for block in model.find(spec.Block)]
         for norm, post_norm in _distinct(blocks, lambda norms: tuple(map(bool, norms))):
             residual, values = self._noise(self._bucket, model.hidden).float(), self._noise(self._bucket, model.hidden)
-            total = 0.75 * (residual + 0.5 * plain.rms_norm(values, post_norm))
+            total = 0.75 * (residual + 0.5 * reference.rms_norm(values, post_norm))
             normed = normalize(residual, norm, self._dtype, Change(values, post_norm, 0.5, 0.75))
-            self._expect("norm", normed, plain.rms_norm(total, norm))
+            self._expect("norm", normed, reference.rms_norm(total, norm))
             self._expect("norm", residual, total)
         for norm in _distinct(model.find(spec.Norm), lambda norm: len(norm.weight)):
             x = self._noise(self._bucket, len(norm.weight)).float()
-            self._expect("norm", normalize(x, norm, self._dtype), plain.rms_norm(x, norm))
+            self._expect("norm", normalize(x, norm, self._dtype), reference.rms_norm(x, norm))
 
     def _attention(self, a: spec.Attention) -> None:
         feed, kv, batch, bucket = self._step.feed, self._step.pools.kv[a.kv], self._batch, self._bucket
@@ -88,7 +90,7 @@ class KernelChecks:
         rotations = self._step.decoder.rotations(feed.device.positions[:bucket])[a.rope] if a.rope else None
         queries = place_heads(a, projected, rotations, feed.device.positions, slots, kv)
         placed = queries, *kv[:, slots[:nodes].long()]
-        for actual, expected in zip(placed, plain.heads(a, batch, projected), strict=False):
+        for actual, expected in zip(placed, reference.heads(a, batch, projected), strict=False):
             self._expect("RoPE", actual, expected)
 
         if pool and batch.window_slots is not None:
@@ -97,24 +99,24 @@ class KernelChecks:
         # Scores of about 1, whatever the model's scale, so that every key counts.
         queries = self._noise(*queries.shape) / (a.scale * a.kv.head_dim**0.5)
         window = a.kv.window and min(a.kv.window, self._window)
-        expected = plain.attend(a, batch, queries.unflatten(1, (a.heads, -1)), kv.to(self._dtype), window)
+        expected = reference.attend(a, batch, queries.unflatten(1, (a.heads, -1)), kv.to(self._dtype), window)
         self._expect("attention", attend(a, feed, queries, kv, window), expected)
 
     def _convolution(self, c: spec.Convolution, activated: bool) -> torch.Tensor:
         x = self._noise(self._bucket, len(c.weight))
         mixed = convolve(c, self._step.feed, x, self._step.pools.inputs[c], activated)
-        states = self._states.setdefault(c, plain.States(torch.zeros_like(c.weight)))
-        self._expect("convolution", mixed, states.run(self._batch, plain.convolution(c, x, activated)))
+        states = self._states.setdefault(c, reference.States(torch.zeros_like(c.weight)))
+        self._expect("convolution", mixed, states.run(self._batch, reference.convolution(c, x, activated)))
         return mixed
 
-    def _delta_rule(self, d: spec.DeltaRule) -> None:
+    def _delta_rule(self, d: spec.GatedDeltaNet) -> None:
         feed, pools, mixed = self._step.feed, self._step.pools, self._convolution(d.convolution, activated=True)
         rates, decays = self._noise(self._bucket, 2 * d.value_heads).chunk(2, 1)
         # Slow decays, whatever the model's, so that a wrong old state shows.
         slow = dataclasses.replace(d, decay_scale=-0.02 * d.decay_scale.sigmoid(), decay_bias=d.decay_bias.tanh())
         gates = gates_of(slow, feed, rates, decays, pools.gates[d])
-        states = self._states.setdefault(d, plain.States(torch.zeros_like(pools.states[d][0])))
-        expected = states.run(self._batch, plain.delta_rule(slow, mixed, rates, decays))
+        states = self._states.setdefault(d, reference.States(torch.zeros_like(pools.states[d][0])))
+        expected = states.run(self._batch, reference.delta_rule(slow, mixed, rates, decays))
         self._expect("delta rule", delta_rule(d, feed, self._bucket, mixed, gates, pools.states[d]), expected, _CHUNKED)
 
     def _products(self) -> None:
@@ -124,12 +126,12 @@ class KernelChecks:
         for product in products:
             if product.experts == 1 and product.matrix.quantization:
                 self._product(product)
-        for e in _distinct(self._step.model.find(spec.Experts), lambda e: (e.count, e.top, e.normalized)):
+        for e in _distinct(self._step.model.find(spec.MoE), lambda e: (e.count, e.top, e.normalized)):
             scores, results = (
                 self._noise(self._bucket, e.count),
                 self._noise(self._bucket * e.top, decoder.model.hidden),
             )
-            routes, (chosen, weights) = route(e, scores, self._step.feed.device.slots[0]), plain.route(e, scores)
+            routes, (chosen, weights) = route(e, scores, self._step.feed.device.slots[0]), reference.route(e, scores)
             expected = (results.view(self._bucket, e.top, -1) * weights[..., None]).sum(1)
             self._expect("routing", combine(results, routes), expected)
             for product in products:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
-from lookup.runners.base import NO_STATE, Batch, StateMove
+from lookup.runners.base import NO_STATE, ForwardBatch, StateMove
 from lookup.runners.cuda.backend import Backend
 from lookup.runners.cuda.graphs import Graphs
-from lookup.runners.cuda.step import DRAW_ROWS, Step
+from lookup.runners.cuda.step import SAMPLE_ROWS, Step
 from lookup.runners.cuda.tiling import Limits
-from lookup.runners.sampler import Tallies, sample
-from lookup.runners.validation.batches import SegmentPlan, bushy_draft, make_batch, varied_sampling, with_window_slots
+from lookup.runners.sampler import TokenCounts, sample
+from lookup.runners.validation.batches import SegmentSpec, bushy_draft, make_batch, varied_sampling, with_window_slots
 from lookup.runners.validation.cuda_kernel_checks import TOLERANCES, KernelChecks, SelfCheckError, require_close
 
 CONTEXT, SLOTS, STATES = 200, 800, 3  # what the checks need room for
@@ -28,7 +28,7 @@ def check_kernels(step: Step) -> None:
     check_batches(step, _batches(step))
 
 
-def check_batches(step: Step, batches: Iterable[Batch]) -> None:
+def check_batches(step: Step, batches: Iterable[ForwardBatch]) -> None:
     checks = KernelChecks(step, _WINDOW)
     for batch in batches:
         with _fed(step, batch) as bucket:
@@ -62,7 +62,7 @@ def check_graphs(step: Step, graphs: Graphs, backend: Backend) -> None:
         with _fed(step, batch, backend) as bucket:
             step.forward(bucket)
             require_close(f"The graph for {bucket} tokens", "the eager step", replayed, step.hidden[:nodes], tolerance)
-        misses += _wrong_draws(step, graphs, backend, nodes)
+        misses += _wrong_samples(step, graphs, backend, nodes)
         if misses > 1:  # One can be a near-tie.
             raise SelfCheckError(f"The sampler's graph for {bucket} rows differs from plain torch.")
     for low, high in ends:
@@ -70,32 +70,32 @@ def check_graphs(step: Step, graphs: Graphs, backend: Backend) -> None:
         high.zero_()
 
 
-def _wrong_draws(step: Step, graphs: Graphs, backend: Backend, rows: int) -> int:
+def _wrong_samples(step: Step, graphs: Graphs, backend: Backend, rows: int) -> int:
     """Among the last batch's first and last outputs."""
     sampling, bucket = varied_sampling(rows, step.model.vocab_size), step.feed.limits.bucket(rows)
-    step.tallies.open(sampling.opened)
+    step.token_counts.open(sampling.opened)
     step.feed.write_sampling(sampling)
     step.feed.upload()
     graphs.draw[bucket]()
-    step.fetch_draws(rows)
+    step.fetch_samples(rows)
     backend.wait()
-    actual, picked = step.read_draws(sampling), np.unique(np.r_[:_ROWS, rows - _ROWS : rows].clip(0, rows - 1))
-    parts = ((first, picked[picked // DRAW_ROWS == first // DRAW_ROWS]) for first in range(0, bucket, DRAW_ROWS))
-    logits = [step.logits(first, min(first + DRAW_ROWS, bucket))[own - first] for first, own in parts if len(own)]
-    sampling = dataclasses.replace(sampling, rules=sampling.rules[picked])
-    expected = sample(torch.cat(logits), sampling, Tallies(step.model.vocab_size, step.hidden.device))
+    actual, picked = step.read_samples(sampling), np.unique(np.r_[:_ROWS, rows - _ROWS : rows].clip(0, rows - 1))
+    parts = ((first, picked[picked // SAMPLE_ROWS == first // SAMPLE_ROWS]) for first in range(0, bucket, SAMPLE_ROWS))
+    logits = [step.logits(first, min(first + SAMPLE_ROWS, bucket))[own - first] for first, own in parts if len(own)]
+    sampling = dataclasses.replace(sampling, row_params=sampling.row_params[picked])
+    expected = sample(torch.cat(logits), sampling, TokenCounts(step.model.vocab_size, step.hidden.device))
     assert actual.top_logprobs is not None and expected.top_logprobs is not None
     close = np.isclose(actual.top_logprobs[picked], expected.top_logprobs, atol=1e-3).all(1)
     return int((~close | (actual.tokens[picked] != expected.tokens)).sum())
 
 
-def _prompts(step: Step, nodes: int) -> Batch:
+def _prompts(step: Step, nodes: int) -> ForwardBatch:
     slots, length = np.arange(slots_for_graphs(step.feed.limits)), max(CONTEXT, nodes // step.feed.limits.segments + 1)
-    parts = [SegmentPlan(slots[:CONTEXT], min(length, nodes - start)) for start in range(0, nodes, length)]
+    parts = [SegmentSpec(slots[:CONTEXT], min(length, nodes - start)) for start in range(0, nodes, length)]
     return make_batch(parts, slots[CONTEXT:], step.model.vocab_size, nodes)
 
 
-def _shifted(batch: Batch, shift: int, window_shift: int) -> Batch:
+def _shifted(batch: ForwardBatch, shift: int, window_shift: int) -> ForwardBatch:
     segments = tuple(
         each._replace(context=each.context + shift, window_context=each.context_slots(True) + window_shift)
         for each in batch.segments
@@ -104,30 +104,30 @@ def _shifted(batch: Batch, shift: int, window_shift: int) -> Batch:
     return dataclasses.replace(batch, slots=batch.slots + shift, segments=segments, window_slots=window_slots)
 
 
-def _batches(step: Step, in_place: bool = True) -> Iterator[Batch]:
+def _batches(step: Step, in_place: bool = True) -> Iterator[ForwardBatch]:
     """One for each size of tile: ragged drafts, a step that accepts a path of one, a long prompt and context."""
     slots, window_slots = (np.random.default_rng(seed).permutation(SLOTS) for seed in range(2))
     context, free, path = slots[:CONTEXT], slots[CONTEXT:], (2, 6, 13, 28, 58)
     drafts = [
-        SegmentPlan(context[: CONTEXT - 2 - len(path)], 1, bushy_draft(64), StateMove(NO_STATE, 0)),
-        SegmentPlan(context[:0], 10, bushy_draft(3), StateMove(NO_STATE, 1)),
-        SegmentPlan(context[:3], 1),
+        SegmentSpec(context[: CONTEXT - 2 - len(path)], 1, bushy_draft(64), StateMove(NO_STATE, 0)),
+        SegmentSpec(context[:0], 10, bushy_draft(3), StateMove(NO_STATE, 1)),
+        SegmentSpec(context[:3], 1),
     ]
-    plain_step = SegmentPlan(context[:-1], 1, state=StateMove(0, 0 if in_place else 2, path))
+    plain_step = SegmentSpec(context[:-1], 1, state=StateMove(0, 0 if in_place else 2, path))
     beside_a_prompt = [
-        SegmentPlan(context, 1, bushy_draft(64), StateMove(plain_step.state.target, NO_STATE)),
-        SegmentPlan(context[:10], 450, state=StateMove(1, 1 if in_place else 0)),
+        SegmentSpec(context, 1, bushy_draft(64), StateMove(plain_step.state.target, NO_STATE)),
+        SegmentSpec(context[:10], 450, state=StateMove(1, 1 if in_place else 0)),
     ]
     long = np.resize(context, min(_LONG_CONTEXT, step.feed.limits.context))
-    far_on = [SegmentPlan(long, 1, bushy_draft(20)), SegmentPlan(long[1:], 1)]
+    far_on = [SegmentSpec(long, 1, bushy_draft(20)), SegmentSpec(long[1:], 1)]
     for seed, parts in enumerate([drafts, [plain_step], beside_a_prompt, far_on]):
-        batch, window = make_batch(parts, free, step.model.vocab_size, seed), step.pools.footprint.window
+        batch, window = make_batch(parts, free, step.model.vocab_size, seed), step.pools.kv_cache_spec.window
         if len(batch.tokens) <= step.feed.limits.nodes:
             yield with_window_slots(batch, window_slots, window) if window else batch
 
 
 @contextlib.contextmanager
-def _fed(step: Step, batch: Batch, backend: Backend | None = None) -> Iterator[int]:
+def _fed(step: Step, batch: ForwardBatch, backend: Backend | None = None) -> Iterator[int]:
     if backend:
         backend.wait()  # for the last upload
     bucket = step.feed.write_batch(batch)

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from lookup.models import spec
-from lookup.runners.base import NO_STATE, Batch
+from lookup.runners.base import NO_STATE, ForwardBatch
 from lookup.runners.validation.batches import lineage
 
 Advance = Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]  # a state and a node: the next, and a result
@@ -24,7 +24,7 @@ def gate(gates: torch.Tensor, ups: torch.Tensor, f: spec.Activation | None) -> t
     return gates * torch.sigmoid(gates * (f.slope + f.cubic * gates * gates)) * (ups + f.shift)
 
 
-def heads(a: spec.Attention, batch: Batch, projected: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def heads(a: spec.Attention, batch: ForwardBatch, projected: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Queries, and keys and values if the layer has its own, each [node, head, head_dim]."""
 
     def placed(x: torch.Tensor, norm: spec.Norm | None, rope: spec.Rope | None) -> torch.Tensor:
@@ -46,7 +46,7 @@ def heads(a: spec.Attention, batch: Batch, projected: Sequence[torch.Tensor]) ->
 
 
 def attend(
-    a: spec.Attention, batch: Batch, queries: torch.Tensor, kv: torch.Tensor, window: int | None
+    a: spec.Attention, batch: ForwardBatch, queries: torch.Tensor, kv: torch.Tensor, window: int | None
 ) -> torch.Tensor:
     """`queries` and the result are [node, head, head_dim]. The batch's slots are those of `kv`."""
     results = []
@@ -66,7 +66,7 @@ def attend(
     return torch.cat(results)
 
 
-def route(e: spec.Experts, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def route(e: spec.MoE, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each node's experts from the best down, and their weights. Of equal scores the first wins."""
     best, chosen = (each[:, : e.top] for each in scores.float().sort(dim=1, descending=True, stable=True))
     weights = best.softmax(1) if e.normalized else scores.float().softmax(1).gather(1, chosen)
@@ -84,7 +84,7 @@ def convolution(c: spec.Convolution, x: torch.Tensor, activated: bool) -> Advanc
     return advance
 
 
-def delta_rule(d: spec.DeltaRule, mixed: torch.Tensor, rates: torch.Tensor, decays: torch.Tensor) -> Advance:
+def delta_rule(d: spec.GatedDeltaNet, mixed: torch.Tensor, rates: torch.Tensor, decays: torch.Tensor) -> Advance:
     """Its state is [head, key_dim, value_dim]."""
     *scored, values = mixed.float().split([d.key_heads * d.key_dim] * 2 + [d.value_heads * d.value_dim], 1)
     scored = [x.unflatten(1, (-1, d.key_dim)).repeat_interleave(d.value_heads // d.key_heads, 1) for x in scored]
@@ -108,7 +108,7 @@ class States:
         self._numbered: dict[int, torch.Tensor] = {}
         self._drafted: dict[int, torch.Tensor] = {}
 
-    def run(self, batch: Batch, advance: Advance) -> torch.Tensor:
+    def run(self, batch: ForwardBatch, advance: Advance) -> torch.Tensor:
         results, drafted = [], dict[int, torch.Tensor]()
         for segment in batch.segments:
             move, root = segment.state, segment.start + segment.trunk - 1

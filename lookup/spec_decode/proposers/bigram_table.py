@@ -11,8 +11,8 @@ import numpy as np
 from lookup.host import cache_folder
 from lookup.kv_cache.slots import SlotPool
 from lookup.models.checkpoint import Checkpoint
-from lookup.runners.base import MIN_SEGMENTS, NO_STATE, Batch, Runner, Segment, StateMove
-from lookup.runners.sampling import Sampling
+from lookup.runners.base import MIN_SEGMENTS, NO_STATE, ForwardBatch, Runner, Segment, StateMove
+from lookup.runners.sampling import SamplingMetadata
 from lookup.runners.standalone import KEY, run_chain
 from lookup.spec_decode.ngram import files
 from lookup.spec_decode.proposers.recycling import WIDTH
@@ -31,7 +31,7 @@ def cache_file(checkpoint: Checkpoint) -> Path:
     return cache_folder() / "successors" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.npy"
 
 
-class BaseTable:
+class BigramTable:
     """Goes in the order of the ids, which in a BPE vocabulary puts common tokens first."""
 
     def __init__(
@@ -63,7 +63,7 @@ class BaseTable:
             self._announced = True
             logger.info(
                 "Computing the drafter's base table, once for this model, while the server and the machine are idle. "
-                "%.0f%% is done. --no-base-table turns that off.",
+                "%.0f%% is done. --no-bigram-table turns that off.",
                 100 * self.filled,
             )
         # A request that arrives waits for the step in progress, so on a CPU it is only as long as two plain ones.
@@ -73,7 +73,9 @@ class BaseTable:
         windows = pool.windows.spare(len(slots)) if pool.windows else None
         state = int(pool.states.spare(1)[0]) if pool.states else NO_STATE
         before = None if windows is None else windows[:known]
-        run_chain(self._runner, self._lead_in, slots[:known], Sampling.of(0), before, StateMove(NO_STATE, state))
+        run_chain(
+            self._runner, self._lead_in, slots[:known], SamplingMetadata.of(0), before, StateMove(NO_STATE, state)
+        )
         after_lead_in = Segment(KEY, slots[:known], 0, 1, 1, before, StateMove(state, NO_STATE))
         while not self.complete:
             yield
@@ -98,8 +100,8 @@ class BaseTable:
         segments = tuple(first._replace(key=KEY - node, start=node, stop=node + 1) for node in range(len(nodes)))
         positions, parents = np.full_like(nodes, len(first.context)), np.full_like(nodes, -1)
         try:
-            batch = Batch(self._done + nodes, positions, slots, parents, segments, nodes, window_slots)
-            draws = self._runner.run(batch, Sampling.of(len(nodes), WIDTH))
+            batch = ForwardBatch(self._done + nodes, positions, slots, parents, segments, nodes, window_slots)
+            draws = self._runner.run(batch, SamplingMetadata.of(len(nodes), WIDTH))
         finally:
             for segment in segments:
                 self._runner.release(segment.key)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lookup.jit import brief, kernel, prefetch
+from lookup.jit import entry_point_with_gil, kernel, prefetch
 from lookup.spec_decode.calibration import REST, TABLE_FEATURES, CandidatePool, nominate, support
 from lookup.spec_decode.draft import Source
 from lookup.spec_decode.ngram.index import mix
@@ -79,7 +79,7 @@ class Reports(NamedTuple):
     top_logprobs: np.ndarray
 
 
-@brief
+@entry_point_with_gil
 def record(table: np.ndarray, reports: Reports) -> None:
     for sequence, tenant in enumerate(reports.keys):
         tokens, parents, known = reports.nodes[sequence, 0], reports.nodes[sequence, 1], reports.known[sequence]

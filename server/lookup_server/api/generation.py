@@ -14,12 +14,12 @@ from lookup import Failure, Output, QueueFullError, RequestError, Summary
 from lookup_server.api.choices import Choice, Delta
 from lookup_server.api.job import Job
 from lookup_server.api.memory_accounting import echo_bytes, job_bytes, output_bytes
-from lookup_server.api.preprocessing import take_in
+from lookup_server.api.preprocessing import preprocess
 from lookup_server.api.service import Service, service_of
 from lookup_server.http.access import pool_of
 from lookup_server.http.body import Body
 from lookup_server.http.errors import ApiError, as_api_error
-from lookup_server.http.in_flight import Visit
+from lookup_server.http.in_flight import InFlightRequest
 from lookup_server.metrics import RequestTimer
 
 # What may be held of an answer that the client has not been sent.
@@ -34,16 +34,16 @@ async def generate(
     """Submits before it returns, so that a refusal comes before any response. The caller must `close` the result."""
     generation = Generation(request)
 
-    def prepare(body: Body, visit: Visit) -> Body:
-        generation.submit(translate(generation.service, body), visit)
+    def prepare(body: Body, request_state: InFlightRequest) -> Body:
+        generation.submit(translate(generation.service, body), request_state)
         return body
 
     try:
-        body = await take_in(request, schema, prepare)
+        body = await preprocess(request, schema, prepare)
     except BaseException:
         generation.close()
         raise
-    generation.follow_visit()
+    generation.follow_request()
     return body, generation
 
 
@@ -59,15 +59,15 @@ class Generation:
         self._completion_tokens = self._unsent_bytes = 0
         self._error: Exception | None = None
 
-    def submit(self, job: Job, visit: Visit) -> None:
+    def submit(self, job: Job, request_state: InFlightRequest) -> None:
         """Not on the event loop: a grammar is compiled here."""
-        self.job, self._visit, service = job, visit, self.service
+        self.job, self._request_state, service = job, request_state, self.service
         salt = pool_of(self._request, job.params.cache_salt)
         params = dataclasses.replace(job.params, cache_salt=salt, skip_special_tokens=job.markers == frozenset())
         if echo_bytes(job) > MAX_WHOLE_BYTES:
             message = f"The prompts' logprobs would be over the limit of {MAX_WHOLE_BYTES // 2**20} MiB. Ask for fewer."
             raise ApiError(400, message, "logprobs", "answer_too_large")
-        visit.hold(job_bytes(job))
+        request_state.hold(job_bytes(job))
         self._choices = [Choice(index, job, service.tokenizer) for index in range(len(job.prompts) * params.n)]
         for number, prompt in enumerate(job.prompts):
             timer = service.metrics.time_request(self._request.state.arrived)
@@ -82,12 +82,12 @@ class Generation:
                 return
         self.job = dataclasses.replace(job, prompts=[array("i", prompt) for prompt in job.prompts])
 
-    def follow_visit(self) -> None:
-        self._visit.ended.add_done_callback(self._on_end)
+    def follow_request(self) -> None:
+        self._request_state.ended.add_done_callback(self._on_end)
 
     async def write(self, render: Callable[[], Response]) -> Response:
         """Make the response to a collected answer."""
-        return await asyncio.to_thread(render) if self._visit.held > _WRITTEN_AT_ONCE else render()
+        return await asyncio.to_thread(render) if self._request_state.held > _WRITTEN_AT_ONCE else render()
 
     async def deltas_and_pauses(self, kept: bool = True) -> AsyncIterator[Delta | None]:
         """With a None whenever PAUSE_SECONDS pass with nothing to tell. `kept` is whether the caller keeps them."""
@@ -115,7 +115,7 @@ class Generation:
 
     def close(self) -> None:
         if self._choices:
-            self._visit.ended.remove_done_callback(self._on_end)
+            self._request_state.ended.remove_done_callback(self._on_end)
         if len(self._summaries) < len(self._choices) or not self._choices:
             self._fail(ClientDisconnect())
             self._cancel()
@@ -162,7 +162,7 @@ class Generation:
         index, output, size = event
         self._unsent_bytes -= size * self.job.stream
         if not kept:
-            self._visit.hold(-size)
+            self._request_state.hold(-size)
         self._completion_tokens += len(output.tokens)
         if output.summary:
             self._summaries[index] = output.summary
@@ -188,9 +188,9 @@ class Generation:
         elif self._unsent_bytes > MAX_WHOLE_BYTES:
             message = f"The answer is over the limit of {MAX_WHOLE_BYTES // 2**20} MiB. Stream it, or ask for less."
             self._fail(ApiError(400, message, code="answer_too_large"))
-        elif not self._visit.ended.done():
+        elif not self._request_state.ended.done():
             try:
-                self._visit.hold(size)
+                self._request_state.hold(size)
             except QueueFullError as error:
                 self.service.metrics.record_rejection()
                 self._fail(as_api_error(error))

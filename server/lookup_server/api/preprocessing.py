@@ -12,7 +12,7 @@ from lookup.text.pacing import pace
 from lookup_server.api.service import service_of
 from lookup_server.http.body import Body, decoded_bytes, parse
 from lookup_server.http.errors import ApiError
-from lookup_server.http.in_flight import Visit
+from lookup_server.http.in_flight import InFlightRequest
 
 MAX_BODY_BYTES = 32 * 2**20
 BODY_SECONDS = 120
@@ -20,27 +20,29 @@ BODY_SECONDS = 120
 Result = TypeVar("Result")
 
 
-async def take_in(request: Request, schema: type[Body], prepare: Callable[[Body, Visit], Result]) -> Result:
+async def preprocess(
+    request: Request, schema: type[Body], prepare: Callable[[Body, InFlightRequest], Result]
+) -> Result:
     service, body = service_of(request), bytearray()
 
     def work() -> Result:
-        visit.hold(decoded_bytes(body) - len(body))
+        request_state.hold(decoded_bytes(body) - len(body))
         parsed = parse(body, schema)
         body.clear()
         pace()
         service.require_model(parsed.model)
-        return prepare(parsed, visit)
+        return prepare(parsed, request_state)
 
     async def read_and_prepare() -> Result:
-        await _read(request, visit, body)
-        visit.watch_client()
-        return await service.lanes.run(len(body), work, visit.check)
+        await _read(request, request_state, body)
+        request_state.watch_client()
+        return await service.thread_pools.run(len(body), work, request_state.check)
 
     service.require_ready()
     _check_size(int(request.headers.get("content-length", 0)))
     try:
-        visit = service.visits.begin(request)
-        return await visit.unless_ended(read_and_prepare())
+        request_state = service.in_flight.begin(request)
+        return await request_state.unless_ended(read_and_prepare())
     except QueueFullError:
         service.metrics.record_rejection()
         raise
@@ -48,12 +50,12 @@ async def take_in(request: Request, schema: type[Body], prepare: Callable[[Body,
         body = bytearray()
 
 
-async def _read(request: Request, visit: Visit, body: bytearray) -> None:
+async def _read(request: Request, request_state: InFlightRequest, body: bytearray) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 _check_size(len(body) + len(chunk))
-                visit.hold(len(chunk))
+                request_state.hold(len(chunk))
                 body += chunk
             return
     message = f"The request body did not arrive within {BODY_SECONDS} seconds."

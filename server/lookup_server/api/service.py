@@ -9,10 +9,10 @@ from starlette.requests import Request
 from lookup.chat.conversation import ChatFormat
 from lookup.engine.engine import ServedEngine
 from lookup_server.api.mailbox import Mailbox
-from lookup_server.api.thread_pools import Lanes
+from lookup_server.api.thread_pools import ThreadPools
 from lookup_server.http.connections import LEAST_CONNECTIONS, connection_cap
 from lookup_server.http.errors import ApiError, draining
-from lookup_server.http.in_flight import Visits
+from lookup_server.http.in_flight import InFlightRequests
 from lookup_server.metrics import Metrics
 from lookup_server.process.proxy import EngineProcess
 
@@ -30,8 +30,12 @@ class Service:
         self.chat_format = ChatFormat(self.tokenizer, template_variables or {})
         self.max_model_len = engine.status().max_model_len
         self.max_connections = connection_cap(connections)
-        self.metrics, self.mailbox, self.lanes = Metrics(self.model_name, engine.status), Mailbox(), Lanes()
-        self.visits = Visits(self.max_connections * 3 // 4)  # The rest keeps /health answering.
+        self.metrics, self.mailbox, self.thread_pools = (
+            Metrics(self.model_name, engine.status),
+            Mailbox(),
+            ThreadPools(),
+        )
+        self.in_flight = InFlightRequests(self.max_connections * 3 // 4)  # The rest keeps /health answering.
         self.started = int(time.time())
         self.draining = False
         engine.start_serving(self.metrics.record_step, self.mailbox.flush)

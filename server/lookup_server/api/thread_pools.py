@@ -73,7 +73,7 @@ class _Turns:
             heapq.heappop(self._waiters)[2].set()
 
 
-class Lanes:
+class ThreadPools:
     def __init__(self) -> None:
         self._free = {limit: asyncio.Semaphore(count) for limit, count in _LANES.items()}
         self.turns = _Turns(max(usable_cores() // 4, 1))
@@ -130,8 +130,10 @@ class Lanes:
 class _Pacer:
     """One request's account of time."""
 
-    def __init__(self, lanes: Lanes, budget: float, check: Callable[[], None], on_slow: Callable[[], None]) -> None:
-        self._lanes = lanes
+    def __init__(
+        self, thread_pools: ThreadPools, budget: float, check: Callable[[], None], on_slow: Callable[[], None]
+    ) -> None:
+        self._lanes = thread_pools
         self._budget = budget
         self._check = check
         self._on_slow = on_slow

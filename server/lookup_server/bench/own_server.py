@@ -69,7 +69,7 @@ def _relay_warnings(lines: Iterable[str]) -> None:
             print(line, end="", file=sys.stderr, flush=True)
 
 
-def base_table_share(endpoint: Endpoint) -> float | None:
+def bigram_table_share(endpoint: Endpoint) -> float | None:
     """How much of the drafter's base table is filled, or None if the server's metrics can't be read."""
     with contextlib.suppress(RefusedError):
         return endpoint.metrics().get("lookup_base_table_ratio")
@@ -81,7 +81,7 @@ def settle(endpoint: Endpoint, wait: bool, progress: Progress) -> list[str]:
 
     Returns what the report must say about that.
     """
-    while (share := base_table_share(endpoint)) is not None and share < 1 and wait:
+    while (share := bigram_table_share(endpoint)) is not None and share < 1 and wait:
         progress("Waiting while the drafter fills its base table, once for each model", round(share * 1000), 1000)
         time.sleep(1)
     if share is None:

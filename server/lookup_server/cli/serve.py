@@ -71,7 +71,7 @@ def serve(
     corpus: Annotated[Path | None, typer.Option(help="A file from `lookup corpus build`, to draft from.")] = None,
     history: Annotated[Path | None, typer.Option(help="A file that keeps the history across restarts.")] = None,
     no_history: Annotated[bool, typer.Option("--no-history", help="Never draft from other requests.")] = False,
-    no_base_table: Annotated[bool, typer.Option("--no-base-table", help="Compute nothing while idle.")] = False,
+    no_bigram_table: Annotated[bool, typer.Option("--no-bigram-table", help="Compute nothing while idle.")] = False,
     api_key: Annotated[list[str] | None, typer.Option(help="Keys that clients must send: A,B. Repeatable.")] = None,
     api_key_file: Annotated[Path | None, typer.Option(help="A file of such keys, one a line.")] = None,
     allowed_host: Annotated[
@@ -107,7 +107,7 @@ def serve(
     """
     translation: Translation = ctx.obj
     os.environ.update(translation.hub_variables)  # The hub's client reads them when it is imported.
-    from lookup_server.launch import Frontage, launch
+    from lookup_server.launch import ServerConfig, launch
 
     configure_logging(getattr(logging, log_level.upper()))
     refusals = translation.refusals
@@ -163,7 +163,7 @@ def serve(
         corpus=corpus,
         history=history,
         use_history=not no_history,
-        base_table=not no_base_table,
+        bigram_table=not no_bigram_table,
         chat_template=checked(read_text, "--chat-template", chat_template) if chat_template else None,
         revision=revision,
         gpu_memory_utilization=gpu_memory_utilization,
@@ -172,7 +172,7 @@ def serve(
     )
     names = [served_model_name, *(name.strip() for each in alias or () for name in each.split(","))]
     variables = checked(json_object, "--default-chat-template-kwargs", default_chat_template_kwargs) or {}
-    frontage = Frontage(
+    server_config = ServerConfig(
         host=host,
         port=port,
         names=list(dict.fromkeys(filter(None, names))),
@@ -188,7 +188,7 @@ def serve(
         raise LoadError("\nlookup: ".join(dict.fromkeys(refusals)))
     if translation.needless:
         logger.info("These flags are not needed here: %s.", ", ".join(translation.needless))
-    launch(model, engine_options, frontage)
+    launch(model, engine_options, server_config)
 
 
 def _settle_conditional_flags(translation: Translation, device: str, runner: str) -> None:

@@ -17,36 +17,36 @@ _BASE_BYTES = 64 * 2**10
 Result = TypeVar("Result")
 
 
-class Visits:
+class InFlightRequests:
     def __init__(self, most: int) -> None:
         self.most, self.held = most, 0
-        self.open: set[Visit] = set()
+        self.open: set[InFlightRequest] = set()
         self.lock = threading.Lock()
 
-    def begin(self, request: Request) -> "Visit":
+    def begin(self, request: Request) -> "InFlightRequest":
         """It is closed once the response has been sent."""
         if len(self.open) >= self.most:
             raise QueueFullError(f"The server has {self.most} requests in hand.")
-        visit = request.state.visit = Visit(self, request)
-        self.open.add(visit)
-        visit.hold(_BASE_BYTES)
-        return visit
+        request_state = request.state.request_state = InFlightRequest(self, request)
+        self.open.add(request_state)
+        request_state.hold(_BASE_BYTES)
+        return request_state
 
     def end_all(self, error: Exception) -> None:
-        for visit in self.open:
-            visit.end(error)
+        for request_state in self.open:
+            request_state.end(error)
 
 
-class Visit:
-    def __init__(self, visits: Visits, request: Request) -> None:
-        self._visits, self._request, self.held = visits, request, 0
+class InFlightRequest:
+    def __init__(self, in_flight: InFlightRequests, request: Request) -> None:
+        self._in_flight, self._request, self.held = in_flight, request, 0
         self.ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()  # with the reason
         self._watcher: asyncio.Task[None] | None = None
 
     def hold(self, size: int) -> None:
         """Take bytes from the budget, or give some back. Any thread may call it."""
-        visits = self._visits
-        with visits.lock:
+        in_flight = self._in_flight
+        with in_flight.lock:
             self.check()
             budget = BUDGET_BYTES if self.held + size < SMALL_BYTES else BUDGET_BYTES * 7 // 8
             if self.held + size > budget:
@@ -55,9 +55,9 @@ class Visit:
                     f"{budget // 2**20}. Send fewer prompts, or ask for fewer choices or logprobs."
                 )
                 raise ApiError(413, message, code="request_too_large")
-            if size > 0 and visits.held + size > budget:
+            if size > 0 and in_flight.held + size > budget:
                 raise QueueFullError("The requests in hand take all the memory that is set aside for them.")
-            self.held, visits.held = self.held + size, visits.held + size
+            self.held, in_flight.held = self.held + size, in_flight.held + size
 
     def check(self) -> None:
         if self.ended.done():
@@ -90,9 +90,9 @@ class Visit:
             del task  # Its error's traceback has this frame, and the cycle would keep the body alive.
 
     def close(self) -> None:
-        with self._visits.lock:
+        with self._in_flight.lock:
             self.end(ClientDisconnect())
-            self._visits.held -= self.held
-        self._visits.open.remove(self)
+            self._in_flight.held -= self.held
+        self._in_flight.open.remove(self)
         if self._watcher:
             self._watcher.cancel()

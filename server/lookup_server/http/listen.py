@@ -125,7 +125,7 @@ class HttpServer(_Server):
                 await asyncio.sleep(0.05)
         self.engine_died = not service.engine.alive
         if not self.engine_died:
-            service.visits.end_all(draining())  # What is unfinished gets an error, not a cut connection.
+            service.in_flight.end_all(draining())  # What is unfinished gets an error, not a cut connection.
         await asyncio.to_thread(service.engine.close)
 
     async def on_tick(self, counter: int) -> bool:

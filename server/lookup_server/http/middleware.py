@@ -53,8 +53,8 @@ class Observe:
             if not status:
                 await as_api_error(error).response(scope["path"])(scope, receive, observed_send)
         finally:
-            if visit := state.pop("visit", None):
-                visit.close()
+            if request_state := state.pop("request_state", None):
+                request_state.close()
             fields = {**state.get("outcome", {}), **state.get("reason", {})}
             if fields.get("param"):
                 fields["param"] = _without_user_keys(fields["param"])

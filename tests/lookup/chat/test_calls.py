@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lookup.chat.answer import Answer
 from lookup.chat.formats import FORMATS
-from lookup.chat.formats.base import Start
+from lookup.chat.formats.base import AnswerStart
 from lookup.chat.schema import type_of
 from lookup.chat.tools import Tool
 from tests.support.parsing import pieces_of
@@ -22,7 +22,7 @@ QWEN_CALL = "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</functi
 
 def parse(form, parts, schema=None):
     tool = Tool("f", "", {"properties": {"a": schema or {}}})
-    return pieces_of(Answer(partial(form.read, start=Start.FRESH), [tool], drops_space=False), parts)
+    return pieces_of(Answer(partial(form.read, start=AnswerStart.FRESH), [tool], drops_space=False), parts)
 
 
 def each_format(test):
@@ -161,7 +161,7 @@ def test_any_value_comes_back_exactly(form, value):
 def test_a_string_streams_as_it_is_written(form, value):
     tool = Tool("f", "", {"properties": {"a": {"type": type_of(value)}}})
     text = form.write([("f", {"a": value})])
-    pieces = Answer(partial(form.read, start=Start.FRESH), [tool], False).feed(text[: text.rindex("line")])
+    pieces = Answer(partial(form.read, start=AnswerStart.FRESH), [tool], False).feed(text[: text.rindex("line")])
     assert "".join(piece.text for piece in pieces).endswith("a long line " * 8 + "a long ")
 
 
@@ -185,5 +185,5 @@ def test_a_tool_that_takes_text_is_given_the_text_alone(form):
     text = '*** "🦜"\n\t\\n\n'
     written = form.write([("f", {"input": text})])
     for answer in (written, written.replace("🦜", r"\ud83e\udd9c") if form is HERMES else written):
-        parser = Answer(partial(form.read, start=Start.FRESH), [Tool.for_text("f", "", None)], False)
+        parser = Answer(partial(form.read, start=AnswerStart.FRESH), [Tool.for_text("f", "", None)], False)
         assert pieces_of(parser, answer) == [CALL[0], ("arguments", text)]

@@ -11,7 +11,7 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from lookup.chat.answer import Answer
 from lookup.chat.formats import FORMATS
-from lookup.chat.formats.base import Start
+from lookup.chat.formats.base import AnswerStart
 from lookup.chat.template_parser import TemplateParser
 from lookup.chat.tools import Tool
 from tests.support.parsing import pieces_of
@@ -30,7 +30,7 @@ NOTED = {"pier": "north", "note": "calm"}
 
 
 def new_parser(form, tool=TOOL):
-    return Answer(partial(form.read, start=Start.FRESH), [tool], drops_space=False)
+    return Answer(partial(form.read, start=AnswerStart.FRESH), [tool], drops_space=False)
 
 
 def parse(form, text, tool=TOOL):

@@ -77,7 +77,7 @@ def rendered(name, messages, tools=TOOLS, **options):
 def generated(name, *calls):
     """What the template itself writes for calls, as a model would go on from the prompt."""
     model = published(name)
-    form, prompt = model.format.habits.form, model.prompt(ASKING).rstrip()
+    form, prompt = model.format.capabilities.form, model.prompt(ASKING).rstrip()
     text = rendered(name, [*user("When?"), calling(*calls, as_text="deepseekv3" in name)]).partition("When?")[2]
     text = text[text.index(form.write(calls)[:8]) :]
     text = re.split(r"\n?<\|(?:im_end|eot_id|tool_response|call)\|?>|<.end▁of", text)[0]
@@ -86,8 +86,8 @@ def generated(name, *calls):
 
 @each_template
 def test_the_format_is_chosen_from_the_template(name):
-    habits = published(name).format.habits
-    assert (habits.form.name, habits.knows_form, habits.calls) == (TEMPLATES[name], True, True)
+    capabilities = published(name).format.capabilities
+    assert (capabilities.form.name, capabilities.knows_form, capabilities.calls) == (TEMPLATES[name], True, True)
 
 
 @each_template
@@ -95,7 +95,7 @@ def test_prompts_are_the_templates_own(name):
     model, as_text = published(name), "deepseekv3" in name
     result = {"role": "tool", "tool_call_id": "abcdefgh0", "name": "tide", "content": "At noon."}
     key = "thinking" if name == "gptoss" or "lfm2" in name else "reasoning_content"
-    tools = TOOLS if model.format.habits.tool_section else []
+    tools = TOOLS if model.format.capabilities.tool_section else []
     assert as_text or tools
 
     def conversation(**fields):
@@ -112,7 +112,7 @@ def test_prompts_are_the_templates_own(name):
 @each_template
 def test_calls_that_the_template_writes_parse_back_and_are_admitted(name):
     model, calls = published(name), [("tide", VALUES), ("clock", {})]
-    calls = calls if model.format.habits.several_calls else calls[:1]
+    calls = calls if model.format.capabilities.several_calls else calls[:1]
     text, turn = generated(name, *calls), model.format.prepare(ASKING)
     for parts in ([text], text):
         pieces = [piece for piece in pieces_of(turn.new_parser(), parts) if piece != ("reasoning", "Hm.")]

@@ -222,11 +222,11 @@ def test_the_memory_that_fitting_goes_through_is_linear_in_the_conversation(conv
             total += tracemalloc.get_traced_memory()[1]
             tracemalloc.clear_traces()
 
-        messages, habits = conversation(count), published("mistral").format.habits
+        messages, capabilities = conversation(count), published("mistral").format.capabilities
         tracemalloc.start()
         sys.setprofile(add_peak)
         try:
-            fit(messages, [], [], habits)
+            fit(messages, [], [], capabilities)
         finally:
             sys.setprofile(None)
             tracemalloc.stop()
@@ -238,16 +238,16 @@ def test_the_memory_that_fitting_goes_through_is_linear_in_the_conversation(conv
 @pytest.mark.parametrize(
     "work",
     [
-        lambda habits: fit(user("Hi") * 200, [], [], habits),
-        lambda habits: fit([said("assistant", "", tool_calls=[call(1)] * 200)], [], [], habits),
-        lambda habits: fit(user("Hi"), [TOOL.for_template()] * 200, [], habits),
-        lambda habits: fit(user("Hi"), [], DOCUMENTS * 100, habits),
-        lambda habits: lark_as_regex("start:" + ' "a"' * 200, "tide"),
+        lambda capabilities: fit(user("Hi") * 200, [], [], capabilities),
+        lambda capabilities: fit([said("assistant", "", tool_calls=[call(1)] * 200)], [], [], capabilities),
+        lambda capabilities: fit(user("Hi"), [TOOL.for_template()] * 200, [], capabilities),
+        lambda capabilities: fit(user("Hi"), [], DOCUMENTS * 100, capabilities),
+        lambda capabilities: lark_as_regex("start:" + ' "a"' * 200, "tide"),
     ],
     ids=["messages", "calls", "tools", "documents", "grammar"],
 )
 def test_long_preparation_can_be_stopped_on_the_way(work):
-    habits, pieces, context = published("smollm2").format.habits, itertools.count(), contextvars.Context()
+    capabilities, pieces, context = published("smollm2").format.capabilities, itertools.count(), contextvars.Context()
 
     def pacer(seconds):
         if next(pieces) == 100:
@@ -255,7 +255,7 @@ def test_long_preparation_can_be_stopped_on_the_way(work):
 
     context.run(PACER.set, pacer)
     with pytest.raises(ConnectionAbortedError):
-        context.run(work, habits)
+        context.run(work, capabilities)
 
 
 def test_empty_alternatives_count_towards_the_size_of_a_tools_grammar():

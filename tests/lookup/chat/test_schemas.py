@@ -79,7 +79,7 @@ def test_what_cannot_be_enforced_is_named_with_its_place_or_passed_over(name, pa
         with pytest.raises(RequestError, match=re.escape(f"`{keyword}` at #/$defs/a/anyOf/0: ")) as raised:
             model.format.prepare(chat)
         assert not re.search(r"%json|start:|x-guidance|rule\d", str(raised.value))
-    good, bad = (model.format.habits.form.write([("f", {"a": "-ab", "b": b})]) for b in (1, 2))
+    good, bad = (model.format.capabilities.form.write([("f", {"a": "-ab", "b": b})]) for b in (1, 2))
     assert model.admits(calling(strict=False), good) and not model.admits(calling(strict=False), bad)
 
 
@@ -103,8 +103,8 @@ def test_what_cannot_be_enforced_is_named_with_its_place_or_passed_over(name, pa
 )
 def test_schemas_hold_where_arguments_are_not_json(name, schema, good, bad):
     model, chat = published(name), Chat(messages=user("Hi"), tools=[Tool("f", "", schema, True)], required=True)
-    assert model.admits(chat, model.format.habits.form.write([("f", good)]))
-    assert bad is None or not model.admits(chat, model.format.habits.form.write([("f", bad)]))
+    assert model.admits(chat, model.format.capabilities.form.write([("f", good)]))
+    assert bad is None or not model.admits(chat, model.format.capabilities.form.write([("f", bad)]))
 
 
 SUMS = """
@@ -124,7 +124,7 @@ term: NUMBER | "(" sum ")" | "pi"i | ("a".."c")~1..2 ["!"]
 def test_a_lark_grammar_is_held_as_a_regex(text, matches):
     model = published("smollm2")
     chat = Chat(messages=user("Hi"), tools=[Tool.for_text("f", "", lark_as_regex(SUMS, "f"))], required=True)
-    assert model.admits(chat, model.format.habits.form.write([("f", {"input": text})])) == matches
+    assert model.admits(chat, model.format.capabilities.form.write([("f", {"input": text})])) == matches
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from lookup.engine import builder as assembly
+from lookup.engine import builder
 from lookup.runners.memory import size_pool
 from tests.support.ledger import LedgerRunner
 from tests.support.models import save_tiny_model
@@ -16,13 +16,15 @@ def start_ledger(start_engine, long_context, monkeypatch):
     """Starts engines on a LedgerRunner, whose pool is given, or sized from a footprint. No step may break its rules."""
     runners = []
 
-    def start(pool=None, footprint=None, **options):
+    def start(pool=None, kv_cache_spec=None, **options):
         def load(name, checkpoint, runner_options, progress):
-            runners.append(LedgerRunner(**pool) if pool else LedgerRunner(0, size=size_pool(footprint, runner_options)))
+            runners.append(
+                LedgerRunner(**pool) if pool else LedgerRunner(0, size=size_pool(kv_cache_spec, runner_options))
+            )
             return runners[-1]
 
         with monkeypatch.context() as patch:
-            patch.setattr(assembly, "load_runner", load)
+            patch.setattr(builder, "load_runner", load)
             return start_engine(long_context, **options)
 
     yield start

@@ -12,7 +12,7 @@ from lookup.host import cache_folder
 from lookup.offline.build import build_corpus
 from lookup.progress import silent
 from lookup.spec_decode.ngram import history
-from lookup.spec_decode.proposers import bigram_table as base_table
+from lookup.spec_decode.proposers import bigram_table
 from lookup.spec_decode.proposers.bigram_table import LEAD_IN
 from tests.support.answers import answer
 from tests.support.models import reference_logits, reference_model
@@ -125,12 +125,12 @@ def test_contradictory_or_unusable_history_options_are_refused(start_engine, tmp
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
 def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, monkeypatch, tmp_path, model):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(base_table, "cache_folder", cache_folder)
+    monkeypatch.setattr(bigram_table, "cache_folder", cache_folder)
     monkeypatch.setattr(worker, "QUIET_SECONDS", 0)
     monkeypatch.setattr(worker, "REST_SECONDS", 0)
     with start_engine(model, max_model_len=100, max_num_seqs=1) as engine:
         plain = ask(engine, "off")
-        wait_until(lambda: engine._parts.base_table.complete)
+        wait_until(lambda: engine._parts.bigram_table.complete)
         assert ask(engine).ids == plain.ids  # from the prefix cache, beside the slots that were borrowed
         rows = engine._parts.loop.drafter.tables.base
         expected = (
@@ -144,4 +144,4 @@ def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, mo
     [cached] = (tmp_path / "cache").rglob("*.npy")
     for damaged in (cached.read_bytes()[:-9], cached.read_bytes().replace(b"]", b"[", 1), b"PK\3\4"):
         cached.write_bytes(damaged)
-        assert not start_engine(model)._parts.base_table.complete
+        assert not start_engine(model)._parts.bigram_table.complete

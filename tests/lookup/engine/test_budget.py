@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lookup.spec_decode import profile_run as probe
+from lookup.spec_decode import profile_run
 from lookup.spec_decode.budget import CROWD_DISCOUNT, Budget
 from lookup.spec_decode.costs import StepCosts
 from tests.support.ledger import LedgerRunner
@@ -76,8 +76,8 @@ def measured(monkeypatch, seconds):
         clock[0] += seconds(batch.tokens, len(batch.segments[0].context))
 
     monkeypatch.setattr(runner, "run", run)
-    monkeypatch.setattr(probe, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    return probe.measure_costs(runner, 120, 8192, np.arange(100, 230)), clock[0]
+    monkeypatch.setattr(profile_run, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    return profile_run.measure_costs(runner, 120, 8192, np.arange(100, 230)), clock[0]
 
 
 def test_measuring_finds_the_curve_and_the_cost_of_context(monkeypatch):

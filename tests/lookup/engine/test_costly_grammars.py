@@ -79,7 +79,7 @@ def test_choices_go_on_as_before_from_a_limit_at_any_point(start_engine, monkeyp
 
         monkeypatch.setattr(matcher, "compute_allowed", limited)
         assert [exact(choice) for choice in Pending(engine, prompt, request).choices()] == expected
-    engine._parts.loop.scheduler.seats.audit()
+    engine._parts.loop.scheduler.kv_manager.audit()
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -13,8 +13,8 @@ SYSTEM = random_tokens(130)  # more than a step takes
 SETTINGS = {"logit_bias": NARROW, "logprobs": 2, "max_tokens": 50, "temperature": 1.0, "seed": 2}
 
 
-def cramped(footprint, size, options):
-    return PoolSize(footprint, 280, 200 * bool(footprint.window), 10 * bool(footprint.state_bytes))
+def cramped(kv_cache_spec, size, options):
+    return PoolSize(kv_cache_spec, 280, 200 * bool(kv_cache_spec.window), 10 * bool(kv_cache_spec.state_bytes))
 
 
 @pytest.mark.parametrize("name", ["mistral", "qwen3", *MODERN, *HYBRID])

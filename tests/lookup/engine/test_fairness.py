@@ -9,7 +9,7 @@ import pytest
 
 from lookup import Failure
 from lookup.kv_cache.slots import SlotPool
-from lookup.runners.base import Footprint, PoolSize
+from lookup.runners.base import KVCacheSpec, PoolSize
 from tests.support.answers import Pending, params
 from tests.support.ledger import LedgerRunner, expected_answer
 
@@ -112,15 +112,15 @@ def test_a_prompt_that_four_requests_bring_at_once_is_computed_once(tell, pool, 
 
 
 def test_eviction_leaves_a_running_prefix_cached_and_looks_at_it_once(monkeypatch):
-    pool, live, old = SlotPool(PoolSize(Footprint(1), 4000), True), np.array(text(3000)), np.array(text(1000, 1)) + 20
-    pool.remember("", live, held := pool.allocate(3000))
-    pool.remember("", old, slots := pool.allocate(1000))
+    pool, live, old = SlotPool(PoolSize(KVCacheSpec(1), 4000), True), np.array(text(3000)), np.array(text(1000, 1)) + 20
+    pool.insert_prefix("", live, held := pool.allocate(3000))
+    pool.insert_prefix("", old, slots := pool.allocate(1000))
     pool.release(slots)
     evict, freed = pool._cache.evict, []
     monkeypatch.setattr(pool._cache, "evict", lambda *both: freed.append(len(slots := evict(*both))) or slots)
     taken = [pool.allocate(1) for _ in range(500)]
     assert freed.count(0) == 1 and 500 <= sum(freed) <= 1000
-    assert pool.recall("", live).tolist() == held.tolist()
+    assert pool.match_prefix("", live).tolist() == held.tolist()
     pool.audit([held, *taken])
 
 

@@ -8,8 +8,7 @@ import pytest
 from transformers import GenerationConfig
 
 from lookup import EngineOptions, LoadError, RequestError
-from lookup.engine import builder as assembly
-from lookup.engine import generation_config
+from lookup.engine import builder, generation_config
 from tests.support.answers import MODES, NARROW, REPETITIVE, Pending, answer, params
 from tests.support.models import EOS, VOCAB_SIZE
 
@@ -100,7 +99,7 @@ def test_biases_and_penalties_are_defaults(engine, start_with):
 def test_refusals_come_together_before_the_weights_load_and_their_remedy_works(engine, start_with, monkeypatch):
     config = {"num_beams": 4, "top_p": 7, "max_new_tokens": 3, "repetition_penalty": 9}
     with monkeypatch.context() as patch:
-        patch.setattr(assembly, "load_runner", lambda *_: pytest.fail("The weights were loaded."))
+        patch.setattr(builder, "load_runner", lambda *_: pytest.fail("The weights were loaded."))
         with pytest.raises(LoadError, match=r"num_beams is 4.*top_p must be.*--generation-config vllm"):
             start_with(config)
     remedied = start_with(config, generation_config="vllm")

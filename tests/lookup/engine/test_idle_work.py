@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from lookup.engine import neighbours, worker
-from lookup.spec_decode.proposers.bigram_table import BaseTable
+from lookup.spec_decode.proposers.bigram_table import BigramTable
 from tests.support.answers import answer
 from tests.support.servers import wait_until
 
@@ -18,13 +18,13 @@ def test_the_log_says_what_the_idle_engine_computes_and_how_to_stop_it(start_eng
     monkeypatch.setattr(worker, "REST_SECONDS", 0)
     with caplog.at_level(logging.INFO), start_engine():
         wait_until(lambda: "base table is complete" in caplog.text)
-    assert caplog.text.count("--no-base-table") == 1
+    assert caplog.text.count("--no-bigram-table") == 1
 
 
 def test_with_the_base_table_off_an_idle_engine_computes_nothing(start_engine, monkeypatch):
     fills = []
-    monkeypatch.setattr(BaseTable, "fill", lambda table: fills.append(table) or iter(()))
-    with start_engine(base_table=False) as engine:
+    monkeypatch.setattr(BigramTable, "fill", lambda table: fills.append(table) or iter(()))
+    with start_engine(bigram_table=False) as engine:
         assert answer(engine, [5], "auto").ids == answer(engine, [5]).ids
     assert not fills
 

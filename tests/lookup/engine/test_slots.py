@@ -9,7 +9,7 @@ import pytest
 from lookup import Failure
 from lookup.kv_cache.slots import SlotPool
 from lookup.runners import memory
-from lookup.runners.base import Footprint, PoolSize
+from lookup.runners.base import KVCacheSpec, PoolSize
 from tests.support.answers import MODES, params
 from tests.support.ledger import expected_answer
 from tests.support.servers import wait_until
@@ -22,12 +22,12 @@ def ids(*tokens):
 
 
 def pool_of(slots):
-    return SlotPool(PoolSize(Footprint(1), slots), prefix_cache=True)
+    return SlotPool(PoolSize(KVCacheSpec(1), slots), prefix_cache=True)
 
 
 def cache(pool, tokens, salt=""):
     slots = pool.allocate(len(tokens))
-    pool.remember(salt, tokens, slots)
+    pool.insert_prefix(salt, tokens, slots)
     pool.release(slots)
     return slots.tolist()
 
@@ -35,9 +35,9 @@ def cache(pool, tokens, salt=""):
 def test_the_longest_cached_prefix_is_found_within_its_salt_only():
     pool = pool_of(20)
     first, second = cache(pool, ids(1, 2, 3, 4)), cache(pool, ids(1, 2, 9))
-    assert pool.recall("", ids(1, 2, 3, 7)).tolist() == first[:3]
-    assert pool.recall("", ids(1, 2, 9, 9)).tolist() == first[:2] + second[2:]
-    assert pool.recall("other", ids(1, 2, 3)).tolist() == []
+    assert pool.match_prefix("", ids(1, 2, 3, 7)).tolist() == first[:3]
+    assert pool.match_prefix("", ids(1, 2, 9, 9)).tolist() == first[:2] + second[2:]
+    assert pool.match_prefix("other", ids(1, 2, 3)).tolist() == []
     pool.audit([])
 
 
@@ -45,9 +45,9 @@ def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
     pool = pool_of(8)
     old, new = ids(1, 2, 3, 4), ids(5, 6, 7, 8)
     cache(pool, old), cache(pool, new)
-    pool.recall("", old)
+    pool.match_prefix("", old)
     held = pool.allocate(3)
-    assert len(pool.recall("", old)) == 4 and len(pool.recall("", new)) == 1
+    assert len(pool.match_prefix("", old)) == 4 and len(pool.match_prefix("", new)) == 1
     pool.audit([held])
 
 
@@ -92,7 +92,7 @@ def churn(start, seed, /, longest=40, **fields):
 
     # Everything happens on the engine's thread, between steps, so that a seed always gives the same run.
     def on_step(step):
-        engine._parts.loop.scheduler.seats.audit()
+        engine._parts.loop.scheduler.kv_manager.audit()
         preemptions.append(step.preemptions)
         if unfinished and rng.random() < 0.15:
             engine.cancel(rng.choice(list(unfinished)[-12:]))
@@ -105,7 +105,7 @@ def churn(start, seed, /, longest=40, **fields):
     assert done.is_set() and set(endings) == {"stop", "length", "abort"} and sum(preemptions) > 0
     status = engine.status()
     assert status.kv_slots_used == status.window_slots_used == status.states_used == 0
-    engine._parts.loop.scheduler.seats.audit()
+    engine._parts.loop.scheduler.kv_manager.audit()
     return answers
 
 
@@ -116,7 +116,7 @@ def test_no_slot_leaks_through_submit_cancel_preempt_and_finish(start_engine, se
 
 @pytest.mark.parametrize("seed", range(2))
 def test_no_slot_or_state_leaks_on_a_hybrid(start_engine, monkeypatch, seed):
-    monkeypatch.setattr(memory, "divide_pool", lambda footprint, *_: PoolSize(footprint, 130, 0, 5))
+    monkeypatch.setattr(memory, "divide_pool", lambda kv_cache_spec, *_: PoolSize(kv_cache_spec, 130, 0, 5))
     churn(partial(start_engine, "qwen3.5", runner="cpu"), seed, temperature=1, logit_bias=NARROW)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from lookup import EngineError, LoadError
 from lookup.engine import worker
-from lookup.runners.base import Footprint
+from lookup.runners.base import KVCacheSpec
 from lookup.spec_decode.proposers.bigram_table import LEAD_IN
 from tests.support.answers import MODES, Pending, answer, answers_together, params
 from tests.support.batches import random_tokens
@@ -14,7 +14,7 @@ from tests.support.ledger import expected_answer
 from tests.support.servers import wait_until
 
 ROOMY = {"slots": 16384, "states": 40}
-MEBIBYTE_STATES = Footprint(slot_bytes=2**10, state_bytes=2**20)
+MEBIBYTE_STATES = KVCacheSpec(slot_bytes=2**10, state_bytes=2**20)
 
 
 def ask(engine, prompt, mode="off", **fields):
@@ -152,7 +152,7 @@ def test_the_base_table_reads_each_token_after_the_lead_in_and_harms_no_snapshot
 
 
 def test_the_default_context_shrinks_to_leave_room_for_states(start_ledger, caplog):
-    status = start_ledger(footprint=MEBIBYTE_STATES, kv_cache_gib=12 / 1024).status()
+    status = start_ledger(kv_cache_spec=MEBIBYTE_STATES, kv_cache_gib=12 / 1024).status()
     assert (status.states, status.max_model_len, status.kv_bytes) == (4, 8192, 12 * 2**20)
     assert "raise --kv-cache-gib" in caplog.text
 
@@ -169,4 +169,4 @@ def test_the_default_context_shrinks_to_leave_room_for_states(start_ledger, capl
 )
 def test_a_pool_without_room_for_a_state_and_the_context_is_refused(start_ledger, options, message):
     with pytest.raises(LoadError, match=message):
-        start_ledger(footprint=MEBIBYTE_STATES, **options)
+        start_ledger(kv_cache_spec=MEBIBYTE_STATES, **options)

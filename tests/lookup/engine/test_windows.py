@@ -3,14 +3,14 @@
 import pytest
 
 from lookup import LoadError
-from lookup.runners.base import Footprint
+from lookup.runners.base import KVCacheSpec
 from tests.support.answers import MODES, Pending, answer, exact, params
 from tests.support.batches import random_tokens
 from tests.support.ledger import expected_answer
 from tests.support.models import save_tiny_model
 
 WINDOW = 128
-FIVE_TO_ONE = Footprint(slot_bytes=2**10, window_slot_bytes=5 * 2**10, window=WINDOW)
+FIVE_TO_ONE = KVCacheSpec(slot_bytes=2**10, window_slot_bytes=5 * 2**10, window=WINDOW)
 CONTEXT = 16 * WINDOW
 FULL_GIB = CONTEXT * 6 * 2**10 / 2**30
 
@@ -24,7 +24,7 @@ def cached(engine, prompt, mode="off", **fields):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("max_model_len", [None, CONTEXT])
 def test_three_tenths_of_the_bytes_serve_sixteen_windows(start_ledger, mode, max_model_len):
-    engine = start_ledger(footprint=FIVE_TO_ONE, kv_cache_gib=0.3 * FULL_GIB, max_model_len=max_model_len)
+    engine = start_ledger(kv_cache_spec=FIVE_TO_ONE, kv_cache_gib=0.3 * FULL_GIB, max_model_len=max_model_len)
     prompt = random_tokens(CONTEXT - 200)
     assert answer(engine, prompt, mode, max_tokens=200).ids == expected_answer(prompt, 200)
     assert engine.status().kv_bytes <= 0.3 * FULL_GIB * 2**30
@@ -34,7 +34,7 @@ def test_three_tenths_of_the_bytes_serve_sixteen_windows(start_ledger, mode, max
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("share", [0.5, 1])
 def test_a_turn_that_diverges_two_windows_back_computes_nothing_again(start_ledger, mode, share):
-    engine = start_ledger(footprint=FIVE_TO_ONE, kv_cache_gib=share * FULL_GIB, max_model_len=CONTEXT)
+    engine = start_ledger(kv_cache_spec=FIVE_TO_ONE, kv_cache_gib=share * FULL_GIB, max_model_len=CONTEXT)
     prompt, fork = random_tokens(CONTEXT - 40), CONTEXT - 2 * WINDOW
     cached(engine, prompt, mode)
     assert cached(engine, [*prompt[:fork], 1, 1], mode) == fork
@@ -67,8 +67,10 @@ def test_a_pool_of_exactly_one_window_serves_any_length(start_ledger):
 
 def test_the_refusal_of_a_context_names_a_size_that_serves_it(start_ledger):
     with pytest.raises(LoadError, match=r"--max-model-len 16000. Lower that, or raise --kv-cache-gib to 0.02\."):
-        start_ledger(footprint=FIVE_TO_ONE, kv_cache_gib=0.01, max_model_len=16000)
-    assert start_ledger(footprint=FIVE_TO_ONE, kv_cache_gib=0.02, max_model_len=16000).status().max_model_len == 16000
+        start_ledger(kv_cache_spec=FIVE_TO_ONE, kv_cache_gib=0.01, max_model_len=16000)
+    assert (
+        start_ledger(kv_cache_spec=FIVE_TO_ONE, kv_cache_gib=0.02, max_model_len=16000).status().max_model_len == 16000
+    )
 
 
 def test_a_gemma_of_five_sliding_layers_to_one_gives_the_same_answers_in_three_tenths(start_engine, tmp_path):

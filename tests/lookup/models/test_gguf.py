@@ -12,7 +12,7 @@ from lookup.models.families import GGUF_FAMILIES
 from lookup.models.gguf.blocks import BLOCK_TYPES, read_matrix
 from lookup.models.gguf.header import read_header
 from lookup.models.matrix import Matrix
-from lookup.models.quantize import Q8_0, ROUNDINGS, rounded
+from lookup.models.quantize import Q8_0, QUANTIZERS, rounded
 from tests.support import gguf_files
 from tests.support.batches import Driver, open_runner
 from tests.support.converted import CONVERTED, KEPT, TOKENS, converted, expected_logits
@@ -59,13 +59,13 @@ def test_widening_logs_its_cost(tmp_path, caplog):
     assert "Widening the Q2_K weights of tiny to Q8_0: they take 8 MiB in place of 3" in caplog.text
 
 
-@pytest.mark.parametrize("name", ROUNDINGS)
+@pytest.mark.parametrize("name", QUANTIZERS)
 def test_rounding_at_load_gives_llama_cpps_weights(name):
     weights = torch.randn(16, 96, generator=torch.Generator().manual_seed(0))
     weights[3] = 0
     kind = gguf.GGMLQuantizationType[name.upper()]
     expected = gguf.dequantize(gguf.quantize(weights.numpy(), kind), kind)
-    assert torch.equal(rounded(Matrix.of(weights), ROUNDINGS[name]).floats(), torch.from_numpy(expected))
+    assert torch.equal(rounded(Matrix.of(weights), QUANTIZERS[name]).floats(), torch.from_numpy(expected))
 
 
 @pytest.mark.parametrize(("kind", "moves"), [("Q4_1", True), ("AWQ", True), ("Q4_K", False)])
@@ -100,9 +100,9 @@ def test_quantized_rows_and_columns_are_put_in_order_too(tmp_path, name):
         name: (gguf.dequantize(data, gguf.GGMLQuantizationType[kind]), "F32")
         for name, (data, kind) in gguf_files.read_all(file)[1].items()
     }
-    widened = gguf_files.changed(file, tmp_path / "wide.gguf", tensors=exact)
-    torch.testing.assert_close(logits_of(file), logits_of(widened), **CLOSE)
-    assert (Checkpoint("tiny", file).quantization, Checkpoint("tiny", widened).quantization) == ("Q8_0", None)
+    dequantized = gguf_files.changed(file, tmp_path / "wide.gguf", tensors=exact)
+    torch.testing.assert_close(logits_of(file), logits_of(dequantized), **CLOSE)
+    assert (Checkpoint("tiny", file).quantization, Checkpoint("tiny", dequantized).quantization) == ("Q8_0", None)
 
 
 def test_an_nvfp4_tensor_is_multiplied_by_the_factor_beside_it(tmp_path):

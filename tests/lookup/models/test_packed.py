@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from lookup import EngineOptions, LoadError
+from lookup.engine.builder import open_model
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.matrix import Matrix
 from lookup.models.quantized import Quantization
-from lookup.models.spec import Experts
+from lookup.models.spec import MoE
 from lookup.progress import silent
 from lookup.runners import memory
 from lookup.runners.transformers.load import load_module
@@ -55,7 +56,7 @@ def assert_same_matrices(packed, plain):
         assert torch.equal(one.floats(rows), one.floats()[rows])
 
 
-def assert_widened_alike(packed, plain, runner="transformers"):
+def assert_dequantized_alike(packed, plain, runner="transformers"):
     logits, _ = Driver(open_runner(packed, runner)).feed(TOKENS, len(TOKENS))
     torch.testing.assert_close(logits, reference_logits(reference_model(plain), TOKENS), **CLOSE)
 
@@ -68,8 +69,9 @@ def test_weights_mean_what_their_format_specifies(wide, tmp_path, name):
 @pytest.mark.parametrize("name", ["fp8-block", "gptq-ordered", "nvfp4"])
 def test_a_packed_model_runs_on_the_cpu_runner_and_widened_on_transformers(wide, tmp_path, name):
     packed, plain = pack_model(wide(), tmp_path, *PACKINGS[name])
-    assert_widened_alike(packed, plain)
-    assert check_runner(str(packed), EngineOptions(device="cpu", runner="cpu", threads=1), silent).comparison.passed
+    assert_dequantized_alike(packed, plain)
+    checkpoint, options = open_model(str(packed), EngineOptions(device="cpu", threads=1), silent)
+    assert check_runner("cpu", checkpoint, options, silent).comparison.passed
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_experts_and_wrapped_models_are_unpacked_too(wide, tmp_path, model, name
 
     folders = pack_model(wide(model), tmp_path, *PACKINGS[name], in_the_text_model)
     assert_same_matrices(*folders)
-    assert_widened_alike(*folders)
+    assert_dequantized_alike(*folders)
 
 
 def test_experts_with_activation_order_stay_packed_on_the_cpu_runner(wide, tmp_path, start_engine):
@@ -103,7 +105,7 @@ def test_experts_with_activation_order_stay_packed_on_the_cpu_runner(wide, tmp_p
 def test_fp8_experts_in_one_tensor_are_read_either_way_round(wide, tmp_path, model, name):
     folders = pack_model(wide(model), tmp_path, *PACKINGS[name], lambda name: name.endswith("_proj"))
     assert_same_matrices(*folders)
-    assert_widened_alike(*folders)
+    assert_dequantized_alike(*folders)
 
 
 def test_gpt_oss_is_read_as_published_in_mxfp4(wide, tmp_path):
@@ -115,7 +117,7 @@ def test_gpt_oss_is_read_as_published_in_mxfp4(wide, tmp_path):
         wide("gpt-oss"), tmp_path, pack, {"quant_method": "mxfp4"}, lambda name: name.endswith("_proj")
     )
     assert_same_matrices(*folders)
-    assert_widened_alike(*folders)
+    assert_dequantized_alike(*folders)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +128,7 @@ def test_gpt_oss_is_read_as_published_in_mxfp4(wide, tmp_path):
     ],
 )
 def test_what_the_native_runners_lack_is_widened_and_the_log_says_so(wide, tmp_path, caplog, model, pack, feature):
-    assert_widened_alike(*pack_model(wide(model), tmp_path, pack, {"quant_method": "awq"}), "auto")
+    assert_dequantized_alike(*pack_model(wide(model), tmp_path, pack, {"quant_method": "awq"}), "auto")
     assert feature in caplog.text
     assert "The transformers runner widens the AWQ weights" in caplog.text
 
@@ -179,11 +181,15 @@ def test_every_missing_or_misshapen_part_of_a_matrix_is_named(wide, tmp_path, na
 def test_quantizing_at_load_leaves_routers_alone_and_the_vocabulary_in_eight_bits(wide):
     checkpoint = Checkpoint("tiny", wide("granite-moe"), "q4_0")
     model = checkpoint.describe()
-    experts = model.find(Experts)[0]
+    experts = model.find(MoE)[0]
     assert (experts.router.matrix.format, experts.experts.up.matrix.format) == (torch.bfloat16, FORMATS["Q4_0"])
     assert model.head is model.embedding
     assert model.head.format == FORMATS["Q8_0"]
-    assert 0.28 < checkpoint.weight_bytes(torch.bfloat16) / checkpoint.weight_bytes(torch.bfloat16, widened=True) < 0.34
+    assert (
+        0.28
+        < checkpoint.weight_bytes(torch.bfloat16) / checkpoint.weight_bytes(torch.bfloat16, dequantized=True)
+        < 0.34
+    )
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "gemma3"])

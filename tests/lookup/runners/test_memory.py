@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lookup.runners import memory
-from lookup.runners.base import Footprint, RunnerOptions
+from lookup.runners.base import KVCacheSpec, RunnerOptions
 from lookup.runners.memory import GIB, divide_pool, size_pool
 
 
@@ -23,9 +23,9 @@ def options(context, sequences=64, fixed=False):
 def test_a_pool_stays_within_its_bytes_and_serves_a_fixed_context_that_can_fit(
     slot, window, state, context, sequences, spare, fixed
 ):
-    footprint = Footprint(slot, *window, state)
+    kv_cache_spec = KVCacheSpec(slot, *window, state)
     size = context * slot + window[0] * window[1] + state + spare
-    pool = divide_pool(footprint, size, options(context, sequences, fixed))
+    pool = divide_pool(kv_cache_spec, size, options(context, sequences, fixed))
     assert pool.bytes <= size and pool.window_slots <= pool.slots
     assert (pool.states > 0, pool.window_slots > 0) == (state > 0, window[1] > 0)
     assert pool.context >= (context if fixed else 2)
@@ -33,7 +33,7 @@ def test_a_pool_stays_within_its_bytes_and_serves_a_fixed_context_that_can_fit(
 
 def test_the_default_pool_of_a_long_context_model_holds_one_context_and_several_sequences(monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 64 * GIB)
-    hybrid = size_pool(Footprint(24 * 2**10, state_bytes=20 * 2**20), options(2**18))
+    hybrid = size_pool(KVCacheSpec(24 * 2**10, state_bytes=20 * 2**20), options(2**18))
     assert hybrid.context >= 2**18 and hybrid.states > 2 * 64
-    sliding = size_pool(Footprint(40 * 2**10, 232 * 2**10, 1024), options(2**17))
+    sliding = size_pool(KVCacheSpec(40 * 2**10, 232 * 2**10, 1024), options(2**17))
     assert sliding.context >= 2**17 and sliding.window_slots > 8 * 1024 and sliding.bytes < 8 * GIB

@@ -4,9 +4,9 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from lookup.runners import sampler
-from lookup.runners.cpu import sampling as drawing
-from lookup.runners.sampler import Tallies, token_salts, with_reports
-from lookup.runners.sampling import NOT_A_NUMBER, Sampling, new_tally
+from lookup.runners.cpu import sampling as cpu_sampling
+from lookup.runners.sampler import TokenCounts, token_salts, with_reports
+from lookup.runners.sampling import NOT_A_NUMBER, SamplingMetadata, new_token_counts
 from lookup.runners.validation.batches import varied_sampling
 from tests.support.penalties import sliding_window
 from tests.support.statistics import SIGNIFICANCE, p_value
@@ -15,15 +15,18 @@ CPU = torch.device("cpu")
 
 
 def in_torch(logits, sampling):
-    return sampler.sample(logits, sampling, Tallies(logits.shape[1], CPU))
+    return sampler.sample(logits, sampling, TokenCounts(logits.shape[1], CPU))
 
 
 def compiled(logits, sampling):
     size, tokens, logprobs = logits.shape[1], np.empty(len(logits), np.int32), logits.log_softmax(-1)
-    tallies, masks = Tallies(size, CPU), np.empty((0, 0), np.int32) if sampling.masks is None else sampling.masks
-    tallies.open(sampling.opened)
-    others = masks, token_salts(size, CPU).numpy(), drawing.new_scratch(size), tokens
-    drawing.draw(logits.numpy(), sampling.rules, tallies.table.numpy(), sampling.counted, *others)
+    token_counts, masks = (
+        TokenCounts(size, CPU),
+        np.empty((0, 0), np.int32) if sampling.masks is None else sampling.masks,
+    )
+    token_counts.open(sampling.opened)
+    others = masks, token_salts(size, CPU).numpy(), cpu_sampling.new_scratch(size), tokens
+    cpu_sampling.draw(logits.numpy(), sampling.row_params, token_counts.table.numpy(), sampling.counted, *others)
     return with_reports(tokens, logprobs, sampling)
 
 
@@ -34,7 +37,9 @@ def sample(request):
 
 def sampling(rows, temperature=1.0, top_p=1.0, top_k=0, min_p=0.0):
     low, high = np.random.default_rng(0).integers(-(2**31), 2**31, (2, rows))
-    return Sampling.of(rows, temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, key_low=low, key_high=high)
+    return SamplingMetadata.of(
+        rows, temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, key_low=low, key_high=high
+    )
 
 
 def noise(*shape):
@@ -76,7 +81,7 @@ def test_a_row_is_drawn_the_same_alone_and_in_any_batch(sample):
     mixed = sampling(60, [0, 0.7, 2] * 20, [1, 0.3, 0.999, 0.9] * 15, [0, 0, 5, 0, 900] * 12, [0, 0.01] * 30)
     together = sample(logits.clone(), mixed).tokens
     for row in range(60):
-        alone = Sampling(mixed.rules[row : row + 1])
+        alone = SamplingMetadata(mixed.row_params[row : row + 1])
         assert sample(logits[row : row + 1].clone(), alone).tokens[0] == together[row]
 
 
@@ -84,8 +89,13 @@ def test_adjustments_steer_the_draw_and_leave_the_logprobs_raw(sample):
     logits = torch.tensor([[3.0, 2, 1, *[-9] * 37]]).repeat(4, 1)
 
     none = np.empty(0, int)
-    adjusted = Sampling.of(4, 2, tally=[0, 1, -1, -1], repetition=2, mask=[-1, -1, 0, -1], scored=[-1, -1, -1, 2])
-    adjusted.opened = {0: new_tally(40, [0], none, none, none, []), 1: new_tally(40, none, none, none, [2], [5])}
+    adjusted = SamplingMetadata.of(
+        4, 2, counts_row=[0, 1, -1, -1], repetition=2, mask=[-1, -1, 0, -1], scored=[-1, -1, -1, 2]
+    )
+    adjusted.opened = {
+        0: new_token_counts(40, [0], none, none, none, []),
+        1: new_token_counts(40, none, none, none, [2], [5]),
+    }
     adjusted.scores, adjusted.masks = True, np.array([[0, 1 << 3]], np.int32)
     draws, raw = sample(logits.clone(), adjusted), logits[0].log_softmax(-1)
     assert draws.tokens.tolist() == [1, 2, 35, 0]
@@ -95,14 +105,14 @@ def test_adjustments_steer_the_draw_and_leave_the_logprobs_raw(sample):
 
 
 def test_a_token_that_has_left_the_window_is_not_penalized(sample):
-    logits, rules, expected = sliding_window()
-    assert sample(logits, rules).tokens.tolist() == expected
+    logits, row_params, expected = sliding_window()
+    assert sample(logits, row_params).tokens.tolist() == expected
 
 
 @pytest.mark.parametrize("size", [5, 272, 9001])
 def test_the_compiled_sampler_draws_as_plain_torch_does_in_every_mixture_of_rules(size):
-    logits, rules = 2 * noise(840, size), varied_sampling(840, size)
-    assert compiled(logits.clone(), rules).tokens.tolist() == in_torch(logits, rules).tokens.tolist()
+    logits, row_params = 2 * noise(840, size), varied_sampling(840, size)
+    assert compiled(logits.clone(), row_params).tokens.tolist() == in_torch(logits, row_params).tokens.tolist()
 
 
 def test_nan_and_infinity_draw_no_token(sample):
@@ -116,5 +126,5 @@ def test_nan_and_infinity_draw_no_token(sample):
 def test_the_likeliest_tokens_are_reported_in_order(vocab_size):
     logits = noise(3, vocab_size)
     logits[0, :4] += 9  # several in one block
-    draws = in_torch(logits.clone(), Sampling.of(3, top=8))
+    draws = in_torch(logits.clone(), SamplingMetadata.of(3, top=8))
     assert draws.top_tokens.tolist() == logits.argsort(descending=True)[:, :8].tolist()

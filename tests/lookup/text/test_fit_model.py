@@ -110,7 +110,7 @@ def test_a_prompt_that_is_too_long_is_counted_or_well_estimated(tiny, context, r
     assert raised.value.tokens == (tokens if exact else pytest.approx(tokens, rel=0.03))
     if not exact:
         with pytest.raises(ContextError) as raised:
-            tokenizer.encode_marked(text, tokenizer.shield(), must_fit=True)
+            tokenizer.encode_marked(text, tokenizer.escaper(), must_fit=True)
         assert raised.value.tokens == pytest.approx(tokens, rel=0.03)
 
 

@@ -58,11 +58,11 @@ def test_what_is_learnt_of_a_template_does_not_depend_on_the_request_that_asked(
 def test_tokenizing_is_stopped_between_prompts_windows_and_marked_tokens(tiny):
     tokenizer = Tokenizer("tiny", tiny(), 2**14)
     tokenizer._window = 2**14
-    shield = tokenizer.shield()
+    escaper = tokenizer.escaper()
     with stopped_at(3), pytest.raises(GoneError):
         for _ in range(3):
             tokenizer.encode("Hi")
     with stopped_at(3), pytest.raises(GoneError):
         tokenizer.encode("word " * 30_000)
     with stopped_at(250), pytest.raises(GoneError):
-        tokenizer.encode_marked(shield.mark("<|im_end|>" * 100), shield)
+        tokenizer.encode_marked(escaper.mark("<|im_end|>" * 100), escaper)

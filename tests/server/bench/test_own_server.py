@@ -9,7 +9,7 @@ import pytest
 
 from lookup import LoadError
 from lookup_server.bench.client import Endpoint
-from lookup_server.bench.own_server import base_table_share
+from lookup_server.bench.own_server import bigram_table_share
 from tests.support.models import save_tiny_model
 from tests.support.servers import serving
 
@@ -60,7 +60,7 @@ def test_a_repeat_gains_nothing_from_the_history_and_a_warm_pass_does(bench, ser
 def test_a_race_waits_until_the_base_table_is_full(bench, peer, prompts, tmp_path):
     with serving(save_tiny_model(tmp_path / "new", "llama"), "--device", "cpu", "--threads", 1) as ours:
         shares = []
-        other = peer(on_request=lambda _: shares.append(base_table_share(Endpoint.parse(ours.url))))
+        other = peer(on_request=lambda _: shares.append(bigram_table_share(Endpoint.parse(ours.url))))
         result = bench("--url", f"other={other.url}", "--url", f"ours={ours.url}", *prompts)
     assert set(shares[1:]) == {1}  # The first request is a warm-up.
     assert [each["name"] for each in result.saved["entrants"]] == ["other", "ours off", "ours auto"]

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from lookup.models.spec import Attention
-from lookup.runners.cuda.input_buffers import Feed
+from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.tiling import SMALLEST_TILE, AttentionShape
 
 _MERGE_TILE = 8192
@@ -38,7 +38,9 @@ def interpreted_range(start: Any, stop: Any, step: int) -> Iterator[Any]:
 key_range = interpreted_range if triton.knobs.runtime.interpret else tl.range
 
 
-def attend(a: Attention, feed: Feed, queries: torch.Tensor, kv: torch.Tensor, window: int | None) -> torch.Tensor:
+def attend(
+    a: Attention, feed: InputBuffers, queries: torch.Tensor, kv: torch.Tensor, window: int | None
+) -> torch.Tensor:
     """`queries` and the result are [node, head * head_dim]. `kv` already holds the nodes' own keys and values."""
     inputs, work, dim = feed.device, feed.attention[AttentionShape.of(a)], a.kv.head_dim
     tiling, out, block = work.tilings[len(queries)], torch.empty_like(queries), max(16, triton.next_power_of_2(dim))

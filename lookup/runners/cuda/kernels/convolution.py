@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 
 from lookup.models.spec import Convolution
-from lookup.runners.cuda.input_buffers import Feed
+from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.kernels.rows import TILE
 
 
-def convolve(c: Convolution, feed: Feed, x: torch.Tensor, past: torch.Tensor, activated: bool) -> torch.Tensor:
+def convolve(c: Convolution, feed: InputBuffers, x: torch.Tensor, past: torch.Tensor, activated: bool) -> torch.Tensor:
     """[row, channel], through SiLU if `activated`. It then keeps in `past` the inputs that later steps need."""
     assert feed.recurrence
     (bucket, channels), inputs = x.shape, feed.device

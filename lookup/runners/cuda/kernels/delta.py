@@ -17,8 +17,8 @@ import torch
 import triton
 import triton.language as tl
 
-from lookup.models.spec import DeltaRule
-from lookup.runners.cuda.input_buffers import Feed
+from lookup.models.spec import GatedDeltaNet
+from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.kernels.rows import TILE
 from lookup.runners.cuda.recurrence import CHUNK, SERIAL
 
@@ -26,7 +26,9 @@ _CHUNK, _SERIAL = tl.constexpr(CHUNK), tl.constexpr(SERIAL)
 _VALUE_COLUMNS = 32  # for one program
 
 
-def gates_of(d: DeltaRule, feed: Feed, rates: torch.Tensor, decays: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
+def gates_of(
+    d: GatedDeltaNet, feed: InputBuffers, rates: torch.Tensor, decays: torch.Tensor, kept: torch.Tensor
+) -> torch.Tensor:
     """fp32 [row, head, 2]: the rate and the log decay. `kept` holds them by record, from one step to the next."""
     assert feed.recurrence
     inputs, block = feed.device, triton.next_power_of_2(d.value_heads)
@@ -39,7 +41,7 @@ def gates_of(d: DeltaRule, feed: Feed, rates: torch.Tensor, decays: torch.Tensor
 
 
 def delta_rule(
-    d: DeltaRule, feed: Feed, bucket: int, mixed: torch.Tensor, gates: torch.Tensor, states: torch.Tensor
+    d: GatedDeltaNet, feed: InputBuffers, bucket: int, mixed: torch.Tensor, gates: torch.Tensor, states: torch.Tensor
 ) -> torch.Tensor:
     """fp32 [node, head, value_dim]. `mixed` is q, k and v by row, and `states` is [state, head, key_dim, value_dim]."""
     inputs, heads, blocks = feed.device, d.value_heads, triton.cdiv(d.value_dim, _VALUE_COLUMNS)

@@ -68,7 +68,7 @@ def multiply(
     out = x.new_empty(nodes * top, matrix.source.rows // experts, dtype=torch.float32 if wide else None)
     # Programs that share weights are launched together, so that all but the first find them in the cache.
     grid = triton.cdiv(nodes * top, rows * experts), triton.cdiv(out.shape[1], outputs), min(experts, nodes * top)
-    groups = (routes.woken, routes.counts, routes.members) if routes else None
+    groups = (routes.active, routes.counts, routes.members) if routes else None
     _multiply[grid](
         *(x, matrix.planes, bias, out, groups, nodes, len(out) // len(x), out.shape[1], columns),
         *(_Format.of(quantization, depth), rows, outputs, depth),
@@ -112,10 +112,10 @@ def _multiply(
 ) -> None:
     expert, count = 0, nodes
     if groups is not None:
-        woken, counts, members = groups
+        active, counts, members = groups
         if tl.program_id(2) >= tl.load(counts):
             return
-        expert = tl.load(woken + tl.program_id(2))
+        expert = tl.load(active + tl.program_id(2))
         count = tl.load(counts + 1 + expert)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     weight_row = (expert * height + tl.minimum(output, height - 1)).to(tl.int64)

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from lookup.models.spec import Experts
+from lookup.models.spec import MoE
 from lookup.runners.cuda.kernels.rows import TILE
 
 _LOWEST = tl.constexpr(-1e30)
@@ -22,12 +22,12 @@ class Routes:
     """
 
     weights: torch.Tensor  # fp32 [node, top]
-    counts: torch.Tensor  # the length of `woken`, then that of each expert's `members`
-    woken: torch.Tensor  # the experts that were chosen
+    counts: torch.Tensor  # the length of `active`, then that of each expert's `members`
+    active: torch.Tensor  # the experts that were chosen
     members: torch.Tensor  # [expert, node]: its choices
 
 
-def route(e: Experts, scores: torch.Tensor, slots: torch.Tensor) -> Routes:
+def route(e: MoE, scores: torch.Tensor, slots: torch.Tensor) -> Routes:
     nodes, block = len(scores), triton.next_power_of_2(e.count)
     routes = Routes(
         scores.new_empty((nodes, e.top), dtype=torch.float32),
@@ -37,7 +37,7 @@ def route(e: Experts, scores: torch.Tensor, slots: torch.Tensor) -> Routes:
     )
     rows = max(1, TILE // 4 // block)
     _route[(triton.cdiv(nodes, rows),)](
-        *(scores, e.scales, slots, routes.weights, routes.counts, routes.woken, routes.members, nodes),
+        *(scores, e.scales, slots, routes.weights, routes.counts, routes.active, routes.members, nodes),
         *(e.count, e.top, e.normalized, rows, block, triton.next_power_of_2(e.top)),
     )
     return routes
@@ -50,7 +50,7 @@ def _route(
     slots: tl.tensor,
     weights: tl.tensor,
     counts: tl.tensor,
-    woken: tl.tensor,
+    active: tl.tensor,
     members: tl.tensor,
     nodes: tl.tensor,
     COUNT: tl.constexpr,
@@ -85,7 +85,7 @@ def _route(
     rank = tl.atomic_add(counts + 1 + chosen, 1, made, sem="relaxed")
     tl.store(members + chosen * nodes + rank, choice, made)
     wakes = made & (rank == 0)
-    tl.store(woken + tl.atomic_add(counts + 0 * chosen, 1, wakes, sem="relaxed"), chosen, wakes)
+    tl.store(active + tl.atomic_add(counts + 0 * chosen, 1, wakes, sem="relaxed"), chosen, wakes)
 
 
 def reorder_by_expert(x: torch.Tensor, orders: torch.Tensor, routes: Routes) -> torch.Tensor:
@@ -99,7 +99,7 @@ def reorder_by_expert(x: torch.Tensor, orders: torch.Tensor, routes: Routes) -> 
         x,
         orders.expand(experts, columns).contiguous(),
         out,
-        routes.woken,
+        routes.active,
         routes.counts,
         routes.members,
         nodes,
@@ -116,7 +116,7 @@ def _reorder(
     x: tl.tensor,
     orders: tl.tensor,
     out: tl.tensor,
-    woken: tl.tensor,
+    active: tl.tensor,
     counts: tl.tensor,
     members: tl.tensor,
     nodes: tl.tensor,
@@ -127,7 +127,7 @@ def _reorder(
 ) -> None:
     if tl.program_id(0) >= tl.load(counts):
         return
-    expert = tl.load(woken + tl.program_id(0))
+    expert = tl.load(active + tl.program_id(0))
     count = tl.load(counts + 1 + expert)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     source = tl.load(orders + expert * COLUMNS + column, column < COLUMNS, 0)

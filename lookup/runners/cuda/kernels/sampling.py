@@ -27,13 +27,13 @@ SHORTLIST = tl.constexpr(128)
 
 # A rule's columns, and the constants of the rules, as a kernel can read them.
 def _columns(names: str) -> list[tl.constexpr]:
-    return [tl.constexpr((sampling.RULE.names or ()).index(name)) for name in names.split()]
+    return [tl.constexpr((sampling.ROW_PARAMS.names or ()).index(name)) for name in names.split()]
 
 
 _TEMPERATURE, _TOP_P, _MIN_P, _TOP_K, _KEY_LOW, _KEY_HIGH = _columns("temperature top_p min_p top_k key_low key_high")
 _REPETITION, _FREQUENCY, _PRESENCE, _TOO_EARLY = _columns("repetition frequency presence too_early")
-_TALLY, _PARENT, _TOKEN, _LEAVING, _MASK, _SCORED = _columns("tally parent token leaving mask scored")
-_WIDTH, _TOP = tl.constexpr(sampling.RULE.itemsize // 4), tl.constexpr(MAX_TOP)
+_COUNTS_ROW, _PARENT, _TOKEN, _LEAVING, _MASK, _SCORED = _columns("tally parent token leaving mask scored")
+_WIDTH, _TOP = tl.constexpr(sampling.ROW_PARAMS.itemsize // 4), tl.constexpr(MAX_TOP)
 _GREEDY_BELOW, _LAST_RESORT = tl.constexpr(sampling.GREEDY_BELOW), tl.constexpr(sampling.LAST_RESORT)
 _IS_STOP, _ONCE = tl.constexpr(sampling.IS_STOP), tl.constexpr(sampling.ONCE_IN_ANSWER)
 _NOT_A_NUMBER = tl.constexpr(sampling.NOT_A_NUMBER)
@@ -43,15 +43,15 @@ _RAW_PEAK, _RAW_MASS, _PEAK, _MASS, _NOISY, _WINNER, _FIGURES = map(tl.constexpr
 _NONE = tl.constexpr(-float("inf"))
 
 
-def count_tokens(tallies: torch.Tensor, inputs: SimpleNamespace) -> None:
-    _count[(triton.cdiv(len(inputs.counted), BLOCK),)](tallies, inputs.counted, inputs.draw_counts, BLOCK)
+def count_tokens(token_counts: torch.Tensor, inputs: SimpleNamespace) -> None:
+    _count[(triton.cdiv(len(inputs.counted), BLOCK),)](token_counts, inputs.counted, inputs.sample_counts, BLOCK)
 
 
 def draw(
     logits: torch.Tensor,
     first: int,
     inputs: SimpleNamespace,
-    tallies: torch.Tensor,
+    token_counts: torch.Tensor,
     masks: torch.Tensor,
     salts: torch.Tensor,
     out: torch.Tensor,
@@ -60,18 +60,18 @@ def draw(
     rows, size = logits.shape
     blocks = triton.cdiv(size, BLOCK)
     scores, figures = torch.empty_like(logits), logits.new_empty(rows, _FIGURES.value, blocks)
-    shared = logits, scores, figures, inputs.rules, inputs.draw_counts, salts, first
-    _survey[(blocks, rows)](*shared, tallies, masks, size, BLOCK)
+    shared = logits, scores, figures, inputs.row_params, inputs.sample_counts, salts, first
+    _survey[(blocks, rows)](*shared, token_counts, masks, size, BLOCK)
     _draw[(rows,)](*shared, out, size, BLOCK, triton.next_power_of_2(blocks), num_warps=8)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _count(tallies: tl.tensor, cells: tl.tensor, counts: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _count(token_counts: tl.tensor, cells: tl.tensor, counts: tl.tensor, BLOCK: tl.constexpr) -> None:
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     real = place < tl.load(counts + 1)
     entry = tl.load(cells + place, real, 0)
     left = entry < 0
-    tl.atomic_add(tallies + tl.where(left, -1 - entry, entry), (1 - 2 * left.to(tl.int32)) * _ONCE, real)
+    tl.atomic_add(token_counts + tl.where(left, -1 - entry, entry), (1 - 2 * left.to(tl.int32)) * _ONCE, real)
 
 
 @triton.jit(do_not_specialize=["first"])  # type: ignore[untyped-decorator]
@@ -79,11 +79,11 @@ def _survey(
     logits: tl.tensor,
     scores: tl.tensor,
     figures: tl.tensor,
-    rules: tl.tensor,
+    row_params: tl.tensor,
     counts: tl.tensor,
     salts: tl.tensor,
     first: tl.tensor,
-    tallies: tl.tensor,
+    token_counts: tl.tensor,
     masks: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -91,7 +91,7 @@ def _survey(
     block, row, blocks = tl.program_id(0), tl.program_id(1), (SIZE + BLOCK - 1) // BLOCK
     if first + row >= tl.load(counts):
         return
-    rule, own = rules + (first + row) * _WIDTH, figures + row * _FIGURES * blocks + block
+    rule, own = row_params + (first + row) * _WIDTH, figures + row * _FIGURES * blocks + block
     token = block * BLOCK + tl.arange(0, BLOCK)
     real = token < SIZE
     x = tl.load(logits + row * SIZE + token, real, _NONE)
@@ -99,16 +99,16 @@ def _survey(
     tl.store(own + _RAW_PEAK * blocks, raw_peak)
     tl.store(own + _RAW_MASS * blocks, tl.sum(tl.exp(x - tl.maximum(raw_peak, _LAST_RESORT)), 0))  # NaN if any is
 
-    if tl.load(rule + _TALLY) >= 0:
-        tally = tallies + tl.load(rule + _TALLY).to(tl.int64) * 2 * SIZE
-        marks, node = tl.load(tally + token, real, 0), first + row
-        while tl.load(rules + node * _WIDTH + _PARENT) >= 0:
-            marks += tl.where(token == tl.load(rules + node * _WIDTH + _TOKEN), _ONCE, 0)
-            marks -= tl.where(token == tl.load(rules + node * _WIDTH + _LEAVING), _ONCE, 0)
-            node = tl.load(rules + node * _WIDTH + _PARENT)
+    if tl.load(rule + _COUNTS_ROW) >= 0:
+        counts_row = token_counts + tl.load(rule + _COUNTS_ROW).to(tl.int64) * 2 * SIZE
+        marks, node = tl.load(counts_row + token, real, 0), first + row
+        while tl.load(row_params + node * _WIDTH + _PARENT) >= 0:
+            marks += tl.where(token == tl.load(row_params + node * _WIDTH + _TOKEN), _ONCE, 0)
+            marks -= tl.where(token == tl.load(row_params + node * _WIDTH + _LEAVING), _ONCE, 0)
+            node = tl.load(row_params + node * _WIDTH + _PARENT)
         repetition, count = _real(rule + _REPETITION), (marks // _ONCE).to(tl.float32)
         x = tl.where((marks | _IS_STOP) == _IS_STOP, x, tl.where(x > 0, x / repetition, x * repetition))
-        bias = tl.load(tally + SIZE + token, real, 0).to(tl.float32, bitcast=True)
+        bias = tl.load(counts_row + SIZE + token, real, 0).to(tl.float32, bitcast=True)
         bias -= _real(rule + _FREQUENCY) * count + tl.where(count > 0, _real(rule + _PRESENCE), 0.0)
         x += tl.where((marks & _IS_STOP) * tl.load(rule + _TOO_EARLY) != 0, _LAST_RESORT, bias)
     if tl.load(rule + _MASK) >= 0:
@@ -132,7 +132,7 @@ def _draw(
     logits: tl.tensor,
     scores: tl.tensor,
     figures: tl.tensor,
-    rules: tl.tensor,
+    row_params: tl.tensor,
     counts: tl.tensor,
     salts: tl.tensor,
     first: tl.tensor,
@@ -144,7 +144,7 @@ def _draw(
     row, blocks, block = tl.program_id(0), (SIZE + BLOCK - 1) // BLOCK, tl.arange(0, BLOCKS)
     if first + row >= tl.load(counts):
         return
-    rule, own, real = rules + (first + row) * _WIDTH, figures + row * _FIGURES * blocks, block < blocks
+    rule, own, real = row_params + (first + row) * _WIDTH, figures + row * _FIGURES * blocks, block < blocks
     logits, scores, out = logits + row * SIZE, scores + row * SIZE, out + (first + row) * (2 + 2 * _TOP)
     raw_peaks = tl.load(own + _RAW_PEAK * blocks + block, real, _NONE)
     raw_peak = tl.max(raw_peaks, 0)

@@ -13,10 +13,10 @@ from lookup.chat.reply import Piece
 from lookup_server.api.anthropic.messages_schema import CountRequest, MessagesRequest, messages_job
 from lookup_server.api.choices import Delta
 from lookup_server.api.generation import Generation, generate
-from lookup_server.api.preprocessing import take_in
+from lookup_server.api.preprocessing import preprocess
 from lookup_server.api.service import service_of
 from lookup_server.http.errors import ApiError
-from lookup_server.http.in_flight import Visit
+from lookup_server.http.in_flight import InFlightRequest
 from lookup_server.http.sse import EventStream, JsonResponse, event
 
 router = APIRouter()
@@ -51,10 +51,10 @@ async def create_message(request: Request) -> Response:
 async def count_tokens(request: Request) -> Response:
     service = service_of(request)
 
-    def answer(body: CountRequest, visit: Visit) -> Response:
+    def answer(body: CountRequest, request_state: InFlightRequest) -> Response:
         return JsonResponse({"input_tokens": len(body.prompt_tokens(service, body.as_chat()))})
 
-    return await take_in(request, CountRequest, answer)
+    return await preprocess(request, CountRequest, answer)
 
 
 async def _stream(writer: "_Writer", generation: Generation) -> AsyncGenerator[bytes, None]:

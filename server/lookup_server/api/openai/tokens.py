@@ -5,13 +5,13 @@ from pydantic import Field
 
 from lookup_server.api.conversation_schema import MAX_MESSAGES, MessageBody
 from lookup_server.api.openai.chat_schema import ChatRequest
-from lookup_server.api.preprocessing import take_in
+from lookup_server.api.preprocessing import preprocess
 from lookup_server.api.sampling_schema import TokenIds
 from lookup_server.api.service import service_of
 from lookup_server.api.unsupported import UNSUPPORTED
 from lookup_server.http.body import RequestBody
 from lookup_server.http.errors import ApiError
-from lookup_server.http.in_flight import Visit
+from lookup_server.http.in_flight import InFlightRequest
 from lookup_server.http.sse import JsonResponse
 
 router = APIRouter()
@@ -44,7 +44,7 @@ async def tokenizer_info(request: Request) -> Response:
 async def tokenize(request: Request) -> Response:
     service = service_of(request)
 
-    def answer(body: TokenizeRequest, visit: Visit) -> Response:
+    def answer(body: TokenizeRequest, request_state: InFlightRequest) -> Response:
         if (body.prompt is None) != bool(body.messages):
             raise ApiError(400, "Send either prompt or messages.", "prompt")
         if body.prompt is None:
@@ -58,26 +58,28 @@ async def tokenize(request: Request) -> Response:
                     raise ApiError(400, f"{name} needs messages, not a prompt.", name, "unsupported_parameter")
             encoded = service.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
             tokens = body.truncated(encoded, service.max_model_len)
-        return _held(visit, {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens})
+        return _held(request_state, {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens})
 
-    return await take_in(request, TokenizeRequest, answer)
+    return await preprocess(request, TokenizeRequest, answer)
 
 
 @router.post("/detokenize")
 async def detokenize(request: Request) -> Response:
     tokenizer = service_of(request).tokenizer
 
-    def answer(body: DetokenizeRequest, visit: Visit) -> Response:
+    def answer(body: DetokenizeRequest, request_state: InFlightRequest) -> Response:
         if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < tokenizer.size:
             raise ApiError(400, f"tokens must hold token ids from 0 to {tokenizer.size - 1}.", "tokens")
         skipped = tokenizer.special_ids if body.skip_special_tokens else frozenset()
-        return _held(visit, {"prompt": tokenizer.decode([token for token in body.tokens if token not in skipped])})
+        return _held(
+            request_state, {"prompt": tokenizer.decode([token for token in body.tokens if token not in skipped])}
+        )
 
-    return await take_in(request, DetokenizeRequest, answer)
+    return await preprocess(request, DetokenizeRequest, answer)
 
 
-def _held(visit: Visit, content: object) -> Response:
+def _held(request_state: InFlightRequest, content: object) -> Response:
     """A client may be slow to read it."""
     response = JsonResponse(content)
-    visit.hold(2 * len(response.body))
+    request_state.hold(2 * len(response.body))
     return response

@@ -7,7 +7,7 @@ import torch
 
 from lookup.models import spec
 from lookup.models.matrix import Matrix
-from lookup.runners.base import Batch, Footprint, PoolSize, RunnerOptions, Segment
+from lookup.runners.base import ForwardBatch, KVCacheSpec, PoolSize, RunnerOptions, Segment
 from lookup.runners.cpu import experts, simd
 from lookup.runners.cpu.attention import SPAN
 from lookup.runners.cpu.attention_layers import AttentionLayers
@@ -61,11 +61,16 @@ def test_activations(activation):
 
 def test_each_woken_expert_is_one_group_with_all_its_rows():
     chosen, bench = np.array([[4, 1], [1, 6], [4, 1]], np.int32), Bench(3)
-    groups, rows, pairs, woken = np.zeros(8, GROUP), np.zeros(6, np.int32), np.zeros_like(chosen), np.zeros(1, np.int64)
-    operation = experts.Sort(groups, woken, rows, pairs, chosen, Scratch((8,), np.int64))
+    groups, rows, pairs, active = (
+        np.zeros(8, GROUP),
+        np.zeros(6, np.int32),
+        np.zeros_like(chosen),
+        np.zeros(1, np.int64),
+    )
+    operation = experts.Sort(groups, active, rows, pairs, chosen, Scratch((8,), np.int64))
     bench.builder.program.add(experts.sort, operation, bench.space.count(1))
     bench.result(bench.given(noise(3, 1)), 1)
-    assert groups[: woken[0]].tolist() == [(1, 0, 3), (4, 3, 5), (6, 5, 6)]
+    assert groups[: active[0]].tolist() == [(1, 0, 3), (4, 3, 5), (6, 5, 6)]
     assert rows.tolist() == [0, 1, 2, 0, 2, 1]
     assert pairs.tolist() == [[3, 0], [1, 5], [4, 2]]
 
@@ -75,7 +80,7 @@ def attend(x, known, parents, window, dtype):
     query, key, value = map(spec.Linear, Matrix.of(torch.eye(220)).split(132, 44, 44))
     part = spec.Attention(3, spec.KeyValues(1, 44, window), 0.2, query, key, value, query, None)
     model = spec.Model(None, (spec.Layer((spec.Block((spec.Branch(None, part),)),)),), None, None)
-    options, size = RunnerOptions(torch.device("cpu"), None, 1, 999, 1, None), PoolSize(Footprint(1), 999, 999)
+    options, size = RunnerOptions(torch.device("cpu"), None, 1, 999, 1, None), PoolSize(KVCacheSpec(1), 999, 999)
     bench = Bench(len(x))
     links = bench.space.buffer(bench.rows, dtype=np.int32)
     layers = AttentionLayers(bench.builder, links, model, size, options, dtype)
@@ -86,7 +91,7 @@ def attend(x, known, parents, window, dtype):
         segment = Segment(0, slots[:first], 0, len(new), trunk)
         bench.space.fill(links, new)
         bench.space.read(inputs)[:, :220] = x[first : first + len(new)]
-        layers.feed(Batch(None, positions, slots[first : first + len(new)], None, (segment,), None))
+        layers.feed(ForwardBatch(None, positions, slots[first : first + len(new)], None, (segment,), None))
         result = bench.result(out, 132)
     return result
 

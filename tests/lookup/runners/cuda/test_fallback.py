@@ -16,7 +16,7 @@ from lookup.runners.cuda import runner as cuda_runner
 from lookup.runners.cuda import step as step_module
 from lookup.runners.cuda.kernels import rows
 from lookup.runners.cuda.pools import Pools
-from lookup.runners.validation import cuda_self_check as selfcheck
+from lookup.runners.validation import cuda_self_check
 from tests.support.answers import answer
 from tests.support.batches import open_runner
 
@@ -55,9 +55,9 @@ def refusal(tiny, settings):
 @pytest.fixture
 def graphs_only(monkeypatch):
     """The self-check skips to the graphs, and tries them on its smallest batch."""
-    batches = selfcheck._batches
-    monkeypatch.setattr(selfcheck, "check_kernels", lambda step: None)
-    monkeypatch.setattr(selfcheck, "_batches", lambda step, in_place: list(batches(step, in_place))[1:2])
+    batches = cuda_self_check._batches
+    monkeypatch.setattr(cuda_self_check, "check_kernels", lambda step: None)
+    monkeypatch.setattr(cuda_self_check, "_batches", lambda step, in_place: list(batches(step, in_place))[1:2])
 
 
 def test_a_wrong_kernel_is_logged_and_transformers_serves(tiny, engine, settings, preferred, wrong_kernel, caplog):
@@ -96,7 +96,7 @@ def test_a_graph_that_froze_a_value_of_the_host_is_caught(refusal, graphs_only, 
 
 def test_a_wrong_sampler_is_caught(refusal, graphs_only, monkeypatch):
     draw = step_module.draw
-    monkeypatch.setattr(step_module, "draw", lambda logits, *rules: draw(logits.roll(1, 1), *rules))
+    monkeypatch.setattr(step_module, "draw", lambda logits, *row_params: draw(logits.roll(1, 1), *row_params))
     assert "The sampler's graph" in refusal()
 
 
@@ -127,7 +127,7 @@ def test_a_fault_that_outlasts_the_runner_says_how_to_start(tiny, settings, pref
     def fault(*arguments, **named):
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
-    monkeypatch.setattr(selfcheck, "check_kernels", fault)
+    monkeypatch.setattr(cuda_self_check, "check_kernels", fault)
     monkeypatch.setattr("lookup.runners.transformers.load.require_room", fault)
     with pytest.raises(LoadError, match=r"illegal memory access.*--runner transformers"):
         open_runner(tiny(), "auto", **settings)

@@ -14,9 +14,8 @@ from lookup.runners.cuda import packing, recurrence
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.heads import place_heads
 from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling, programs_at_once
-from lookup.runners.validation import cuda_kernel_checks as kernel_checks
-from lookup.runners.validation import cuda_self_check as selfcheck
-from lookup.runners.validation.batches import SegmentPlan, bushy_draft, make_batch
+from lookup.runners.validation import cuda_kernel_checks, cuda_self_check
+from lookup.runners.validation.batches import SegmentSpec, bushy_draft, make_batch
 from lookup.runners.validation.cuda_kernel_checks import KernelChecks, SelfCheckError
 from tests.support.quantized import FORMATS
 from tests.support.shapes import H100, make_step
@@ -48,15 +47,15 @@ def small_step(device, heads, kv_heads, head_dim, name):
     ],
 )
 def test_attention_matches_plain_torch(device, heads, kv_heads, head_dim, name, parts):
-    parts = [SegmentPlan(SLOTS[::-1][:context], trunk, bushy_draft(draft)) for context, trunk, draft in parts]
-    selfcheck.check_batches(small_step(device, heads, kv_heads, head_dim, name), [make_batch(parts, SLOTS, 50)])
+    parts = [SegmentSpec(SLOTS[::-1][:context], trunk, bushy_draft(draft)) for context, trunk, draft in parts]
+    cuda_self_check.check_batches(small_step(device, heads, kv_heads, head_dim, name), [make_batch(parts, SLOTS, 50)])
 
 
 def test_what_lies_before_the_window_is_never_read(device):
     """Those window slots may be another sequence's by now."""
     step = small_step(device, 2, 1, 16, "mistral")
     [a], [kv] = step.model.find(spec.Attention), step.pools.tensors()
-    step.feed.write_batch(make_batch([SegmentPlan(np.arange(130), 1)], np.array([130]), 50))
+    step.feed.write_batch(make_batch([SegmentSpec(np.arange(130), 1)], np.array([130]), 50))
     step.feed.upload()
     step.write_tables(1)
     kv.fill_(torch.nan)[:, 131 - a.kv.window : 131] = 1
@@ -67,14 +66,14 @@ def recurrent_batches():
     """Accepted paths that go token by token, and that fill a chunk. Two segments read one state."""
     chain, tree, empty = list(range(-1, 63)), bushy_draft(9), SLOTS[:0]
     steps = [
-        [SegmentPlan(empty, 2, chain, StateMove(NO_STATE, 0)), SegmentPlan(empty, 130, tree, StateMove(NO_STATE, 1))],
+        [SegmentSpec(empty, 2, chain, StateMove(NO_STATE, 0)), SegmentSpec(empty, 130, tree, StateMove(NO_STATE, 1))],
         [
-            SegmentPlan(SLOTS[:132], 1, tree, StateMove(1, 2, (196, 199))),
-            SegmentPlan(SLOTS[:66], 3, tree, StateMove(0, 0, tuple(range(2, 66)))),
-            SegmentPlan(SLOTS[:130], 1, (), StateMove(1, NO_STATE)),
+            SegmentSpec(SLOTS[:132], 1, tree, StateMove(1, 2, (196, 199))),
+            SegmentSpec(SLOTS[:66], 3, tree, StateMove(0, 0, tuple(range(2, 66)))),
+            SegmentSpec(SLOTS[:130], 1, (), StateMove(1, NO_STATE)),
         ],
-        [SegmentPlan(SLOTS[:70], 1, (), StateMove(0, 0, (14,))), SegmentPlan(SLOTS[:133], 1, (), StateMove(2, 3))],
-        [SegmentPlan(SLOTS[:71], 1, (), StateMove(0, 0)), SegmentPlan(SLOTS[:134], 1, (), StateMove(3, 3))],
+        [SegmentSpec(SLOTS[:70], 1, (), StateMove(0, 0, (14,))), SegmentSpec(SLOTS[:133], 1, (), StateMove(2, 3))],
+        [SegmentSpec(SLOTS[:71], 1, (), StateMove(0, 0)), SegmentSpec(SLOTS[:134], 1, (), StateMove(3, 3))],
     ]
     return [make_batch(parts, SLOTS[300:], 50) for parts in steps]
 
@@ -87,21 +86,21 @@ def recurrent_batches():
     ],
 )
 def test_states_follow_accepted_paths_in_place_and_elsewhere(device, name, settings):
-    selfcheck.check_batches(make_step(name, torch.float16, device, LIMITS, **settings), recurrent_batches())
+    cuda_self_check.check_batches(make_step(name, torch.float16, device, LIMITS, **settings), recurrent_batches())
 
 
 def test_the_delta_rules_chunks_stay_exact_when_one_token_repeats(device, monkeypatch):
     """Equal keys make the terms of a chunk's inverse cancel the most."""
     step, noise = make_step("qwen3.5", torch.float16, device, LIMITS, **DELTA_LAYER), KernelChecks._noise
     monkeypatch.setattr(KernelChecks, "_noise", lambda checks, *shape: 1 + noise(checks, *shape) / 20)
-    selfcheck.check_batches(step, recurrent_batches()[:1])
+    cuda_self_check.check_batches(step, recurrent_batches()[:1])
 
 
-def with_feed_changed(field, value):
-    def spoil(kernel):
+def with_inputs_changed(field, value):
+    def invalidate(kernel):
         return lambda part, feed, *rest: (getattr(feed.device, field).fill_(value), kernel(part, feed, *rest))[1]
 
-    return spoil
+    return invalidate
 
 
 def with_part_changed(**fields):
@@ -113,35 +112,43 @@ def with_taps_sorted(kernel):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "target", "spoil", "blamed"),
+    ("name", "settings", "target", "invalidate", "blamed"),
     [
-        ("llama", {}, (kernel_checks, "attend"), with_feed_changed("ancestors", -1), "attention"),
-        ("gpt-oss", {}, (kernel_checks, "attend"), with_part_changed(sinks=None), "attention"),
-        ("ministral3", {}, (kernel_checks, "place_heads"), with_part_changed(growth=None), "RoPE"),
-        ("mixtral", {}, (kernel_checks, "route"), with_part_changed(normalized=False), "routing"),
-        ("qwen3.5", DELTA_LAYER, (kernel_checks, "delta_rule"), with_feed_changed("ancestors", -1), "delta rule"),
-        ("qwen3.5", DELTA_LAYER, (kernel_checks, "gates_of"), with_feed_changed("records", -1), "delta rule"),
+        ("llama", {}, (cuda_kernel_checks, "attend"), with_inputs_changed("ancestors", -1), "attention"),
+        ("gpt-oss", {}, (cuda_kernel_checks, "attend"), with_part_changed(sinks=None), "attention"),
+        ("ministral3", {}, (cuda_kernel_checks, "place_heads"), with_part_changed(growth=None), "RoPE"),
+        ("mixtral", {}, (cuda_kernel_checks, "route"), with_part_changed(normalized=False), "routing"),
+        (
+            "qwen3.5",
+            DELTA_LAYER,
+            (cuda_kernel_checks, "delta_rule"),
+            with_inputs_changed("ancestors", -1),
+            "delta rule",
+        ),
+        ("qwen3.5", DELTA_LAYER, (cuda_kernel_checks, "gates_of"), with_inputs_changed("records", -1), "delta rule"),
         ("lfm2", {}, (recurrence.Recurrence, "_past_taps"), with_taps_sorted, "convolution"),
     ],
 )
-def test_the_self_check_catches_a_wrong_kernel(device, monkeypatch, name, settings, target, spoil, blamed):
-    monkeypatch.setattr(*target, spoil(getattr(*target)))
+def test_the_self_check_catches_a_wrong_kernel(device, monkeypatch, name, settings, target, invalidate, blamed):
+    monkeypatch.setattr(*target, invalidate(getattr(*target)))
     with pytest.raises(SelfCheckError, match=f"The {blamed} kernel differs"):
-        selfcheck.check_kernels(make_step(name, torch.float16, device, SHORT, **settings))
+        cuda_self_check.check_kernels(make_step(name, torch.float16, device, SHORT, **settings))
 
 
 def test_the_self_check_catches_wrongly_packed_weights(device, monkeypatch):
     pack = packing._into_bytes
     monkeypatch.setattr(packing, "_into_bytes", lambda fields, bits: pack(fields.roll(1, 1), bits))
     with pytest.raises(SelfCheckError, match="The product kernel differs"):
-        selfcheck.check_kernels(make_step("llama", torch.float16, device, SHORT, FORMATS["Q4_0"], intermediate_size=64))
+        cuda_self_check.check_kernels(
+            make_step("llama", torch.float16, device, SHORT, FORMATS["Q4_0"], intermediate_size=64)
+        )
 
 
 def test_slots_beyond_two_to_the_31_elements_are_addressed(device):
     step, slot = small_step(device, 1, 1, 128, "llama"), 2**24 + 1
     pool = torch.empty(slot + 2, 1, 128, dtype=torch.float16, device=device)  # The host touches only two slots of it.
     kv, inputs, a = (pool[:-1], pool[1:]), step.feed.device, step.model.find(spec.Attention)[0]
-    step.feed.write_batch(make_batch([SegmentPlan([], 1)], np.array([slot]), 50))
+    step.feed.write_batch(make_batch([SegmentSpec([], 1)], np.array([slot]), 50))
     step.feed.upload()
     step.write_tables(1)
     qkv = torch.randn(1, 3 * 128).to(pool)
@@ -185,5 +192,5 @@ def test_two_programs_share_a_processor_only_where_their_memory_fits():
 def test_more_splits_than_the_merge_takes_at_once(device):
     limits, shape = Limits(nodes=16, segments=2, context=9000, programs=64), {"num_key_value_heads": 1, **ONE_LAYER}
     step = make_step("llama", torch.float16, device, limits, **shape)
-    selfcheck.check_batches(step, [make_batch([SegmentPlan(np.resize(SLOTS[1:], 9000), 1)], SLOTS, 50)])
+    cuda_self_check.check_batches(step, [make_batch([SegmentSpec(np.resize(SLOTS[1:], 9000), 1)], SLOTS, 50)])
     assert step.feed.host.segments[0, 0, 5] > 32

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lookup import Engine, EngineOptions
-from lookup.runners.validation.batches import SegmentPlan, make_batch, relative_error
+from lookup.runners.validation.batches import SegmentSpec, make_batch, relative_error
 from tests.support.answers import MODES, answers_together, params
 from tests.support.batches import open_runner
 from tests.support.models import SMOL, VOCAB_SIZE, reference_logits, reference_model
@@ -18,7 +18,7 @@ OPTIONS = {"device": "cuda", "dtype": "float16", "kv_cache_gib": 0.5}
 def test_every_buckets_graph_matches_transformers(tiny):
     runner, reference = open_runner(tiny(), "cuda", **OPTIONS), reference_model(tiny())
     for bucket in runner.step.feed.limits.buckets:
-        parts = [SegmentPlan([], min(300, bucket - start)) for start in range(0, bucket, 300)]
+        parts = [SegmentSpec([], min(300, bucket - start)) for start in range(0, bucket, 300)]
         batch = make_batch(parts, np.arange(bucket), VOCAB_SIZE, seed=bucket)
         expected = [reference_logits(reference, batch.tokens[each.start : each.stop]) for each in batch.segments]
         assert relative_error(runner.logits(batch).cpu(), torch.cat(expected)) < 0.04, bucket

@@ -14,9 +14,8 @@ from lookup.runners.cuda.kernels.routing import route
 from lookup.runners.cuda.packing import DeviceMatrix
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.cuda.weights import Loader
-from lookup.runners.validation import cuda_self_check as selfcheck
-from lookup.runners.validation import reference as plain
-from lookup.runners.validation.batches import SegmentPlan, make_batch, relative_error
+from lookup.runners.validation import cuda_self_check, reference
+from lookup.runners.validation.batches import SegmentSpec, make_batch, relative_error
 from tests.support.plain_model import PlainModel
 from tests.support.quantized import FORMATS, random_quantized
 from tests.support.shapes import random_model, step_of
@@ -32,9 +31,9 @@ def noise(device, *shape):
 
 def routed(device, scores, top, real=None):
     """The routes of these scores, and each choice's expert. Nodes after the first `real` are padding."""
-    experts = spec.Experts(scores.shape[1], top, router=None, experts=None)
+    experts = spec.MoE(scores.shape[1], top, router=None, experts=None)
     slots = torch.where(torch.arange(len(scores)) < (real or len(scores)), 0, -1).to(device, torch.int32)
-    return route(experts, scores, slots), plain.route(experts, scores)[0].flatten().cpu()
+    return route(experts, scores, slots), reference.route(experts, scores)[0].flatten().cpu()
 
 
 @pytest.mark.parametrize("format", [*FORMATS.values(), ODD_SPAN], ids=lambda format: format.name)
@@ -89,7 +88,7 @@ def test_each_chosen_expert_is_woken_once_and_padding_wakes_none(device):
     scores[:5, 6], scores[140:, 7] = 1, 1
     routes, chosen = routed(device, scores.to(device, HALF), top=2, real=140)
     assert routes.counts.tolist() == [3, 140, 135, 0, 0, 0, 0, 5, 0]
-    assert sorted(routes.woken[:3].tolist()) == [0, 1, 6]
+    assert sorted(routes.active[:3].tolist()) == [0, 1, 6]
     # These experts have far more rows than an even share, so their programs take several tiles.
     weights, x = noise("cpu", 8 * 20, 32), noise(device, 300, 32)
     expected = (x.cpu().float() @ weights.float().T).view(300, 8, 20)[torch.arange(300), chosen]
@@ -110,9 +109,9 @@ def test_a_quantized_model_passes_the_self_check_and_computes_what_it_means(devi
     model, dtype = random_model(name, FORMATS[format], **sizes, **entries), HALF if device == "cuda" else torch.float32
     step, batch = (
         step_of(model, dtype, device, Limits(16, 4, 300, 16)),
-        make_batch([SegmentPlan([], 12)], range(12), 32),
+        make_batch([SegmentSpec([], 12)], range(12), 32),
     )
-    selfcheck.check_batches(step, [batch])
+    cuda_self_check.check_batches(step, [batch])
     step.forward(16)
     expected = PlainModel(model).logits(batch.tokens)
     assert relative_error(step.logits(0, 12).cpu(), expected) < (0.04 if device == "cuda" else 1e-4)

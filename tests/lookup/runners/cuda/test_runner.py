@@ -10,10 +10,10 @@ import torch
 
 from lookup import Engine, EngineOptions, Failure
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.runners.base import NO_STATE, Footprint, StateMove
+from lookup.runners.base import NO_STATE, KVCacheSpec, StateMove
 from lookup.runners.cuda.buffers import StagingBuffer
 from lookup.runners.standalone import time_step
-from lookup.runners.validation.batches import SegmentPlan, bushy_draft, make_batch, varied_sampling
+from lookup.runners.validation.batches import SegmentSpec, bushy_draft, make_batch, varied_sampling
 from lookup.runners.validation.comparison import compare, trace
 from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.proposers.bigram_table import LEAD_IN
@@ -68,7 +68,7 @@ def test_the_kv_cache_can_have_a_type_of_its_own(tiny, device, settings, uncheck
 def test_sliding_layers_keep_window_slots_and_shared_layers_keep_nothing(tiny, settings, unchecked):
     runner = open_runner(tiny("gemma4"), "cuda", **settings)
     size, each = runner.pool_size, 2 * 2 * runner.dtype.itemsize
-    assert size.footprint == Footprint(16 * each, 8 * each, WINDOW)
+    assert size.kv_cache_spec == KVCacheSpec(16 * each, 8 * each, WINDOW)
     assert [pool.shape[1] for pool in runner.step.pools.tensors()] == [size.window_slots, size.slots]
 
 
@@ -121,9 +121,9 @@ def test_poisoned_pools_and_probes_leave_later_answers_alone(tiny, settings, unc
 
 
 def test_a_drafted_step_with_top_8_filters_and_penalties_makes_one_upload_and_one_read_back(runner, monkeypatch):
-    batch, copies = make_batch([SegmentPlan(np.arange(20), 1, bushy_draft(4))], np.arange(20, 30), VOCAB_SIZE), []
+    batch, copies = make_batch([SegmentSpec(np.arange(20), 1, bushy_draft(4))], np.arange(20, 30), VOCAB_SIZE), []
     sampling = dataclasses.replace(varied_sampling(5, VOCAB_SIZE), top=WIDTH, masks=None)
-    sampling.rules["mask"] = -1
+    sampling.row_params["mask"] = -1
     for name in ("upload", "download"):
         copy = getattr(StagingBuffer, name)
         monkeypatch.setattr(StagingBuffer, name, lambda *a, name=name, copy=copy: copies.append(name) or copy(*a))
@@ -134,10 +134,10 @@ def test_a_drafted_step_with_top_8_filters_and_penalties_makes_one_upload_and_on
 @pytest.mark.parametrize(
     ("parts", "first_slot", "message"),
     [
-        ([SegmentPlan([], 1)], 10**8, "outside the KV pool"),
-        ([SegmentPlan([], 1)] * 65, 0, "of 64 sequences"),
-        ([SegmentPlan([], 1, bushy_draft(65))], 0, "64 nodes"),
-        ([SegmentPlan([0] * 3000, 1)], 0, "longer than the runner's context"),
+        ([SegmentSpec([], 1)], 10**8, "outside the KV pool"),
+        ([SegmentSpec([], 1)] * 65, 0, "of 64 sequences"),
+        ([SegmentSpec([], 1, bushy_draft(65))], 0, "64 nodes"),
+        ([SegmentSpec([0] * 3000, 1)], 0, "longer than the runner's context"),
     ],
 )
 def test_a_batch_that_would_write_out_of_bounds_is_refused(runner, parts, first_slot, message):
@@ -148,8 +148,8 @@ def test_a_batch_that_would_write_out_of_bounds_is_refused(runner, parts, first_
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        ([SegmentPlan([], 1, state=StateMove(NO_STATE, 10**6))], "state 1000000 lies outside"),
-        ([SegmentPlan([], 1, state=StateMove(0, 0, accepted=(1,)))], "not a draft node of the last step"),
+        ([SegmentSpec([], 1, state=StateMove(NO_STATE, 10**6))], "state 1000000 lies outside"),
+        ([SegmentSpec([], 1, state=StateMove(0, 0, accepted=(1,)))], "not a draft node of the last step"),
     ],
 )
 def test_a_state_that_is_not_there_is_refused(tiny, settings, unchecked, parts, message):
@@ -158,7 +158,7 @@ def test_a_state_that_is_not_there_is_refused(tiny, settings, unchecked, parts, 
 
 
 def test_a_token_outside_the_vocabulary_is_refused(runner):
-    batch = make_batch([SegmentPlan([], 1)], np.arange(1), VOCAB_SIZE)
+    batch = make_batch([SegmentSpec([], 1)], np.arange(1), VOCAB_SIZE)
     batch.tokens[0] = VOCAB_SIZE
     with pytest.raises(ValueError, match="vocabulary"):
         runner.logits(batch)
@@ -196,11 +196,11 @@ def test_autos_largest_trees_are_verified(start, engine):
 
 
 def test_running_out_of_memory_in_a_step_fails_only_its_requests(start, monkeypatch):
-    def exhausted(tallies, opened):
+    def exhausted(token_counts, opened):
         if opened:
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr("lookup.runners.sampler.Tallies.open", exhausted)
+    monkeypatch.setattr("lookup.runners.sampler.TokenCounts.open", exhausted)
     with start() as engine:
         before = answer(engine, [5, 6, 7], max_tokens=2)
         failure = Pending(engine, [5, 6, 8], params(max_tokens=2, repetition_penalty=2)).choices()

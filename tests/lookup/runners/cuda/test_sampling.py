@@ -9,8 +9,8 @@ from triton.runtime import interpreter
 
 from lookup.limits import MAX_TOP
 from lookup.runners.cuda.kernels import sampling as kernels
-from lookup.runners.sampler import Tallies, sample, token_salts
-from lookup.runners.sampling import NOT_A_NUMBER, Sampling
+from lookup.runners.sampler import TokenCounts, sample, token_salts
+from lookup.runners.sampling import NOT_A_NUMBER, SamplingMetadata
 from lookup.runners.validation.batches import varied_sampling
 from tests.support.penalties import sliding_window
 
@@ -20,19 +20,19 @@ def fused(logits, sampling, device):
         return torch.from_numpy(np.ascontiguousarray(array)).to(device)
 
     rows, size = logits.shape
-    tallies, out = (
-        Tallies(size, torch.device(device), 2),
+    token_counts, out = (
+        TokenCounts(size, torch.device(device), 2),
         torch.zeros(rows, 2 + 2 * MAX_TOP, dtype=torch.int32).to(device),
     )
-    tallies.open(sampling.opened)
+    token_counts.open(sampling.opened)
     inputs = SimpleNamespace(
-        rules=on_device(sampling.rules.view(np.int32)),
+        row_params=on_device(sampling.row_params.view(np.int32)),
         counted=on_device(np.append(sampling.counted, 0)),
-        draw_counts=on_device(np.int32([rows, len(sampling.counted), sampling.top])),
+        sample_counts=on_device(np.int32([rows, len(sampling.counted), sampling.top])),
     )
     masks = on_device(np.zeros(1, np.int32) if sampling.masks is None else sampling.masks)
-    kernels.count_tokens(tallies.table, inputs)
-    kernels.draw(logits.to(device), 0, inputs, tallies.table, masks, token_salts(size, torch.device(device)), out)
+    kernels.count_tokens(token_counts.table, inputs)
+    kernels.draw(logits.to(device), 0, inputs, token_counts.table, masks, token_salts(size, torch.device(device)), out)
     return out.cpu().numpy()
 
 
@@ -46,7 +46,7 @@ def test_every_mixture_of_rules_draws_as_plain_torch_does(device, size):
     logits[0, [3, 9, size - 1]] = 11  # Ties are reported in order.
     out, expected = (
         fused(logits, sampling, device),
-        sample(logits.clone(), sampling, Tallies(size, torch.device("cpu"))),
+        sample(logits.clone(), sampling, TokenCounts(size, torch.device("cpu"))),
     )
     assert out[:, 0].tolist() == expected.tokens.tolist()
     assert out[1:, 2:5].tolist() == expected.top_tokens[1:].tolist() and out[0, 2:5].tolist() == [3, 9, size - 1]
@@ -62,13 +62,13 @@ def test_a_token_that_has_left_the_window_is_not_penalized(device):
 def test_nan_and_infinity_draw_no_token(device):
     logits = noise(4, 2100)
     logits[0, 2099], logits[1, 5], logits[2] = torch.nan, torch.inf, torch.nan
-    drawn = fused(logits, Sampling.of(4, 2, temperature=[0, 1, 1, 0], top_p=0.5), device)[:, 0]
+    drawn = fused(logits, SamplingMetadata.of(4, 2, temperature=[0, 1, 1, 0], top_p=0.5), device)[:, 0]
     assert drawn.tolist() == [NOT_A_NUMBER] * 3 + [logits[3].argmax()]
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize(
-    ("top", "rules", "most"),
+    ("top", "row_params", "most"),
     [
         (0, {}, 1.01),
         (0, {"temperature": 0.7}, 1.01),
@@ -78,7 +78,7 @@ def test_nan_and_infinity_draw_no_token(device):
     ],
     ids=str,
 )
-def test_a_row_is_read_only_a_few_times(interpreted, monkeypatch, top, rules, most):
+def test_a_row_is_read_only_a_few_times(interpreted, monkeypatch, top, row_params, most):
     rows, size, read = 4, 32 * kernels.BLOCK, []
     logits, scores, load = noise(rows, size), torch.empty(rows, size), interpreter._interpreter.load
 
@@ -89,5 +89,5 @@ def test_a_row_is_read_only_a_few_times(interpreted, monkeypatch, top, rules, mo
 
     monkeypatch.setattr(interpreter._interpreter, "load", counted)
     monkeypatch.setattr(torch, "empty_like", lambda tensor: scores)
-    fused(logits, Sampling.of(rows, top, key_low=np.arange(rows), **rules), "cpu")
+    fused(logits, SamplingMetadata.of(rows, top, key_low=np.arange(rows), **row_params), "cpu")
     assert 1 <= sum(read) / (rows * size) <= most
