@@ -1,4 +1,4 @@
-"""A recurrent hybrid on the CPU, in Qwen3.5-0.8B's shape with random weights. See docs/performance.md.
+"""A recurrent hybrid on the CPU, in Qwen3.5-0.8B's shape with random weights. See docs/dev/benchmarks.md.
 
 `make` writes the checkpoints. `steps` prices a draft beside a dense model, `peer` races llama-bench on a GGUF file
 converted from the same checkpoint, and `forced` runs recorded answers with speculation on and off.

@@ -1,4 +1,7 @@
-"""Races lookup against llama-server and transformers on a CPU, with the same weights and threads. See docs/bench.md."""
+"""Races lookup against llama-server and transformers on a CPU, with the same weights and threads.
+
+See docs/dev/benchmarks.md.
+"""
 
 import argparse
 import contextlib

@@ -1,1 +1,1 @@
-"""The cuda runner's benchmark. It needs no network and no web packages: see docs/gpu.md."""
+"""The cuda runner's benchmark. It needs no network and no web packages: see docs/dev/cuda.md."""

@@ -11,7 +11,7 @@ _SECONDS = 465  # with the clearing up, within 8 minutes
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument(
-        "models", nargs="*", help="shapes that docs/gpu.md lists, or models' folders (default: llama-3.1-8b)"
+        "models", nargs="*", help="shapes that docs/dev/cuda.md lists, or models' folders (default: llama-3.1-8b)"
     )
     parser.add_argument("--smoke", action="store_true", help="a tiny run without a GPU, whose figures mean nothing")
     arguments = parser.parse_args()
