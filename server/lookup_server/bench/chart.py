@@ -1,5 +1,6 @@
-"""Decode speed by bucket, as an SVG bar chart."""
+"""Decode speed by bucket, as an SVG bar chart. It needs matplotlib, which is optional."""
 
+import importlib.util
 import io
 import warnings
 from collections.abc import Sequence
@@ -14,13 +15,17 @@ OPENING = f'{_ROOT} class="lookup-bench"'  # by which a later run knows that it 
 _SPECULATING, _PLAIN, _PEER = "#0969da", "#80b8f5", "#afb8c1"
 
 
+def can_draw() -> bool:
+    return importlib.util.find_spec("matplotlib") is not None
+
+
 def draw_chart(results: Results, rows: Sequence[Row]) -> str | None:
     """On white, so that it reads the same on a dark page. All bars share one scale, from zero."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
         if row.part is Part.FIRST_TURNS and row.decode_tokens_per_second:
             groups.setdefault(row.group, []).append(row)
-    if not groups:
+    if not groups or not can_draw():
         return None
     import matplotlib
     from matplotlib.figure import Figure

@@ -68,6 +68,8 @@ class Output:
 
     def announce(self) -> None:
         print(f"\nWrote {self.json}" + (f" and {self.chart}" if self.chart.exists() else ""))
+        if not chart.can_draw():
+            print("For a chart too, install the `chart` extra, or run: pip install matplotlib")
 
 
 @contextlib.contextmanager

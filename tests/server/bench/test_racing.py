@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -199,6 +200,20 @@ def test_what_is_no_servers_url_is_refused(text):
     with pytest.raises(LoadError, match="URL") as raised:
         Endpoint.parse(text)
     assert "secret" not in str(raised.value)
+
+
+def test_without_matplotlib_the_results_are_saved_and_one_line_says_how_to_get_the_chart(
+    bench, peer, tmp_path, monkeypatch
+):
+    arguments = ("--url", peer().url, *ONE_TURN)
+    assert "matplotlib" not in bench(*arguments).stdout.replace(str(tmp_path), "")
+    assert (tmp_path / "result.svg").exists()
+
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    result = bench(*arguments)
+    assert result.exit_code == 0 and result.saved["figures"]
+    assert result.stdout.count("pip install matplotlib") == 1
+    assert not (tmp_path / "result.svg").exists()  # The earlier run's chart would not match the new figures.
 
 
 def test_a_file_that_is_not_a_result_is_never_overwritten(bench, peer, tmp_path):
