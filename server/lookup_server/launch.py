@@ -90,7 +90,8 @@ def launch(
         server.run([listener])
     if server.engine_died:
         print("lookup: The engine has died. The log above has the cause.", file=sys.stderr, flush=True)
-    if service.thread_pools.busy:  # The interpreter can crash if it exits around a thread that is in a tokenizer.
+    # The interpreter can crash if it exits while a worker is inside a tokenizer.
+    if service.thread_pools.num_workers:
         os._exit(server.engine_died)
     sys.exit(int(server.engine_died))
 

@@ -19,7 +19,7 @@ from tests.support.servers import wait_until
 PASSWORD = {"type": "string", "pattern": "^(?=.*[A-Z]).{8,}$"}
 
 
-def unenforceable_tools():
+def tools_with_unsupported_patterns():
     def parameters(tool):
         return {"type": "object", "properties": {f"p{n}": {**PASSWORD, "title": f"{tool}.{n}"} for n in range(10)}}
 
@@ -53,19 +53,19 @@ def test_schemas_that_take_long_hold_up_nobody_and_stop_with_their_clients(roomy
     validation = HeldValidation(monkeypatch)
     with contextlib.ExitStack() as clients:
         for _ in range(20):
-            clients.enter_context(roomy.connect()).request("POST", CHAT, json.dumps(unenforceable_tools()))
-        wait_until(lambda: roomy.service.thread_pools.busy == 20 and validation.calls)
+            clients.enter_context(roomy.connect()).request("POST", CHAT, json.dumps(tools_with_unsupported_patterns()))
+        wait_until(lambda: roomy.service.thread_pools.num_workers == 20 and validation.calls)
         assert create(roomy, "Hi").usage.completion_tokens
     wait_until(lambda: not roomy.service.in_flight.open)
     validation.permits.release(100_000)
-    wait_until(lambda: not roomy.service.thread_pools.busy)
+    wait_until(lambda: not roomy.service.thread_pools.num_workers)
     assert validation.calls == 1
 
 
 def test_preparing_has_a_budget(roomy, monkeypatch):
     monkeypatch.setattr(thread_pools, "QUANTUM_SECONDS", 0)
     monkeypatch.setattr(thread_pools, "BUDGET_SECONDS", -1)
-    status, text = roomy.request("POST", CHAT, unenforceable_tools())
+    status, text = roomy.request("POST", CHAT, tools_with_unsupported_patterns())
     assert (status, json.loads(text)["error"]["code"]) == (400, "request_too_complex")
 
 
@@ -105,10 +105,10 @@ def test_slow_work_takes_turns_and_the_one_that_has_had_the_least_goes_first(mon
         order.append(expected)
 
     async def main():
-        shared = thread_pools.ThreadPools()
+        pools = thread_pools.ThreadPools()
         works = [first, *(lambda expected=expected: later(expected) for expected in (0.15, 0.05, 0.1))]
-        tasks = [asyncio.create_task(shared.run(1, work, lambda: None)) for work in works]
-        await asyncio.to_thread(wait_until, lambda: len(shared.turns._waiters) == 3)
+        tasks = [asyncio.create_task(pools.run(1, work, lambda: None)) for work in works]
+        await asyncio.to_thread(wait_until, lambda: len(pools.slow_pool.waiters) == 3)
         queued.set()
         await asyncio.gather(*tasks)
 

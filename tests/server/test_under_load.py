@@ -54,7 +54,7 @@ def roomy(model):
 
 def count_tokenizing(server, monkeypatch):
     tokenizer = server.engine.tokenizer
-    monkeypatch.setattr(tokenizer, "_max_characters", 2**30)  # as with a vocabulary that has a long token
+    monkeypatch.setattr(tokenizer, "_longest_piece", 2**13)  # as with a vocabulary that has a long token
     monkeypatch.setattr(tokenizer, "_backend", counting := Counting(tokenizer._backend))
     return counting
 
@@ -81,7 +81,7 @@ def test_nothing_more_is_tokenized_for_clients_that_have_gone(roomy, monkeypatch
         wait_until(lambda: counting.lengths and roomy.service.in_flight.held > 3 * len(HUGE))
     wait_until(lambda: not roomy.service.in_flight.open)
     counting.may_go.set()
-    wait_until(lambda: not roomy.service.thread_pools.busy)
+    wait_until(lambda: not roomy.service.thread_pools.num_workers)
     assert len(counting.lengths) == 1 and roomy.service.in_flight.held == 0
 
 
@@ -94,7 +94,7 @@ def test_the_drain_answers_503_to_what_is_still_being_prepared_and_does_not_wait
             wait_until(lambda: counting.lengths and server.service.in_flight.held > 3 * len(HUGE))
             server.http.handle_exit(signal.SIGTERM, None)
             assert [reply.result()[0] for reply in replies] == [503] * 3
-        assert not server.engine.alive and server.service.thread_pools.busy
+        assert not server.engine.alive and server.service.thread_pools.num_workers
         counting.may_go.set()
 
 
