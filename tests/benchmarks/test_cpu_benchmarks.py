@@ -1,4 +1,6 @@
 import re
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import hybrid
 from benchmarks.host import __main__ as host
+from benchmarks.host import load
 from benchmarks.host.load import Case
 from tests.support.models import HYBRID, VOCAB_SIZE
 
@@ -41,7 +44,21 @@ def test_every_part_of_the_hybrid_benchmark_reports(tiny, tmp_path, monkeypatch,
 
 
 def test_the_simulated_device_gives_answers_that_can_be_drafted(monkeypatch, capsys):
+    def rates_by_the_devices_clock(endpoint, case, seconds):
+        """The measurement then covers the same number of steps, however slow the machine is."""
+
+        def device_seconds():
+            return endpoint.metrics()["lookup_device_busy_seconds_total"]
+
+        monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=device_seconds, sleep=time.sleep))
+        started = time.perf_counter()
+        busy_before = device_seconds()
+        rates = load.rates(endpoint, case, seconds)
+        assert device_seconds() - busy_before <= time.perf_counter() - started  # It is never over 100% busy.
+        return rates
+
+    monkeypatch.setattr(host, "rates", rates_by_the_devices_clock)
     monkeypatch.setattr(host, "CASES", [case := Case(6, 100, 1.05)])
     host.main(["--seconds=3"])
     busy, _, tokens_per_step = rows(capsys)[case.name]
-    assert 0 < busy < 105 and tokens_per_step > 1.05
+    assert busy > 0 and tokens_per_step > 1.05

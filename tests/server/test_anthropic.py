@@ -11,7 +11,7 @@ from lookup import QueueFullError
 from lookup_server.api import generation
 from tests.support.asking import create, in_every_mode, user
 from tests.support.dialects import save_dialect
-from tests.support.hosting import fail_every_step, hosting
+from tests.support.hosting import Gate, fail_every_step, hosting
 
 SCHEMA = {"type": "object", "properties": {"port": {"enum": ["Brest"]}, "days": {"enum": [2]}}, "required": ["port"]}
 TOOLS = [{"name": "tide", "description": "A port's tides.", "input_schema": SCHEMA}]
@@ -125,9 +125,18 @@ def test_what_claude_code_sends_gives_the_prompt_of_the_same_chat(qwen):
 
 
 def test_pings_fill_the_silence_of_a_long_prompt(qwen, monkeypatch):
-    monkeypatch.setattr(generation, "PAUSE_SECONDS", 0.0001)
-    body = {"messages": user("z" * 3000), "max_tokens": 1, "stream": True}
-    events = [line[7:] for line in qwen.request("POST", "/v1/messages", body)[1].split("\n") if line[:7] == "event: "]
+    monkeypatch.setattr(generation, "PAUSE_SECONDS", 0.001)
+    outputs = Gate(monkeypatch, qwen.service.mailbox, "post")
+    events = []
+    with qwen.connect() as connection:
+        connection.request(
+            "POST", "/v1/messages", json.dumps({"messages": user("Hi"), "max_tokens": 1, "stream": True})
+        )
+        for line in connection.getresponse():
+            if line.startswith(b"event: "):
+                events.append(line.decode().removeprefix("event: ").strip())
+            if len(events) == 2:
+                outputs.opened.set()
     assert events[:2] == ["message_start", "ping"] and events[-2:] == ["message_delta", "message_stop"]
 
 

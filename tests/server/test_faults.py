@@ -4,12 +4,13 @@ import json
 import signal
 import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
 
+from lookup_server.http import listen
 from tests.support import servers
 from tests.support.asking import CHAT, create, streamed_text, user
 from tests.support.hosting import Gate, fail_every_step, hosting
@@ -112,15 +113,18 @@ def test_health_fails_once_the_engine_has_stopped(tiny, monkeypatch):
 
 
 def test_the_drain_refuses_new_requests_and_is_bounded(tiny, monkeypatch):
-    monkeypatch.setattr("lookup_server.http.listen.DRAIN_SECONDS", 1)
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(listen, "time", SimpleNamespace(monotonic=lambda: clock.now))
     with hosting(tiny()) as server:
-        run = server.engine._parts.runner.run
-        monkeypatch.setattr(server.engine._parts.runner, "run", lambda *both: time.sleep(0.2) or run(*both))
+        outputs = Gate(monkeypatch, server.service.mailbox, "post")
         stream = create(server, "Hi", "off", stream=True, **ENDLESS)
         server.http.handle_exit(signal.SIGTERM, None)
         assert server.request("GET", "/health")[0] == server.request("POST", CHAT, {"messages": user("Hi")})[0] == 503
+        assert not any(request.ended.done() for request in list(server.service.in_flight.open))
+        clock.now += listen.DRAIN_SECONDS
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
+        outputs.opened.set()
 
 
 def test_sigterm_finishes_the_streams_and_saves_the_history_for_the_same_key_alone(tiny, tmp_path):

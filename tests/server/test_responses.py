@@ -8,6 +8,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from lookup_server.api import generation
 from tests.support.asking import asked, create, in_every_mode, user
+from tests.support.hosting import Gate
 from tests.support.sdk_types import least_objects
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}]
@@ -167,9 +168,13 @@ def test_logprobs_are_included_for_the_text_alone(hosted):
 
 
 def test_a_silent_stream_says_that_it_is_still_in_progress(hosted, monkeypatch):
-    monkeypatch.setattr(generation, "PAUSE_SECONDS", 0.0001)
-    events = hosted.client.responses.create(**asked(hosted, input="y" * 1900, max_output_tokens=1, stream=True))
-    assert [event.type for event in events].count("response.in_progress") > 1
+    monkeypatch.setattr(generation, "PAUSE_SECONDS", 0.001)
+    outputs = Gate(monkeypatch, hosted.service.mailbox, "post")
+    events = hosted.client.responses.create(**asked(hosted, input="Hi", max_output_tokens=1, stream=True))
+    before_any_output = [next(events).type for _ in range(3)]
+    outputs.opened.set()
+    assert before_any_output == ["response.created", "response.in_progress", "response.in_progress"]
+    assert list(events)[-1].type in ("response.completed", "response.incomplete")
 
 
 def test_response_format_is_enforced_as_on_chat(hosted):

@@ -1,4 +1,4 @@
-"""A stand-in for other people's OpenAI-compatible servers, with the habits that could fool a benchmark."""
+"""A stand-in for other people's OpenAI-compatible servers, with the quirks that could fool a benchmark."""
 
 import contextlib
 import json
@@ -17,7 +17,6 @@ class Peer:
     tokens: int = 24
     letter: str = "a"
     per_chunk: int = 1
-    prefill_seconds: float = 0.0
     token_seconds: float = 0.001
     usage_in_stream: bool = True
     usage_at_all: bool = True
@@ -93,7 +92,6 @@ class Handler(BaseHTTPRequestHandler):
             return
         self._start(200)
         self._event(choices=[{"delta": {"role": "assistant", "content": ""}}])
-        time.sleep(peer.prefill_seconds)
         for start in range(0, tokens, peer.per_chunk):
             size = min(peer.per_chunk, tokens - start)
             time.sleep(size * peer.token_seconds)

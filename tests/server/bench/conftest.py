@@ -12,7 +12,7 @@ from tests.support.peers import Peer, running
 def peer():
     """Starts stand-in servers, and stops them after the test."""
     with contextlib.ExitStack() as stack:
-        yield lambda **capabilities: stack.enter_context(running(Peer(**capabilities)))
+        yield lambda **behaviour: stack.enter_context(running(Peer(**behaviour)))
 
 
 @pytest.fixture

@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
+import httpx2
 import pytest
 
 from lookup import LoadError
@@ -28,6 +31,24 @@ def prompts(tmp_path):
     return "--prompts", file, "--per-bucket", 4
 
 
+@pytest.fixture
+def seconds_per_letter(monkeypatch):
+    """Gives the client a clock that moves only when text arrives, by the seconds that a test sets for each letter."""
+    seconds = {}
+    clock = SimpleNamespace(now=0.0)
+    read_events = httpx2.EventSource
+
+    def timed_events(response):
+        for event in read_events(response):
+            for text in re.findall(r'"content": "(\w+)"', event.data):
+                clock.now += sum(seconds[letter] for letter in text)
+            yield event
+
+    monkeypatch.setattr(httpx2, "EventSource", timed_events)
+    monkeypatch.setattr("lookup_server.bench.client.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    return seconds
+
+
 def test_each_prompt_goes_to_each_server_in_turn_with_its_own_fields_and_key(bench, peer, prompts):
     order = []
     one = peer(key="k=1", on_request=lambda _: order.append("a"), fields=OPENAI_FIELDS | {"top_k"})
@@ -41,7 +62,7 @@ def test_each_prompt_goes_to_each_server_in_turn_with_its_own_fields_and_key(ben
 
 
 @pytest.mark.parametrize(
-    ("habits", "tokenizer", "counted_by", "tokens"),
+    ("behaviour", "tokenizer", "counted_by", "tokens"),
     [
         ({}, False, "usage", 24),
         ({"usage_in_stream": False}, False, "second request", 24),
@@ -50,8 +71,8 @@ def test_each_prompt_goes_to_each_server_in_turn_with_its_own_fields_and_key(ben
         ({"usage_at_all": False, "tokens": 18}, True, "tokenizer", 19),  # with its end token
     ],
 )
-def test_tokens_are_counted_and_not_chunks(bench, peer, tiny, habits, tokenizer, counted_by, tokens):
-    server = peer(per_chunk=6, **habits)
+def test_tokens_are_counted_and_not_chunks(bench, peer, tiny, behaviour, tokenizer, counted_by, tokens):
+    server = peer(per_chunk=6, **behaviour)
     result = bench("--url", server.url, "--max-tokens", 24, *(("--tokenizer", tiny()) if tokenizer else ()))
     found = {(each["counted_by"], each["tokens"], each["decode_tokens"]) for each in result.saved["samples"]}
     assert found == {(counted_by, tokens, tokens - 6)}
@@ -62,14 +83,19 @@ def test_a_server_whose_tokens_cannot_be_counted_is_refused_at_once(bench, peer)
         bench("--url", peer(usage_at_all=False).url)
 
 
-def test_an_early_role_chunk_is_no_first_token_and_a_single_chunk_gives_no_decode_speed(bench, peer):
-    result = bench("--url", peer(prefill_seconds=0.2, per_chunk=99).url, *ONE_TURN)
+def test_an_early_role_chunk_is_no_first_token_and_a_single_chunk_gives_no_decode_speed(
+    bench, peer, seconds_per_letter
+):
+    seconds_per_letter["a"] = 0.01
+    result = bench("--url", peer(tokens=20, per_chunk=99).url, *ONE_TURN)
     for row in result.saved["figures"]:
-        assert row["first_token_seconds"] >= 0.2 and row["decode_tokens_per_second"] is None
+        assert row["first_token_seconds"] == pytest.approx(0.2) and row["decode_tokens_per_second"] is None
 
 
-def test_the_slower_server_is_found_to_be_slower(bench, peer, prompts):
-    quick, slow = peer(tokens=8, token_seconds=0.002), peer(tokens=8, token_seconds=0.04)
+def test_the_slower_server_is_found_to_be_slower(bench, peer, prompts, seconds_per_letter):
+    seconds_per_letter.update(q=0.002, s=0.04)
+    quick = peer(tokens=8, letter="q")
+    slow = peer(tokens=8, letter="s")
     result = bench("--url", f"quick={quick.url}", "--url", f"slow={slow.url}", *prompts)
     assert "slow against quick:\n  all: slower" in result.stdout
 
