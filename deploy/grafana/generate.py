@@ -11,7 +11,7 @@ from deploy.grafana.panels import (
     SHOWN,
     Panel,
     bars,
-    board,
+    build_dashboard,
     figure,
     graph,
     percentiles,
@@ -133,7 +133,7 @@ def serving() -> Dashboard:
         percentiles("Time in the queue", "How long a request waits for admission.", "request_queue_time"),
         graph(
             "Overload",
-            "Requests refused for a full queue or memory budget, and those set aside for a full KV cache.",
+            "Requests refused for a full queue or memory budget, and those preempted for a full KV cache.",
             "reqps",
             {"refused": rate("admission_rejections_total"), "preempted": rate("num_preemptions_total")},
         ),
@@ -169,7 +169,7 @@ def serving() -> Dashboard:
     ]
     for panel in capacity[3:]:
         panel.span(6)
-    return board(
+    return build_dashboard(
         "serving",
         "Is it healthy, how fast is it, and is speculation paying?",
         {"Over the time shown": summary, "Traffic": traffic, "Latency": latency, "Capacity": capacity},
@@ -215,7 +215,7 @@ def speculation() -> Dashboard:
         ),
         graph(
             "Accepted tokens by source",
-            "Which source guessed the tokens that were accepted.",
+            "Which source proposed the tokens that were accepted.",
             "suffix: tokens/s",
             {"{{source}}": rate(ACCEPTED, by="source")},
             stacked=True,
@@ -250,7 +250,7 @@ def speculation() -> Dashboard:
             stacked=True,
         ),
     ]
-    return board(
+    return build_dashboard(
         "speculation",
         "What do drafts gain, and what do they cost?",
         {"Over the time shown": summary, "Gain": gain, "Cost": cost},

@@ -88,7 +88,7 @@ def bars(title: str, description: str, unit: str, query: str, label: str) -> Pan
     )
 
 
-def board(name: str, description: str, rows: Mapping[str, list[Panel]]) -> models.Dashboard:
+def build_dashboard(name: str, description: str, rows: Mapping[str, list[Panel]]) -> models.Dashboard:
     others = dashboard.DashboardLink("lookup").type(models.DashboardLinkType.DASHBOARDS).tags(["lookup"])
     builder = (
         dashboard.Dashboard(f"lookup: {name}")

@@ -1,4 +1,4 @@
-"""An answer while a format reads it."""
+"""The streaming parser's state for one answer."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ _WHOLE_CHARACTERS = re.compile(
 
 
 class Answer(Reader):
-    """A Parser, given the reading that splits its text.
+    """A Parser that is driven by a format's `read` generator.
 
     A call is sent with its first arguments. Until then it can be taken back, and its text read again as content.
     """
@@ -64,7 +64,8 @@ class Answer(Reader):
     def begin_call(self, name: str) -> Tool:
         if name not in self.tools:
             raise MismatchError
-        tool = self._unsent = self.tools[name]
+        tool = self.tools[name]
+        self._unsent = tool
         self._arguments = []
         self.repaired = False
         self._input = _Input() if tool.takes_text else None

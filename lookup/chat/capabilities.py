@@ -1,4 +1,4 @@
-"""Learns what a chat template does with each kind of message, by rendering examples."""
+"""Detects a chat template's capabilities, by rendering an example of each kind of message."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -28,10 +28,10 @@ _OFFERED, _CALLED = Tool("offered_tool", "A tool.", _PARAMETERS), Tool("called_t
 
 @dataclass(frozen=True, kw_only=True)
 class TemplateCapabilities:
-    """Each flag says that the template takes something, and loses none of it."""
+    """Each flag says that the template accepts something, and prints all of it."""
 
     form: Format
-    knows_form: bool  # whether that is the model's own way to call, and not one that it must be taught
+    knows_form: bool  # whether the model was trained on that format. If not, the system prompt explains it.
     response_template: bool = False  # transformers' parser reads the answers
     thinks: bool = False
     content_in_parts: bool = False  # It takes only a list of parts.
@@ -88,16 +88,16 @@ class TemplateCapabilities:
 def probe_capabilities(tokenizer: Tokenizer) -> TemplateCapabilities:
     probe = _Probe(tokenizer)
     probe.adopt(lambda: probe.shows([_QUESTION], "Question1"), {}, {"content_in_parts": True})
-    probe.learn_roles()
-    probe.learn_names()
-    probe.learn_documents()
-    probe.learn_calls()
-    probe.learn_empty()
-    probe.learn_form()
+    probe.detect_roles()
+    probe.detect_names()
+    probe.detect_documents()
+    probe.detect_calls()
+    probe.detect_empty()
+    probe.detect_format()
     return probe.capabilities
 
 
-def _said(role: str, content: str | None) -> Message:
+def _message(role: str, content: str | None) -> Message:
     return {"role": role, "content": content}
 
 
@@ -107,8 +107,8 @@ def _call(number: int = 1, value: Any = None, id_length: int = 9) -> Message:
 
 
 # The digit keeps each text apart from the words of a template's own system prompt.
-_QUESTION, _ANSWER, _RULE = _said("user", "Question1"), _said("assistant", "Answer1"), _said("system", "Rule1")
-_MORE = _said("user", "More1")
+_QUESTION, _ANSWER, _RULE = _message("user", "Question1"), _message("assistant", "Answer1"), _message("system", "Rule1")
+_MORE = _message("user", "More1")
 
 
 class _Probe:
@@ -130,7 +130,7 @@ class _Probe:
         return True
 
     def adopt(self, works: Callable[[], bool], *choices: dict[str, Any]) -> bool:
-        """Take on the first choice of habits under which `works()`."""
+        """Set the first of the `choices` of capabilities under which `works()` is true, and say if there was one."""
         before = self.capabilities
         for choice in choices:
             self.capabilities = replace(before, **choice)
@@ -142,14 +142,14 @@ class _Probe:
     def exchange(self, *calls: Message, content: str | None = None, reasoning: str = "") -> list[Message]:
         calls, capabilities = calls or (_call(),), self.capabilities
         message = {
-            **_said("assistant", content or capabilities.no_content),
+            **_message("assistant", content or capabilities.no_content),
             "tool_calls": [*map(capabilities.call, calls)],
         }
-        results = [{**_said("tool", "Result1"), "tool_call_id": call["id"], "name": _CALLED.name} for call in calls]
+        results = [{**_message("tool", "Result1"), "tool_call_id": call["id"], "name": _CALLED.name} for call in calls]
         return [_QUESTION, capabilities.with_reasoning(message, reasoning) if reasoning else message, *results]
 
-    def learn_roles(self) -> None:
-        shows, other = self.shows, _said("system", "Other1")
+    def detect_roles(self) -> None:
+        shows, other = self.shows, _message("system", "Other1")
         self.capabilities = replace(
             self.capabilities,
             system=shows([_RULE, _QUESTION], "Rule1", "Question1"),
@@ -157,7 +157,7 @@ class _Probe:
             later_systems=shows([_RULE, _QUESTION, _ANSWER, other, _MORE], "Rule1", "Answer1", "Other1", "More1")
             and shows([_QUESTION, other, _MORE], "Question1", "Other1", "More1"),
             repeated_roles=shows(
-                [_QUESTION, _MORE, _ANSWER, _ANSWER, _QUESTION], "Question1", "More1", *["Answer1"] * 2
+                [_QUESTION, _MORE, _ANSWER, _ANSWER, _QUESTION], "Question1", "More1", "Answer1", "Answer1"
             ),
             any_start=shows([_ANSWER, _QUESTION], "Answer1", "Question1") and bool(self.render([_RULE])),
             any_start_with_tools=shows([_ANSWER, _QUESTION], "Answer1", "Question1", tools=True)
@@ -165,7 +165,7 @@ class _Probe:
             tool_section=shows([_QUESTION], _OFFERED.name, tools=True),
         )
 
-    def learn_names(self) -> None:
+    def detect_names(self) -> None:
         """Messages that have to be joined would keep only one name."""
         capabilities, talk = self.capabilities, [_QUESTION, _ANSWER, _MORE]
         examples = {"user": talk, "assistant": talk} if capabilities.repeated_roles else {}
@@ -178,7 +178,7 @@ class _Probe:
         ]
         self.capabilities = replace(capabilities, named_roles=frozenset(roles))
 
-    def learn_documents(self) -> None:
+    def detect_documents(self) -> None:
         def prints(key: str) -> bool:
             documents = [{"title": "Title1", "text": "Text1", "doc_id": "Id1", key: "Field1"}]
             return all(
@@ -191,7 +191,7 @@ class _Probe:
             fields = frozenset(filter(prints, ("text", "title", "doc_id")))
             self.capabilities = replace(self.capabilities, document_fields=fields, any_document_field=prints("unheard"))
 
-    def learn_calls(self) -> None:
+    def detect_calls(self) -> None:
         shows, exchange = partial(self.shows, tools=True), self.exchange
         styles = [{"arguments_as_text": text, "no_content": none} for none in ("", None) for text in (False, True)]
         calls = self.adopt(lambda: shows(exchange(), _CALLED.name, "Value1"), *styles)
@@ -212,7 +212,7 @@ class _Probe:
             long_ids=shows(exchange(_call(id_length=29)), "Question1"),
             results=results,
             nameless_results=shows(
-                [*exchange()[:2], {**_said("tool", "Result1"), "tool_call_id": _call()["id"]}], "Result1"
+                [*exchange()[:2], {**_message("tool", "Result1"), "tool_call_id": _call()["id"]}], "Result1"
             ),
             results_after=frozenset(
                 before[-1]["role"] if before else None
@@ -224,7 +224,7 @@ class _Probe:
             reasoning_with_content=not (reasons and calls) or shows(both, "Question1"),
         )
 
-    def learn_empty(self) -> None:
+    def detect_empty(self) -> None:
         talk = [_QUESTION, _ANSWER, _MORE]
         examples = {"system": [_RULE, *talk], "user": talk, "assistant": talk, "tool": self.exchange()}
         roles = [
@@ -235,7 +235,7 @@ class _Probe:
         ]
         self.capabilities = replace(self.capabilities, needs_text=frozenset(roles))
 
-    def learn_form(self) -> None:
+    def detect_format(self) -> None:
         tokenizer, capabilities = self._tokenizer, self.capabilities
         offer = self.render([_QUESTION], tools=True)
         if capabilities.calls:

@@ -10,7 +10,7 @@ from lookup.chat.capabilities import Message, probe_capabilities
 from lookup.chat.constraints import Constraint
 from lookup.chat.documents import checked_documents, fit_document
 from lookup.chat.effort import Efforts
-from lookup.chat.formats.base import AnswerStart, Demand
+from lookup.chat.formats.base import AnswerSpec, AnswerStart
 from lookup.chat.lark import Lark
 from lookup.chat.messages import fit, written_calls
 from lookup.chat.reply import Parser
@@ -32,7 +32,9 @@ class Chat:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Turn:
+class PreparedChat:
+    """What the engine needs to answer a chat, and what parses that answer."""
+
     prompt: list[int]
     grammar: str | None
     new_parser: Callable[[], Parser]
@@ -42,7 +44,7 @@ class Turn:
 
 
 class ChatFormat:
-    """One model's way of holding a conversation."""
+    """One model's chat template, with the formats of its reasoning and its tool calls."""
 
     def __init__(self, tokenizer: Tokenizer, defaults: Mapping[str, Any] | None = None) -> None:
         """`defaults` are template variables, over which a request's effort and its own variables win."""
@@ -55,7 +57,7 @@ class ChatFormat:
         self._escaper = tokenizer.escaper([*self._tokens, *RESULT_MARKERS])
 
     def render(self, chat: Chat, must_fit: bool = False) -> list[int]:
-        """The prompt. Users' text is marked before it is fitted, so that only the markup that we add is markup."""
+        """The prompt. Special tokens in users' text are escaped first, so that the markup added later is not."""
         tools = [tool.for_template() for tool in chat.tools]
         self._tokenizer.check_conversation(chat.messages, {"tools": tools, **self._defaults, **chat.variables})
         variables = {**self._defaults, **self._efforts.variables(chat.effort), **chat.variables}
@@ -67,7 +69,7 @@ class ChatFormat:
         fitted = fit(messages, tools, documents, self.capabilities)
         return self._tokenizer.render_marked(fitted, variables, self._escaper, must_fit)
 
-    def prepare(self, chat: Chat, must_fit: bool = False) -> Turn:
+    def prepare(self, chat: Chat, must_fit: bool = False) -> PreparedChat:
         tokenizer, form, prompt = self._tokenizer, self.capabilities.form, self.render(chat, must_fit)
         start = self._start(chat, prompt)
         grammar = self._grammar(chat, start)
@@ -77,13 +79,13 @@ class ChatFormat:
         markers: frozenset[int] | None = tokenizer.special_ids.intersection(seen.values())
         if self.capabilities.response_template and grammar is None and (self.capabilities.calls or not chat.tools):
             new_parser, markers = partial(self._template_parser, tokenizer.decode(prompt), chat.tools), None
-        return Turn(
+        return PreparedChat(
             prompt=prompt,
             grammar=grammar,
             new_parser=new_parser,
             markers=markers,
             stop_ids=tokenizer.marker_ids(form.stops),
-            reasoning_markers=form.unstoppable(start),
+            reasoning_markers=form.reasoning_markers(start),
         )
 
     def written(self, message: Message) -> str:
@@ -109,18 +111,18 @@ class ChatFormat:
 
     def _grammar(self, chat: Chat, start: AnswerStart) -> str | None:
         lark = Lark(self._tokens)
-        demand = partial(Demand, tools=chat.tools, parallel=chat.parallel, content=None)
+        make_spec = partial(AnswerSpec, tools=chat.tools, parallel=chat.parallel, content=None)
         if chat.required:
-            wanted = demand()
+            spec = make_spec()
         elif chat.constraint:
-            wanted = demand(content=chat.constraint.expression(lark))
-        elif any(tool.strict or not chat.parallel for tool in chat.tools) and not self._calls_in_its_own_way:
-            wanted = demand(free=True)
+            spec = make_spec(content=chat.constraint.expression(lark))
+        elif any(tool.strict or not chat.parallel for tool in chat.tools) and not self._has_unknown_call_format:
+            spec = make_spec(free=True)
         else:
             return None
-        return lark.source(self.capabilities.form.grammar(lark, wanted, start))
+        return lark.source(self.capabilities.form.grammar(lark, spec, start))
 
     @property
-    def _calls_in_its_own_way(self) -> bool:
-        """Which only transformers' parser knows, so that no grammar can follow it."""
+    def _has_unknown_call_format(self) -> bool:
+        """Whether only transformers' parser can read the model's calls. No grammar can be written for those."""
         return self.capabilities.response_template and self.capabilities.calls

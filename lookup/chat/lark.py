@@ -55,7 +55,8 @@ class Lark:
 
     def rule(self, body: str, attributes: str = "") -> str:
         if (body, attributes) not in self._named:
-            name = self._named[body, attributes] = f"rule{len(self._named)}"
+            name = f"rule{len(self._named)}"
+            self._named[body, attributes] = name
             self._add(f"{name}{attributes}: {body}")
         return self._named[body, attributes]
 
@@ -83,7 +84,8 @@ class Lark:
 
     def terminal(self, body: str) -> str:
         if body not in self._named:
-            name = self._named[body] = f"TERMINAL{len(self._named)}"
+            name = f"TERMINAL{len(self._named)}"
+            self._named[body] = name
             self._add(f"{name}: {body}")
         return self._named[body]
 
@@ -126,8 +128,9 @@ class Lark:
         return self._sequence(entries, self.literal(comma))
 
     def _sequence(self, entries: Sequence[tuple[str, str]], comma: str) -> str:
-        """`first` is the entries from one on where none came before, and `rest` where one did."""
-        first = rest = NOTHING
+        """Built from the end. `first` matches the remaining entries if none was written yet, and `rest` if one was."""
+        first = NOTHING
+        rest = NOTHING
         for entry, times in reversed(entries):
             longer = self.rule(f"({comma} {entry}){times} {rest}")
             taken = f"{entry} {longer if times == '*' else rest}"

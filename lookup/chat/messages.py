@@ -10,12 +10,14 @@ from typing import Any
 
 from lookup.chat.capabilities import Message, TemplateCapabilities
 from lookup.chat.documents import Document, documents_as_text
-from lookup.chat.results import as_users, with_results_in_place
-from lookup.chat.texts import FILLER, joined, signed
+from lookup.chat.results import as_user_message, with_results_in_place
+from lookup.chat.texts import FILLER, joined, with_name_in_text
 from lookup.text.pacing import pace
 
-_OFFER = "You can call these functions:\n<tools>\n{}\n</tools>\n\n"
-_LESSON = "When a function helps with the request, call it in exactly this form, and wait for its result:\n{}"
+_TOOL_LIST = "You can call these functions:\n<tools>\n{}\n</tools>\n\n"
+_CALL_INSTRUCTIONS = (
+    "When a function helps with the request, call it in exactly this form, and wait for its result:\n{}"
+)
 
 
 def fit(
@@ -31,7 +33,7 @@ def fit(
     if documents and not capabilities.document_fields:
         fitted = _with_instructions(fitted, documents_as_text(documents))
     if tools and not (capabilities.tool_section and capabilities.knows_form):
-        fitted = _with_instructions(fitted, _lesson(tools, capabilities))
+        fitted = _with_instructions(fitted, _tool_instructions(tools, capabilities))
     fitted = list(_fit_calls(fitted, capabilities))
     for step in (_fit_systems, _fit_start, _fit_results, _fit_order, _fit_empty):
         fitted = step(fitted, capabilities)
@@ -49,19 +51,21 @@ def _as_object(arguments: Any) -> Mapping[str, Any]:
 
 
 def _fit_names(messages: Sequence[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    """A lone assistant's name is left out. It parts no speakers, and the model would start its answer with it."""
+    """A lone assistant's name is left out. It tells no speakers apart, and the model would imitate it."""
     assistants = {message["name"] for message in messages if message["role"] == "assistant" and message.get("name")}
     unchanged = {"tool", *capabilities.named_roles, *(["assistant"] if len(assistants) < 2 else [])}
-    return [message if message["role"] in unchanged else signed(message) for message in messages]
+    return [message if message["role"] in unchanged else with_name_in_text(message) for message in messages]
 
 
-def _lesson(tools: Sequence[Mapping[str, Any]], capabilities: TemplateCapabilities) -> str:
+def _tool_instructions(tools: Sequence[Mapping[str, Any]], capabilities: TemplateCapabilities) -> str:
     listed = []
     for tool in tools:
         pace()
         listed.append(json.dumps(tool["function"], ensure_ascii=False))
     example = capabilities.form.write([("function_name", {"argument_name": "value"})])
-    return ("" if capabilities.tool_section else _OFFER.format("\n".join(listed))) + _LESSON.format(example)
+    return ("" if capabilities.tool_section else _TOOL_LIST.format("\n".join(listed))) + _CALL_INSTRUCTIONS.format(
+        example
+    )
 
 
 def _with_instructions(messages: list[Message], text: str) -> list[Message]:
@@ -135,7 +139,7 @@ def _fit_results(messages: list[Message], capabilities: TemplateCapabilities) ->
         elif capabilities.results and before["role"] in capabilities.results_after:
             fitted += run
         else:
-            fitted.append(joined([as_users(result) for result in run], "\n"))
+            fitted.append(joined([as_user_message(result) for result in run], "\n"))
     return fitted
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from lookup.chat.capabilities import Message
-from lookup.chat.texts import FILLER, joined, signed
+from lookup.chat.texts import FILLER, joined, with_name_in_text
 from lookup.text.pacing import pace
 
 RESULT_MARKERS = ("<tool_response>", "</tool_response>")
@@ -50,13 +50,13 @@ def with_results_in_place(messages: Sequence[Message]) -> list[Message]:
     return placed
 
 
-def as_users(result: Message) -> Message:
+def as_user_message(result: Message) -> Message:
     """A result, for a place where the template takes none."""
     return {"role": "user", "content": "\n".join((RESULT_MARKERS[0], result["content"], RESULT_MARKERS[1]))}
 
 
 def _rounds(messages: Sequence[Message]) -> list[_Round]:
-    """Some clients send one answer as several messages. More results than the last has calls give that away."""
+    """Some clients send one answer as several messages. That shows when there are more results than the last has calls."""
     pieces = [_Round(None)]
     for message in messages:
         pace()
@@ -164,6 +164,6 @@ def _written(current: _Round, ids: _Ids, last: bool) -> Iterator[Message]:
         if message["role"] != "tool":
             yield message
         elif calls:
-            yield as_users({"content": f"{_UNCALLED}\n{signed(message)['content']}"})
+            yield as_user_message({"content": f"{_UNCALLED}\n{with_name_in_text(message)['content']}"})
         else:
-            yield {**message, **signed(message)}
+            yield {**message, **with_name_in_text(message)}

@@ -1,4 +1,4 @@
-"""Turns a client's JSON schema into one that llguidance enforces, or says which keyword stands in the way."""
+"""The schema sanitizer: turns a JSON schema into one that llguidance supports, or names the keyword in the way."""
 
 import functools
 import json
@@ -52,7 +52,7 @@ def sanitize_schema(schema: Mapping[str, Any], lenient: bool, subject: str, para
         del node[keyword]
 
     def fault(node: Node) -> str:
-        """Of a part alone, so its references are hidden."""
+        """llguidance's error for this node alone. References are hidden, since their targets are outside it."""
         return cached_fault("start: " + json_rule(node, lenient).replace('"$ref": ', '"x-ref": '))
 
     def repair(node: Node, path: str) -> None:

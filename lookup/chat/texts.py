@@ -16,7 +16,7 @@ def joined(messages: Sequence[Message], gap: str = "\n\n") -> Message:
     return fields
 
 
-def signed(message: Message) -> Message:
+def with_name_in_text(message: Message) -> Message:
     """With its `name` in front of its text, and no longer in a field."""
     rest = {key: value for key, value in message.items() if key != "name"}
     name = message.get("name")

@@ -84,7 +84,14 @@ def parse_chats(text: str, path: Path) -> Iterator[RecordedChat]:
         try:
             record = _fields(json.loads(line))
             bucket = str(record.get("bucket") or record.get("category") or "all")
-            yield RecordedChat(number, _messages(record), _tools(record), bucket, record, _other_parts(record))
+            yield RecordedChat(
+                line=number,
+                messages=_messages(record),
+                tools=_tools(record),
+                bucket=bucket,
+                fields=record,
+                other_parts=_other_parts(record),
+            )
         except (ValueError, RecursionError) as error:
             reason = f"it is not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
             raise LoadError(f"{path}, line {number}: {reason}.") from None
@@ -152,7 +159,7 @@ def _tools(record: dict[str, Any]) -> list[Tool]:
 
 
 def is_function(tool: Any) -> bool:
-    """However its type is spelled, if it holds one."""
+    """A tool with a `function` key is one, whatever its `type` says."""
     fields = _fields(tool)
     return "function" in fields or str(fields.get("type", "function")).strip().lower() == "function"
 

@@ -13,7 +13,7 @@ from lookup.spec_decode.draft import NO_DRAFT, Draft, Source
 
 
 class Rule(ABC):
-    """Drafts for one answer after another, and may remember the earlier ones."""
+    """Drafts for one answer after another, and may draft from the earlier ones."""
 
     def start(self, prompt: list[int]) -> None:
         self.tokens, self.prompt_length = list(prompt), len(prompt)
@@ -95,17 +95,18 @@ class SuffixDecoding(_TwoTiers):
     def draft(self) -> Draft:
         sizes = range(1, min(self.depth, len(self.tokens)) + 1)
         paths = [self._follow(tree, size) for tree in (self.own, self.earlier) for size in sizes]
-        return _chain(max(paths)[1])
+        _, best = max(paths)
+        return _chain(best)
 
     def _follow(self, tree: _Counts, size: int) -> tuple[float, list[int]]:
         path: list[int] = []
-        matched, chance, expected = self.tokens[-size:], 1.0, 0.0
+        matched, probability, expected = self.tokens[-size:], 1.0, 0.0
         while len(path) < size and (successors := tree.successors(matched + path)):
             token, _, share = successors[0]
-            if (chance := chance * share) < 0.1:
+            if (probability := probability * share) < 0.1:
                 break
             path.append(token)
-            expected += chance
+            expected += probability
         return expected, path
 
 
@@ -134,7 +135,7 @@ class NgramCache(_TwoTiers):
 
 
 class SharedTrie(Rule):
-    """SGLang's `NGRAM`: one trie of all requests' text, and a tree of 12 nodes, from the longest matches first."""
+    """SGLang's `NGRAM`: one trie of all requests' text, and a best-first tree of 12 nodes, longest matches first."""
 
     def __init__(self) -> None:
         self._trie = _Counts(18)
@@ -152,12 +153,13 @@ class SharedTrie(Rule):
         for size in range(12, 0, -1):
             frontier: list[tuple[float, tuple[int, ...]]] = [(-1.0, ())]
             while frontier and len(nodes) <= 12:
-                chance, path = heapq.heappop(frontier)
+                negated_probability, path = heapq.heappop(frontier)
                 nodes.setdefault(path, len(nodes) - 1)
                 for token, _, share in self._trie.successors([*self.tokens[-size:], *path]):
-                    heapq.heappush(frontier, (chance * share, (*path, token)))
+                    heapq.heappush(frontier, (negated_probability * share, (*path, token)))
         rows = [(path[-1], nodes[path[:-1]], len(path), Source.CONTEXT) for path in itertools.islice(nodes, 1, None)]
-        return Draft(*np.array(rows, np.int32).reshape(-1, 4).T)
+        tokens, parents, depths, sources = np.array(rows, np.int32).reshape(-1, 4).T  # each [nodes]
+        return Draft(tokens=tokens, parents=parents, depths=depths, sources=sources)
 
 
 PEERS: dict[str, Callable[[], Rule]] = {

@@ -1,6 +1,6 @@
-"""Keeps the control tokens in users' text from being encoded as such.
+"""Escapes special tokens in users' text, so that they are encoded as ordinary text.
 
-They are marked before a template sees them, and the prompt is then encoded in pieces that part inside each one.
+They are marked before a template sees them, and the prompt is then encoded in pieces that are cut inside each one.
 transformers' own sanitizer can't let through the markup that we add to a message, and its marks are lost where a
 template prints a value with Python's `repr`. Digits survive every filter.
 """
@@ -12,7 +12,7 @@ from typing import Any
 
 from lookup.text.pacing import pace
 
-# They begin alike, because a search for a fixed beginning is ten times as fast, and holds up every other thread.
+# Both marks share a prefix: a search for a fixed prefix is ten times as fast, and the search holds the GIL.
 _MARK = str(10**30 + secrets.randbelow(9 * 10**30))
 _START, _END = f"{_MARK}1", f"{_MARK}2"
 

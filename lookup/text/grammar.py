@@ -11,13 +11,13 @@ from lookup.text.matcher import CompiledGrammar, LimitError, Matcher, compute_al
 from lookup.text.pacing import pace
 from lookup.text.stack import with_stack_for
 
-# For a grammar that has met llguidance's own. They are enough for the widest schema that a request may hold.
+# For a grammar that exceeds llguidance's default limits. These suffice for the widest schema that a request may hold.
 _HIGHER_LIMITS = {"max_items_in_row": 100_000, "step_max_items": 5_000_000, "step_lexer_fuel": 4_000_000}
-_SECONDS_A_CHARACTER = 1e-5  # to compile a schema with thousands of properties
+_SECONDS_PER_CHARACTER = 1e-5  # to compile a schema with thousands of properties
 
 
 def pace_compiling(source: str) -> None:
-    pace(len(source) * _SECONDS_A_CHARACTER)
+    pace(len(source) * _SECONDS_PER_CHARACTER)
 
 
 def grammar_fault(source: str) -> str:

@@ -48,6 +48,6 @@ def infill(tokenizer: Tokenizer, prefix: str, suffix: str, must_fit: bool = Fals
 
 
 def _named_layout(tokenizer: Tokenizer) -> tuple[str, ...]:
-    """A GGUF file can name the three tokens, however they are spelled."""
+    """A GGUF file can name the three tokens, whatever their text is."""
     prefix, suffix, middle = (tokenizer.special_token(f"fim_{role}_token") or "" for role in ("pre", "suf", "mid"))
     return prefix, _PREFIX, suffix, _SUFFIX, middle

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-COSTLY_SECONDS = 0.05  # for one mask. A grammar that takes longer leaves the engine's thread.
+COSTLY_SECONDS = 0.05  # for one mask. A slower grammar's masks move to a background thread.
 _LONG_HOLD_SECONDS = 0.005
 _NO_TOKENS = np.empty(0, np.int32)
 
@@ -180,7 +180,7 @@ class Matcher:
             if parses and tokens:
                 self._caught_up()
             visit(-1, self._allowed)
-        except LimitError:  # The answer may never go where the guess did. The masks until then are right.
+        except LimitError:  # The answer may never go where the draft did. The masks until then are right.
             self._copied_from = None
             self.grammar.costly = True
         return {node: allowed.mask for node, allowed in self._explored.values()}
@@ -194,7 +194,7 @@ class Matcher:
             start = time.thread_time()
             self._parser.consume_token(self._tokens[self._consumed])
             self._consumed += 1
-            # That call keeps the interpreter's lock, so other threads are given as long.
+            # That call holds the GIL, so sleep as long to let other threads run.
             if self.grammar.costly and (held := time.thread_time() - start) > _LONG_HOLD_SECONDS:
                 time.sleep(held)
         return self._parser

@@ -10,12 +10,12 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 from lookup.errors import RequestError, first_line
 from lookup.text.pacing import pace
 
-_SECONDS_A_MESSAGE = 1e-5  # for the copies that transformers makes before the template runs
+_SECONDS_PER_MESSAGE = 1e-5  # for the copies that transformers makes before the template runs
 
 
 def render_paced(tokenizer: Any, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
     """The text that transformers' `tokenizer` makes of a conversation."""
-    pace(len(messages) * _SECONDS_A_MESSAGE)
+    pace(len(messages) * _SECONDS_PER_MESSAGE)
     try:
         template = _compile_jinja_template(tokenizer.get_chat_template(tools=arguments.get("tools")))
         _pace_lookups(template.environment)

@@ -1,4 +1,4 @@
-"""An answer's text, a token at a time."""
+"""Incremental detokenization, and stop strings."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ class Detokenizer:
         """In a run of tokens that each end with U+FFFD, only the last of those can still become a character."""
 
         def boundary(latest: int) -> int:
-            """A place between characters, if there is one. Bytes that stop inside one may each be spelled as U+FFFD."""
+            """A place between characters, if there is one. Bytes that stop inside one may each decode as U+FFFD."""
             places = range(latest, latest - _CONTEXT_TOKENS, -1)
             return min(places, key=lambda place: len(self._decode(self._window[:place])))
 
@@ -95,7 +95,10 @@ class TextStream:
     ) -> None:
         self._detokenizer = detokenizer
         self._stops = tuple(sorted(stops))
-        self._reasoning = _Reasoning(*reasoning) if reasoning and stops else None
+        self._reasoning: _Reasoning | None = None
+        if reasoning and stops:
+            opener, closer = reasoning
+            self._reasoning = _Reasoning(opener, closer)
         self._held = ""
         self.stop_string: str | None = None  # the one that ended the text
 
@@ -121,7 +124,7 @@ class TextStream:
         return reasoning + self._release(answer, True) + self._held
 
     def _release(self, fresh: str, may_stop: bool) -> str:
-        """It takes time for each fresh character, and none for those that are held already."""
+        """The text that can be sent now. Only stop strings that end within `fresh` are searched for."""
         text = self._held + fresh
         # The stop that is completed first wins, so that the cut doesn't depend on how the text is tokenized.
         for end in range(len(self._held) + 1, len(text) + 1) if may_stop else ():

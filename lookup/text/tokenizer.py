@@ -15,14 +15,16 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from lookup.errors import ContextError, LoadError, RequestError, context_exceeded, first_line
 from lookup.models.tokenizer import load_tokenizer
 from lookup.text.escaping import SpecialTokenEscaper
-from lookup.text.long_text import SECONDS_A_CHARACTER, encode_long
+from lookup.text.long_text import SECONDS_PER_CHARACTER, encode_long
 from lookup.text.pacing import pace
 from lookup.text.rendering import render_paced
 from lookup.text.stream import Detokenizer, TextStream
 from lookup.text.template_check import check_syntax, sample_prompt
 
 _TEMPLATE_ARGUMENTS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
-_LEAST_WINDOW, _LARGEST_WINDOW = 2**14, 2**17  # characters that are tokenized at once
+# The characters that are tokenized at once.
+_LEAST_WINDOW = 2**14
+_LARGEST_WINDOW = 2**17
 _SAMPLES = 64  # stretches of a text that is too long to read, from which its tokens are estimated
 _SAMPLE_LENGTH = 512
 _CHEAP_CHARACTERS = _SAMPLES * _SAMPLE_LENGTH
@@ -73,12 +75,18 @@ class Tokenizer:
             self.fit_model(vocab_size, context)
 
     @property
-    def source(self) -> tuple[str, Path, int, str | None, int | None]:
-        """The arguments from which another process can make the same one."""
-        return self._name, self._path, self._context, self._given_template, self._vocab_size
+    def constructor_arguments(self) -> dict[str, Any]:
+        """The keyword arguments with which another process can make the same tokenizer."""
+        return {
+            "name": self._name,
+            "path": self._path,
+            "context": self._context,
+            "chat_template": self._given_template,
+            "vocab_size": self._vocab_size,
+        }
 
     def fit_model(self, vocab_size: int, context: int) -> None:
-        """Take the sizes that the loaded model really has, and refuse to serve it with what can't work.
+        """Take the loaded model's real sizes, and refuse a tokenizer or a chat template that can't work with it.
 
         The model may lack an added token that no ordinary prompt holds, as Gemma 3's text models lack an image token.
         """
@@ -291,7 +299,7 @@ class Tokenizer:
 
     def _pace_before(self, text: str) -> None:
         """A text that is longer than a window is paced again at each one."""
-        pace(min(len(text), self._window) * SECONDS_A_CHARACTER)
+        pace(min(len(text), self._window) * SECONDS_PER_CHARACTER)
 
     def _check_known(self, ids: list[int], param: str) -> None:
         vocab_size = self._vocab_size or self.size

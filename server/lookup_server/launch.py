@@ -48,19 +48,19 @@ def load_engine(model: str | None, options: EngineOptions, progress: Progress) -
 def launch(
     model: str | None,
     options: EngineOptions,
-    server_config: ServerConfig,
+    config: ServerConfig,
     load: Callable[..., "ServedEngine"] = load_engine,
 ) -> None:
     # The socket comes first, so that a taken port is reported before minutes of loading. The imports load torch.
-    with listen(server_config.host, server_config.port) as listener, contextlib.ExitStack() as closing:
+    with listen(config.host, config.port) as listener, contextlib.ExitStack() as closing:
         address = listener.getsockname()[0]
-        with starting(listener, server_config.playground), show_progress() as progress:
+        with starting(listener, config.playground), show_progress() as progress:
             progress("Starting", 0, None)
             load = functools.partial(load, model, options)
-            apart = server_config.own_process
-            if apart is None:
-                apart = accelerator_count(options.device, options.runner) > 0
-            engine = EngineProcess(load, progress) if apart else load(progress=progress)
+            own_process = config.own_process
+            if own_process is None:
+                own_process = accelerator_count(options.device, options.runner) > 0
+            engine = EngineProcess(load, progress) if own_process else load(progress=progress)
             closing.callback(engine.close)
             from lookup_server.api.service import Service
             from lookup_server.app import create_app
@@ -68,24 +68,22 @@ def launch(
             status = engine.status()
             if not status.has_chat_template:
                 logger.warning("%s has no chat template. Use /v1/completions, or pass --chat-template.", status.model)
-            elif server_config.template_variables:
+            elif config.template_variables:
                 try:
-                    engine.tokenizer.check_conversation([{}], server_config.template_variables)
+                    engine.tokenizer.check_conversation([{}], config.template_variables)
                 except RequestError as error:
                     raise LoadError(f"--default-chat-template-kwargs: {error}") from None
             connections = max(LEAST_CONNECTIONS, 2 * (options.max_num_seqs + (options.max_queue or 0)))
-            service = Service(
-                engine, server_config.names or [status.model], server_config.template_variables, connections
-            )
+            service = Service(engine, config.names or [status.model], config.template_variables, connections)
             app = create_app(
                 service,
-                server_config.keys,
-                server_config.origins,
-                _host_names(server_config, address),
-                server_config.playground,
+                config.keys,
+                config.origins,
+                _host_names(config, address),
+                config.playground,
             )
-        log_exposure(address, bool(server_config.keys))
-        server = HttpServer(app, service, banner(service, listener, bool(server_config.keys)))
+        log_exposure(address, bool(config.keys))
+        server = HttpServer(app, service, banner(service, listener, bool(config.keys)))
         gc.freeze()  # A full collection would otherwise visit every object of torch's and transformers' modules.
         server.run([listener])
     if server.engine_died:
@@ -107,10 +105,10 @@ def accelerator_count(device: str, runner: str) -> int:
     return 0 if resolve_device(device, runner).type == "cpu" else torch.accelerator.device_count()
 
 
-def _host_names(server_config: ServerConfig, address: str) -> list[str] | None:
+def _host_names(config: ServerConfig, address: str) -> list[str] | None:
     """A server that is open to the network may have any name, unless its names are given."""
-    if server_config.allowed_hosts or ipaddress.ip_address(address).is_loopback:
-        return [server_config.host, *server_config.allowed_hosts]
+    if config.allowed_hosts or ipaddress.ip_address(address).is_loopback:
+        return [config.host, *config.allowed_hosts]
     return None
 
 

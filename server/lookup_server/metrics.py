@@ -82,7 +82,9 @@ class Metrics:
         self._state_usage = self._gauge("state_cache_usage_perc", "The same for recurrent states.")
         self._snapshots = self._gauge("state_snapshots", "Recurrent states that only the prefix cache holds.")
         self._memory = self._gauge("device_memory_bytes", "Memory taken on the device. On a CPU, resident memory.")
-        self._bigram_table = self._gauge("base_table_ratio", "How full the base table is. Below 1, idle time fills it.")
+        self._bigram_table = self._gauge(
+            "base_table_ratio", "How full the bigram table is. Below 1, idle time fills it."
+        )
         status = read_status()
         facts = ("device", "runner", "dtype", "speculation", "max_model_len", "kv_slots")
         labels = {"version": version("lookup-server"), **{name: str(getattr(status, name)) for name in facts}}

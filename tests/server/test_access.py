@@ -22,7 +22,7 @@ KEY = {"Authorization": "Bearer first"}
 
 @pytest.fixture(scope="module")
 def guarded(tiny):
-    """Requests ask for `auto` themselves, so that no base table is computed, and adds drafts, between two of them."""
+    """Requests ask for `auto` themselves, so that no bigram table is computed between two of them to add drafts."""
     with hosting(tiny(), keys=["first", "second"], origins=[ORIGIN], speculation="off") as hosted:
         yield hosted
 

@@ -32,7 +32,7 @@ def test_choices_differ_and_share_one_prefill(hosted):
     assert 400 < sum(nodes) < 2 * usage.prompt_tokens
 
 
-def test_logprobs_spell_the_text_and_rank_the_alternatives(server):
+def test_logprob_tokens_join_to_the_text_and_rank_the_alternatives(server):
     [choice] = agreed(server, EDIT, logprobs=True, top_logprobs=3, max_tokens=12)
     assert b"".join(bytes(entry["bytes"]) for entry in choice["logprobs"]).decode() == choice["content"]
     for entry in choice["logprobs"]:

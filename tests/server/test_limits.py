@@ -98,7 +98,7 @@ def test_too_large_an_answer_is_given_up(hosted, monkeypatch):
     hosted.wait_until_idle()
 
 
-def test_bodies_in_hand_are_bounded_together(hosted, monkeypatch):
+def test_bodies_in_flight_are_bounded_together(hosted, monkeypatch):
     monkeypatch.setattr("lookup_server.http.in_flight.BUDGET_BYTES", 2**18 + 2**17 - 1)
     with hosted.connect() as connection:
         connection.request("POST", CHAT, b" " * 2**18, {"Content-Length": 2**19})

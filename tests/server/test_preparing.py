@@ -40,7 +40,7 @@ class HeldValidation:
 
         members = {"__new__": lambda cls, *given, **named: real(*given, **named), "validate_grammar": validate}
         monkeypatch.setattr(llguidance, "LLMatcher", type("Held", (), members))
-        monkeypatch.setattr("lookup.text.grammar._SECONDS_A_CHARACTER", 1)
+        monkeypatch.setattr("lookup.text.grammar._SECONDS_PER_CHARACTER", 1)
 
 
 @pytest.fixture

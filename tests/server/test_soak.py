@@ -34,7 +34,7 @@ def question(number):
     fields |= FEATURES[number % len(FEATURES)]
     if number % 20 == 7:  # a prompt of many steps, which takes much of the pool
         content = "".join(rng.choices("abc ", k=900))
-    elif number % 20 == 8:  # more choices than seats
+    elif number % 20 == 8:  # more choices than --max-num-seqs
         fields |= {"n": 80, "max_tokens": 6}
     return {"messages": [{"role": "user", "content": content}], **fields}
 

@@ -40,7 +40,7 @@ class AnswerStart(enum.Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Demand:
+class AnswerSpec:
     """What a grammar lets an answer be."""
 
     tools: Sequence[Tool]
@@ -73,7 +73,7 @@ class Format:
             written.append(self.call.write(name, values))
         return ("" if self.bare else self.opener) + self.lead + self.separator.join(written) + self.end
 
-    def unstoppable(self, start: AnswerStart) -> tuple[str, str] | None:
+    def reasoning_markers(self, start: AnswerStart) -> tuple[str, str] | None:
         """The markers between which stop strings don't apply. The first is empty if the answer starts there."""
         return "" if start is AnswerStart.THINKING else self.thinking.opener, self.thinking.closer
 
@@ -86,17 +86,17 @@ class Format:
             if (yield from self._read_calls(answer, self._opening)) is None:
                 answer.say(answer.take(len(found.rstrip()) or len(found) + 1))
 
-    def grammar(self, lark: Lark, demand: Demand, start: AnswerStart) -> str:
-        choices = [] if demand.content is None else [demand.content]
-        if demand.free:
+    def grammar(self, lark: Lark, spec: AnswerSpec, start: AnswerStart) -> str:
+        choices = [] if spec.content is None else [spec.content]
+        if spec.free:
             choices = [r"/\s*[^{\s](?s:.*)/" if self.bare else "TEXT"]
-        if demand.tools:
+        if spec.tools:
             if self.bare:
                 opener = f"({lark.literal(self.opener)})?"
             else:
-                opener = lark.until(self.opener) if demand.free else f"{_BREAK} {lark.literal(self.opener)}"
-            call = self._any_call(lark, demand.tools)
-            more = f"({lark.literal(self.separator)} {call})*" if demand.parallel else ""
+                opener = lark.until(self.opener) if spec.free else f"{_BREAK} {lark.literal(self.opener)}"
+            call = self._any_call(lark, spec.tools)
+            more = f"({lark.literal(self.separator)} {call})*" if spec.parallel else ""
             choices.append(f"{opener} {lark.literal(self.lead)} {call} {more} {lark.literal(self.end)}")
         reasoning = f"{lark.until(self.thinking.closer)} {_BREAK}"
         if start is AnswerStart.FRESH:
@@ -133,7 +133,7 @@ class Format:
         return "|".join(map(loosely, regex.findall(r"<[^<>]*>|[)\]}]", closing)))
 
     def _read_reasoning(self, answer: Answer) -> Reading[None]:
-        """Calls within reasoning are only thought of, unless the answer ends with them."""
+        """A call inside reasoning stays text, unless the answer ends with it."""
         answer.reasoning, closer = True, loosely(self.thinking.closer)
         ending = f"{closer}|{SPACE}{END}"
         yield from answer.skip_space()

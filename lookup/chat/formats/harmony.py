@@ -12,7 +12,7 @@ from typing import Any
 import regex
 
 from lookup.chat.answer import Answer
-from lookup.chat.formats.base import AnswerStart, Demand, Format, Thinking
+from lookup.chat.formats.base import AnswerSpec, AnswerStart, Format, Thinking
 from lookup.chat.lark import Lark, either
 from lookup.chat.reader import END, SPACE, Reading, loosely
 from lookup.chat.schema import Schema
@@ -50,7 +50,7 @@ class _Call:
 
 
 class _Harmony(Format):
-    def unstoppable(self, start: AnswerStart) -> tuple[str, str] | None:
+    def reasoning_markers(self, start: AnswerStart) -> tuple[str, str] | None:
         return None if start is AnswerStart.CONTINUING else ("", _FINAL)
 
     def read(self, answer: Answer, start: AnswerStart) -> Reading[None]:
@@ -70,16 +70,16 @@ class _Harmony(Format):
             answer.take(len(found or ""))
             answer.reasoning = False
 
-    def grammar(self, lark: Lark, demand: Demand, start: AnswerStart) -> str:
-        content = "TEXT" if demand.free else demand.content
+    def grammar(self, lark: Lark, spec: AnswerSpec, start: AnswerStart) -> str:
+        content = "TEXT" if spec.free else spec.content
         if start is AnswerStart.CONTINUING and content:
             return content
         constrain = f'(" " {lark.literal(_CONSTRAIN)} "json")?'
         final = f"{lark.literal(f'{_CHANNEL}final')} {constrain} {lark.literal(_MESSAGE)} {content}"
         choices = [final] if content else []
-        if demand.tools:
-            preamble = f"({lark.literal(_PREAMBLE)} {lark.until(_NEXT)})?" if demand.free else ""
-            choices.append(f"{preamble} {self._any_call(lark, demand.tools)}")
+        if spec.tools:
+            preamble = f"({lark.literal(_PREAMBLE)} {lark.until(_NEXT)})?" if spec.free else ""
+            choices.append(f"{preamble} {self._any_call(lark, spec.tools)}")
         return f"({lark.literal(_ANALYSIS)} {lark.until(_NEXT)})? {either(choices)}"
 
 

@@ -7,7 +7,7 @@ from lookup.chat.reply import Piece
 from lookup.text.tokenizer import Tokenizer
 from lookup_server.api.job import Job
 
-Scored = tuple[Token, bytes]  # a token with its part of the text
+Scored = tuple[Token, bytes]  # a token with its logprobs, and its part of the text
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,9 @@ class Delta:
         return "".join(piece.text for piece in self.pieces if piece.kind == kind)
 
 
-class Choice:
+class ChoiceParser:
+    """Turns the engine's outputs for one choice into deltas."""
+
     def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
         self._index, self._job, self._parser, self._tokenizer = index, job, job.new_parser(), tokenizer
         self._hidden = frozenset() if job.markers is None else tokenizer.special_ids - job.markers
@@ -89,10 +91,10 @@ class Choice:
             self._unplaced = []
 
     def _place(self, text: str) -> tuple[Scored, ...]:
-        """The tokens that spell a piece of content. Those before it were markup, and those after it are held."""
-        spelled, wanted = b"".join(data for _, data in self._unplaced), text.encode()
-        start = spelled.rfind(wanted)
-        start, stop = (start, start + len(wanted)) if start >= 0 else (0, len(spelled))
+        """The tokens of a piece of content. Those before it were markup, and those after it are held."""
+        unplaced_bytes, wanted = b"".join(data for _, data in self._unplaced), text.encode()
+        start = unplaced_bytes.rfind(wanted)
+        start, stop = (start, start + len(wanted)) if start >= 0 else (0, len(unplaced_bytes))
         placed, held, offset = [], [], 0
         for token, data in self._unplaced:
             if offset >= stop:

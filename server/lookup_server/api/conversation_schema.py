@@ -190,19 +190,19 @@ class ConversationRequest(SamplingRequest, ReasoningFields):
 
     def job(self, service: Service, chat: Chat, messages_field: str, **sampling: Any) -> Job:
         try:
-            turn = service.chat_format.prepare(chat, self.must_fit)
+            prepared = service.chat_format.prepare(chat, self.must_fit)
         except RequestError as error:
             error.param = messages_field if error.param in ("prompt", "messages") else error.param
             raise
         grammar_field = "tools" if chat.required or chat.constraint is None else chat.constraint.param
         return Job(
-            prompts=[self.truncated(turn.prompt, service.max_model_len)],
+            prompts=[self.truncated(prepared.prompt, service.max_model_len)],
             params=self.sampling_params(
-                turn.stop_ids, grammar=turn.grammar, reasoning_markers=turn.reasoning_markers, **sampling
+                prepared.stop_ids, grammar=prepared.grammar, reasoning_markers=prepared.reasoning_markers, **sampling
             ),
             stream=self.stream,
-            new_parser=turn.new_parser,
-            markers=turn.markers if self.skip_special_tokens else None,
+            new_parser=prepared.new_parser,
+            markers=prepared.markers if self.skip_special_tokens else None,
             keeps_stop_string=self.include_stop_str_in_output,
             max_calls=math.inf if chat.parallel else 1,
             fields={"prompt": messages_field, "grammar": grammar_field},

@@ -1,4 +1,4 @@
-"""A job's life, as the event loop sees it."""
+"""Submits a job to the engine, and collects or streams its outputs on the event loop."""
 
 import asyncio
 import dataclasses
@@ -11,12 +11,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from lookup import Failure, Output, QueueFullError, RequestError, Summary
-from lookup_server.api.choices import Choice, Delta
+from lookup_server.api.choices import ChoiceParser, Delta
 from lookup_server.api.job import Job
 from lookup_server.api.memory_accounting import echo_bytes, job_bytes, output_bytes
 from lookup_server.api.preprocessing import preprocess
 from lookup_server.api.service import Service, service_of
-from lookup_server.http.access import pool_of
+from lookup_server.http.access import tenant_salt
 from lookup_server.http.body import Body
 from lookup_server.http.errors import ApiError, as_api_error
 from lookup_server.http.in_flight import InFlightRequest
@@ -54,7 +54,7 @@ class Generation:
         self.service, self._request, self._loop = service_of(request), request, asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Output, int] | Exception] = asyncio.Queue()
         self._ids: list[int] = []
-        self._choices: list[Choice] = []
+        self._choices: list[ChoiceParser] = []
         self._summaries: dict[int, Summary] = {}
         self._completion_tokens = self._unsent_bytes = 0
         self._error: Exception | None = None
@@ -62,13 +62,13 @@ class Generation:
     def submit(self, job: Job, request_state: InFlightRequest) -> None:
         """Not on the event loop: a grammar is compiled here."""
         self.job, self._request_state, service = job, request_state, self.service
-        salt = pool_of(self._request, job.params.cache_salt)
+        salt = tenant_salt(self._request, job.params.cache_salt)
         params = dataclasses.replace(job.params, cache_salt=salt, skip_special_tokens=job.markers == frozenset())
         if echo_bytes(job) > MAX_WHOLE_BYTES:
             message = f"The prompts' logprobs would be over the limit of {MAX_WHOLE_BYTES // 2**20} MiB. Ask for fewer."
             raise ApiError(400, message, "logprobs", "answer_too_large")
         request_state.hold(job_bytes(job))
-        self._choices = [Choice(index, job, service.tokenizer) for index in range(len(job.prompts) * params.n)]
+        self._choices = [ChoiceParser(index, job, service.tokenizer) for index in range(len(job.prompts) * params.n)]
         for number, prompt in enumerate(job.prompts):
             timer = service.metrics.time_request(self._request.state.arrived)
             on_event = partial(service.mailbox.post, partial(self._receive, number * params.n, timer))
@@ -77,7 +77,7 @@ class Generation:
             except RequestError as error:
                 error.param = job.fields.get(error.param or "", error.param)
                 raise
-            if self._error:  # It ended meanwhile.
+            if self._error:  # The request ended while this prompt was submitted.
                 self._cancel()
                 return
         self.job = dataclasses.replace(job, prompts=[array("i", prompt) for prompt in job.prompts])
@@ -90,7 +90,7 @@ class Generation:
         return await asyncio.to_thread(render) if self._request_state.held > _WRITTEN_AT_ONCE else render()
 
     async def deltas_and_pauses(self, kept: bool = True) -> AsyncIterator[Delta | None]:
-        """With a None whenever PAUSE_SECONDS pass with nothing to tell. `kept` is whether the caller keeps them."""
+        """Yields None after PAUSE_SECONDS of silence. Deltas that the caller has `kept` stay in the memory budget."""
         deadline = self._loop.time() + PAUSE_SECONDS
         while len(self._summaries) < len(self._choices):
             try:
@@ -171,7 +171,7 @@ class Generation:
     def _total(self, name: str) -> int:
         return sum(getattr(summary, name) for summary in self._summaries.values())
 
-    def _receive(self, first: int, timer: RequestTimer, event: Output | Failure) -> None:
+    def _receive(self, first_choice: int, timer: RequestTimer, event: Output | Failure) -> None:
         timer.record(event)
         if self._error:
             return
@@ -181,7 +181,7 @@ class Generation:
             return
         size = output_bytes(event)
         self._unsent_bytes += size
-        self._events.put_nowait((first + event.choice, event, size))
+        self._events.put_nowait((first_choice + event.choice, event, size))
         if self.job.stream and self._unsent_bytes > MAX_STREAM_BYTES:
             message = f"The stream is read too slowly: {MAX_STREAM_BYTES // 2**20} MiB of the answer were waiting."
             self._fail(ApiError(408, message, code="slow_reader"))

@@ -13,19 +13,20 @@ class Mailbox:
     loop: asyncio.AbstractEventLoop  # set before the first request is submitted
 
     def __init__(self) -> None:
-        self._letters: list[tuple[Receiver, Output | Failure]] = []
+        self._pending: list[tuple[Receiver, Output | Failure]] = []
 
     def post(self, receiver: Receiver, event: Output | Failure) -> None:
         """This and `flush` are called on the one thread that gives the engine's events."""
-        self._letters.append((receiver, event))
+        self._pending.append((receiver, event))
 
     def flush(self) -> None:
-        letters, self._letters = self._letters, []
-        if letters:
+        events = self._pending
+        self._pending = []
+        if events:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self.loop.call_soon_threadsafe(_deliver, letters)
+                self.loop.call_soon_threadsafe(_deliver, events)
 
 
-def _deliver(letters: list[tuple[Receiver, Output | Failure]]) -> None:
-    for receiver, event in letters:
+def _deliver(events: list[tuple[Receiver, Output | Failure]]) -> None:
+    for receiver, event in events:
         receiver(event)

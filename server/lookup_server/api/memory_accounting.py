@@ -1,4 +1,4 @@
-"""The memory that a job and its answer take, as CPython lays them out. A test holds these figures to the real ones."""
+"""Memory accounting: the bytes that a job and its answer take in CPython. A test compares them with real use."""
 
 from lookup import Output
 from lookup_server.api.job import Job
@@ -12,7 +12,7 @@ _TOKEN, _LOGPROB, _ALTERNATIVE = 400, 400, 130
 
 
 def job_bytes(job: Job) -> int:
-    """Until it runs. What running choices take is bounded by their seats."""
+    """While it is queued. What running choices take beyond that is bounded by --max-num-seqs."""
     params = job.params
     each = params.n * _CHOICE + len(params.prediction or "") * _PREDICTED_CHARACTER
     each += len(params.logit_bias) * _BIAS + len(params.stop_token_ids) * _STOP_ID

@@ -1,4 +1,4 @@
-"""Takes a request in: reads its body, then decodes and prepares it off the event loop, within the memory budget."""
+"""Preprocessing: reads a request's body, then parses and tokenizes it on a worker, within the memory budget."""
 
 import asyncio
 import contextlib

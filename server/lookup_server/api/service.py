@@ -45,7 +45,7 @@ class Service:
             raise draining()
 
     def require_model(self, name: str | None) -> str:
-        """Returns the name as this server spells it."""
+        """Matches in any case, and returns the name as it is served."""
         for ours in self.names:
             if name is None or name.casefold() == ours.casefold():
                 return ours

@@ -44,7 +44,8 @@ def draw_chart(results: Results, rows: Sequence[Row]) -> str | None:
         for panel, (name, group) in zip(panels, groups.items(), strict=True):
             count = f"{group[0].prompts} prompt{'s' * (group[0].prompts != 1)}"
             if (Part.FIRST_TURNS, name) in loops:
-                count += f", without {loops[Part.FIRST_TURNS, name][0]} that looped"
+                looped, _ = loops[Part.FIRST_TURNS, name]
+                count += f", without {looped} that looped"
             speeds, fills = [row.decode_tokens_per_second for row in group], [colours[row.entrant] for row in group]
             panel.bar_label(panel.barh(range(len(group)), speeds, color=fills), list(map(_label, group)), padding=4)
             panel.set_title(f"{_short(name)}, {count}", loc="left", fontsize="medium", fontweight="bold")

@@ -43,7 +43,7 @@ class Entrant:
         return replace(self, name=name, body={**self.body, "speculation": {"mode": mode}})
 
 
-def meet(entrant: Entrant, count: CountTokens | None) -> Entrant:
+def probe_entrant(entrant: Entrant, count: CountTokens | None) -> Entrant:
     """Warm the server up, and learn its model, what it is, and whether its tokens can be counted."""
     if "model" not in entrant.body:
         entrant = replace(entrant, body={"model": _only_model(entrant), **entrant.body})

@@ -33,7 +33,7 @@ class Speedup:
     ratio: float
     lowest: float  # of any one prompt
     highest: float
-    interval: tuple[float, float]  # 95%, by resampling the prompts
+    interval: tuple[float, float]  # 95%, by a percentile bootstrap over the prompts
     prompts: int
 
 
@@ -58,7 +58,8 @@ class Row:
 
 def rate(samples: Sequence[Sample], measure: Measure) -> float | None:
     """All the work over all the time, so that a short answer weighs little."""
-    return _ratio([measure(each)[0] for each in samples], [measure(each)[1] for each in samples]) or None
+    measured = [measure(each) for each in samples]
+    return _ratio([work for work, _ in measured], [seconds for _, seconds in measured]) or None
 
 
 def speedup(samples: Sequence[Sample], baseline: Sequence[Sample], measure: Measure) -> Speedup | None:
@@ -70,8 +71,8 @@ def speedup(samples: Sequence[Sample], baseline: Sequence[Sample], measure: Meas
         work, seconds, their_work, their_seconds = map(sum, zip(*chosen, strict=True))
         return float(work / seconds / (their_work / their_seconds))
 
-    single, draw = [ratio([each]) for each in numbers], random.Random(0).choices
-    resampled = sorted(ratio(draw(numbers, k=len(numbers))) for _ in range(_RESAMPLES))
+    single, resample = [ratio([each]) for each in numbers], random.Random(0).choices
+    resampled = sorted(ratio(resample(numbers, k=len(numbers))) for _ in range(_RESAMPLES))
     interval = resampled[_RESAMPLES // 40], resampled[-1 - _RESAMPLES // 40]
     return Speedup(ratio(numbers), min(single), max(single), interval, len(numbers))
 

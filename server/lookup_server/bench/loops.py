@@ -1,4 +1,4 @@
-"""Whether an answer loops. Any drafter predicts a loop perfectly, so its speed says nothing about useful answers."""
+"""Whether an answer loops. Any proposer predicts a loop perfectly, so its speed says nothing of useful answers."""
 
 import itertools
 import re
@@ -10,7 +10,9 @@ import numpy as np
 # Bounded, so that a loop with no spaces in it is still a series of pieces.
 _PIECE = re.compile(r"[0-9]{1,6}|[^\W0-9]{1,12}|\s{1,12}|.")
 _LONGEST_PERIOD = 1000  # pieces
-_LEAST_CHARACTERS, _LEAST_SHARE = 80, 0.2  # of the answer, in the copies after the first
+# How much of the answer must be in the copies after the first.
+_LEAST_CHARACTERS = 80
+_LEAST_SHARE = 0.2
 _SLACK = 1.25  # An edit may add a few rows to those of its source.
 _WORD = re.compile(r"\w+")
 _LEAST_STALE_WORDS, _LEAST_STALE_SHARE = 40, 1 / 3
@@ -30,7 +32,7 @@ def answer_loops(answer: str, messages: Iterable[Mapping[str, str]]) -> bool:
     """True if much of the answer goes round in circles, and no repetitive text in the messages accounts for that."""
     source = ""
     for message in messages:
-        if message["role"] != "assistant" or not _loops(message["content"], source):  # A loop excuses no other.
+        if message["role"] != "assistant" or not _loops(message["content"], source):  # An earlier loop is no source.
             source += message["content"] + "\n"
     return _loops(answer, source)
 

@@ -43,7 +43,7 @@ def run_server(command: Sequence[str]) -> Iterator[tuple[Endpoint, int]]:
             relay.start()
             yield endpoint, process.pid
         finally:
-            process.terminate()  # so that it saves its base table
+            process.terminate()  # so that it saves its bigram table
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)
             process.kill()
@@ -70,25 +70,25 @@ def _relay_warnings(lines: Iterable[str]) -> None:
 
 
 def bigram_table_share(endpoint: Endpoint) -> float | None:
-    """How much of the drafter's base table is filled, or None if the server's metrics can't be read."""
+    """How much of the bigram table is filled, or None if the server's metrics can't be read."""
     with contextlib.suppress(RefusedError):
         return endpoint.metrics().get("lookup_base_table_ratio")
     return None
 
 
-def settle(endpoint: Endpoint, wait: bool, progress: Progress) -> list[str]:
-    """An idle server fills its base table on every core, which would slow whatever else is being timed.
+def wait_for_bigram_table(endpoint: Endpoint, wait: bool, progress: Progress) -> list[str]:
+    """An idle server fills its bigram table on every core, which would slow whatever else is being timed.
 
     Returns what the report must say about that.
     """
     while (share := bigram_table_share(endpoint)) is not None and share < 1 and wait:
-        progress("Waiting while the drafter fills its base table, once for each model", round(share * 1000), 1000)
+        progress("Waiting while the server fills its bigram table, once for each model", round(share * 1000), 1000)
         time.sleep(1)
     if share is None:
-        return [f"The metrics of {endpoint.url} don't say whether it was still filling its base table."]
+        return [f"The metrics of {endpoint.url} don't say whether it was still filling its bigram table."]
     if share < 1:
         return [
-            f"The drafter's base table was {int(share * 100)}% full, so `auto` will still gain on text that copies "
+            f"The bigram table was {int(share * 100)}% full, so `auto` will still gain on text that copies "
             "little. The server fills it whenever it is idle for two seconds."
         ]
     return []

@@ -52,7 +52,8 @@ class Race:
         """The results get a round only once it is whole, so that an interruption favours nobody."""
         entrants = [each for each in self.entrants if not round_.only or each.name in round_.only]
         turns = list(zip(entrants, self._marked(round_, entrants), strict=True))
-        first, samples = self._rounds % len(turns), list[Sample]()  # Nobody is always first, or always last.
+        first = self._rounds % len(turns)  # Nobody is always first, or always last.
+        samples: list[Sample] = []
         self._rounds += 1
         for entrant, tasks in turns[first:] + turns[:first]:
             if entrant.endpoint.url in self._gone:
@@ -115,7 +116,7 @@ class Race:
 
     def _sample(self, part: Part, group: str, prompt: str, entrant: Entrant, bodies: list[dict[str, Any]]) -> Sample:
         streams = _at_once(entrant, bodies)
-        counts = [count_tokens(entrant, *each, self.count) for each in zip(bodies, streams, strict=True)]
+        counts = [count_tokens(entrant, body, stream, self.count) for body, stream in zip(bodies, streams, strict=True)]
         firsts = [stream.pieces[0][0] if stream.pieces else stream.ended for stream in streams]
         decoding = [
             (later, stream.ended - first)
@@ -163,8 +164,8 @@ def _at_once(entrant: Entrant, bodies: Sequence[dict[str, Any]]) -> list[Stream]
             future.set_exception(error)
 
     futures: list[Future[Stream]] = [Future() for _ in bodies]
-    for pair in zip(bodies, futures, strict=True):
-        threading.Thread(target=ask, args=pair, daemon=True).start()
+    for body, future in zip(bodies, futures, strict=True):
+        threading.Thread(target=ask, args=(body, future), daemon=True).start()
     for future in futures:
         future.exception()  # Even after a failure, the rest must end before the next turn is timed.
     return [future.result() for future in futures]

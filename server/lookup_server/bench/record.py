@@ -27,7 +27,7 @@ FORMAT, VERSION = "lookup bench", 1
 _SAVE_SECONDS = 5
 
 
-class Output:
+class ResultFiles:
     """A JSON file, and the chart beside it. Only an earlier run's files are ever overwritten."""
 
     def __init__(self, path: Path | None) -> None:
@@ -123,7 +123,7 @@ def interruptible() -> Iterator[None]:
             signal.signal(each, signal.SIG_DFL)
 
 
-def run_and_report(race: Race, rounds: Sequence[Round], output: Output) -> None:
+def run_and_report(race: Race, rounds: Sequence[Round], output: ResultFiles) -> None:
     """It saves as it goes, between rounds, so that even a killed run leaves its results."""
     results, saved = race.results, 0.0
     with contextlib.suppress(KeyboardInterrupt), show_progress() as progress:

@@ -122,6 +122,7 @@ def _from_chat(chat: RecordedChat, path: Path, bucket: str, name: str) -> Task:
     later = []
     first = 1 + (messages[0]["role"] == "system")
     if "turns" in fields and all(message["role"] == "user" for message in messages[first - 1 :]):
-        messages, later = messages[:first], [message["content"] for message in messages[first:]]
+        later = [message["content"] for message in messages[first:]]
+        messages = messages[:first]
     task_id = str(fields.get("id", fields.get("question_id", f"{name}:{chat.line}")))
     return Task(task_id, bucket if chat.bucket == "all" else chat.bucket.strip(), messages, later, int(digits), sent)

@@ -12,10 +12,10 @@ import typer
 from lookup import LoadError
 from lookup.engine.params import Mode
 from lookup_server.bench.client import Endpoint
-from lookup_server.bench.entrant import Entrant, load_counter, meet
-from lookup_server.bench.own_server import settle, start_server
+from lookup_server.bench.entrant import Entrant, load_counter, probe_entrant
+from lookup_server.bench.own_server import start_server, wait_for_bigram_table
 from lookup_server.bench.race import Race, concurrency_rounds, context_rounds, prompt_counter, task_rounds
-from lookup_server.bench.record import Output, exit_status, interruptible, new_results, run_and_report
+from lookup_server.bench.record import ResultFiles, exit_status, interruptible, new_results, run_and_report
 from lookup_server.bench.tasks import load_tasks, select
 from lookup_server.cli import options
 from lookup_server.cli.console import show_progress
@@ -44,9 +44,7 @@ def bench(
     concurrency: Annotated[str, typer.Option(help="Numbers of requests at once, or none.")] = "1,4",
     context: Annotated[str, typer.Option(help="Prompt lengths in tokens, or none.")] = "500,1500",
     tokenizer: Annotated[str | None, typer.Option(help="A model whose tokenizer counts unreported tokens.")] = None,
-    wait: Annotated[
-        bool | None, typer.Option(help="For the drafter's base table. Default: only with several servers.")
-    ] = None,
+    wait: Annotated[bool | None, typer.Option(help="For the bigram table. Default: only with several servers.")] = None,
     output: Annotated[Path | None, typer.Option(help="The JSON file, or a folder. The chart goes beside it.")] = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
@@ -76,21 +74,21 @@ def bench(
     urls = _named_urls(url or [], [_OWN] * starts)
     bodies, keys = _bodies(body or [], [_OWN] * starts + list(urls)), _keys(api_key or [], list(urls))
     servers = [Entrant(name, Endpoint.parse(each, keys.get(name)), bodies[name]) for name, each in urls.items()]
-    files = Output(output)
+    files = ResultFiles(output)
 
     with interruptible(), contextlib.ExitStack() as stack:
         with show_progress() as progress:
             count = load_counter(tokenizer, progress) if tokenizer else None
-            servers = [meet(each, count) for each in servers]  # first, so that a wrong URL is reported at once
+            servers = [probe_entrant(each, count) for each in servers]  # first, so that a wrong URL is reported at once
         if starts:
             endpoint, _ = stack.enter_context(start_server([*flags, "--", model] if model else flags))
-            servers.insert(0, meet(Entrant(_OWN, endpoint, bodies[_OWN]), count))
+            servers.insert(0, probe_entrant(Entrant(_OWN, endpoint, bodies[_OWN]), count))
         entrants = [entrant for each in servers for entrant in _in_modes(each, modes, alone=len(servers) == 1)]
         results = new_results(entrants, prompts=str(prompts or "bundled"), repeats=repeats, max_tokens=max_tokens)
         with show_progress() as progress:
             several = len({each.endpoint.url for each in servers}) > 1
             for endpoint in dict.fromkeys(each.endpoint for each in servers if each.is_lookup):
-                results.notes += settle(endpoint, several if wait is None else wait, progress)
+                results.notes += wait_for_bigram_table(endpoint, several if wait is None else wait, progress)
         tokens = max_tokens or _SWEEP_TOKENS
         rounds = task_rounds(tasks, repeats, warm) + concurrency_rounds(pool, levels, tokens, repeats)
         if lengths:

@@ -11,13 +11,13 @@ from lookup_server.cli.encoding import Encoding
 
 app = typer.Typer(no_args_is_help=True, help="Make and inspect the files that `serve --corpus` drafts from.")
 
-Output = Annotated[Path, typer.Option("--output", "-o", help="The corpus file to write.")]
+OutputPath = Annotated[Path, typer.Option("--output", "-o", help="The corpus file to write.")]
 
 
 @app.command()
 def build(
     inputs: Annotated[list[Path], typer.Argument(help="Text and source files, folders, and JSON Lines of chats.")],
-    output: Output,
+    output: OutputPath,
     model: Annotated[str, typer.Option(help="The model to be served. Only its tokenizer is used.")] = CPU_MODEL,
     encoding: Encoding = "utf-8",
 ) -> None:
@@ -30,7 +30,9 @@ def build(
 
 
 @app.command()
-def merge(inputs: Annotated[list[Path], typer.Argument(help="Corpus files of one tokenizer.")], output: Output) -> None:
+def merge(
+    inputs: Annotated[list[Path], typer.Argument(help="Corpus files of one tokenizer.")], output: OutputPath
+) -> None:
     """Join several corpora into one."""
     from lookup.spec_decode.ngram.corpus import merge_corpora
 

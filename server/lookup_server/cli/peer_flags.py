@@ -60,7 +60,7 @@ def _is_flag(word: str) -> bool:
     return word.startswith("-") and not re.fullmatch(r"-[\d.]*", word)
 
 
-def _our_spelling(word: str) -> str:
+def _canonical_flag(word: str) -> str:
     """vLLM can set one key of a JSON flag, as in --compilation-config.mode."""
     flag = word.partition("=")[0].replace("_", "-")
     base = flag.partition(".")[0]
@@ -71,7 +71,7 @@ class _Translator:
     def __init__(self, arguments: list[str], takes_value: Mapping[str, bool]) -> None:
         self._rest = deque(arguments)
         self._takes_value = takes_value
-        self._has_model_flag = any(_our_spelling(word) == "--model" for word in arguments)
+        self._has_model_flag = any(_canonical_flag(word) == "--model" for word in arguments)
         self._result = Translation()
 
     def run(self) -> Translation:
@@ -95,7 +95,7 @@ class _Translator:
     def _read_flag(self, word: str) -> None:
         result = self._result
         given, equals, attached = word.partition("=")
-        flag = _our_spelling(word)
+        flag = _canonical_flag(word)
         foreign = FOREIGN.get(flag, Needless() if flag.startswith(NEEDLESS_PREFIXES) else None)
         values = [attached] if equals else []
         if isinstance(foreign, Needless):
@@ -119,7 +119,7 @@ class _Translator:
         return values
 
     def _is_known(self, word: str) -> bool:
-        flag = _our_spelling(word)
+        flag = _canonical_flag(word)
         return flag in self._takes_value or flag in FOREIGN or flag in _CONVERTED
 
     def _unknown(self, given: str) -> str:

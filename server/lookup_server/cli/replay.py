@@ -56,7 +56,10 @@ def replay(
         for name in names:
             score = scores[name][bucket]
             accepted = f"{score.accepted / score.drafted:.0%}" if score.drafted else "-"
-            speeds = f"{score.tokens / score.steps:.2f}", accepted, f"{score.tokens / score.cost:.2f}x"
-            table.add_row(Text(bucket if bucket.isprintable() else ascii(bucket)), name, *speeds)
+            tokens_per_step = f"{score.tokens / score.steps:.2f}"
+            speedup = f"{score.tokens / score.cost:.2f}x"
+            table.add_row(
+                Text(bucket if bucket.isprintable() else ascii(bucket)), name, tokens_per_step, accepted, speedup
+            )
         table.add_section()
     Console().print(table)

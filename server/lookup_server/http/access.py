@@ -60,8 +60,8 @@ def _bearer_token(authorization: str) -> str | None:
     return token if scheme.lower() == "bearer" else None
 
 
-def pool_of(request: Request, cache_salt: str) -> str:
-    """The engine's salt. It is saved with the history, so it must not vary between runs. A digest holds no colon."""
+def tenant_salt(request: Request, cache_salt: str) -> str:
+    """The cache salt for the engine. It is saved with the history, so it must be stable. A digest has no colon."""
     return f"{getattr(request.state, 'key_digest', '')}:{cache_salt}"
 
 

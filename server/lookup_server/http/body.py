@@ -71,13 +71,13 @@ def decoded_bytes(body: bytes | bytearray) -> int:
 
 
 def _count(body: bytes | bytearray, marks: bytes) -> int:
-    """numpy is several times faster than `bytes.count`, and frees the interpreter's lock."""
+    """numpy is several times faster than `bytes.count`, and releases the GIL."""
     return sum(int(np.count_nonzero(np.frombuffer(body, np.uint8) == mark)) for mark in marks)
 
 
 def parse(body: bytes | bytearray, schema: type[Body]) -> Body:
     """The content type is not consulted, since `curl -d` sends a wrong one. A BOM and UTF-16 are understood."""
-    # Estimated beforehand, because decoding holds the interpreter's lock and takes many times the body's memory.
+    # Estimated beforehand, because decoding holds the GIL and takes many times the body's memory.
     if _count(body, b",[{") > MAX_VALUES:
         raise ApiError(400, f"The request body may hold at most {MAX_VALUES} JSON values.", code="too_many_values")
     try:

@@ -1,4 +1,4 @@
-"""A deadline for a request's headers, and a cap on connections that costs idle ones first.
+"""A deadline for a request's headers, and a cap on connections that drops idle ones first.
 
 uvicorn has neither: its own limit answers 503 to everyone, /health included, and keeps the idle sockets.
 """

@@ -1,4 +1,4 @@
-"""The requests in hand, the memory that they hold together, and what ends them early."""
+"""The in-flight requests, the memory that they hold together, and what ends them early."""
 
 import asyncio
 import threading
@@ -18,16 +18,18 @@ Result = TypeVar("Result")
 
 
 class InFlightRequests:
-    def __init__(self, most: int) -> None:
-        self.most, self.held = most, 0
+    def __init__(self, max_requests: int) -> None:
+        self.max_requests = max_requests
+        self.held = 0  # bytes
         self.open: set[InFlightRequest] = set()
         self.lock = threading.Lock()
 
     def begin(self, request: Request) -> "InFlightRequest":
-        """It is closed once the response has been sent."""
-        if len(self.open) >= self.most:
-            raise QueueFullError(f"The server has {self.most} requests in hand.")
-        request_state = request.state.request_state = InFlightRequest(self, request)
+        """The `Observe` middleware closes it once the response has been sent."""
+        if len(self.open) >= self.max_requests:
+            raise QueueFullError(f"The server has {self.max_requests} requests in flight.")
+        request_state = InFlightRequest(self, request)
+        request.state.request_state = request_state
         self.open.add(request_state)
         request_state.hold(_BASE_BYTES)
         return request_state
@@ -56,8 +58,9 @@ class InFlightRequest:
                 )
                 raise ApiError(413, message, code="request_too_large")
             if size > 0 and in_flight.held + size > budget:
-                raise QueueFullError("The requests in hand take all the memory that is set aside for them.")
-            self.held, in_flight.held = self.held + size, in_flight.held + size
+                raise QueueFullError("The requests in flight take all the memory that is reserved for them.")
+            self.held += size
+            in_flight.held += size
 
     def check(self) -> None:
         if self.ended.done():
@@ -68,7 +71,7 @@ class InFlightRequest:
             self.ended.set_result(error)
 
     def watch_client(self) -> None:
-        """Call it once the body has been read."""
+        """End the request when its client disconnects. Call it once the body has been read."""
 
         async def watch() -> None:
             while (await self._request.receive())["type"] != "http.disconnect":

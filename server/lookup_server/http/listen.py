@@ -77,7 +77,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         for listener in sockets or ():
-            listener.listen(_BACKLOG)  # asyncio has one number for both.
+            listener.listen(_BACKLOG)  # asyncio uses one number as both the backlog and the accept batch.
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """A request whose client never reads ends as a hang-up. uvicorn would cancel it, and log a traceback."""

@@ -16,7 +16,7 @@ DONE = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which makes no event
 
 _ITEMS_AT_ONCE = 64
-_TURN_BYTES = 2**16
+_YIELD_BYTES = 2**16
 _GAP = uuid.uuid4().hex  # stands for a long array. No client can know it.
 
 
@@ -103,15 +103,16 @@ class EventStream(Response):
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        unbroken = 0  # bytes since other tasks were last given a turn
+        bytes_since_yield = 0  # bytes since other tasks were last given a turn
         try:
             await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             with suppress(ClientDisconnect):
                 async with aclosing(self._events) as events:
                     async for body in events:
                         await send({"type": "http.response.body", "body": body, "more_body": True})
-                        if (unbroken := unbroken + len(body)) > _TURN_BYTES:
-                            unbroken = await asyncio.sleep(0, 0)
+                        if (bytes_since_yield := bytes_since_yield + len(body)) > _YIELD_BYTES:
+                            await asyncio.sleep(0)
+                            bytes_since_yield = 0
             await send({"type": "http.response.body", "body": b""})
         finally:
             self._on_close()

@@ -1,1 +1,1 @@
-"""The engine in a process of its own, where HTTP can't take the interpreter's lock from it."""
+"""The engine in a process of its own, where it doesn't share the GIL with the HTTP server."""

@@ -29,7 +29,7 @@ def run(connection: Connection, load: Callable[..., "ServedEngine"], log_level: 
 
 class Child:
     def __init__(self, wire: Wire) -> None:
-        self._wire, self._status = wire, 1
+        self._wire, self._exit_status = wire, 1
         self._engine: ServedEngine | None = None
         self._reports: list[StepReport] = []
         self._events: list[tuple[int, Any]] = []
@@ -37,18 +37,19 @@ class Child:
     def run(self, load: Callable[..., "ServedEngine"]) -> NoReturn:
         threading.Thread(target=self._listen, name="lookup-commands", daemon=True).start()
         try:
-            self._engine = engine = load(progress=lambda *stage: self._wire.send("progress", *stage))
+            engine = load(progress=lambda *stage: self._wire.send("progress", *stage))
         except LoadError as error:
             self._wire.send("reply", LOADED, error)
             os._exit(1)
-        engine.start_serving(self._reports.append, self._hand_over)
+        self._engine = engine
+        engine.start_serving(self._reports.append, self._send_step)
         gc.freeze()
-        self._wire.send("reply", LOADED, (engine.status(), engine.tokenizer.source))
+        self._wire.send("reply", LOADED, (engine.status(), engine.tokenizer.constructor_arguments))
         engine.wait()
         engine.close()
-        os._exit(self._status)  # A thread may be inside a grammar's compiler.
+        os._exit(self._exit_status)  # A thread may be inside a grammar's compiler.
 
-    def _hand_over(self) -> None:
+    def _send_step(self) -> None:
         self._wire.send("step", self._reports, self._events)
         self._reports.clear()
         self._events.clear()
@@ -56,17 +57,20 @@ class Child:
     def _listen(self) -> None:
         for method, call, *arguments in self._wire.messages():
             if method == "close":
-                self._status = 0
+                self._exit_status = 0
                 break
             assert self._engine
             if method == "cancel":
-                self._engine.cancel(*arguments)
+                [request_id] = arguments
+                self._engine.cancel(request_id)
             elif method == "status":
                 self._wire.send("reply", call, self._engine.status())
-            elif arguments[1].grammar or arguments[1].prediction:  # These take time.
-                threading.Thread(target=self._submit, args=(call, *arguments), daemon=True).start()
             else:
-                self._submit(call, *arguments)
+                prompt, params, beside = arguments
+                if params.grammar or params.prediction:  # Compiling or tokenizing them would hold up other commands.
+                    threading.Thread(target=self._submit, args=(call, prompt, params, beside), daemon=True).start()
+                else:
+                    self._submit(call, prompt, params, beside)
         if not self._engine:
             os._exit(1)
         self._engine.stop()

@@ -35,7 +35,8 @@ class EngineProcess:
 
     def __init__(self, load: Callable[..., "ServedEngine"], progress: Progress) -> None:
         self._progress, self._numbers, self._lock = progress, itertools.count(LOADED + 1), threading.Lock()
-        self._calls: dict[int, Future[Any]] = {LOADED: (loaded := Future[Any]())}
+        loaded = Future[Any]()
+        self._calls: dict[int, Future[Any]] = {LOADED: loaded}
         self._listeners: dict[int, _Listener] = {}
         self._stopped: str | None = None
         self._on_step: Callable[[StepReport], object] = lambda report: None
@@ -49,11 +50,11 @@ class EngineProcess:
         self._reader = threading.Thread(target=self._read, name="lookup-events", daemon=True)
         self._reader.start()
         try:
-            from lookup.text.tokenizer import Tokenizer  # It takes seconds, which the other process can use.
+            from lookup.text.tokenizer import Tokenizer  # This slow import overlaps with the model's loading.
 
             self._status: Status
-            self._status, source = loaded.result()
-            self.tokenizer = Tokenizer(*source)
+            self._status, tokenizer_arguments = loaded.result()
+            self.tokenizer = Tokenizer(**tokenizer_arguments)
         except BaseException as error:
             self._process.kill()
             if isinstance(error, EngineError):
@@ -103,16 +104,17 @@ class EngineProcess:
         return reply
 
     def _read(self) -> None:
-        for kind, *content in self._wire.messages():
-            if kind == "step":
-                self._deliver(*content)
-            elif kind == "progress":
-                self._progress(*content)
-            elif isinstance(content[1], Exception):
-                self._listeners.pop(content[0], None)
-                self._calls.pop(content[0]).set_exception(content[1])
-            else:
-                self._calls.pop(content[0]).set_result(content[1])
+        for message in self._wire.messages():
+            match message:
+                case ("step", reports, events):
+                    self._deliver(reports, events)
+                case ("progress", stage, done, total):
+                    self._progress(stage, done, total)
+                case ("reply", number, Exception() as error):
+                    self._listeners.pop(number, None)
+                    self._calls.pop(number).set_exception(error)
+                case ("reply", number, result):
+                    self._calls.pop(number).set_result(result)
         self._process.join()
         with self._lock:
             status = self._process.exitcode

@@ -1,7 +1,7 @@
 """What the two processes say to each other: pickled tuples, each led by its kind.
 
 To the engine: (method, call number, *arguments), for submit, cancel, status and close.
-From it: ("progress", *stage), ("reply", call number, result or error), ("step", reports, events).
+From it: ("progress", stage, done, total), ("reply", call number, result or error), ("step", reports, events).
 """
 
 import contextlib
@@ -54,4 +54,8 @@ def _rows(tokens: tuple[Token, ...]) -> list[Any]:
 
 
 def _tokens(rows: list[Any]) -> tuple[Token, ...]:
-    return tuple([Token(id=a, text=b, source=c, logprob=d, top_logprobs=e) for a, b, c, d, e in rows])
+    tokens = [
+        Token(id=token_id, text=text, source=source, logprob=logprob, top_logprobs=top_logprobs)
+        for token_id, text, source, logprob, top_logprobs in rows
+    ]
+    return tuple(tokens)

@@ -75,7 +75,7 @@ def test_a_template_that_writes_a_token_which_the_model_lacks_is_refused(start_e
 def test_an_added_token_that_the_model_lacks_is_text_in_a_chat_and_is_named_in_a_prompt(model_with):
     fitted = Tokenizer("tiny", model_with(added=["<image_soft_token>"]), 100)
     fitted.fit_model(VOCAB_SIZE, 100)
-    for tokenizer in (fitted, Tokenizer(*fitted.source)):
+    for tokenizer in (fitted, Tokenizer(**fitted.constructor_arguments)):
         ids = tokenizer.render(user("a <image_soft_token>"), {})
         assert max(ids) < VOCAB_SIZE and "a <image_soft_token>" in tokenizer.decode(ids)
         with pytest.raises(RequestError, match="holds <image_soft_token>, a token that the tokenizer has"):
@@ -87,7 +87,7 @@ def test_once_the_context_has_shrunk_every_error_names_the_true_maximum(start_en
     context = engine.status().max_model_len
     fitted = engine._parts.tokenizer
     assert context < 512
-    for tokenizer in (fitted, Tokenizer(*fitted.source)):
+    for tokenizer in (fitted, Tokenizer(**fitted.constructor_arguments)):
         for length in (context, 600, 10**5):
             with pytest.raises(RequestError, match=f"maximum context length is {context} tokens"):
                 tokenizer.encode("a" * length, must_fit=True)

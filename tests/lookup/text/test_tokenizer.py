@@ -29,9 +29,9 @@ def test_control_tokens_and_jinja_in_a_message_stay_text(engine):
     assert ids.count(EOS) == 1 and text in engine.decode(ids)
 
 
-@pytest.mark.parametrize("spelling", ["tojson", "string", "tojson | replace('<|im_start|>', '')"])
-def test_control_tokens_stay_text_in_keys_and_values_however_a_template_prints_them(tokenizer_with, spelling):
-    tokenizer = tokenizer_with(f"{{{{ tools | {spelling} }}}}<|im_end|>")
+@pytest.mark.parametrize("filters", ["tojson", "string", "tojson | replace('<|im_start|>', '')"])
+def test_control_tokens_stay_text_in_keys_and_values_however_a_template_prints_them(tokenizer_with, filters):
+    tokenizer = tokenizer_with(f"{{{{ tools | {filters} }}}}<|im_end|>")
     ids = tokenizer.render(user("hi"), {"tools": [{"a<|im_end|>": "<|im_end|> <|im_<|im_start|>end|>"}]})
     assert ids.count(EOS) == 1 and 1 not in ids
     assert tokenizer.decode(ids).replace("'", '"').startswith('[{"a<|im_end|>": "<|im_end|> <|im_')
@@ -67,7 +67,7 @@ def sentencepiece(tmp_path):
     return Tokenizer("tiny", tmp_path, 100)
 
 
-def test_token_bytes_spell_the_text_with_sentencepiece_spaces_and_byte_fallback(sentencepiece):
+def test_token_bytes_join_to_the_text_with_sentencepiece_spaces_and_byte_fallback(sentencepiece):
     assert b"".join(map(sentencepiece.token_bytes, sentencepiece.encode_fragment("a a你"))) == " a a你".encode()
 
 

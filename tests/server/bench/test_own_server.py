@@ -57,7 +57,7 @@ def test_a_repeat_gains_nothing_from_the_history_and_a_warm_pass_does(bench, ser
     assert len(cold) == 2 and max(warm) < min(cold)
 
 
-def test_a_race_waits_until_the_base_table_is_full(bench, peer, prompts, tmp_path):
+def test_a_race_waits_until_the_bigram_table_is_full(bench, peer, prompts, tmp_path):
     with serving(save_tiny_model(tmp_path / "new", "llama"), "--device", "cpu", "--threads", 1) as ours:
         shares = []
         other = peer(on_request=lambda _: shares.append(bigram_table_share(Endpoint.parse(ours.url))))

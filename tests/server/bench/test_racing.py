@@ -15,7 +15,7 @@ import pytest
 
 from lookup import LoadError
 from lookup_server.bench.client import Endpoint
-from lookup_server.bench.entrant import Entrant, meet
+from lookup_server.bench.entrant import Entrant, probe_entrant
 from lookup_server.bench.race import Race, task_rounds
 from lookup_server.bench.record import new_results
 from lookup_server.bench.tasks import Task, user
@@ -112,7 +112,7 @@ def test_no_cold_prompt_starts_like_one_that_a_peer_has_seen(bench, peer):
 
 
 def test_a_fresh_server_gets_a_prompt_unchanged_only_once(peer):
-    entrant = meet(Entrant("fresh", Endpoint.parse((server := peer()).url)), None)
+    entrant = probe_entrant(Entrant("fresh", Endpoint.parse((server := peer()).url)), None)
     race = Race([entrant], new_results([entrant]), fresh_servers=True)
     for each in task_rounds([Task("id", "bucket", [user("Hello")])], repeats=3, warm=False):
         race.run(each)

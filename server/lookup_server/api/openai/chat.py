@@ -15,7 +15,8 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(request: Request) -> Response:
-    return await _ChatCompletion(*await generate(request, ChatRequest, chat_job)).respond()
+    body, generation = await generate(request, ChatRequest, chat_job)
+    return await _ChatCompletion(body, generation).respond()
 
 
 class _ChatCompletion(Envelope):
@@ -37,8 +38,9 @@ class _ChatCompletion(Envelope):
         return {**self._choice(choice), "message": message, "finish_reason": choice.chat_finish_reason}
 
     def chunks(self, delta: Delta) -> list[dict[str, Any]]:
-        # A role waits for a token, because load generators time the first chunk. The SDK's helper needs choices to
-        # start in order, and doubles the logprobs of a later choice's first chunk, so those start with a bare role.
+        # The role is sent with the first token, because load generators time the first chunk. The SDK's helper
+        # needs choices to start in order, and doubles the logprobs of a later choice's first chunk, so those start
+        # with a bare role.
         role, parts = {"role": "assistant"}, self._parts(delta)
         starting = range(self._started, delta.index + 1)
         self._started += len(starting)

@@ -16,7 +16,7 @@ from lookup.text.tokenizer import Tokenizer
 from lookup_server.api.choices import Delta
 from lookup_server.api.generation import Generation, generate
 from lookup_server.api.job import Job
-from lookup_server.api.openai.envelope import Envelope, finite, id_spelling
+from lookup_server.api.openai.envelope import Envelope, finite, token_id_text
 from lookup_server.api.sampling_schema import ChoicesRequest
 from lookup_server.api.service import Service
 from lookup_server.http.errors import ApiError
@@ -48,7 +48,8 @@ class CompletionRequest(ChoicesRequest):
 
 @router.post("/v1/completions")
 async def create_completion(request: Request) -> Response:
-    return await _Completion(*await generate(request, CompletionRequest, _job)).respond()
+    body, generation = await generate(request, CompletionRequest, _job)
+    return await _Completion(body, generation).respond()
 
 
 def _job(service: Service, body: CompletionRequest) -> Job:
@@ -149,21 +150,21 @@ class _Completion(Envelope):
                 return None
             top: dict[str, float] = {}
             for other, logprob in token.top_logprobs:
-                spelled = data if other == token.id else self._tokenizer.token_bytes(other)
-                top.setdefault(self._spelling(other, spelled), finite(logprob))
-            top.setdefault(self._spelling(token.id, data), finite(token.logprob))
+                other_data = data if other == token.id else self._tokenizer.token_bytes(other)
+                top.setdefault(self._token_text(other, other_data), finite(logprob))
+            top.setdefault(self._token_text(token.id, data), finite(token.logprob))
             return top
 
         return {
-            "tokens": [self._spelling(token.id, data) for token, data in scored],
+            "tokens": [self._token_text(token.id, data) for token, data in scored],
             "token_logprobs": [None if token.logprob is None else finite(token.logprob) for token, _ in scored],
             "top_logprobs": Deferred(likeliest, scored),
             "text_offset": [offsets.take(data) for _, data in scored],
         }
 
-    def _spelling(self, token: int, data: bytes) -> str:
+    def _token_text(self, token: int, data: bytes) -> str:
         if self._body.return_tokens_as_token_ids:
-            return id_spelling(token)
+            return token_id_text(token)
         try:
             return data.decode()
         except UnicodeDecodeError:

@@ -21,15 +21,15 @@ def finite(logprob: float | None) -> float:
     return logprob if logprob is not None and logprob > -9999 else -9999.0
 
 
-def id_spelling(token: int) -> str:
+def token_id_text(token: int) -> str:
     """For `return_tokens_as_token_ids`."""
     return f"token_id:{token}"
 
 
 def logprob_entries(scored: Sequence[Scored], tokenizer: Tokenizer, as_ids: bool) -> Deferred:
     def entry(token: int, data: bytes, logprob: float | None) -> dict[str, Any]:
-        spelling = id_spelling(token) if as_ids else data.decode(errors="backslashreplace")
-        return {"token": spelling, "logprob": finite(logprob), "bytes": list(data)}
+        text = token_id_text(token) if as_ids else data.decode(errors="backslashreplace")
+        return {"token": text, "logprob": finite(logprob), "bytes": list(data)}
 
     def with_likeliest(each: Scored) -> dict[str, Any]:
         token, data = each

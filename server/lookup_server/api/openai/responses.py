@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
@@ -21,12 +21,19 @@ router = APIRouter()
 
 Event = dict[str, Any]
 
-# For each kind of piece: its item's type, the prefix of that item's id, and the name in its events.
+
+class _ItemNames(NamedTuple):
+    type: str
+    id_prefix: str
+    event: str
+
+
+# For each kind of piece.
 _ITEMS = {
-    "reasoning": ("reasoning", "rs", "reasoning_text"),
-    "content": ("message", "msg", "output_text"),
-    "arguments": ("function_call", "fc", "function_call_arguments"),
-    "input": ("custom_tool_call", "ctc", "custom_tool_call_input"),  # the arguments of a custom tool
+    "reasoning": _ItemNames("reasoning", "rs", "reasoning_text"),
+    "content": _ItemNames("message", "msg", "output_text"),
+    "arguments": _ItemNames("function_call", "fc", "function_call_arguments"),
+    "input": _ItemNames("custom_tool_call", "ctc", "custom_tool_call_input"),  # the arguments of a custom tool
 }
 
 
@@ -138,12 +145,16 @@ class _Writer:
         self._kind, self._text, self._scored = piece.kind, [], []
         if piece.kind == "call":
             self._kind = "input" if self._members[piece.text].tool.type == "custom" else "arguments"
-        kind, prefix, _ = _ITEMS[self._kind]
-        item: dict[str, Any] = {"id": f"{prefix}_{uuid.uuid4().hex}", "type": kind, "status": "in_progress"}
+        names = _ITEMS[self._kind]
+        item: dict[str, Any] = {
+            "id": f"{names.id_prefix}_{uuid.uuid4().hex}",
+            "type": names.type,
+            "status": "in_progress",
+        }
         if piece.kind == "call":
             item |= {"call_id": f"call_{uuid.uuid4().hex[:24]}", **self._named(piece.text), self._kind: ""}
         else:
-            item |= {"role": "assistant", "content": []} if kind == "message" else {"summary": [], "content": []}
+            item |= {"role": "assistant", "content": []} if names.type == "message" else {"summary": [], "content": []}
         self._items.append(item)
         yield {"type": "response.output_item.added", "output_index": len(self._items) - 1, "item": item}
         if "content" in item:
@@ -174,7 +185,7 @@ class _Writer:
     def _text_event(self, stage: str, scored: Sequence[Scored], /, **fields: Any) -> Event:
         assert self._kind is not None
         fields |= self._logprobs(scored) if self._kind == "content" else {}
-        return self._item_event(f"{_ITEMS[self._kind][2]}.{stage}", **fields)
+        return self._item_event(f"{_ITEMS[self._kind].event}.{stage}", **fields)
 
     def _item_event(self, name: str, /, **fields: Any) -> Event:
         item = self._items[-1]

@@ -58,7 +58,9 @@ async def tokenize(request: Request) -> Response:
                     raise ApiError(400, f"{name} needs messages, not a prompt.", name, "unsupported_parameter")
             encoded = service.tokenizer.encode(body.prompt, body.add_special_tokens is not False)
             tokens = body.truncated(encoded, service.max_model_len)
-        return _held(request_state, {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens})
+        return _counted_response(
+            request_state, {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens}
+        )
 
     return await preprocess(request, TokenizeRequest, answer)
 
@@ -71,15 +73,15 @@ async def detokenize(request: Request) -> Response:
         if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < tokenizer.size:
             raise ApiError(400, f"tokens must hold token ids from 0 to {tokenizer.size - 1}.", "tokens")
         skipped = tokenizer.special_ids if body.skip_special_tokens else frozenset()
-        return _held(
+        return _counted_response(
             request_state, {"prompt": tokenizer.decode([token for token in body.tokens if token not in skipped])}
         )
 
     return await preprocess(request, DetokenizeRequest, answer)
 
 
-def _held(request_state: InFlightRequest, content: object) -> Response:
-    """A client may be slow to read it."""
+def _counted_response(request_state: InFlightRequest, content: object) -> Response:
+    """It counts against the memory budget, since a client may be slow to read it."""
     response = JsonResponse(content)
     request_state.hold(2 * len(response.body))
     return response
