@@ -1,5 +1,6 @@
 """What this machine offers the process: cores, memory and a place for caches."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,15 +12,23 @@ CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
-    """Physical cores within the affinity mask and the cgroup's quota."""
-    import joblib
+    """How many threads to compute with: what the affinity mask and the CPU quota allow, or else the physical cores."""
+    logical: int = psutil.cpu_count() or 1
+    in_mask = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    allowed = min([in_mask, *_cpu_quotas()])
+    if math.ceil(allowed) >= logical:
+        # A core's second hardware thread adds no arithmetic, but on a small machine it still hides memory latency.
+        physical: int = psutil.cpu_count(logical=False) or logical
+        allowed = min(allowed, max(physical, 4))
+    return max(1, math.floor(allowed))  # Rounding a quota up would get the threads that spin throttled.
 
-    # A core's second hardware thread adds no arithmetic, but on a small machine it still hides memory latency.
-    cores: int = min(joblib.cpu_count(), max(joblib.cpu_count(only_physical_cores=True), 4))
-    for group in _cgroups("cpu"):  # joblib rounds a quota up, and threads that spin would then be throttled.
-        if quota := _numbers(group, "cpu.max") or _numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
-            cores = min(cores, max(1, quota[0] // quota[1]))
-    return cores
+
+def _cpu_quotas() -> Iterator[float]:
+    """The limits of the process's cgroups, in cores."""
+    for group in _cgroups("cpu"):
+        if numbers := _numbers(group, "cpu.max") or _numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            quota, period = numbers
+            yield quota / period
 
 
 def available_memory() -> int:
@@ -33,7 +42,7 @@ def available_memory() -> int:
 
 
 def _unreclaimable(group: Path) -> int:
-    """What a cgroup uses, but for cached files."""
+    """The memory that a cgroup uses, not counting the page cache."""
     try:
         stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     except OSError:
