@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -18,6 +19,8 @@ from numba.extending import intrinsic
 from lookup.host import cache_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_IMPORT = re.compile(r"^from (lookup[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 # Kernels never allocate, so they need no reference counts, whose atomic updates threads would fight over.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -36,7 +39,7 @@ def entry_point(function: Function) -> Function:
 
 
 def entry_point_with_gil(function: Function) -> Function:
-    """An entry point that keeps the interpreter's lock. Getting it back from a busy thread would take longer."""
+    """An entry point that keeps the GIL, for calls so short that getting it back from a busy thread would cost more."""
     compiled = numba.njit(**{**_OPTIONS, "nogil": False})(function)
     compiled._cache = _ForgivingCache(function)
     return typed_once(cast(Function, compiled))
@@ -52,14 +55,14 @@ def callback(function: Callable[..., Any], signature: Any) -> Any:
 
 
 class _Locator(UserProvidedCacheLocator):
-    """Always our folder. numba's own locators pass over one that is read-only, for another where code goes stale."""
+    """Always uses our cache folder. If it is read-only, numba's locators pick another, where stale code would stay."""
 
     def __init__(self, function: Callable[..., Any], file: str) -> None:
         super().__init__(function, file)
         root = Path(numba.config.CACHE_DIR or cache_folder() / "kernels")
-        # numba notices a change only in the function's own file. Naming the cache after all the sources beside and
-        # above that file also covers the kernels that it calls, and the constants that it reads.
-        self._cache_path = str(root / _digest(Path(file).parent) / self.get_suitable_cache_subpath(file))
+        # numba notices a change only in the function's own file. Naming the cache after all that the file imports
+        # also covers the kernels that it calls, and the constants that it reads.
+        self._cache_path = str(root / source_digest(Path(file)) / self.get_suitable_cache_subpath(file))
 
     @classmethod
     def from_function(cls, function: Callable[..., Any], file: str) -> "_Locator":
@@ -119,15 +122,26 @@ prefetch: Callable[[Any, int], None] = intrinsic(_prefetch)
 """In a kernel: start to load an array's element, by its flat index. Any index is safe."""
 
 
+def _call_at(typing_context: Any, address: Any, first: Any, second: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 2)
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, numba.int64, numba.int64), lower
+
+
+call_at: Callable[[int, Any, Any], None] = intrinsic(_call_at)
+"""In a kernel: call the `callback` at an address. It takes two 64-bit integers, and returns nothing."""
+
+
 def _array_at(typing_context: Any, address: Any, shape: Any, dtype: Any) -> Any:
     several = isinstance(shape, numba.types.BaseTuple)
     kind = numba.types.Array(dtype.dtype, len(shape) if several else 1, "C")
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        array, size = (
-            context.make_array(kind)(context, builder),
-            context.get_abi_sizeof(context.get_data_type(kind.dtype)),
-        )
+        array = context.make_array(kind)(context, builder)
+        size = context.get_abi_sizeof(context.get_data_type(kind.dtype))
         sizes = cgutils.unpack_tuple(builder, args[1]) if several else [args[1]]
         strides = [context.get_constant(numba.intp, size)]
         for each in sizes[:0:-1]:
@@ -140,12 +154,27 @@ def _array_at(typing_context: Any, address: Any, shape: Any, dtype: Any) -> Any:
 
 
 array_at: Callable[[int, int | tuple[int, ...], Any], np.ndarray] = intrinsic(_array_at)
-"""In a kernel: the array at an address. One call can so reach those of many sequences, which Python keeps alive."""
+"""In a kernel: the array at an address. This lets one call reach many sequences' arrays. Python keeps them alive."""
 
 
 @functools.cache
-def _digest(folder: Path) -> str:
-    above = (parent for parent in folder.parents if parent.is_relative_to(Path(__file__).parent))
-    paths = {Path(__file__), *folder.rglob("*.py"), *(path for parent in above for path in parent.glob("*.py"))}
-    sources = (path.read_bytes() for path in sorted(paths))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
+def source_digest(file: Path) -> str:
+    """Of a source file, and of the modules of this package that it imports, however indirectly."""
+    paths = {file}
+    waiting = [file]
+    while waiting:
+        new = _imported_by(waiting.pop()) - paths
+        paths |= new
+        waiting += new
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:16]
+
+
+@functools.cache
+def _imported_by(file: Path) -> frozenset[Path]:
+    """An imported name may itself be a module. Parsing every file would add a second to each start."""
+    candidates = []
+    for module, names in _IMPORT.findall(file.read_text("utf-8")):
+        base = Path(__file__).parents[1].joinpath(*module.split("."))
+        candidates += [base.with_suffix(".py"), base / "__init__.py"]
+        candidates += [base / f"{name}.py" for name in re.findall(r"\w+", names)]
+    return frozenset(path for path in candidates if path.is_file())

@@ -1,4 +1,4 @@
-"""Sizes that the engine, the drafter and the runners agree on."""
+"""Sizes that the engine, the proposers and the runners agree on."""
 
-MAX_DRAFT_NODES = 64  # A node's ancestors are the bits of one word.
-MAX_TOP = 20  # likeliest tokens that a draw can report
+MAX_DRAFT_NODES = 64  # in one sequence's draft tree, so that a node's tree attention mask fits in one word
+MAX_TOP = 20  # the most top logprobs that a sampled row can report

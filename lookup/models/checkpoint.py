@@ -30,10 +30,13 @@ class Checkpoint:
     """
 
     def __init__(self, name: str, path: Path, quantization: str | None = None) -> None:
-        self.name, self.path = name, path
+        self.name = name
+        self.path = path
         self._stored = stored = FolderModel(name, path) if path.is_dir() else GgufModel(name, path)
-        self.config, self.text_config = stored.config, stored.text_config
-        self.generation_config, self.files = stored.generation_config, stored.files
+        self.config = stored.config
+        self.text_config = stored.text_config
+        self.generation_config = stored.generation_config
+        self.files = stored.files
         self._described: Model | None = None
         self.eos_ids = stored.eos_ids  # every token that one of the model's files says ends an answer
         self.overflows_float16: bool = self.text_config.model_type.startswith(_OVERFLOW_FLOAT16)
@@ -41,8 +44,8 @@ class Checkpoint:
         self.dtype = torch.bfloat16 if self.overflows_float16 and stored.dtype == torch.float16 else stored.dtype
         if quantization and stored.quantization:
             raise LoadError(f"{name} is already quantized, as {stored.quantization}. Leave out --quantization.")
-        self.rounding = QUANTIZERS[quantization] if quantization else None
-        self.quantization = self.rounding.name if self.rounding else stored.quantization  # of most weights
+        self.quantize_to = QUANTIZERS[quantization] if quantization else None
+        self.quantization = self.quantize_to.name if self.quantize_to else stored.quantization  # of most weights
 
     @property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -78,14 +81,14 @@ class Checkpoint:
 
     def describe(self) -> Model:
         """The model as the native runners know it. Raises UnsupportedError, or LoadError for a wrong tensor."""
-        self._described = self._stored.describe(self._rounded)
+        self._described = self._stored.describe(self._quantizing)
         return self._described
 
     def state_dict(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        """What every weight means, as floats under transformers' names."""
+        """Every weight dequantized, under transformers' names."""
         recorder = Recorder(dtype)
-        if isinstance(self._stored, GgufModel) or self.rounding:
-            self._stored.describe(lambda source: recorder.wrap(self._rounded(source)))
+        if isinstance(self._stored, GgufModel) or self.quantize_to:
+            self._stored.describe(lambda source: recorder.wrap(self._quantizing(source)))
         return (
             recorder.read() if isinstance(self._stored, GgufModel) else self._stored.state_dict(dtype, recorder.read())
         )
@@ -95,5 +98,5 @@ class Checkpoint:
         with blaming_config(self.name):
             return fit_context(self.name, self.text_config, wanted)
 
-    def _rounded(self, source: TensorSource) -> TensorSource:
-        return QuantizingSource(source, self.rounding) if self.rounding else source
+    def _quantizing(self, source: TensorSource) -> TensorSource:
+        return QuantizingSource(source, self.quantize_to) if self.quantize_to else source

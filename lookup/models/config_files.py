@@ -26,9 +26,9 @@ def load_config(model: str, folder: Path) -> Any:
     with blaming_config(model):
         if (folder / CONFIG).read_bytes().lstrip().startswith(b"{"):
             return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with tempfile.TemporaryDirectory() as plain:  # transformers can't read past a byte order mark.
-            Path(plain, CONFIG).write_text(json.dumps(settings))
-            return AutoConfig.from_pretrained(plain, trust_remote_code=False)
+        with tempfile.TemporaryDirectory() as clean_copy:  # transformers can't read past a byte order mark.
+            Path(clean_copy, CONFIG).write_text(json.dumps(settings))
+            return AutoConfig.from_pretrained(clean_copy, trust_remote_code=False)
 
 
 def stated_eos_ids(model: str, folder: Path) -> list[int]:
@@ -44,10 +44,10 @@ def stated_eos_ids(model: str, folder: Path) -> list[int]:
     for file, settings in places:
         if (value := settings.get("eos_token_id")) is None:
             continue
-        own = value if isinstance(value, list) else [value]
-        if any(type(token) is not int for token in own):
+        stated = value if isinstance(value, list) else [value]
+        if any(type(token) is not int for token in stated):
             raise wrong_value(model, file, "eos_token_id", value, "a token's number, or a list of such numbers")
-        ids += own
+        ids += stated
     return list(dict.fromkeys(ids))
 
 

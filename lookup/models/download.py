@@ -34,7 +34,8 @@ def fetch(model: str, progress: Progress, *, weights: bool = True, revision: str
         return path
     place, wanted = (found[1], found[2]) if (found := re.fullmatch(r"(..+):([^:]*)", model)) else (model, None)
     if path.is_dir():
-        place, wanted = model, None
+        place = model
+        wanted = None
     if (folder := Path(place).expanduser()).is_dir():
         names = [] if wanted is None and (folder / "config.json").is_file() else _files_under(folder, "*")
         return folder / choose_file(place, names, wanted) if model_files(names) or wanted is not None else folder

@@ -55,9 +55,9 @@ class Matrix:
         return int(self.rows * self.columns * bits / 8)
 
     def split(self, *sizes: int) -> list["Matrix"]:
-        """Cut into runs of these sizes. Where the rows hold several rounds of them, each part gets all its runs."""
-        rounds = np.arange(self.rows).reshape(-1, sum(sizes))
-        return [self.take(part.ravel()) for part in np.split(rounds, np.cumsum(sizes)[:-1], axis=1)]
+        """Cut into runs of these sizes. If the pattern repeats, as it does for experts, each part gets all its runs."""
+        repeats = np.arange(self.rows).reshape(-1, sum(sizes))
+        return [self.take(part.ravel()) for part in np.split(repeats, np.cumsum(sizes)[:-1], axis=1)]
 
     def stacks_with(self, other: "Matrix") -> bool:
         return (self.columns, self.format, self.order) == (other.columns, other.format, other.order)
@@ -69,7 +69,7 @@ class Matrix:
             yield first, self.read(np.arange(first, min(first + step, self.rows)))
 
     def floats(self, rows: np.ndarray | None = None) -> torch.Tensor:
-        """What these rows mean, or all of them: fp32, with the columns in the order of the inputs."""
+        """These rows, or all of them, dequantized: fp32, with the columns in the order of the inputs."""
         rows = np.arange(self.rows) if rows is None else rows
         weights = self.read(rows).float()
         if self.order is None:

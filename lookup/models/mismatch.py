@@ -31,7 +31,7 @@ def refuse_surplus(
 ) -> None:
     """Leaving out a layer, or a weight of one, would give other tokens. `stored` has all tensors, by any prefix.
 
-    Whatever lies outside the model's own layers may go unused: other towers, a tied head, a head that drafts. So may
+    Whatever lies outside the model's own layers may go unused: other towers, a tied head, an MTP head. So may
     buffers and the scales of activations, which are not called weight or bias.
     """
     stacks = {found["stack"] for found in map(_IN_LAYER.fullmatch, used) if found}
@@ -40,14 +40,14 @@ def refuse_surplus(
         return
     layers = getattr(config, "num_hidden_layers", 0)
     first_sharing = layers - (getattr(config, "num_kv_shared_layers", None) or 0)
-    drafting = _drafting_layers(config, layers, in_layers, stored)
+    mtp_layers = _mtp_layers(config, layers, in_layers, stored)
     by_place = {
         (found["layer"], found["rest"]): stored[found[0]] for found in map(_IN_LAYER.fullmatch, stored) if found
     }
 
     def counts(found: re.Match[str]) -> bool:
         layer = int(found["layer"])
-        if layer in drafting or (first_sharing <= layer < layers and _KEYS_AND_VALUES.match(found["rest"])):
+        if layer in mtp_layers or (first_sharing <= layer < layers and _KEYS_AND_VALUES.match(found["rest"])):
             return False
         if not found["rest"].endswith(".bias"):
             return found["rest"].endswith("weight")
@@ -62,7 +62,7 @@ def refuse_surplus(
         raise mismatch(model, f"they have {name}, for which it has no use")
 
 
-def _drafting_layers(config: Any, layers: int, unused: list[re.Match[str]], names: Collection[str]) -> set[int]:
+def _mtp_layers(config: Any, layers: int, unused: list[re.Match[str]], names: Collection[str]) -> set[int]:
     """Some families number their layers for multi-token prediction after the model's own."""
     later = [found for found in unused if int(found["layer"]) >= layers]
     if any(map(_MTP.search, names)):

@@ -46,7 +46,7 @@ def with_usual_prefix(tensors: Mapping[str, Value], body: str, embedding: str, h
 
 
 def _prefix_of(module: str, names: Collection[str]) -> str | None:
-    """Of the only module with this name. One inside a numbered layer, or in a drafting head, doesn't count."""
+    """Of the only module with this name. One inside a numbered layer, or in an MTP head, doesn't count."""
     pattern = re.compile(rf"((?:(?!mtp)\w*[^\W\d]\w*\.)*){re.escape(module)}\.\w+")
     prefixes = {found[1] for name in names if module in name and (found := pattern.fullmatch(name))}
     return prefixes.pop() if len(prefixes) == 1 else None

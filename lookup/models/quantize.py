@@ -19,7 +19,7 @@ _VOCABULARIES = re.compile(r"embed_tokens|lm_head")
 
 @dataclasses.dataclass(frozen=True)
 class QuantizingSource:
-    """The small matrices that route and gate stay as they are. The embedding and the head lose least at 8 bits."""
+    """Routers and other small gating matrices stay unquantized. The embedding and the head always get 8 bits."""
 
     source: TensorSource
     format: Quantization
@@ -32,17 +32,20 @@ class QuantizingSource:
 
     def matrix(self, name: str, shape: tuple[int, ...], transposed: bool) -> Matrix:
         matrix = self.source.matrix(name, shape, transposed)
-        return matrix if _ROUTERS.search(name) else rounded(matrix, Q8_0 if _VOCABULARIES.search(name) else self.format)
+        return (
+            matrix if _ROUTERS.search(name) else quantize(matrix, Q8_0 if _VOCABULARIES.search(name) else self.format)
+        )
 
 
-def rounded(matrix: Matrix, format: Quantization) -> Matrix:
+def quantize(matrix: Matrix, format: Quantization) -> Matrix:
     """`format` is Q8_0 or Q4_0. A matrix whose rows are no whole number of blocks stays as it is."""
     if matrix.columns % BLOCK_COLUMNS:
         return matrix
 
     def read(rows: np.ndarray) -> Quantized:
         blocks = matrix.read(rows).float().reshape(len(rows), -1, BLOCK_COLUMNS)
-        lowest, highest = blocks.amin(2, keepdim=True), blocks.amax(2, keepdim=True)
+        lowest = blocks.amin(2, keepdim=True)
+        highest = blocks.amax(2, keepdim=True)
         if format == Q8_0:
             scales = torch.maximum(highest, -lowest) / 127
         else:  # The largest weight gets the level -8, whatever its sign.

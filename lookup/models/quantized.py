@@ -1,4 +1,4 @@
-"""The one form that every quantized format is read into, with no further rounding:
+"""The one form that every quantized format is read into, losslessly:
 
     weight = row_scale * (scale * scale_step * level(code) + offset * offset_step)
 
@@ -89,6 +89,8 @@ class Quantized:
         return pieces[0]._rebuilt(lambda name: torch.cat([getattr(piece, name) for piece in pieces]))
 
     def float(self) -> torch.Tensor:
+        """Dequantize to fp32 [row, column]."""
+
         def by_column(values: torch.Tensor, steps: torch.Tensor | None = None) -> torch.Tensor:
             spread = values.float().repeat_interleave(self.shape[1] // values.shape[1], dim=1)
             return spread if steps is None else spread * by_column(steps)

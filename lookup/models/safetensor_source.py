@@ -23,7 +23,9 @@ _BESIDE_CODES = re.compile(r"(_scales?(_inv|_2)?|_zero_point|weight_shape|g_idx|
 
 class SafetensorSource:
     def __init__(self, model: str, tensors: dict[str, StoredTensor], scheme: Scheme | None) -> None:
-        self._model, self._tensors, self._scheme = model, tensors, scheme
+        self._model = model
+        self._tensors = tensors
+        self._scheme = scheme
         self.asked: set[str] = set()  # the names whose contents a family has asked for
 
     def unread(self) -> list[str]:

@@ -63,7 +63,7 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class KeyValues:
-    """What one layer keeps of each token. Layers that share their keys and values hold the same object."""
+    """The shape of one layer's KV cache. Layers that share their keys and values hold the same object."""
 
     heads: int
     head_dim: int

@@ -1,1 +1,1 @@
-"""Runners: a batch of nodes in, each node's draw out."""
+"""Runners: a `ForwardBatch` goes in, and a `StepOutput` with the sampled tokens comes out."""

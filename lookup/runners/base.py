@@ -14,7 +14,7 @@ from lookup.host import resident_memory
 from lookup.runners.sampler import TokenCounts, sample
 from lookup.runners.sampling import SamplingMetadata, StepOutput
 
-MIN_SEGMENTS = 64  # that a batch may hold, however low `max_num_seqs` is
+MIN_SEGMENTS = 64  # A batch may hold this many segments, however low `max_num_seqs` is
 _FULL_CHUNKS_UP_TO = 2**15  # tokens of context
 
 NO_STATE = -1
@@ -41,7 +41,7 @@ class Segment(NamedTuple):
     """One sequence's part of a batch: the nodes `start` to `stop`, which follow its context.
 
     The first `trunk` nodes are known tokens, in a chain. The rest are a draft tree under the trunk's last node,
-    of at most 64 nodes, with every parent before its children.
+    of at most MAX_DRAFT_NODES nodes, with every parent before its children.
     """
 
     key: int  # the same from step to step, for as long as `context` only grows; see `Runner.release`
@@ -64,17 +64,21 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ForwardBatch:
-    """The nodes of one step, flat. A node sees its segment's context, its ancestors and itself. Arrays are int32."""
+    """The nodes of one step, flattened. A node is one token of input, either known or drafted.
 
-    tokens: np.ndarray
-    positions: np.ndarray
-    slots: np.ndarray  # where each node's keys and values go
-    parents: np.ndarray  # counted from the segment's start; -1 for its first node
+    A node attends to its segment's context, its ancestors and itself (tree attention). Arrays are int32.
+    """
+
+    tokens: np.ndarray  # [node]
+    positions: np.ndarray  # [node]
+    slots: np.ndarray  # [node]: the slot mapping, which is where each node's keys and values go
+    parents: np.ndarray  # [node], counted from the segment's start; -1 for its first node
     segments: tuple[Segment, ...]
-    outputs: np.ndarray  # the nodes to draw from, in rising order
+    outputs: np.ndarray  # the nodes to sample from, in rising order
     window_slots: np.ndarray | None = None  # as `slots`, for the layers that use window slots. None: the same numbers
 
     def own_slots(self, windowed: bool) -> np.ndarray:
+        """The slot mapping of the layers that use window slots, or of the others."""
         return self.window_slots if windowed and self.window_slots is not None else self.slots
 
 
@@ -93,7 +97,7 @@ class RunnerOptions:
 
 @dataclass(frozen=True, slots=True)
 class KVCacheSpec:
-    """The bytes that a model keeps of the past."""
+    """The bytes of KV cache and recurrent state that a model needs."""
 
     slot_bytes: int  # for a token, in the layers that see the whole context
     window_slot_bytes: int = 0  # for a token, in the layers whose window is shorter than the context
@@ -115,9 +119,9 @@ class PoolSize:
 
     @property
     def bytes(self) -> int:
-        each = self.kv_cache_spec
+        spec = self.kv_cache_spec
         return (
-            self.slots * each.slot_bytes + self.window_slots * each.window_slot_bytes + self.states * each.state_bytes
+            self.slots * spec.slot_bytes + self.window_slots * spec.window_slot_bytes + self.states * spec.state_bytes
         )
 
 
@@ -131,11 +135,10 @@ class Runner(ABC):
     vocab_size: int
     pool_size: PoolSize
     supports_trees = True  # whether a draft may be a tree, and not only a chain
-    supports_rollback = (
-        True  # whether all that it keeps lies in slots and numbered states, as drafts and shared prefixes need
-    )
+    # Whether all its past lies in slots and numbered states. Speculation and the prefix cache both need that.
+    supports_rollback = True
     overlaps = False  # whether the host is free between `launch` and `collect`
-    busy_seconds = 0.0  # for which the device worked on the step that was collected last
+    busy_seconds = 0.0  # how long the device worked on the step that was collected last
 
     @property
     def capacity(self) -> int:
@@ -154,11 +157,11 @@ class Runner(ABC):
 
     @property
     def token_budget(self) -> int:
-        """Nodes in a step: enough to keep the device busy, and few enough that a prompt doesn't stall streams."""
+        """Nodes in a step: enough to keep the device busy, and few enough that a prefill doesn't stall decoding."""
         return 120 if self.device.type == "cpu" else 2048
 
     def prompt_budget(self, context: int) -> int:
-        """A prompt's tokens in a step. On a CPU, attention over a long context would make a full step take too long."""
+        """The largest prefill chunk. On a CPU, attention over a long context would make a full step take too long."""
         if self.device.type != "cpu" or context <= _FULL_CHUNKS_UP_TO:
             return sys.maxsize
         return max(self.token_budget * _FULL_CHUNKS_UP_TO // context, 1)
@@ -175,11 +178,11 @@ class Runner(ABC):
     def launch(self, batch: ForwardBatch, sampling: SamplingMetadata) -> None:
         """`run`, in two halves. Nothing else may be asked of the runner between them."""
         start = time.perf_counter()
-        self._draws = self.run(batch, sampling)
+        self._output = self.run(batch, sampling)
         self.busy_seconds = time.perf_counter() - start
 
     def collect(self) -> StepOutput:
-        return self._draws
+        return self._output
 
     @functools.cached_property
     def token_counts(self) -> TokenCounts:

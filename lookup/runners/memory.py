@@ -1,21 +1,23 @@
 """Whether a model fits, and how large its KV pool is."""
 
 import math
+from collections.abc import Callable, Collection
 
 import torch
 
 from lookup.errors import LoadError
 from lookup.host import available_memory
 from lookup.models.checkpoint import Checkpoint
-from lookup.models.spec import KeyValues
+from lookup.models.spec import KeyValues, Model
 from lookup.runners.base import KVCacheSpec, PoolSize, RunnerOptions
 
 GIB = 2**30
 _CPU_POOL_BYTES = 4 * GIB
 _LEAST_CONTEXT = 2
-_STATES_PER_SEQUENCE = 6  # its own, and snapshots: where it parts from others, and at the ends of prompt and answer
-_TOKENS_PER_STATE = 1024  # of the prefix cache
-_SPARE_WINDOWS = 3  # beyond one for each sequence, so that even a single one can go back a few
+# A sequence's live state, and its checkpoints: where it forks from others, and at the ends of its prompt and answer.
+_STATES_PER_SEQUENCE = 6
+_TOKENS_PER_STATE = 1024  # The prefix cache gets one more state for this many tokens.
+_SPARE_WINDOWS = 3  # beyond one for each sequence, so that even a lone sequence can resume a few windows back
 _LARGEST_STEP = 2048
 _WINDOWS_IN_A_CONTEXT = 16
 
@@ -29,7 +31,8 @@ def free_memory(device: torch.device) -> int:
 
 
 def require_room(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, dequantized: bool = False) -> None:
-    needed, free = checkpoint.weight_bytes(dtype, dequantized), free_memory(device)
+    needed = checkpoint.weight_bytes(dtype, dequantized)
+    free = free_memory(device)
     if needed > free:
         narrower = ", pass --dtype bfloat16" if dtype.itemsize > 2 and (dequantized or not checkpoint.quantized) else ""
         narrower += "" if dequantized or checkpoint.quantized else ", pass --quantization q8_0 or q4_0"
@@ -41,6 +44,21 @@ def require_room(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
 
 def uses_window_slots(kv: KeyValues, options: RunnerOptions) -> bool:
     return kv.window is not None and kv.window < options.max_model_len
+
+
+def compute_kv_cache_spec(
+    model: Model, windowed: Collection[KeyValues], slot_bytes: Callable[[KeyValues], int], state_bytes: int
+) -> KVCacheSpec:
+    """`windowed` are the layers that use window slots. The sizes come from the runner, which may pad its layout.
+
+    `slot_bytes` gives the bytes of one token in a layer, and `state_bytes` is one sequence's recurrent state.
+    """
+    return KVCacheSpec(
+        slot_bytes=sum(slot_bytes(kv) for kv in model.find(KeyValues) if kv not in windowed),
+        window_slot_bytes=sum(slot_bytes(kv) for kv in windowed),
+        window=max((kv.window or 0 for kv in windowed), default=0),
+        state_bytes=state_bytes,
+    )
 
 
 def size_pool(kv_cache_spec: KVCacheSpec, options: RunnerOptions, reserve: int | None = None) -> PoolSize:
@@ -70,8 +88,8 @@ def divide_pool(kv_cache_spec: KVCacheSpec, size: int, options: RunnerOptions) -
             if kv_cache_spec.slot_bytes
             else options.max_num_seqs * options.max_model_len
         )
-        return PoolSize(kv_cache_spec, slots, 0, states)
-    if not kv_cache_spec.slot_bytes:  # Every layer slides, and a slot is only a name for its token.
+        return PoolSize(kv_cache_spec, slots, window_slots=0, states=states)
+    if not kv_cache_spec.slot_bytes:  # Every layer has a window, so a slot takes no memory and only identifies a token.
         window_slots = size // kv_cache_spec.window_slot_bytes
         slots = min(_WINDOWS_IN_A_CONTEXT * window_slots, options.max_num_seqs * options.max_model_len)
         return PoolSize(kv_cache_spec, max(slots, window_slots, options.max_model_len), window_slots, states)
@@ -86,38 +104,44 @@ def gib_for(kv_cache_spec: KVCacheSpec, context: int) -> str:
 
 
 def _least_bytes(kv_cache_spec: KVCacheSpec, context: int) -> int:
-    return PoolSize(kv_cache_spec, context, min(context, kv_cache_spec.window), 1).bytes
+    return PoolSize(kv_cache_spec, slots=context, window_slots=min(context, kv_cache_spec.window), states=1).bytes
 
 
 def _states(kv_cache_spec: KVCacheSpec, size: int, options: RunnerOptions) -> int:
-    """Up to half of the pool. One whole context comes first, but a context that may shrink leaves them a third."""
-    each, token = kv_cache_spec.state_bytes, kv_cache_spec.slot_bytes + kv_cache_spec.window_slot_bytes
-    useful = _STATES_PER_SEQUENCE * options.max_num_seqs + size // max(token * _TOKENS_PER_STATE, each)
-    room = size - _least_bytes(kv_cache_spec, options.max_model_len) + each
+    """How many recurrent states to keep. They take at most half of the pool.
+
+    Room for one full context comes first. If the context may shrink, though, the states can always take a third.
+    """
+    state_bytes = kv_cache_spec.state_bytes
+    token_bytes = kv_cache_spec.slot_bytes + kv_cache_spec.window_slot_bytes
+    useful = _STATES_PER_SEQUENCE * options.max_num_seqs + size // max(token_bytes * _TOKENS_PER_STATE, state_bytes)
+    room = size - _least_bytes(kv_cache_spec, options.max_model_len) + state_bytes
     if not options.context_is_fixed:
         room = max(room, size // 3)
-    return max(1, min(useful, min(room, size // 2) // each))
+    return max(1, min(useful, min(room, size // 2) // state_bytes))
 
 
 def _window_slots(kv_cache_spec: KVCacheSpec, size: int, options: RunnerOptions) -> int:
-    """As many as there are slots, unless long contexts have a better use for the bytes."""
-    each, window = kv_cache_spec.window_slot_bytes, kv_cache_spec.window
-    even = size // (kv_cache_spec.slot_bytes + each)
+    """As many window slots as slots, if every sequence then fits at full length. Otherwise fewer, for more slots."""
+    window_slot_bytes = kv_cache_spec.window_slot_bytes
+    window = kv_cache_spec.window
+    even = size // (kv_cache_spec.slot_bytes + window_slot_bytes)
     if even >= options.max_num_seqs * options.max_model_len:
         return even
     useful = max((options.max_num_seqs + _SPARE_WINDOWS) * window + _LARGEST_STEP, even // 4)
-    room = (size - options.max_model_len * kv_cache_spec.slot_bytes) // each
-    least = window if options.context_is_fixed else max(2 * window, size // 3 // each)
+    room = (size - options.max_model_len * kv_cache_spec.slot_bytes) // window_slot_bytes
+    least = window if options.context_is_fixed else max(2 * window, size // 3 // window_slot_bytes)
     return min(even, useful, max(room, least))
 
 
 def _left_of_share(device: torch.device, share: float) -> int:
-    total = getattr(torch, device.type).mem_get_info(device)[1]
+    _, total = getattr(torch, device.type).mem_get_info(device)
     return int(share * total) - int(torch.accelerator.memory_reserved(device))
 
 
 def _pool_bytes(kv_cache_spec: KVCacheSpec, options: RunnerOptions, reserve: int | None) -> int:
-    free, size = max(0, free_memory(options.device) - (reserve or 0)), options.kv_cache_bytes
+    free = max(0, free_memory(options.device) - (reserve or 0))
+    size = options.kv_cache_bytes
     if size is not None:
         if size > free:
             raise LoadError(
@@ -125,15 +149,19 @@ def _pool_bytes(kv_cache_spec: KVCacheSpec, options: RunnerOptions, reserve: int
                 "beside the model. Lower --kv-cache-gib."
             )
         return size
-    context, tokens = options.max_model_len, options.max_num_seqs * options.max_model_len
+    context = options.max_model_len
+    tokens = options.max_num_seqs * options.max_model_len
     states = _STATES_PER_SEQUENCE * options.max_num_seqs + tokens // _TOKENS_PER_STATE
-    size = max(PoolSize(kv_cache_spec, tokens, tokens, states).bytes, 2 * states * kv_cache_spec.state_bytes)
+    size = max(
+        PoolSize(kv_cache_spec, slots=tokens, window_slots=tokens, states=states).bytes,
+        2 * states * kv_cache_spec.state_bytes,
+    )
     if options.device.type not in ("cpu", "mps"):
         if options.memory_share:
             return min(size, free, _left_of_share(options.device, options.memory_share) - (reserve or free // 16))
         return min(size, free * 3 // 4 if reserve is None else free * 19 // 20)
-    # Other programs need this memory too. The half again is the third that states or window slots get.
-    one = _least_bytes(kv_cache_spec, context)
+    one_context = _least_bytes(kv_cache_spec, context)
     if kv_cache_spec.state_bytes or kv_cache_spec.window_slot_bytes:
-        one = one * 3 // 2
-    return min(size, max(_CPU_POOL_BYTES, one), free // 2)
+        one_context = one_context * 3 // 2  # States or window slots may take a third of the pool.
+    # Host memory is shared with other programs, so take at most half of what is free.
+    return min(size, max(_CPU_POOL_BYTES, one_context), free // 2)

@@ -1,7 +1,8 @@
-"""What a draw is, in plain torch. The transformers runner uses it, and the native runners' kernels are held to it.
+"""The reference sampler, in torch. The transformers runner uses it, and the native kernels are tested against it.
 
-A draw is the argmax of the logits plus Gumbel noise, and the noise is a hash of the row's key and the token. So a
-draw depends on nothing else in the batch, and rounding in the logits can change it only at a near-tie.
+It samples by the Gumbel-max trick: the token is the argmax of the logits plus Gumbel noise. The noise is a hash of the
+row's key and the token. So a sample depends on nothing else in the batch, and rounding in the logits can change it only
+at a near-tie.
 """
 
 import functools
@@ -26,7 +27,10 @@ _BLOCK = 128
 
 
 class TokenCounts:
-    """The sequences' tallies, on the runner's device. `table` moves only when one beyond `count` is opened."""
+    """The sequences' token counts for penalties, on the runner's device.
+
+    `table` is int32 [counts row, 2, vocabulary]. It is reallocated only when a row beyond its end is opened.
+    """
 
     def __init__(self, vocab_size: int, device: torch.device, count: int = 0) -> None:
         self.table = torch.zeros(count, 2, vocab_size, dtype=torch.int32, device=device)
@@ -40,38 +44,40 @@ class TokenCounts:
     def update(self, sampling: SamplingMetadata) -> None:
         self.open(sampling.opened)
         if len(sampling.counted):
-            left = sampling.counted < 0
-            cells = np.where(left, ~sampling.counted, sampling.counted)
-            amounts = np.where(left, -ONCE_IN_ANSWER, ONCE_IN_ANSWER).astype(np.int32)
+            removed = sampling.counted < 0
+            cells = np.where(removed, ~sampling.counted, sampling.counted)
+            amounts = np.where(removed, -ONCE_IN_ANSWER, ONCE_IN_ANSWER).astype(np.int32)
             self.table.view(-1).index_add_(0, _upload(cells, self.table), _upload(amounts, self.table))
 
 
 def sample(logits: torch.Tensor, sampling: SamplingMetadata, token_counts: TokenCounts | None = None) -> StepOutput:
-    """Draw a token from each row. `logits` is overwritten."""
-    logits, row_params = logits.float(), sampling.row_params
-    broken = ~logits.amax(-1).isfinite()
+    """Sample a token from each row. `logits` is overwritten."""
+    logits = logits.float()
+    row_params = sampling.row_params
+    non_finite = ~logits.amax(-1).isfinite()
     logprobs = logits.log_softmax(-1) if sampling.top or sampling.scores else None
     if token_counts:
         token_counts.update(sampling)
-        _adjust(logits, row_params, token_counts.table)
+        _apply_penalties(logits, row_params, token_counts.table)
     if sampling.masks is not None:
-        _mask(logits, row_params["mask"], sampling.masks)
+        _apply_masks(logits, row_params["mask"], sampling.masks)
     if len(random := np.flatnonzero(row_params["temperature"] >= GREEDY_BELOW)):
         rows = _upload(random, logits)
-        logits[rows] = _perturb(logits[rows], row_params[random])
-    tokens = _argmax(logits).masked_fill(broken, NOT_A_NUMBER).int().cpu().numpy()
-    return StepOutput(tokens) if logprobs is None else with_reports(tokens, logprobs, sampling)
+        logits[rows] = _filter_and_add_noise(logits[rows], row_params[random])
+    tokens = _argmax(logits).masked_fill(non_finite, NOT_A_NUMBER).int().cpu().numpy()
+    return StepOutput(tokens) if logprobs is None else with_logprobs(tokens, logprobs, sampling)
 
 
-def with_reports(tokens: np.ndarray, logprobs: torch.Tensor, sampling: SamplingMetadata) -> StepOutput:
+def with_logprobs(tokens: np.ndarray, logprobs: torch.Tensor, sampling: SamplingMetadata) -> StepOutput:
     chosen = top_tokens = top_logprobs = None
     if sampling.scores:
         scored = np.where(sampling.row_params["scored"] < 0, tokens.clip(0), sampling.row_params["scored"])
         chosen = logprobs.gather(1, _upload(scored[:, None], logprobs).long())[:, 0].cpu().numpy()
     if sampling.top:
         values, places = _top(logprobs, sampling.top)
-        top_tokens, top_logprobs = places.int().cpu().numpy(), values.cpu().numpy()
-    return StepOutput(tokens, chosen, top_tokens, top_logprobs)
+        top_tokens = places.int().cpu().numpy()
+        top_logprobs = values.cpu().numpy()
+    return StepOutput(tokens, logprobs=chosen, top_tokens=top_tokens, top_logprobs=top_logprobs)
 
 
 def _upload(array: np.ndarray, beside: torch.Tensor) -> torch.Tensor:
@@ -99,7 +105,7 @@ def _top(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     return values, best.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
 
 
-def _mask(logits: torch.Tensor, numbers: np.ndarray, masks: np.ndarray) -> None:
+def _apply_masks(logits: torch.Tensor, numbers: np.ndarray, masks: np.ndarray) -> None:
     """`numbers` has each row's mask. Many rows may share one."""
     masked = np.flatnonzero(numbers != NO_ROW)
     rows = _upload(masked, logits)
@@ -109,31 +115,36 @@ def _mask(logits: torch.Tensor, numbers: np.ndarray, masks: np.ndarray) -> None:
     logits[rows] = logits[rows].masked_fill_(barred[_upload(numbers[masked], logits)], -torch.inf)
 
 
-def _adjust(logits: torch.Tensor, row_params: np.ndarray, table: torch.Tensor) -> None:
+def _apply_penalties(logits: torch.Tensor, row_params: np.ndarray, table: torch.Tensor) -> None:
     """Penalties, biases and `min_tokens`, for each draft node as if its path had been generated."""
     if not len(adjusted := np.flatnonzero(row_params["counts_row"] != NO_ROW)):
         return
-    own, rows = row_params[adjusted], _upload(adjusted, logits)
-    marks, biases = table[_upload(own["counts_row"], logits)].unbind(1)
-    places, nodes = np.arange(len(own)), adjusted
+    params = row_params[adjusted]
+    rows = _upload(adjusted, logits)
+    marks, biases = table[_upload(params["counts_row"], logits)].unbind(1)
+    # Walk from each draft node up to its root, and count the tokens on the way. `marks` is a copy.
+    places = np.arange(len(params))
+    nodes = adjusted
     while (drafted := row_params["parent"][nodes] != NO_ROW).any():
-        places, nodes = places[drafted], nodes[drafted]
+        places = places[drafted]
+        nodes = nodes[drafted]
         marks[_upload(places, logits), _upload(row_params["token"][nodes], logits)] += ONCE_IN_ANSWER
         if (full := row_params["leaving"][nodes] >= 0).any():
             marks[_upload(places[full], logits), _upload(row_params["leaving"][nodes[full]], logits)] -= ONCE_IN_ANSWER
         nodes = row_params["parent"][nodes]
 
     repetition, frequency, presence, too_early = _columns(
-        own, logits, "repetition", "frequency", "presence", "too_early"
+        params, logits, "repetition", "frequency", "presence", "too_early"
     )
-    x, counts = logits[rows], marks // ONCE_IN_ANSWER
+    x = logits[rows]
+    counts = marks // ONCE_IN_ANSWER
     x = torch.where(marks & ~IS_STOP == 0, x, torch.where(x > 0, x / repetition, x * repetition))
     bias = biases.view(torch.float32) - (frequency * counts + presence * (counts > 0))
     logits[rows] = x + bias.masked_fill((marks & IS_STOP) * too_early != 0, LAST_RESORT)
 
 
-def _perturb(logits: torch.Tensor, row_params: np.ndarray) -> torch.Tensor:
-    """Scores whose argmax is a draw from the filtered distribution."""
+def _filter_and_add_noise(logits: torch.Tensor, row_params: np.ndarray) -> torch.Tensor:
+    """Scores whose argmax is a sample from the filtered distribution."""
     temperature, top_k, top_p, min_p = _columns(row_params, logits, "temperature", "top_k", "top_p", "min_p")
     scores = (logits - logits.amax(-1, keepdim=True)) / temperature
     if largest := min(int(row_params["top_k"].max()), scores.shape[1]):

@@ -20,8 +20,8 @@ DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 _DRIVER_FOR_CUDA_13 = 580
 
 
-class _UntrustedError(Exception):
-    """The cuda runner could not compile, capture or pass its comparisons."""
+class _SelfCheckError(Exception):
+    """The cuda runner could not compile its kernels, capture its graphs or pass its self-check."""
 
 
 def resolve_device(name: str, runner: str) -> torch.device:
@@ -69,7 +69,7 @@ def load_runner(name: str, checkpoint: Checkpoint, options: RunnerOptions, progr
         from lookup.runners.transformers.load import load_transformers_runner
 
         return load_transformers_runner(checkpoint, options, progress)
-    except UnsupportedError as error:  # from widening its weights for transformers
+    except UnsupportedError as error:  # from dequantizing its weights for transformers
         raise LoadError(
             f"{checkpoint.name} has {error}, which no runner implements. Choose another version of it."
         ) from error
@@ -95,7 +95,7 @@ def _load_native(name: str, checkpoint: Checkpoint, options: RunnerOptions, prog
         if name != "auto":
             raise LoadError(f"The {name} runner does not implement {error}. Try --runner transformers.") from error
         logger.warning("Using the transformers runner: the native ones do not implement %s.", str(error))
-    except _UntrustedError as error:
+    except _SelfCheckError as error:
         if name != "auto":
             raise LoadError(f"The {name} runner failed its self-check: {error} Try --runner transformers.") from error
         logger.warning("Using the transformers runner: the cuda runner failed its self-check: %s", str(error))
@@ -119,7 +119,7 @@ def _load_cuda(checkpoint: Checkpoint, model: Model, options: RunnerOptions, pro
         cause: BaseException = error
         while cause.__cause__:  # Triton wraps the reason in errors that only point at source lines.
             cause = cause.__cause__
-        raise _UntrustedError(f"{type(cause).__name__}: {first_line(cause)}") from error
+        raise _SelfCheckError(f"{type(cause).__name__}: {first_line(cause)}") from error
 
 
 NATIVE = {"cpu": _load_cpu, "cuda": _load_cuda}  # by the runner's name, which is also its device's type

@@ -13,11 +13,12 @@ _STRIDE = 37
 
 
 def time_step(runner: Runner, nodes: int, context: int = 0, top: int = 0, text: np.ndarray | None = None) -> float:
-    """Seconds to draw from a chain of `nodes` after `context` tokens. It overwrites the pool: use it before serving.
+    """Seconds to run a chain of `nodes` after `context` tokens. It overwrites the pool: use it before serving.
 
     The nodes are the tokens of `text`, over and over, or else are spread over the vocabulary.
     """
-    slots, sampling = np.arange(context + nodes, dtype=np.int32), SamplingMetadata.of(nodes, top)
+    slots = np.arange(context + nodes, dtype=np.int32)
+    sampling = SamplingMetadata.of(nodes, top)
     tokens = np.resize(np.arange(1, nodes + 1) * _STRIDE if text is None else text, nodes) % runner.vocab_size
     state = StateMove(0, 0) if runner.pool_size.states else STATELESS
     start = time.perf_counter()
@@ -35,17 +36,34 @@ def run_chain(
 ) -> StepOutput:
     """Compute `tokens` into the last of `slots`, after the context in the others. `sampling` is for the last few.
 
-    Those after the first that is drawn from are a draft, as far as a draft can go. Window slots that the model needs
-    and the caller does not name are taken in a ring.
+    The nodes after the first sampled one are run as a draft, up to the largest draft allowed. If the model needs window
+    slots and the caller names none, they are reused in a ring.
     """
-    nodes, drawn = len(tokens), len(sampling.row_params)
-    context, order = len(slots) - nodes, np.arange(nodes, dtype=np.int32)
+    nodes = len(tokens)
+    sampled = len(sampling.row_params)
+    context = len(slots) - nodes
+    order = np.arange(nodes, dtype=np.int32)
     if window_slots is None and runner.pool_size.window_slots:
         window_slots = slots % runner.pool_size.window_slots
-    before, own = (None, None) if window_slots is None else (window_slots[:context], window_slots[context:])
-    trunk = nodes - min(max(drawn - 1, 0), MAX_DRAFT_NODES, runner.draft_budget)
-    segment = Segment(KEY, slots[:context], 0, nodes, trunk, before, state)
-    batch = ForwardBatch(tokens, context + order, slots[context:], order - 1, (segment,), order[nodes - drawn :], own)
+    trunk = nodes - min(max(sampled - 1, 0), MAX_DRAFT_NODES, runner.draft_budget)
+    segment = Segment(
+        key=KEY,
+        context=slots[:context],
+        start=0,
+        stop=nodes,
+        trunk=trunk,
+        window_context=None if window_slots is None else window_slots[:context],
+        state=state,
+    )
+    batch = ForwardBatch(
+        tokens=tokens,
+        positions=context + order,
+        slots=slots[context:],
+        parents=order - 1,
+        segments=(segment,),
+        outputs=order[nodes - sampled :],
+        window_slots=None if window_slots is None else window_slots[context:],
+    )
     try:
         return runner.run(batch, sampling)
     finally:

@@ -30,11 +30,12 @@ def describe(config: Config, tensors: Tensors) -> Model:
     if config.attn_logit_softcapping:
         raise UnsupportedError("a soft cap on attention's scores")
 
-    def norm(own: Tensors, module: str, size: int | None = None) -> Norm:
-        return parts.norm(config, own, module, size, plus=1.0)
+    def norm(weights: Tensors, module: str, size: int | None = None) -> Norm:
+        return parts.norm(config, weights, module, size, plus=1.0)
 
-    def layer(index: int, own: Tensors) -> Layer:
-        mixer, window = own / "self_attn", parts.window_of(config, index)
+    def layer(index: int, weights: Tensors) -> Layer:
+        mixer = weights / "self_attn"
+        window = parts.window_of(config, index)
         rope = parts.rope(config, config.layer_types[index])
         attention = dataclasses.replace(
             parts.attention(config, mixer, rope, window, config.attention_bias),
@@ -42,9 +43,11 @@ def describe(config: Config, tensors: Tensors) -> Model:
             query_norm=norm(mixer, "q_norm", config.head_dim),
             key_norm=norm(mixer, "k_norm", config.head_dim),
         )
-        mlp = parts.gated(config, own / "mlp", function=parts.activation(config.hidden_activation))
-        first = Block((Branch(norm(own, "input_layernorm"), attention),), norm(own, "post_attention_layernorm"))
-        second = Block((Branch(norm(own, "pre_feedforward_layernorm"), mlp),), norm(own, "post_feedforward_layernorm"))
+        mlp = parts.gated_mlp(config, weights / "mlp", function=parts.activation(config.hidden_activation))
+        first = Block((Branch(norm(weights, "input_layernorm"), attention),), norm(weights, "post_attention_layernorm"))
+        second = Block(
+            (Branch(norm(weights, "pre_feedforward_layernorm"), mlp),), norm(weights, "post_feedforward_layernorm")
+        )
         return Layer((first, second))
 
     model = parts.decoder(config, tensors, layer, norm(tensors, "model.norm"))

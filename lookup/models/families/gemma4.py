@@ -47,28 +47,28 @@ def describe(config: Config, tensors: Tensors) -> Model:
     latest: dict[str, KeyValues] = {}  # by the type of layer
     first_sharing = config.num_hidden_layers - config.num_kv_shared_layers
 
-    def layer(index: int, own: Tensors) -> Layer:
-        kind, shares = config.layer_types[index], index >= first_sharing
+    def layer(index: int, weights: Tensors) -> Layer:
+        kind = config.layer_types[index]
+        shares = index >= first_sharing
         if shares and kind not in latest:
             raise UnsupportedError("layers that read another model's keys and values")
         attention = _attention(
-            config.per_layer_config[index], own / "self_attn", index, latest[kind] if shares else None
+            config.per_layer_config[index], weights / "self_attn", index, latest[kind] if shares else None
         )
         latest[kind] = attention.kv
-        mixer = Branch(parts.norm(config, own, "input_layernorm"), attention)
+        mixer = Branch(parts.norm(config, weights, "input_layernorm"), attention)
         blocks = [
-            Block((mixer,), parts.norm(config, own, "post_attention_layernorm")),
-            _feed_forward(config, own, shares),
+            Block((mixer,), parts.norm(config, weights, "post_attention_layernorm")),
+            _feed_forward(config, weights, shares),
         ]
         if size := _entry_size(config):
-            hidden, function = config.hidden_size, parts.activation(config.hidden_activation)
-            gate, down = (
-                own.linear("per_layer_input_gate", size, hidden),
-                own.linear("per_layer_projection", hidden, size),
-            )
+            hidden = config.hidden_size
+            function = parts.activation(config.hidden_activation)
+            gate = weights.linear("per_layer_input_gate", size, hidden)
+            down = weights.linear("per_layer_projection", hidden, size)
             branch = Branch(None, LayerEmbedding(index, gate, down, function))
-            blocks.append(Block((branch,), parts.norm(config, own, "post_per_layer_input_norm")))
-        return Layer(tuple(blocks), float(own.floats("layer_scalar", 1)))
+            blocks.append(Block((branch,), parts.norm(config, weights, "post_per_layer_input_norm")))
+        return Layer(tuple(blocks), float(weights.floats("layer_scalar", 1)))
 
     return dataclasses.replace(
         parts.decoder(config, tensors, layer, varying=("head_dim", "num_key_value_heads")),
@@ -82,80 +82,87 @@ def _entry_size(config: Config) -> int:
     return getattr(config, "hidden_size_per_layer_input", None) or 0
 
 
-def _attention(config: Config, own: Tensors, layer: int, shared: KeyValues | None) -> Attention:
+def _attention(config: Config, weights: Tensors, layer: int, shared: KeyValues | None) -> Attention:
     """`config` is the layer's own."""
-    heads, hidden, size, biased = config.num_attention_heads, config.hidden_size, config.head_dim, config.attention_bias
+    heads = config.num_attention_heads
+    hidden = config.hidden_size
+    size = config.head_dim
+    biased = config.attention_bias
     kv = shared or KeyValues(config.num_key_value_heads, size, parts.window_of(config, layer))
     reader = Attention(
         heads=heads,
         kv=kv,
         scale=1.0,
-        query=own.linear("q_proj", heads * size, hidden, biased),
+        query=weights.linear("q_proj", heads * size, hidden, biased),
         key=None,
         value=None,
-        output=own.linear("o_proj", hidden, heads * size, biased),
+        output=weights.linear("o_proj", hidden, heads * size, biased),
         rope=parts.rope(config, config.layer_types[layer]),
-        query_norm=parts.norm(config, own, "q_norm", size),
+        query_norm=parts.norm(config, weights, "q_norm", size),
     )
     if shared:
         return reader
     keys_are_values = config.attention_k_eq_v and kv.window is None
     return dataclasses.replace(
         reader,
-        key=own.linear("k_proj", kv.heads * size, hidden, biased),
-        value=None if keys_are_values else own.linear("v_proj", kv.heads * size, hidden, biased),
-        key_norm=parts.norm(config, own, "k_norm", size),
+        key=weights.linear("k_proj", kv.heads * size, hidden, biased),
+        value=None if keys_are_values else weights.linear("v_proj", kv.heads * size, hidden, biased),
+        key_norm=parts.norm(config, weights, "k_norm", size),
         value_norm=Norm(torch.ones(size), float(config.rms_norm_eps)),
     )
 
 
-def _feed_forward(config: Config, own: Tensors, shares: bool) -> Block:
+def _feed_forward(config: Config, weights: Tensors, shares: bool) -> Block:
     def norm(module: str) -> Norm:
-        return parts.norm(config, own, module)
+        return parts.norm(config, weights, module)
 
-    hidden, function = config.hidden_size, parts.activation(config.hidden_activation)
+    hidden = config.hidden_size
+    function = parts.activation(config.hidden_activation)
     size = config.intermediate_size * (2 if shares and config.use_double_wide_mlp else 1)
-    dense = Branch(norm("pre_feedforward_layernorm"), parts.gated(config, own / "mlp", size, function=function))
+    dense = Branch(norm("pre_feedforward_layernorm"), parts.gated_mlp(config, weights / "mlp", size, function=function))
     if not getattr(config, "enable_moe_block", False):
         return Block((dense,), norm("post_feedforward_layernorm"))
     count = config.num_experts
     experts = MoE(
         count=count,
         top=config.top_k_experts,
-        router=own.linear("router.proj", count, hidden),
-        experts=parts.stacked_experts(own / "experts", count, config.moe_intermediate_size, hidden, function),
-        router_norm=Norm(own.floats("router.scale", hidden) * hidden**-0.5, float(config.rms_norm_eps)),
-        scales=own.floats("router.per_expert_scale", count),
+        router=weights.linear("router.proj", count, hidden),
+        experts=parts.stacked_experts(weights / "experts", count, config.moe_intermediate_size, hidden, function),
+        router_norm=Norm(weights.floats("router.scale", hidden) * hidden**-0.5, float(config.rms_norm_eps)),
+        scales=weights.floats("router.per_expert_scale", count),
     )
     dense = dataclasses.replace(dense, post_norm=norm("post_feedforward_layernorm_1"))
     sparse = Branch(norm("pre_feedforward_layernorm_2"), experts, norm("post_feedforward_layernorm_2"))
     return Block((dense, sparse), norm("post_feedforward_layernorm"))
 
 
-def _layer_embeddings(config: Config, own: Tensors) -> LayerEmbeddings:
+def _layer_embeddings(config: Config, weights: Tensors) -> LayerEmbeddings:
     if config.vocab_size_per_layer_input < config.vocab_size:
         raise UnsupportedError("per-layer embeddings for only a part of the vocabulary")
     size = _entry_size(config)
     width = config.num_hidden_layers * size
     return LayerEmbeddings(
-        table=own.matrix("embed_tokens_per_layer.weight", config.vocab_size_per_layer_input, width),
+        table=weights.matrix("embed_tokens_per_layer.weight", config.vocab_size_per_layer_input, width),
         table_scale=size**0.5,
-        projection=own.linear("per_layer_model_projection", width, config.hidden_size),
+        projection=weights.linear("per_layer_model_projection", width, config.hidden_size),
         projection_scale=config.hidden_size**-0.5,
-        norm=parts.norm(config, own, "per_layer_projection_norm", size),
+        norm=parts.norm(config, weights, "per_layer_projection_norm", size),
         scale=0.5**0.5,
     )
 
 
 def from_gguf(header: Header) -> Translation:
-    settings, layers = gemma3.gguf_settings(header), header.get("block_count")
+    settings = gemma3.gguf_settings(header)
+    layers = header.get("block_count")
 
     def by_layer(key: str) -> list[int]:
         return value if isinstance(value := header.get(key), list) else [value] * layers
 
-    sizes, kv_heads = by_layer("feed_forward_length"), by_layer("attention.head_count_kv")
-    sharing, full = header.get("attention.shared_kv_layers", 0), settings["layer_types"].index(FULL)
-    # llama.cpp stills the dimensions that don't rotate with a huge divisor of their frequency.
+    sizes = by_layer("feed_forward_length")
+    kv_heads = by_layer("attention.head_count_kv")
+    sharing = header.get("attention.shared_kv_layers", 0)
+    full = settings["layer_types"].index(FULL)
+    # llama.cpp marks the dimensions that don't rotate by dividing their frequency by a huge number.
     rotating = np.mean(np.array(numbers(header, "rope_freqs.weight")) == 1)
     theta = header.get("rope.freq_base")
     settings["rope_parameters"][FULL] = {
@@ -163,11 +170,11 @@ def from_gguf(header: Header) -> Translation:
         "rope_theta": theta,
         "partial_rotary_factor": float(rotating),
     }
-    own = {"head_dim": header.get("attention.key_length"), "num_key_value_heads": kv_heads[full]}
+    full_layer = {"head_dim": header.get("attention.key_length"), "num_key_value_heads": kv_heads[full]}
     settings |= {
         "head_dim": header.get("attention.key_length_swa"),
         "num_key_value_heads": kv_heads[0],
-        "per_layer_config": {n: own for n, kind in enumerate(settings["layer_types"]) if kind == FULL},
+        "per_layer_config": {n: full_layer for n, kind in enumerate(settings["layer_types"]) if kind == FULL},
         "attention_k_eq_v": not any(f"blk.{full}.attn_{part}.weight" in header.tensors for part in ("v", "qkv")),
         "intermediate_size": sizes[0],
         "use_double_wide_mlp": sizes[-1] != sizes[0],

@@ -18,26 +18,29 @@ from lookup.models.tensors import Tensors
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
-    def layer(index: int, own: Tensors) -> Layer:
-        mixer, window = own / "self_attn", parts.window_of(config, index)
+    def layer(index: int, weights: Tensors) -> Layer:
+        mixer = weights / "self_attn"
+        window = parts.window_of(config, index)
         attention = parts.attention(config, mixer, parts.rope(config), window, config.attention_bias)
         attention = dataclasses.replace(attention, sinks=mixer.floats("sinks", attention.heads))
-        return parts.plain_layer(config, own, attention, _experts(config, own / "mlp"))
+        return parts.pre_norm_layer(config, weights, attention, _moe(config, weights / "mlp"))
 
     return parts.decoder(config, tensors, layer)
 
 
-def _experts(config: Config, own: Tensors) -> MoE:
-    count, size, hidden = config.num_local_experts, config.intermediate_size, config.hidden_size
-    matrices = own.matrix("experts.gate_up_proj", count, 2 * size, hidden, transposed=True).split(1, 1)
-    biases = own.floats("experts.gate_up_proj_bias", count, 2 * size).view(-1, 2).T.contiguous()
+def _moe(config: Config, weights: Tensors) -> MoE:
+    count = config.num_local_experts
+    size = config.intermediate_size
+    hidden = config.hidden_size
+    matrices = weights.matrix("experts.gate_up_proj", count, 2 * size, hidden, transposed=True).split(1, 1)
+    biases = weights.floats("experts.gate_up_proj_bias", count, 2 * size).view(-1, 2).T.contiguous()
     gate, up = map(Linear, matrices, biases)
     down = Linear(
-        own.matrix("experts.down_proj", count, hidden, size, transposed=True),
-        own.floats("experts.down_proj_bias", count, hidden).flatten(),
+        weights.matrix("experts.down_proj", count, hidden, size, transposed=True),
+        weights.floats("experts.down_proj_bias", count, hidden).flatten(),
     )
     function = Activation(slope=getattr(config, "swiglu_alpha", 1.702), limit=float(config.swiglu_limit), shift=1.0)
-    router = own.linear("router", count, hidden, biased=True)
+    router = weights.linear("router", count, hidden, biased=True)
     return MoE(count, config.num_experts_per_tok, router, MLP(gate, up, down, function))
 
 

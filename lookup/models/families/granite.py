@@ -17,32 +17,39 @@ from lookup.models.tensors import Tensors
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
-    def layer(index: int, own: Tensors) -> Layer:
-        attention = parts.attention(config, own / "self_attn", parts.rope(config), biased=config.attention_bias)
+    def layer(index: int, weights: Tensors) -> Layer:
+        attention = parts.attention(config, weights / "self_attn", parts.rope(config), biased=config.attention_bias)
         attention = dataclasses.replace(attention, scale=float(config.attention_multiplier))
         if config.model_type == "granitemoe":
-            feed_forward: Part = _experts(config, own / "block_sparse_moe")
+            feed_forward: Part = _moe(config, weights / "block_sparse_moe")
         else:
-            feed_forward = parts.gated(config, own / "mlp", biased=config.mlp_bias)
-        return parts.plain_layer(config, own, attention, feed_forward, float(config.residual_multiplier))
+            feed_forward = parts.gated_mlp(config, weights / "mlp", biased=config.mlp_bias)
+        return parts.pre_norm_layer(config, weights, attention, feed_forward, float(config.residual_multiplier))
 
-    model, scale = parts.decoder(config, tensors, layer), float(config.embedding_multiplier)
+    model = parts.decoder(config, tensors, layer)
+    scale = float(config.embedding_multiplier)
     return dataclasses.replace(model, embedding_scale=scale, logit_scale=1 / config.logits_scaling)
 
 
-def _experts(config: Config, own: Tensors) -> MoE:
-    count, hidden = config.num_local_experts, config.hidden_size
-    shape = count, config.intermediate_size, hidden, parts.activation(config.hidden_act)
-    if own.has("router.weight"):  # the names that transformers uses in memory
-        router, each = own.linear("router", count, hidden), parts.stacked_experts(own / "experts", *shape)
+def _moe(config: Config, weights: Tensors) -> MoE:
+    count = config.num_local_experts
+    hidden = config.hidden_size
+    size = config.intermediate_size
+    function = parts.activation(config.hidden_act)
+    if weights.has("router.weight"):  # the names that transformers uses in memory
+        router = weights.linear("router", count, hidden)
+        each = parts.stacked_experts(weights / "experts", count, size, hidden, function)
     else:
-        router = own.linear("router.layer", count, hidden)
-        each = parts.fused_experts(own, "input_linear.weight", "output_linear.weight", *shape)
+        router = weights.linear("router.layer", count, hidden)
+        each = parts.fused_experts(
+            weights, "input_linear.weight", "output_linear.weight", count, size, hidden, function
+        )
     return MoE(count, config.num_experts_per_tok, router, each)
 
 
 def from_gguf(header: Header) -> Translation:
-    settings, sparse = decoder_settings(header), header.get("expert_count", 0)
+    settings = decoder_settings(header)
+    sparse = header.get("expert_count", 0)
     settings |= {
         "attention_multiplier": header.get("attention.scale", settings["head_dim"] ** -0.5),
         "embedding_multiplier": header.get("embedding_scale", 1.0),

@@ -22,35 +22,39 @@ from lookup.models.tensors import Tensors
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
-    def norm(own: Tensors, module: str, size: int = config.hidden_size) -> Norm:
-        return Norm(own.floats(f"{module}.weight", size), float(config.norm_eps))
+    def norm(weights: Tensors, module: str, size: int = config.hidden_size) -> Norm:
+        return Norm(weights.floats(f"{module}.weight", size), float(config.norm_eps))
 
-    def attention(own: Tensors) -> Attention:
-        plain, size = parts.attention(config, own, parts.rope(config), output="out_proj"), parts.head_dim(config)
+    def attention(weights: Tensors) -> Attention:
+        without_norms = parts.attention(config, weights, parts.rope(config), output="out_proj")
+        size = parts.head_dim(config)
         return dataclasses.replace(
-            plain, query_norm=norm(own, "q_layernorm", size), key_norm=norm(own, "k_layernorm", size)
+            without_norms, query_norm=norm(weights, "q_layernorm", size), key_norm=norm(weights, "k_layernorm", size)
         )
 
-    def layer(index: int, own: Tensors) -> Layer:
+    def layer(index: int, weights: Tensors) -> Layer:
         kind = config.layer_types[index]
         if kind not in ("conv", "full_attention"):
             raise UnsupportedError(f"layers of type {kind}")
-        mixer = _convolution(config, own / "conv") if kind == "conv" else attention(own / "self_attn")
-        mlp = parts.gated(config, own / "feed_forward", _inner_size(config), names=("w1", "w3", "w2"), function=SILU)
+        mixer = _convolution(config, weights / "conv") if kind == "conv" else attention(weights / "self_attn")
+        mlp = parts.gated_mlp(
+            config, weights / "feed_forward", _inner_size(config), names=("w1", "w3", "w2"), function=SILU
+        )
         return Layer(
-            (Block((Branch(norm(own, "operator_norm"), mixer),)), Block((Branch(norm(own, "ffn_norm"), mlp),)))
+            (Block((Branch(norm(weights, "operator_norm"), mixer),)), Block((Branch(norm(weights, "ffn_norm"), mlp),)))
         )
 
     return parts.decoder(config, tensors, layer, norm(tensors, "model.embedding_norm"))
 
 
-def _convolution(config: Config, own: Tensors) -> ShortConvolution:
-    hidden, biased = config.hidden_size, config.conv_bias
-    weight = own.floats("conv.weight", hidden, 1, config.conv_L_cache)[:, 0]
+def _convolution(config: Config, weights: Tensors) -> ShortConvolution:
+    hidden = config.hidden_size
+    biased = config.conv_bias
+    weight = weights.floats("conv.weight", hidden, 1, config.conv_L_cache)[:, 0]
     return ShortConvolution(
-        own.linear("in_proj", 3 * hidden, hidden, biased),
-        Convolution(weight, own.floats("conv.bias", hidden) if biased else None),
-        own.linear("out_proj", hidden, hidden, biased),
+        weights.linear("in_proj", 3 * hidden, hidden, biased),
+        Convolution(weight, weights.floats("conv.bias", hidden) if biased else None),
+        weights.linear("out_proj", hidden, hidden, biased),
     )
 
 
@@ -58,7 +62,8 @@ def _inner_size(config: Config) -> int:
     size: int = config.intermediate_size
     if not config.block_auto_adjust_ff_dim:
         return size
-    size, unit = 2 * size // 3, int(config.block_multiple_of)
+    size = 2 * size // 3
+    unit = int(config.block_multiple_of)
     if config.block_ffn_dim_multiplier is None:
         return size
     return -(-int(config.block_ffn_dim_multiplier * size) // unit) * unit

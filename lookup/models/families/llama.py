@@ -11,11 +11,13 @@ from lookup.models.tensors import Tensors
 def describe(config: Config, tensors: Tensors) -> Model:
     smollm3 = config.model_type == "smollm3"
 
-    def layer(index: int, own: Tensors) -> Layer:
+    def layer(index: int, weights: Tensors) -> Layer:
         rope = None if smollm3 and not config.no_rope_layers[index] else parts.rope(config)
         window = parts.window_of(config, index) if smollm3 else None
-        attention = parts.attention(config, own / "self_attn", rope, window, config.attention_bias)
-        return parts.plain_layer(config, own, attention, parts.gated(config, own / "mlp", biased=config.mlp_bias))
+        attention = parts.attention(config, weights / "self_attn", rope, window, config.attention_bias)
+        return parts.pre_norm_layer(
+            config, weights, attention, parts.gated_mlp(config, weights / "mlp", biased=config.mlp_bias)
+        )
 
     return parts.decoder(config, tensors, layer)
 

@@ -16,22 +16,28 @@ from lookup.models.tensors import Tensors
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
-    def layer(index: int, own: Tensors) -> Layer:
-        attention = parts.attention(config, own / "self_attn", parts.rope(config), config.sliding_window)
+    def layer(index: int, weights: Tensors) -> Layer:
+        attention = parts.attention(config, weights / "self_attn", parts.rope(config), config.sliding_window)
         if config.model_type == "ministral3" and (rate := config.rope_parameters.get("llama_4_scaling_beta")):
             growth = QueryGrowth(rate, config.rope_parameters["original_max_position_embeddings"])
             attention = dataclasses.replace(attention, growth=growth)
-        feed_forward = _experts(config, own) if config.model_type == "mixtral" else parts.gated(config, own / "mlp")
-        return parts.plain_layer(config, own, attention, feed_forward)
+        feed_forward = (
+            _moe(config, weights) if config.model_type == "mixtral" else parts.gated_mlp(config, weights / "mlp")
+        )
+        return parts.pre_norm_layer(config, weights, attention, feed_forward)
 
     return parts.decoder(config, tensors, layer)
 
 
-def _experts(config: Config, layer: Tensors) -> MoE:
-    own = layer / ("mlp" if layer.has("mlp.gate.weight") else "block_sparse_moe")
-    count, hidden, function = config.num_local_experts, config.hidden_size, parts.activation(config.hidden_act)
-    each = parts.stacked_experts(own / "experts", count, config.intermediate_size, hidden, function, ("w1", "w3", "w2"))
-    return MoE(count, config.num_experts_per_tok, own.linear("gate", count, hidden), each)
+def _moe(config: Config, layer: Tensors) -> MoE:
+    weights = layer / ("mlp" if layer.has("mlp.gate.weight") else "block_sparse_moe")
+    count = config.num_local_experts
+    hidden = config.hidden_size
+    function = parts.activation(config.hidden_act)
+    each = parts.stacked_experts(
+        weights / "experts", count, config.intermediate_size, hidden, function, ("w1", "w3", "w2")
+    )
+    return MoE(count, config.num_experts_per_tok, weights.linear("gate", count, hidden), each)
 
 
 def from_gguf(header: Header) -> Translation:

@@ -49,7 +49,7 @@ def decoder(
     return Model(embedding, layers, final_norm or norm(config, tensors, "model.norm"), head)
 
 
-def plain_layer(config: Config, tensors: Tensors, mixer: Part, feed_forward: Part, multiplier: float = 1.0) -> Layer:
+def pre_norm_layer(config: Config, tensors: Tensors, mixer: Part, feed_forward: Part, multiplier: float = 1.0) -> Layer:
     """Llama's arrangement: a norm before each of the two parts."""
     parts = {"input_layernorm": mixer, "post_attention_layernorm": feed_forward}
     branches = (Branch(norm(config, tensors, name), part) for name, part in parts.items())
@@ -82,14 +82,16 @@ def window_of(config: Config, layer: int) -> int | None:
 def rope(config: Config, layer_type: str | None = None, partial: bool = False) -> Rope:
     """`partial` says whether the family can rotate only a head's first dimensions."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    kind, fraction = parameters.get("rope_type"), parameters.get("partial_rotary_factor", 1.0)
+    kind = parameters.get("rope_type")
+    fraction = parameters.get("partial_rotary_factor", 1.0)
     if kind not in _ROPE_TYPES:
         raise UnsupportedError(f"RoPE of type {kind}")
     if fraction != 1 and not partial and kind != "proportional":
         raise UnsupportedError("partial RoPE in this architecture")
     if kind == "default":
         size = int(head_dim(config) * fraction)
-        frequencies, scale = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+        frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+        scale = 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     return Rope(tuple(frequencies.float().tolist()), float(scale))
@@ -104,7 +106,9 @@ def attention(
     output_biased: bool | None = None,
     output: str = "o_proj",
 ) -> Attention:
-    heads, hidden, size = config.num_attention_heads, config.hidden_size, head_dim(config)
+    heads = config.num_attention_heads
+    hidden = config.hidden_size
+    size = head_dim(config)
     kv = KeyValues(config.num_key_value_heads, size, window)
     return Attention(
         heads=heads,
@@ -118,7 +122,7 @@ def attention(
     )
 
 
-def gated(
+def gated_mlp(
     config: Config,
     tensors: Tensors,
     size: int | None = None,
@@ -128,25 +132,37 @@ def gated(
 ) -> MLP:
     """`names` are those of the gate, up and down projections."""
     function = function or activation(config.hidden_act)
-    shape = size or config.intermediate_size, config.hidden_size
-    gate, up = (tensors.linear(name, *shape, biased) for name in names[:2])
-    return MLP(gate, up, tensors.linear(names[2], shape[1], shape[0], biased), function)
+    size = size or config.intermediate_size
+    hidden = config.hidden_size
+    gate_name, up_name, down_name = names
+    return MLP(
+        gate=tensors.linear(gate_name, size, hidden, biased),
+        up=tensors.linear(up_name, size, hidden, biased),
+        down=tensors.linear(down_name, hidden, size, biased),
+        activation=function,
+    )
 
 
 def stacked_experts(
     tensors: Tensors, count: int, size: int, hidden: int, function: Activation, names: Sequence[str] = _PROJECTIONS
 ) -> MLP:
     """From a module for each expert, with these `names`, or from two tensors that hold them all."""
-    if not tensors.has(f"0.{names[0]}.weight") and tensors.has("gate_up_proj"):
+    gate_name, up_name, down_name = names
+    if not tensors.has(f"0.{gate_name}.weight") and tensors.has("gate_up_proj"):
         return fused_experts(tensors, "gate_up_proj", "down_proj", count, size, hidden, function)
 
-    def stack(name: str, *shape: int) -> Linear:
-        each = [tensors.matrix(f"{expert}.{name}.weight", *shape) for expert in range(count)]
+    def stack(name: str, rows: int, columns: int) -> Linear:
+        each = [tensors.matrix(f"{expert}.{name}.weight", rows, columns) for expert in range(count)]
         if len({matrix.format for matrix in each}) > 1:
             raise UnsupportedError("experts of one layer that differ in their format")
         return Linear(Matrix.stack_experts(each))
 
-    return MLP(stack(names[0], size, hidden), stack(names[1], size, hidden), stack(names[2], hidden, size), function)
+    return MLP(
+        gate=stack(gate_name, size, hidden),
+        up=stack(up_name, size, hidden),
+        down=stack(down_name, hidden, size),
+        activation=function,
+    )
 
 
 def fused_experts(
@@ -166,7 +182,8 @@ def fused_experts(
 
 def _embedding_and_head(config: Config, tensors: Tensors) -> tuple[Matrix, Matrix]:
     """Like transformers, this takes a tied matrix under either name, and unties a stored head that differs."""
-    names, tied = ["model.embed_tokens.weight", "lm_head.weight"], config.tie_word_embeddings
+    names = ["model.embed_tokens.weight", "lm_head.weight"]
+    tied = config.tie_word_embeddings
     if tied:
         names = [name for name in names if tensors.has(name)] or names
     embedding, head = (tensors.matrix(name, config.vocab_size, config.hidden_size) for name in (names[0], names[-1]))

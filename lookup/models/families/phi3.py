@@ -9,25 +9,21 @@ from lookup.models.tensors import Tensors
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
-    hidden, inner, heads, size = (
-        config.hidden_size,
-        config.intermediate_size,
-        config.num_attention_heads,
-        parts.head_dim(config),
-    )
+    hidden = config.hidden_size
+    inner = config.intermediate_size
+    heads = config.num_attention_heads
+    size = parts.head_dim(config)
 
-    def layer(index: int, own: Tensors) -> Layer:
-        kv, function = (
-            KeyValues(config.num_key_value_heads, size, config.sliding_window),
-            parts.activation(config.hidden_act),
-        )
+    def layer(index: int, weights: Tensors) -> Layer:
+        kv = KeyValues(config.num_key_value_heads, size, config.sliding_window)
+        function = parts.activation(config.hidden_act)
         sizes = heads * size, kv.heads * size, kv.heads * size
-        query, key, value = map(Linear, own.matrix("self_attn.qkv_proj.weight", sum(sizes), hidden).split(*sizes))
-        output = own.linear("self_attn.o_proj", hidden, heads * size)
+        query, key, value = map(Linear, weights.matrix("self_attn.qkv_proj.weight", sum(sizes), hidden).split(*sizes))
+        output = weights.linear("self_attn.o_proj", hidden, heads * size)
         attention = Attention(heads, kv, size**-0.5, query, key, value, output, parts.rope(config, partial=True))
-        gate, up = map(Linear, own.matrix("mlp.gate_up_proj.weight", 2 * inner, hidden).split(inner, inner))
-        down = own.linear("mlp.down_proj", hidden, inner)
-        return parts.plain_layer(config, own, attention, MLP(gate, up, down, function))
+        gate, up = map(Linear, weights.matrix("mlp.gate_up_proj.weight", 2 * inner, hidden).split(inner, inner))
+        down = weights.linear("mlp.down_proj", hidden, inner)
+        return parts.pre_norm_layer(config, weights, attention, MLP(gate, up, down, function))
 
     return parts.decoder(config, tensors, layer)
 

@@ -9,10 +9,11 @@ from lookup.models.tensors import Tensors
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
-    def layer(index: int, own: Tensors) -> Layer:
-        rope, window = parts.rope(config), parts.window_of(config, index)
-        attention = parts.attention(config, own / "self_attn", rope, window, biased=True, output_biased=False)
-        return parts.plain_layer(config, own, attention, parts.gated(config, own / "mlp"))
+    def layer(index: int, weights: Tensors) -> Layer:
+        rope = parts.rope(config)
+        window = parts.window_of(config, index)
+        attention = parts.attention(config, weights / "self_attn", rope, window, biased=True, output_biased=False)
+        return parts.pre_norm_layer(config, weights, attention, parts.gated_mlp(config, weights / "mlp"))
 
     return parts.decoder(config, tensors, layer)
 

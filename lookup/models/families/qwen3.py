@@ -1,4 +1,4 @@
-"""Qwen3, Qwen3-MoE, and the text models of Qwen3-VL, whose three-part RoPE is the plain one on text."""
+"""Qwen3, Qwen3-MoE, and the text models of Qwen3-VL, whose three-part RoPE is the ordinary one on text."""
 
 import dataclasses
 
@@ -15,15 +15,18 @@ from lookup.models.tensors import Tensors
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
-    def layer(index: int, own: Tensors) -> Layer:
-        mixer, size = own / "self_attn", parts.head_dim(config)
+    def layer(index: int, weights: Tensors) -> Layer:
+        mixer = weights / "self_attn"
+        size = parts.head_dim(config)
         attention = dataclasses.replace(
             parts.attention(config, mixer, parts.rope(config), _window(config, index), config.attention_bias),
             query_norm=parts.norm(config, mixer, "q_norm", size),
             key_norm=parts.norm(config, mixer, "k_norm", size),
         )
-        feed_forward = _experts(config, own / "mlp") if _is_sparse(config, index) else parts.gated(config, own / "mlp")
-        return parts.plain_layer(config, own, attention, feed_forward)
+        feed_forward = (
+            _moe(config, weights / "mlp") if _is_sparse(config, index) else parts.gated_mlp(config, weights / "mlp")
+        )
+        return parts.pre_norm_layer(config, weights, attention, feed_forward)
 
     return parts.decoder(config, tensors, layer)
 
@@ -40,15 +43,19 @@ def _is_sparse(config: Config, layer: int) -> bool:
     return layer not in config.mlp_only_layers and not (layer + 1) % config.decoder_sparse_step
 
 
-def _experts(config: Config, own: Tensors) -> MoE:
-    count, hidden = config.num_experts, config.hidden_size
-    shape = count, config.moe_intermediate_size, hidden, parts.activation(config.hidden_act)
+def _moe(config: Config, weights: Tensors) -> MoE:
+    count = config.num_experts
+    hidden = config.hidden_size
+    size = config.moe_intermediate_size
+    function = parts.activation(config.hidden_act)
     text_only = config.model_type == "qwen3_moe"
-    if not text_only and own.has("experts.down_proj", count, shape[1], hidden):
-        each = parts.fused_experts(own / "experts", "gate_up_proj", "down_proj", *shape, transposed=True)
+    if not text_only and weights.has("experts.down_proj", count, size, hidden):
+        each = parts.fused_experts(
+            weights / "experts", "gate_up_proj", "down_proj", count, size, hidden, function, transposed=True
+        )
     else:
-        each = parts.stacked_experts(own / "experts", *shape)
-    router = own.linear("gate", count, hidden)
+        each = parts.stacked_experts(weights / "experts", count, size, hidden, function)
+    router = weights.linear("gate", count, hidden)
     return MoE(count, config.num_experts_per_tok, router, each, normalized=not text_only or config.norm_topk_prob)
 
 

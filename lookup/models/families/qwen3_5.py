@@ -1,4 +1,4 @@
-"""Qwen3.5 and later, dense or with experts: the gated delta rule in most layers, and gated attention in the rest."""
+"""Qwen3.5 and later, dense or with experts: a gated delta net in most layers, and gated attention in the rest."""
 
 import dataclasses
 
@@ -44,28 +44,35 @@ _GGUF_NAMES = {
 
 
 def describe(config: Config, tensors: Tensors) -> Model:
-    def layer(index: int, own: Tensors) -> Layer:
+    def layer(index: int, weights: Tensors) -> Layer:
         kind = config.layer_types[index]
         if kind not in ("linear_attention", "full_attention"):
             raise UnsupportedError(f"layers of type {kind}")
         mixer = (
-            _attention(config, own / "self_attn") if kind == "full_attention" else _delta(config, own / "linear_attn")
+            _attention(config, weights / "self_attn")
+            if kind == "full_attention"
+            else _gated_delta_net(config, weights / "linear_attn")
         )
-        sparse, second_norm = "moe" in config.model_type, _norm(config, own, "post_attention_layernorm")
-        feed_forward = _experts(config, own / "mlp") if sparse else (parts.gated(config, own / "mlp"),)
-        first = Block((Branch(_norm(config, own, "input_layernorm"), mixer),))
+        sparse = "moe" in config.model_type
+        second_norm = _norm(config, weights, "post_attention_layernorm")
+        feed_forward = _moe(config, weights / "mlp") if sparse else (parts.gated_mlp(config, weights / "mlp"),)
+        first = Block((Branch(_norm(config, weights, "input_layernorm"), mixer),))
         return Layer((first, Block(tuple(Branch(second_norm, part) for part in feed_forward))))
 
     return parts.decoder(config, tensors, layer, _norm(config, tensors, "model.norm"))
 
 
-def _norm(config: Config, own: Tensors, module: str, size: int | None = None) -> Norm:
-    return parts.norm(config, own, module, size, plus=1.0)
+def _norm(config: Config, weights: Tensors, module: str, size: int | None = None) -> Norm:
+    return parts.norm(config, weights, module, size, plus=1.0)
 
 
-def _attention(config: Config, own: Tensors) -> Attention:
-    heads, hidden, size, biased = config.num_attention_heads, config.hidden_size, config.head_dim, config.attention_bias
-    kv, both = KeyValues(config.num_key_value_heads, size), own.linear("q_proj", 2 * heads * size, hidden, biased)
+def _attention(config: Config, weights: Tensors) -> Attention:
+    heads = config.num_attention_heads
+    hidden = config.hidden_size
+    size = config.head_dim
+    biased = config.attention_bias
+    kv = KeyValues(config.num_key_value_heads, size)
+    both = weights.linear("q_proj", 2 * heads * size, hidden, biased)
     # Each head's rows of the query are followed by its rows of the gate.
     biases = (None, None) if both.bias is None else both.bias.view(heads, 2, size).transpose(0, 1).flatten(1)
     query, gate = map(Linear, both.matrix.split(size, size), biases)
@@ -74,20 +81,21 @@ def _attention(config: Config, own: Tensors) -> Attention:
         kv=kv,
         scale=size**-0.5,
         query=query,
-        key=own.linear("k_proj", kv.heads * size, hidden, biased),
-        value=own.linear("v_proj", kv.heads * size, hidden, biased),
-        output=own.linear("o_proj", hidden, heads * size, biased),
+        key=weights.linear("k_proj", kv.heads * size, hidden, biased),
+        value=weights.linear("v_proj", kv.heads * size, hidden, biased),
+        output=weights.linear("o_proj", hidden, heads * size, biased),
         rope=parts.rope(config, partial=True),
-        query_norm=_norm(config, own, "q_norm", size),
-        key_norm=_norm(config, own, "k_norm", size),
+        query_norm=_norm(config, weights, "q_norm", size),
+        key_norm=_norm(config, weights, "k_norm", size),
         gate=gate,
     )
 
 
-def _delta(config: Config, own: Tensors) -> GatedDeltaNet:
+def _gated_delta_net(config: Config, weights: Tensors) -> GatedDeltaNet:
     if parts.activation(config.hidden_act) != SILU:
         raise UnsupportedError(f"the {config.hidden_act} activation in a recurrent layer")
-    hidden, heads = config.hidden_size, config.linear_num_value_heads
+    hidden = config.hidden_size
+    heads = config.linear_num_value_heads
     values = heads * config.linear_value_head_dim
     channels = 2 * config.linear_num_key_heads * config.linear_key_head_dim + values
     return GatedDeltaNet(
@@ -95,37 +103,42 @@ def _delta(config: Config, own: Tensors) -> GatedDeltaNet:
         value_heads=heads,
         key_dim=config.linear_key_head_dim,
         value_dim=config.linear_value_head_dim,
-        qkv=own.linear("in_proj_qkv", channels, hidden),
-        gate=own.linear("in_proj_z", values, hidden),
-        rate=own.linear("in_proj_b", heads, hidden),
-        decay=own.linear("in_proj_a", heads, hidden),
-        convolution=Convolution(own.floats("conv1d.weight", channels, 1, config.linear_conv_kernel_dim)[:, 0]),
-        decay_scale=-own.floats("A_log", heads).exp(),
-        decay_bias=own.floats("dt_bias", heads),
-        norm=parts.norm(config, own, "norm", config.linear_value_head_dim),
-        output=own.linear("out_proj", hidden, values),
+        qkv=weights.linear("in_proj_qkv", channels, hidden),
+        gate=weights.linear("in_proj_z", values, hidden),
+        rate=weights.linear("in_proj_b", heads, hidden),
+        decay=weights.linear("in_proj_a", heads, hidden),
+        convolution=Convolution(weights.floats("conv1d.weight", channels, 1, config.linear_conv_kernel_dim)[:, 0]),
+        decay_scale=-weights.floats("A_log", heads).exp(),
+        decay_bias=weights.floats("dt_bias", heads),
+        norm=parts.norm(config, weights, "norm", config.linear_value_head_dim),
+        output=weights.linear("out_proj", hidden, values),
     )
 
 
-def _experts(config: Config, own: Tensors) -> tuple[Part, ...]:
+def _moe(config: Config, weights: Tensors) -> tuple[Part, ...]:
     """The routed experts, and the shared one."""
-    count, hidden, function = config.num_experts, config.hidden_size, parts.activation(config.hidden_act)
-    each = parts.stacked_experts(own / "experts", count, config.moe_intermediate_size, hidden, function)
-    shared = parts.gated(config, own / "shared_expert", config.shared_expert_intermediate_size)
+    count = config.num_experts
+    hidden = config.hidden_size
+    function = parts.activation(config.hidden_act)
+    each = parts.stacked_experts(weights / "experts", count, config.moe_intermediate_size, hidden, function)
+    shared = parts.gated_mlp(config, weights / "shared_expert", config.shared_expert_intermediate_size)
     return (
-        MoE(count, config.num_experts_per_tok, own.linear("gate", count, hidden), each),
-        dataclasses.replace(shared, share=own.linear("shared_expert_gate", 1, hidden)),
+        MoE(count, config.num_experts_per_tok, weights.linear("gate", count, hidden), each),
+        dataclasses.replace(shared, share=weights.linear("shared_expert_gate", 1, hidden)),
     )
 
 
 def from_gguf(header: Header) -> Translation:
-    settings, period = decoder_settings(header), header.get("full_attention_interval", 4)
+    settings = decoder_settings(header)
+    period = header.get("full_attention_interval", 4)
     layers = range(settings["num_hidden_layers"])
     recurrent = header.get("attention.recurrent_layers", [(layer + 1) % period for layer in layers])
     if isinstance(kv_heads := header.get("attention.head_count_kv", None), list) and 0 in kv_heads:  # Ollama's way
         recurrent = [count == 0 for count in kv_heads]
-    key_heads, heads = header.get("ssm.group_count"), header.get("ssm.time_step_rank")
-    key_dim, value_dim = header.get("ssm.state_size"), header.get("ssm.inner_size") // heads
+    key_heads = header.get("ssm.group_count")
+    heads = header.get("ssm.time_step_rank")
+    key_dim = header.get("ssm.state_size")
+    value_dim = header.get("ssm.inner_size") // heads
     settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
     settings["rope_parameters"]["mrope_section"] = header.get("rope.dimension_sections")[:3]
     settings |= {
@@ -147,17 +160,18 @@ def from_gguf(header: Header) -> Translation:
     by_head = np.arange(heads).reshape(-1, key_heads).T.ravel()
     if not header.get("ssm.v_head_reordered", True):
         by_head = np.arange(heads)
-    by_value, keys = (by_head[:, None] * value_dim + np.arange(value_dim)).ravel(), 2 * key_heads * key_dim
+    by_value = (by_head[:, None] * value_dim + np.arange(value_dim)).ravel()
+    keys = 2 * key_heads * key_dim
     by_channel = np.concatenate([np.arange(keys), keys + by_value])
     rows = dict.fromkeys(("in_proj_a", "in_proj_b", "A_log", "dt_bias"), by_head)
     rows |= {"in_proj_z": by_value, "in_proj_qkv": by_channel, "conv1d": by_channel}
     return Translation(
         "qwen3_5_moe_text" if count else "qwen3_5_text",
         settings,
-        _GGUF_NAMES,
-        {f"linear_attn.{name}": places for name, places in rows.items()},
-        {"linear_attn.out_proj": by_value},
-        _gguf_values,
+        names=_GGUF_NAMES,
+        rows={f"linear_attn.{name}": places for name, places in rows.items()},
+        columns={"linear_attn.out_proj": by_value},
+        values=_gguf_values,
     )
 
 

@@ -12,7 +12,7 @@ from lookup.errors import LoadError
 from lookup.models.bits import bit_fields
 from lookup.models.gguf.header import GgufTensor
 from lookup.models.matrix import Matrix
-from lookup.models.quantize import Q4_0, Q8_0, rounded
+from lookup.models.quantize import Q4_0, Q8_0, quantize
 from lookup.models.quantized import MXFP4, NVFP4, Quantization, Quantized, mxfp4_scales, nvfp4_scales
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -131,12 +131,13 @@ BLOCK_TYPES: dict[str, tuple[Quantization, Callable[[np.ndarray], Parts]]] = {
 
 
 def read_matrix(tensor: GgufTensor, row_scales: torch.Tensor | None = None) -> Matrix:
-    """In the file's own format where the runners have it, and otherwise widened to Q8_0. `row_scales` are NVFP4's."""
-    rows, columns = tensor.rows, tensor.shape[-1]
+    """In the file's own format where the runners have it, or else requantized to Q8_0. `row_scales` are NVFP4's."""
+    rows = tensor.rows
+    columns = tensor.shape[-1]
     if dtype := FLOAT_TYPES.get(tensor.type):
         return Matrix(rows, columns, dtype, lambda wanted: torch.from_numpy(tensor.read(wanted)).view(dtype))
     if tensor.type not in BLOCK_TYPES:
-        return rounded(_dequantized(tensor), Q8_0)
+        return quantize(_dequantized(tensor), Q8_0)
     format, unpack = BLOCK_TYPES[tensor.type]
     block_bytes = tensor.row_bytes // (columns // (64 if format == NVFP4 else format.span))
 

@@ -6,7 +6,7 @@ import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from lookup.models.gguf.ollama import standard_metadata, standard_tensors
 
 PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LENGTH = struct.Struct("<Q")
 _MAX_ITEMS = 2**22  # in an array or a table; the largest vocabularies have an eighth of this many merges
 _MAX_STRING = 2**26
@@ -123,38 +124,55 @@ def read_part(path: Path) -> Header:
         raise LoadError(f"Can't read {path}: {error.strerror}.") from error
 
 
+class _TensorEntry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type_number: int
+    offset: int  # from the start of the tensors' data
+
+
 class _Parser:
     """`gguf`'s own reader takes seconds over a vocabulary, and believes the counts that it finds."""
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, 4
+        self._path = path
+        self._data = data
+        self._at = 4
 
     def header(self) -> Header:
         if (version := self._number("I")) not in (2, 3):
             kind = "a big-endian GGUF file" if version and not version % 2**16 else f"a GGUF file of version {version}"
             raise LoadError(f"{self._path} is {kind}. Little-endian files of versions 2 and 3 are read.")
-        tensor_count, key_count = self._count(24), self._count(13)
+        tensor_count = self._count(24)
+        key_count = self._count(13)
         metadata = {self._string(): self._value(self._number("I")) for _ in range(key_count)}
         entries = [self._entry() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise self._damaged(f"its alignment is {alignment!r:.40}")
-        tensors = [self._tensor(*entry, first=-(-self._at // alignment) * alignment) for entry in entries]
-        end, size = max((each.start + each.rows * each.row_bytes for each in tensors), default=0), len(self._data)
+        data_start = -(-self._at // alignment) * alignment
+        tensors = [self._tensor(entry, data_start) for entry in entries]
+        end = max((each.start + each.rows * each.row_bytes for each in tensors), default=0)
+        size = len(self._data)
         if end > size:
             raise self._damaged(f"its tensors end at byte {end:,}, and it has {size:,}")
         by_name = {each.name: each for each in tensors}
         return Header((self._path,), standard_metadata(metadata, by_name), by_name)
 
-    def _entry(self) -> tuple[str, tuple[int, ...], int, int]:
-        name, rank = self._string(), self._number("I")
+    def _entry(self) -> _TensorEntry:
+        name = self._string()
+        rank = self._number("I")
         if not 0 < rank <= 4:
             raise self._damaged(f"the tensor {name!r:.80} has {rank} dimensions")
-        return name, tuple(self._numbers("Q", rank))[::-1], self._number("I"), self._number("Q")
+        shape = tuple(self._numbers("Q", rank))[::-1]
+        type_number = self._number("I")
+        offset = self._number("Q")
+        return _TensorEntry(name, shape, type_number, offset)
 
-    def _tensor(self, name: str, shape: tuple[int, ...], number: int, offset: int, first: int) -> GgufTensor:
+    def _tensor(self, entry: _TensorEntry, data_start: int) -> GgufTensor:
         from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+        name, shape, number, offset = entry
         if number not in GGML_QUANT_SIZES:
             raise LoadError(
                 f"The tensor {name!r:.80} of {self._path} has the unknown type {number}. "
@@ -164,7 +182,7 @@ class _Parser:
         columns, size = GGML_QUANT_SIZES[kind]
         if shape[-1] % columns or not all(shape):
             raise self._damaged(f"the tensor {name!r:.80} of type {kind.name} can't have the shape {shape}")
-        return GgufTensor(self._path, name, shape, kind.name, first + offset, shape[-1] // columns * size)
+        return GgufTensor(self._path, name, shape, kind.name, data_start + offset, shape[-1] // columns * size)
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:
@@ -198,7 +216,8 @@ class _Parser:
         return list(struct.unpack(f"<{count}{code}", self._bytes(count * struct.calcsize(f"<{code}"))))
 
     def _bytes(self, size: int) -> bytes:
-        start, self._at = self._at, self._at + size
+        start = self._at
+        self._at = self._at + size
         if self._at > len(self._data):
             raise self._damaged("it ends inside its header")
         return self._data[start : self._at]

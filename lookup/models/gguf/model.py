@@ -40,7 +40,8 @@ class GgufModel:
     """Only the native families are read, so what they lack is an error, and no reason to try transformers."""
 
     def __init__(self, name: str, file: Path) -> None:
-        self._name, self._header = name, read_header(file)
+        self._name = name
+        self._header = read_header(file)
         self.files = list(self._header.files)
         self._refuse_what_is_no_model()
         try:
@@ -56,7 +57,7 @@ class GgufModel:
         except UnsupportedError as error:
             raise self._unsupported(str(error)) from error
         except Exception as error:  # Any value can have any type, and a config refuses many.
-            raise self._senseless(error) from error
+            raise self._invalid_metadata(error) from error
         self.text_config = self.config
         self.eos_ids: list[int] = self.generation_config["eos_token_id"]
         self._weights = Counter[str]()  # by their type
@@ -67,7 +68,7 @@ class GgufModel:
         # Routers and norms are fp32 in every file, but come from 16 bits.
         narrow = (FLOAT_TYPES[kind] for kind in types if kind in ("F16", "BF16"))
         self.dtype = next(narrow, torch.bfloat16 if self.quantization else torch.float32)
-        self._log_dequantizing()
+        self._log_requantizing()
 
     def describe(self, wrap: Callable[[TensorSource], TensorSource]) -> Model:
         source = GgufSource(self._header, self._translation)
@@ -76,7 +77,7 @@ class GgufModel:
         except UnsupportedError as error:
             raise self._unsupported(str(error)) from error
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-            raise self._senseless(error) from error
+            raise self._invalid_metadata(error) from error
         unread = source.unread()
         if (blocks := 1 + max(map(block_of, unread), default=-1)) > len(model.layers):
             raise LoadError(
@@ -119,7 +120,7 @@ class GgufModel:
             if (size := math.prod(int(largest(header.get(key, 1))) for key in keys)) > most:
                 raise ValueError(f"{' times '.join(keys)} is {size:,}, which is more than its tensors allow")
 
-    def _senseless(self, error: Exception) -> LoadError:
+    def _invalid_metadata(self, error: Exception) -> LoadError:
         return LoadError(f"The metadata of {self._name} makes no sense: {first_line(error)} Convert it again.")
 
     def _unsupported(self, feature: str) -> LoadError:
@@ -128,12 +129,15 @@ class GgufModel:
             "Serve the original model, in transformers' format."
         )
 
-    def _log_dequantizing(self) -> None:
+    def _log_requantizing(self) -> None:
         if kinds := sorted(self._weights.keys() - FLOAT_TYPES.keys() - BLOCK_TYPES.keys()):
             before = sum(each.rows * each.row_bytes for each in self._header.tensors.values() if each.type in kinds)
             after = sum(self._weights[kind] for kind in kinds) * Q8_0.bits_per_weight / 8
             logger.warning(
-                "Widening the %s weights of %s to Q8_0: they take %.0f MiB in place of %.0f, and a step reads as much "
-                "more. A Q4_K_M file would be smaller in memory, and faster.",
-                *(", ".join(kinds), self._name, after / 2**20, before / 2**20),
+                "Requantizing the %s weights of %s to Q8_0: they take %.0f MiB in place of %.0f, and a step reads as "
+                "much more. A Q4_K_M file would be smaller in memory, and faster.",
+                ", ".join(kinds),
+                self._name,
+                after / 2**20,
+                before / 2**20,
             )

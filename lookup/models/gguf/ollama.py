@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lookup.models.gguf.header import GgufTensor
 
-# Ollama keeps the vision and audio towers, their projectors and a head that drafts in the model's own file.
+# Ollama keeps the vision and audio towers, their projectors and the MTP head in the model's own file.
 _NOT_TEXT = re.compile(r"(v|a|mm|mtp|resampler)\.|(?!blk\.).*(vision|visual|audio|projector)")
 # Its name for a setting or a tensor, and llama.cpp's.
 _KEYS = {

@@ -13,7 +13,7 @@ from lookup.models.gguf.blocks import read_matrix
 from lookup.models.gguf.header import GgufTensor, Header
 from lookup.models.gguf.translation import NAMES, Translation
 from lookup.models.matrix import Matrix
-from lookup.models.quantize import Q8_0, rounded
+from lookup.models.quantize import Q8_0, quantize
 
 Entry = TypeVar("Entry")
 
@@ -34,7 +34,9 @@ _MERGED = {
 
 class GgufSource:
     def __init__(self, header: Header, translation: Translation) -> None:
-        self._header, self._translation, self._names = header, translation, {**NAMES, **translation.names}
+        self._header = header
+        self._translation = translation
+        self._names = {**NAMES, **translation.names}
         self._asked: set[str] = set()
         self._rows_left: dict[str, int] = {}  # of the merged tensors
 
@@ -42,11 +44,13 @@ class GgufSource:
         """The tensors that nobody has asked for, though they belong to the model's computation."""
         layers = self._translation.settings["num_hidden_layers"]
         # The blocks for multi-token prediction are counted in the metadata, or known by a tensor that only they have.
-        drafting = set(range(layers, self._header.get("block_count")))
-        drafting |= {block_of(name) for name in self._header.tensors if ".nextn." in name and block_of(name) >= layers}
+        mtp_blocks = set(range(layers, self._header.get("block_count")))
+        mtp_blocks |= {
+            block_of(name) for name in self._header.tensors if ".nextn." in name and block_of(name) >= layers
+        }
 
         def is_spare(name: str) -> bool:
-            return block_of(name) in drafting or name.startswith("rope_f") or name.endswith(".input_scale")
+            return block_of(name) in mtp_blocks or name.startswith("rope_f") or name.endswith(".input_scale")
 
         whole = self._asked - {name for name, rows in self._rows_left.items() if rows > 0}
         rest = self._header.tensors.keys() - whole - set(self._translation.spare)
@@ -81,7 +85,8 @@ class GgufSource:
             merged, from_end = _MERGED[kind]
             tensor = self._header.tensors.get(".".join([*block, merged, suffix]))
             if tensor and (length := tensor.shape[0]) > max(from_end, 1) * shape[0]:
-                whole, places = self._read(tensor.name, (length, *shape[1:])), np.arange(shape[0])
+                whole = self._read(tensor.name, (length, *shape[1:]))
+                places = np.arange(shape[0])
                 self._rows_left[tensor.name] = self._rows_left.get(tensor.name, length) - shape[0]
                 places += (length - from_end * shape[0]) % length
                 return whole.take(places) if len(shape) > 1 else Matrix.of(whole.floats()[:, places])
@@ -91,7 +96,7 @@ class GgufSource:
         experts, rows, columns = shape
         pair = [self._read(half, (experts, rows // 2, columns)) for half in halves]
         if not pair[0].stacks_with(pair[1]):
-            pair = [rounded(half, Q8_0) for half in pair]
+            pair = [quantize(half, Q8_0) for half in pair]
         places = np.arange(experts * rows, dtype=np.int32).reshape(2, experts, -1)
         return Matrix.stack(pair).take(
             places.transpose((1, 2, 0) if self._translation.alternating else (1, 0, 2)).ravel()
@@ -123,7 +128,8 @@ class GgufSource:
     def _stored_name(self, name: str) -> str:
         prefix = ""
         if found := _IN_LAYER.fullmatch(name):
-            prefix, name = f"blk.{found['layer']}.", found["rest"]
+            prefix = f"blk.{found['layer']}."
+            name = found["rest"]
         module, _, suffix = name.rpartition(".")
         if name not in self._names and module in self._names:
             return f"{prefix}{self._names[module]}.{suffix}"

@@ -32,7 +32,8 @@ NAMES = {
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "mlp.experts.down_proj": "ffn_down_exps.weight",
 }
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING = "sliding_attention"
+FULL = "full_attention"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,8 @@ class Translation:
 
 def decoder_settings(header: Header) -> dict[str, Any]:
     """Those that every family has. Of a setting that differs by layer, this has the largest value."""
-    heads, hidden = largest(header.get("attention.head_count")), header.get("embedding_length")
+    heads = largest(header.get("attention.head_count"))
+    hidden = header.get("embedding_length")
     head_dim = header.get("attention.key_length", hidden // heads)
     if heads % (kv_heads := largest(header.get("attention.head_count_kv", heads))):
         raise ValueError(f"{heads} heads can't share {kv_heads} heads of keys")
@@ -86,7 +88,8 @@ def numbers(header: Header, name: str) -> list[float]:
 
 def layer_types(header: Header, period: int) -> list[str]:
     """For a family whose every `period`-th layer sees the whole context, unless the file says otherwise."""
-    pattern, layers = header.get("attention.sliding_window_pattern", period), header.get("block_count")
+    pattern = header.get("attention.sliding_window_pattern", period)
+    layers = header.get("block_count")
     sliding = pattern if isinstance(pattern, list) else [(layer + 1) % pattern for layer in range(layers)]
     return [SLIDING if each and header.get("attention.sliding_window", 0) else FULL for each in sliding]
 
@@ -109,10 +112,8 @@ def less_one_in_norms(name: str, values: torch.Tensor) -> torch.Tensor:
 
 
 def _rope(header: Header, head_dim: int) -> dict[str, Any]:
-    context, factor = (
-        header.get("context_length"),
-        header.get("rope.scaling.factor", header.get("rope.scale_linear", 0)),
-    )
+    context = header.get("context_length")
+    factor = header.get("rope.scaling.factor", header.get("rope.scale_linear", 0))
     kind = header.get("rope.scaling.type", "linear" if factor else "none")
     original = {"original_max_position_embeddings": header.get("rope.scaling.original_context_length", context)}
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": header.get("rope.freq_base", 1e4)}

@@ -32,7 +32,8 @@ class _Vocabulary:
         settings = _under(header, "tokenizer.ggml.")
         if not settings.get("tokens"):
             raise LoadError(f"{header.files[0]} has no tokenizer. Convert the model again.")
-        pieces, seen = list(settings["tokens"]), set[str]()
+        pieces = list(settings["tokens"])
+        seen = set[str]()
         for token, piece in enumerate(pieces):  # An id needs a piece of its own.
             pieces[token] = f"[PAD{token}]" if piece in seen or not piece else piece
             seen.add(piece)
@@ -85,12 +86,15 @@ class _Vocabulary:
 def build_tokenizer(header: Header) -> Any:
     """transformers' kind of tokenizer."""
     vocabulary = _Vocabulary.of(header)
-    kind, phi3 = vocabulary.settings.get("model"), header.architecture == "phi3"
+    kind = vocabulary.settings.get("model")
+    phi3 = header.architecture == "phi3"
     if kind == "gpt2" and vocabulary.settings.get("pre") not in UNSPLIT:
         splitting = _splitting(header, vocabulary)
-        backend, starts = _byte_level(vocabulary, splitting), splitting.starts
+        backend = _byte_level(vocabulary, splitting)
+        starts = splitting.starts
     elif kind in ("llama", "gemma4", "gpt2"):
-        backend, starts = _sentence_piece(vocabulary), kind != "gpt2"
+        backend = _sentence_piece(vocabulary)
+        starts = kind != "gpt2"
     else:
         raise LoadError(f"{header.files[0]} has a tokenizer of the kind {kind!r}, which is not read.")
     refuse_unknown_keys(header)
@@ -167,7 +171,8 @@ def _byte_level(vocabulary: _Vocabulary, splitting: Splitting) -> Tokenizer:
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    backend.decoder = decoders.ByteLevel()
     return backend
 
 

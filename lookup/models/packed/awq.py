@@ -12,18 +12,20 @@ from lookup.models.safetensor_files import StoredTensor
 
 
 def read(group: TensorGroup) -> Matrix:
-    words, scales = group.checked(group.codes, len(group.codes.shape) == 2), group.part("scales")
-    columns, rows = words.shape[0], 8 * words.shape[1]
+    words = group.checked(group.codes, len(group.codes.shape) == 2)
+    scales = group.part("scales")
+    columns = words.shape[0]
+    rows = 8 * words.shape[1]
     count = group.checked(scales, scales.shape[1:] == (rows,)).shape[0]
     return integer_matrix(
         group,
-        (rows, columns),
-        4,
-        group.sharing(scales, columns, count),
-        scales,
-        functools.partial(_rows, words),
-        lambda wanted: scales.read().T[wanted],
-        functools.partial(_rows, group.part("qzeros", shape=(count, rows // 8))),
+        shape=(rows, columns),
+        bits=4,
+        size=group.sharing(scales, columns, count),
+        scale_tensor=scales,
+        codes=functools.partial(_rows, words),
+        scales=lambda wanted: scales.read().T[wanted],
+        zeros=functools.partial(_rows, group.part("qzeros", shape=(count, rows // 8))),
     )
 
 

@@ -16,7 +16,8 @@ def read(group: TensorGroup) -> Matrix:
     scales = group.part("_scales" if group.codes.name.endswith("_blocks") else "_scale")
     format = NVFP4 if scales.dtype == "F8_E4M3" else MXFP4
     group.checked(scales, len(scales.shape) > 1 and scales.shape[:-1] == group.codes.shape[: len(scales.shape) - 1])
-    rows, columns = math.prod(scales.shape[:-1]), scales.shape[-1] * format.span
+    rows = math.prod(scales.shape[:-1])
+    columns = scales.shape[-1] * format.span
     group.checked(scales, 2 * math.prod(group.codes.shape) == rows * columns)
     factor = group.part("_global_scale", "_scale_2") if format == NVFP4 else None
     if factor:

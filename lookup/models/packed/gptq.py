@@ -10,7 +10,9 @@ from lookup.models.packed.group import TensorGroup, integer_matrix
 
 
 def read(group: TensorGroup) -> Matrix:
-    words, scales, packed_zeros = group.codes, group.part("scales"), group.part("qzeros")
+    words = group.codes
+    scales = group.part("scales")
+    packed_zeros = group.part("qzeros")
     group.checked(words, len(words.shape) == 2)
     group.checked(scales, scales.shape[1:] == words.shape[1:])
     count, rows = scales.shape
@@ -26,18 +28,18 @@ def read(group: TensorGroup) -> Matrix:
     symmetric = bool((zeros(np.arange(rows)) == 2 ** (bits - 1)).all())
     return integer_matrix(
         group,
-        (rows, columns),
-        bits,
-        group.sharing(scales, columns, count),
-        scales,
-        lambda wanted: unpacked(words.read().T[wanted], bits),
-        lambda wanted: scales.read().T[wanted],
-        None if symmetric else zeros,
+        shape=(rows, columns),
+        bits=bits,
+        size=group.sharing(scales, columns, count),
+        scale_tensor=scales,
+        codes=lambda wanted: unpacked(words.read().T[wanted], bits),
+        scales=lambda wanted: scales.read().T[wanted],
+        zeros=None if symmetric else zeros,
     )
 
 
 def _zeros(words: torch.Tensor, bits: int, layout: str) -> torch.Tensor:
-    """The first layout stores each less one. That is taken from whole words, so a 0 has borrowed from its neighbour."""
+    """GPTQ v1 stores each zero point minus one. It subtracts on whole words, so a 0 borrows from its neighbour."""
     if layout == "gptq_v2":
         return unpacked(words, bits)
     if bits == 3:

@@ -65,7 +65,7 @@ def spans(columns: int, group: int) -> tuple[int, torch.Tensor]:
 
 
 def column_order(group: TensorGroup, columns: int, size: int) -> Sequence[int] | None:
-    """With activation order, a group's columns are scattered. This gathers them."""
+    """With GPTQ's activation order (`desc_act`), a group's columns are scattered. This gathers them."""
     if (stored := group.find("g_idx", "_g_idx")) is None:
         return None
     groups = group.checked(stored, stored.shape == (columns,)).read().numpy()
@@ -86,13 +86,17 @@ def integer_matrix(
     zeros: RowReader | None,
 ) -> Matrix:
     """`scale * (code - zero)`, with a scale and a zero for each `size` columns. No `zeros` means half the range."""
-    span, owners = spans(shape[1], size)
-    order = column_order(group, shape[1], size)
-    wide, dtype = 4 if bits <= 4 else 8, FLOAT_TYPES.get(scale_tensor.dtype, torch.float32)
+    height, columns = shape
+    span, owners = spans(columns, size)
+    order = column_order(group, columns, size)
+    stored_bits = 4 if bits <= 4 else 8
+    dtype = FLOAT_TYPES.get(scale_tensor.dtype, torch.float32)
     if zeros is None:
-        format = Quantization(group.scheme.name, wide, span, dtype, zero=2 ** (wide - 1))
+        format = Quantization(group.scheme.name, stored_bits, span, dtype, zero=2 ** (stored_bits - 1))
     else:
-        format = Quantization(group.scheme.name, wide, span, dtype, zero=128 * (wide == 8), group=span, offsets=True)
+        format = Quantization(
+            group.scheme.name, stored_bits, span, dtype, zero=128 * (stored_bits == 8), group=span, offsets=True
+        )
 
     def read(rows: np.ndarray) -> Quantized:
         unsigned = codes(rows) if order is None else codes(rows)[:, np.asarray(order)]
@@ -102,4 +106,4 @@ def integer_matrix(
         steps = (zeros(rows).short() - format.zero).to(torch.int8)[:, owners]
         return Quantized(format, unsigned, factors, torch.ones_like(steps), -factors, steps)
 
-    return Matrix(*shape, format, read, order)
+    return Matrix(height, columns, format, read, order)

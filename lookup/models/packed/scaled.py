@@ -12,11 +12,15 @@ from lookup.models.safetensor_files import StoredTensor
 
 
 def read(group: TensorGroup) -> Matrix:
-    stored, scale_tensor = group.checked(group.codes, len(group.codes.shape) > 1), group.part("_scale", "_scale_inv")
-    experts, grid = math.prod(stored.shape[:-2]), _grid(group, scale_tensor)
+    stored = group.checked(group.codes, len(group.codes.shape) > 1)
+    scale_tensor = group.part("_scale", "_scale_inv")
+    experts = math.prod(stored.shape[:-2])
+    grid = _grid(group, scale_tensor)
     step = -1 if group.transposed else 1
-    (rows, columns), (down, across) = stored.shape[-2:][::step], grid[1:][::step]
-    height, size = group.sharing(scale_tensor, rows, down), group.sharing(scale_tensor, columns, across)
+    rows, columns = stored.shape[-2:][::step]
+    down, across = grid[1:][::step]
+    height = group.sharing(scale_tensor, rows, down)
+    size = group.sharing(scale_tensor, columns, across)
 
     def take(tensor: torch.Tensor, shape: tuple[int, ...], wanted: np.ndarray, height: int) -> torch.Tensor:
         expert, row = np.divmod(wanted, rows)
@@ -38,9 +42,15 @@ def read(group: TensorGroup) -> Matrix:
         def zeros(wanted: np.ndarray) -> torch.Tensor:
             return take(group.part("_zero_point").read(), grid, wanted, height).short() + 128
 
-        shape = experts * rows, columns
         return integer_matrix(
-            group, shape, 8, size, scale_tensor, lambda r: codes(r) ^ 128, scales, zeros if points else None
+            group,
+            shape=(experts * rows, columns),
+            bits=8,
+            size=size,
+            scale_tensor=scale_tensor,
+            codes=lambda wanted: codes(wanted) ^ 128,
+            scales=scales,
+            zeros=zeros if points else None,
         )
     span, owners = spans(columns, size)
     format = Quantization("FP8", 8, span, torch.float32, fp8=True)
@@ -49,7 +59,8 @@ def read(group: TensorGroup) -> Matrix:
 
 def _grid(group: TensorGroup, scales: StoredTensor) -> tuple[int, ...]:
     """The number of scales along the experts, and along each of the other two dimensions."""
-    rank, shape = len(group.codes.shape), scales.shape
+    rank = len(group.codes.shape)
+    shape = scales.shape
     shape = shape[::2] if len(shape) == 2 * rank else shape  # ModelOpt puts a dimension of 1 after each.
     grid = (1,) * (3 - rank) + shape + (1,) * (rank - len(shape))
     group.checked(scales, len(grid) == 3 and grid[0] in (1, math.prod(group.codes.shape[:-2])))

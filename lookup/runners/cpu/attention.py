@@ -1,11 +1,11 @@
-"""Attention over the slot table, for trees of nodes.
+"""Paged tree attention, split along the keys: split-KV attention, also known as flash-decoding.
 
 A task is one KV head, a span of SPAN positions, and up to QUERIES queries, where a query is a (node, head in the
 group) pair. A draft's nodes share one read of the keys and values, and the spans let all threads share even a single
-token's work. `merge` then joins the spans.
+token's work. `attend` computes an unnormalized softmax over one span, and `merge` rescales and adds the spans' results.
 
-Spans are fixed by position, a query meets its keys in the order of their positions, and a key that it may not see
-gets a share of exactly zero. So its result is the same, bit for bit, in a prompt chunk, in a tree, or alone.
+The result is batch-invariant. Spans are fixed by position, a query meets its keys in the order of their positions, and
+a masked key gets a weight of exactly zero. So a query gives the same bits in a prefill chunk, in a tree, or alone.
 """
 
 from typing import NamedTuple
@@ -26,19 +26,29 @@ from lookup.runners.cpu.tiles import TILE_ROWS
 
 SPAN = 256
 QUERIES = 3 * LANES
-MOST_KEYS = SPAN + MAX_DRAFT_NODES + 16  # in a task: its span, a draft, and the rest of a vector
-_VALUE_KEYS = 32  # few enough to stay in the first cache while every query passes over them
-_PEAK, _TOTAL = 0, 1
+MAX_TASK_KEYS = SPAN + MAX_DRAFT_NODES + 16  # in a task: its span, a draft, and the rest of a vector
+_VALUE_KEYS = 32  # few enough to stay in the L1 cache while every query passes over them
+_PEAK = 0
+_TOTAL = 1
 _NO_PEAK = -3e38
 
-# A segment's tasks start at `task`: `tiles` of queries for each of its `spans`, which start at `first_span`.
-# `table` is where position 0 would lie in the tables, which leave out the earlier spans. Partial sums start at `sum`.
-SEGMENT = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("task", "tiles", "spans", "first_span", "queries", "start", "table", "context", "trunk", "sum")
-    ]
-)
+
+class SegmentTasks(NamedTuple):
+    """How one segment is split into tasks, for one KV head. Kernels read it as a record of SEGMENT."""
+
+    first_task: int
+    tiles: int  # of queries, for each span
+    spans: int
+    first_span: int  # the first that reaches into the sliding window
+    queries: int
+    start: int  # its first node in the batch
+    table: int  # where position 0 would lie in the tables, which leave out the spans before `first_span`
+    context: int  # tokens already in the KV cache
+    trunk: int
+    first_sum: int  # its first row of `AttentionPlan.partial`
+
+
+SEGMENT = np.dtype([(name, np.int64) for name in SegmentTasks._fields])
 
 
 class AttentionPlan(NamedTuple):
@@ -53,7 +63,7 @@ class AttentionPlan(NamedTuple):
     tables: Array  # for each segment, its context's slots and then its nodes', as offsets into the pool
     segments: Array
     partial: Array  # [KV head, segment, span, query] of [padded head_dim]: each query's sum over one span
-    softmax: Array  # [task, 2, QUERIES]: its highest score there, and the total of its shares
+    softmax: Array  # [task, 2, QUERIES]: its highest score there, and the sum of its exponentials
 
 
 class Attend(NamedTuple):
@@ -64,7 +74,7 @@ class Attend(NamedTuple):
     kv: np.ndarray  # the pool's rows, from the layer's first
     scaled: Array  # scratch [QUERIES, padded head_dim]
     transposed: Array  # scratch [padded head_dim, LANES]
-    scores: Array = Scratch((QUERIES, MOST_KEYS))
+    scores: Array = Scratch((QUERIES, MAX_TASK_KEYS))
     lanes: Array = Scratch((LANES,))
 
 
@@ -77,28 +87,52 @@ class Merge(NamedTuple):
 
 class Tasks(NamedTuple):
     tables: np.ndarray
-    segments: list[tuple[int, ...]]
-    tasks: int  # these two, for each KV head
-    sums: int
+    segments: list[SegmentTasks]
+    tasks: int  # for each KV head
+    sums: int  # rows of partial sums, for each KV head
 
 
 def plan_tasks(batch: ForwardBatch, group: int, window: int, sliding: bool) -> Tasks:
-    """The tables hold slots, or window slots if `sliding`."""
-    slots, tables, segments = batch.own_slots(sliding), [], list[tuple[int, ...]]()
-    length = tasks = sums = 0
-    for each in batch.segments:
-        context = each.context_slots(sliding)
-        known, queries, horizon = len(context), each.size * group, max(0, len(context) - window + 1)
-        first, hidden = divmod(horizon, SPAN)
-        if (
-            hidden
-        ):  # Slots before the window may be another sequence's by now, and a share of zero would not hide a NaN.
-            tables.append(slots[each.start].repeat(hidden))
-        tables += [context[horizon:], slots[each.start : each.stop]]
-        tiles, spans, table = -(-queries // QUERIES), -(-(known + each.size) // SPAN) - first, length - first * SPAN
-        segments.append((tasks, tiles, spans, first, queries, each.start, table, known, each.trunk, sums))
-        length, tasks, sums = table + known + each.size, tasks + tiles * spans, sums + queries * spans
-    tables.append(slots[-1:].repeat(MOST_KEYS))  # Whole tiles and prefetches read past a table's end.
+    """Split a batch into tasks. The tables hold slots, or window slots if `sliding`."""
+    slots = batch.own_slots(sliding)
+    tables = []
+    segments = []
+    table_length = 0
+    tasks = 0
+    sums = 0
+    for segment in batch.segments:
+        context = segment.context_slots(sliding)
+        length = len(context) + segment.size
+        window_start = max(0, len(context) - window + 1)
+        first_span, masked = divmod(window_start, SPAN)
+        if masked:
+            # Slots before the window may be another sequence's by now, and a weight of zero would not hide a NaN
+            # there. So these masked positions point at one of the segment's own slots.
+            tables.append(slots[segment.start].repeat(masked))
+        tables += [context[window_start:], slots[segment.start : segment.stop]]
+
+        queries = segment.size * group
+        tiles = -(-queries // QUERIES)
+        spans = -(-length // SPAN) - first_span
+        table = table_length - first_span * SPAN
+        segments.append(
+            SegmentTasks(
+                first_task=tasks,
+                tiles=tiles,
+                spans=spans,
+                first_span=first_span,
+                queries=queries,
+                start=segment.start,
+                table=table,
+                context=len(context),
+                trunk=segment.trunk,
+                first_sum=sums,
+            )
+        )
+        table_length = table + length
+        tasks += tiles * spans
+        sums += queries * spans
+    tables.append(slots[-1:].repeat(MAX_TASK_KEYS))  # Whole tiles and prefetches read past a table's end.
     return Tasks(np.concatenate(tables), segments, tasks, sums)
 
 
@@ -107,10 +141,10 @@ def _locate(plan: AttentionPlan, task: int) -> tuple[int, int, int, int, int]:
     """A task's KV head, segment and span, and its first query and their count. Tasks that share keys are adjacent."""
     head, index = divmod(task, len(plan.softmax) // plan.kv_heads)
     number = len(plan.segments) - 1
-    while plan.segments[number]["task"] > index:
+    while plan.segments[number]["first_task"] > index:
         number -= 1
     segment = plan.segments[number]
-    span, tile = divmod(index - segment["task"], segment["tiles"])
+    span, tile = divmod(index - segment["first_task"], segment["tiles"])
     first = tile * QUERIES
     return head, number, segment["first_span"] + span, first, min(QUERIES, segment["queries"] - first)
 
@@ -118,30 +152,44 @@ def _locate(plan: AttentionPlan, task: int) -> tuple[int, int, int, int, int]:
 @kernel
 def _first_sum(plan: AttentionPlan, head: int, segment: np.void, span: int, first: int) -> int:
     """Where the partial sums of a task's queries start."""
-    before = head * (len(plan.partial) // plan.kv_heads) + segment["sum"]
+    before = head * (len(plan.partial) // plan.kv_heads) + segment["first_sum"]
     return int(before + (span - segment["first_span"]) * segment["queries"] + first)
 
 
 @kernel
 def attend(op: Attend, task: int) -> None:
     """Fill the task's `partial` and `softmax`."""
-    plan, kv = op.plan, op.kv
+    plan = op.plan
+    kv = op.kv
     head, number, span, first, count = _locate(plan, task)
     segment = plan.segments[number]
-    start, context, trunk = segment["start"], segment["context"], segment["trunk"]
-    group, size, window = plan.group, plan.head_dim, plan.window
-    positions, parents = plan.positions[start:], plan.parents[start:]
+    start = segment["start"]
+    context = segment["context"]
+    trunk = segment["trunk"]
+    group = plan.group
+    size = plan.head_dim
+    window = plan.window
+    positions = plan.positions[start:]
+    parents = plan.parents[start:]
 
     # The task's keys are `begin` to `end` in the table. Up to `known`, a key's place there is its position.
-    low, high, known, last_node = span * SPAN, (span + 1) * SPAN, context + trunk, (first + count - 1) // group
-    begin, end = high, min(context + last_node + 1, high if high <= known else known + MOST_KEYS)
+    low = span * SPAN
+    high = (span + 1) * SPAN
+    known = context + trunk
+    last_node = (first + count - 1) // group
+    begin = high
+    end = min(context + last_node + 1, high if high <= known else known + MAX_TASK_KEYS)
     for node in range(first // group, last_node + 1):
         begin = max(low, min(begin, positions[node] - window + 1) // LANES * LANES)
-    length, table = max(end - begin, 0), plan.tables[segment["table"] + begin :]
-    keys, values = kv[head * PAGE], kv[(plan.kv_heads + head) * PAGE]
+    length = max(end - begin, 0)
+    table = plan.tables[segment["table"] + begin :]
+    keys = kv[head * PAGE]
+    values = kv[(plan.kv_heads + head) * PAGE]
+    # The inner loops prefetch the next task's keys and values.
     next_head, next_number, next_span, _, _ = _locate(plan, (task + 1) % len(plan.softmax))
-    later, later_table = kv[next_head * PAGE], plan.tables[plan.segments[next_number]["table"] + next_span * SPAN :]
-    gap = plan.kv_heads * PAGE * len(keys)
+    next_keys = kv[next_head * PAGE]
+    next_table = plan.tables[plan.segments[next_number]["table"] + next_span * SPAN :]
+    values_offset = plan.kv_heads * PAGE * len(keys)
 
     if length:
         for row in range(count + -count % SCORE_ROWS):
@@ -151,35 +199,37 @@ def attend(op: Attend, task: int) -> None:
         score_tiles(
             op.layout,
             op.scores,
-            MOST_KEYS,
+            MAX_TASK_KEYS,
             count,
             op.scaled,
             keys,
             table,
             length,
-            later,
-            later_table,
-            gap,
+            next_keys,
+            next_table,
+            values_offset,
             op.transposed,
         )
 
     for row in range(count):
-        scores, node = op.scores[row], (first + row) // group
-        horizon = max(low, positions[node] - window + 1)
-        for key in range(min(horizon, known, end) - begin):
+        scores = op.scores[row]
+        node = (first + row) // group
+        window_start = max(low, positions[node] - window + 1)
+        for key in range(min(window_start, known, end) - begin):
             scores[key] = -np.inf
-        # Hide every node but the ancestors. Once those reach the trunk, all earlier nodes are ancestors.
+        # The tree mask hides every node but the ancestors. From the trunk up, all earlier nodes are ancestors.
         other = last_node if end > context else -1
         while other >= trunk or other > node:
-            if (other != node or not horizon <= positions[other] < high) and begin <= context + other < end:
+            if (other != node or not window_start <= positions[other] < high) and begin <= context + other < end:
                 scores[context + other - begin] = -np.inf
             if other == node:
                 node = parents[node]
             other -= 1
         plan.softmax[task, _PEAK, row] = _exponentiate(scores, length)
 
-        # A share is added in the lane of its position, wherever it lies in the table.
-        lanes, whole = splat(0.0), max(min(known, end) - begin, 0) // LANES * LANES
+        # Each weight is added in the lane of its position, not of its place in the table, to stay batch-invariant.
+        lanes = splat(0.0)
+        whole = max(min(known, end) - begin, 0) // LANES * LANES
         for key in range(0, whole, LANES):
             lanes = lanes + load(scores, key)
         store(op.lanes, 0, lanes)
@@ -188,17 +238,19 @@ def attend(op: Attend, task: int) -> None:
         plan.softmax[task, _TOTAL, row] = lane_sum(load(op.lanes, 0))
 
     out = plan.partial[_first_sum(plan, head, segment, span, first) :]
-    _mix(op, out, count, values, table, length, later, later_table[length // 2 :], gap)
+    _sum_values(op, out, count, values, table, length, next_keys, next_table[length // 2 :], values_offset)
 
 
 @kernel
 def merge(op: Merge, task: int) -> None:
-    """The task of the first span joins all of them, in order."""
+    """The split-KV reduction. The task of the first span combines all spans, in order, and the others do nothing."""
     head, number, span, first, count = _locate(op.plan, task)
     segment = op.plan.segments[number]
     if span != segment["first_span"]:
         return
-    group, size, softmax = op.plan.group, op.plan.head_dim, op.plan.softmax
+    group = op.plan.group
+    size = op.plan.head_dim
+    softmax = op.plan.softmax
     parts = range(task, task + segment["tiles"] * segment["spans"], segment["tiles"])
     for row in range(0, count, LANES):
         for lane in range(LANES):
@@ -208,7 +260,7 @@ def merge(op: Merge, task: int) -> None:
         for part in parts:
             peak = maximum(peak, load(softmax[part, _PEAK], row))
         total = exp(sink - peak)
-        for part in parts:  # Each span's peak makes way for its weight.
+        for part in parts:  # Overwrite each span's maximum with the factor that rescales its sums.
             weight = exp(load(softmax[part, _PEAK], row) - peak)
             store(softmax[part, _PEAK], row, weight)
             total = total + weight * load(softmax[part, _TOTAL], row)
@@ -216,7 +268,8 @@ def merge(op: Merge, task: int) -> None:
     sums = op.plan.partial[_first_sum(op.plan, head, segment, span, first) :]
     for row in range(count):
         for i in range(0, size, LANES):
-            mixed, at = splat(0.0), row
+            mixed = splat(0.0)
+            at = row
             for part in parts:
                 mixed = mixed + splat(softmax[part, _PEAK, row]) * load(sums[at], i)
                 at += segment["queries"]
@@ -228,7 +281,7 @@ def merge(op: Merge, task: int) -> None:
 
 @kernel
 def _exponentiate(scores: np.ndarray, length: int) -> float:
-    """Softmax, but for the division by the total. Returns the highest score."""
+    """A softmax without the division by the total. Returns the highest score."""
     store(scores, length, splat(-np.inf))
     peaks = splat(_NO_PEAK)
     for key in range(0, length, LANES):
@@ -240,22 +293,25 @@ def _exponentiate(scores: np.ndarray, length: int) -> float:
 
 
 @kernel
-def _mix(
+def _sum_values(
     op: Attend,
     out: np.ndarray,
     count: int,
     values: np.ndarray,
     table: np.ndarray,
     length: int,
-    later: np.ndarray,
-    later_table: np.ndarray,
-    gap: int,
+    next_keys: np.ndarray,
+    next_table: np.ndarray,
+    values_offset: int,
 ) -> None:
-    size, passes = len(values), (count + TILE_ROWS - 1) // TILE_ROWS
+    """`out[:count] = weights @ values`, where the weights are in `op.scores`."""
+    size = len(values)
+    passes = (count + TILE_ROWS - 1) // TILE_ROWS
     for i in range(0, count * size, LANES):
         store(out, i, splat(0.0))
     for key in range(0, length, _VALUE_KEYS):
-        depth, first = min(_VALUE_KEYS, length - key), 0
+        depth = min(_VALUE_KEYS, length - key)
+        first = 0
         for part in range(passes):
             rows = (count - first) // (passes - part)
             value_tiles(
@@ -263,12 +319,12 @@ def _mix(
                 out[first],
                 rows,
                 op.scores[first][key:],
-                MOST_KEYS,
+                MAX_TASK_KEYS,
                 values,
                 table[key:],
                 depth,
-                later,
-                later_table[key // 2 :],
-                gap,
+                next_keys,
+                next_table[key // 2 :],
+                values_offset,
             )
             first += rows

@@ -11,7 +11,7 @@ from lookup.runners.base import ForwardBatch, PoolSize, RunnerOptions
 from lookup.runners.cpu import attention, heads, rows
 from lookup.runners.cpu.buffers import Buffer, Scratch
 from lookup.runners.cpu.builder import Builder, constant
-from lookup.runners.cpu.pool import Pool
+from lookup.runners.cpu.pool import KVPool
 from lookup.runners.cpu.simd import LANES
 from lookup.runners.memory import uses_window_slots
 
@@ -20,9 +20,9 @@ _NO_WINDOW = 2**31 - 1
 
 @dataclass(frozen=True)
 class _Store:
-    pool: Pool
+    pool: KVPool
     sliding: bool  # whether it has window slots
-    slots: Buffer
+    slots: Buffer  # [node]: the step's slot mapping, as rows of the pool
 
 
 class AttentionLayers:
@@ -35,7 +35,9 @@ class AttentionLayers:
         options: RunnerOptions,
         dtype: torch.dtype,
     ) -> None:
-        self._builder, self._parents, self._nodes = builder, parents, parents.rows
+        self._builder = builder
+        self._parents = parents
+        self._nodes = parents.rows
         self._positions = builder.space.buffer(self._nodes, dtype=np.int32)
         self._rotations: dict[spec.Rope, Buffer] = {}
         self._plans: dict[tuple[_Store, int, int], attention.AttentionPlan] = {}
@@ -44,10 +46,10 @@ class AttentionLayers:
             shapes[uses_window_slots(kv, options), kv.heads, kv.head_dim].append(kv)
         self._stores: list[_Store] = []
         for (sliding, _, _), layers in shapes.items():
-            pool = Pool(size.window_slots if sliding else size.slots, layers, dtype)
+            pool = KVPool(size.window_slots if sliding else size.slots, layers, dtype)
             self._stores.append(_Store(pool, sliding, builder.space.buffer(self._nodes, dtype=np.int64)))
 
-    def feed(self, batch: ForwardBatch) -> None:
+    def set_inputs(self, batch: ForwardBatch) -> None:
         space = self._builder.space
         space.fill(self._positions, batch.positions)
         for rope, buffer in self._rotations.items():
@@ -55,15 +57,16 @@ class AttentionLayers:
         for store in self._stores:
             space.fill(store.slots, store.pool.row_of_slot[batch.own_slots(store.sliding)])
         for (store, group, window), plan in self._plans.items():
-            tables, segments, tasks, sums = attention.plan_tasks(batch, group, window, store.sliding)
-            space.fill(plan.tables, store.pool.offset_of_slot[tables])
-            space.fill(plan.segments, segments)
-            space.set(plan.softmax.rows, plan.kv_heads * tasks)
-            space.set(plan.partial.rows, plan.kv_heads * sums)
+            tasks = attention.plan_tasks(batch, group, window, store.sliding)
+            space.fill(plan.tables, store.pool.offset_of_slot[tasks.tables])
+            space.fill(plan.segments, tasks.segments)
+            space.set(plan.softmax.rows, plan.kv_heads * tasks.tasks)
+            space.set(plan.partial.rows, plan.kv_heads * tasks.sums)
 
     def add(self, a: spec.Attention, x: Buffer) -> Buffer:
-        """Returns what `a.output` reads."""
-        builder, width = self._builder, a.heads * a.kv.head_dim
+        """Returns the input of the output projection, `a.output`."""
+        builder = self._builder
+        width = a.heads * a.kv.head_dim
         store = next(store for store in self._stores if a.kv in store.pool.rows_of)
         linears = [each for each in (a.query, a.key, a.value, a.gate) if each]
         results = dict(zip(linears, builder.linears("heads", x, linears), strict=True))
@@ -76,9 +79,18 @@ class AttentionLayers:
         if a.key:
             self._store_kv(a, store, results[a.key], results[a.value or a.key])
 
-        plan, pool, out = self._plan(a, store), store.pool, builder.buffer("attended", self._nodes, width)
-        scratch = Scratch((attention.QUERIES, pool.width)), Scratch((pool.width, LANES))
-        attend = attention.Attend(plan, queries, float(a.scale), pool.layout, pool.rows_of[a.kv], *scratch)
+        plan = self._plan(a, store)
+        pool = store.pool
+        out = builder.buffer("attended", self._nodes, width)
+        attend = attention.Attend(
+            plan=plan,
+            queries=queries,
+            scale=float(a.scale),
+            layout=pool.layout,
+            kv=pool.rows_of[a.kv],
+            scaled=Scratch((attention.QUERIES, pool.width)),
+            transposed=Scratch((pool.width, LANES)),
+        )
         sinks = constant(torch.full((a.heads,), -torch.inf) if a.sinks is None else a.sinks)
         builder.program.add(attention.attend, attend, plan.softmax.rows)
         builder.program.add(
@@ -87,14 +99,24 @@ class AttentionLayers:
         return builder.pair("attended", rows.gate_each, out, results[a.gate], width) if a.gate else out
 
     def _store_kv(self, a: spec.Attention, store: _Store, keys: Buffer, values: Buffer) -> None:
-        builder, kv, pool = self._builder, a.kv, store.pool
+        builder = self._builder
+        kv = a.kv
+        pool = store.pool
         values = builder.norm("values", values, a.value_norm, kv.heads)
-        if values == keys:  # The keys are about to change.
+        if values == keys:  # Copy them, because the keys are about to be rotated in place.
             size = kv.heads * kv.head_dim
-            values = builder.add(builder.buffer("values", self._nodes, size), keys, keys, size, (1, 0))
+            values = builder.add(builder.buffer("values", self._nodes, size), keys, keys, size, scales=(1, 0))
         keys = self._rotate(builder.norm("keys", keys, a.key_norm, kv.heads), kv.heads, a)
-        place = pool.layout, pool.rows_of[kv], store.slots
-        operation = heads.StoreKV(*place, keys, values, kv.heads, kv.head_dim, Scratch((pool.width,)))
+        operation = heads.StoreKV(
+            layout=pool.layout,
+            kv=pool.rows_of[kv],
+            slots=store.slots,
+            keys=keys,
+            values=values,
+            heads=kv.heads,
+            head_dim=kv.head_dim,
+            head=Scratch((pool.width,)),
+        )
         builder.program.add_by_row(heads.store_kv, operation, self._nodes)
         builder.program.mark_persistent()
 
@@ -105,10 +127,17 @@ class AttentionLayers:
         return self._builder.by_row(heads.rotate, heads.Rotate(x, self._rotations[a.rope], count, a.kv.head_dim))
 
     def _plan(self, a: spec.Attention, store: _Store) -> attention.AttentionPlan:
-        group, window, space = a.heads // a.kv.heads, a.kv.window or _NO_WINDOW, self._builder.space
+        group = a.heads // a.kv.heads
+        window = a.kv.window or _NO_WINDOW
+        space = self._builder.space
         if (store, group, window) not in self._plans:
             self._plans[store, group, window] = attention.AttentionPlan(
-                *(a.kv.heads, group, a.kv.head_dim, window, self._positions, self._parents),
+                kv_heads=a.kv.heads,
+                group=group,
+                head_dim=a.kv.head_dim,
+                window=window,
+                positions=self._positions,
+                parents=self._parents,
                 tables=space.buffer(space.count(), dtype=np.int64),
                 segments=space.buffer(space.count(), dtype=attention.SEGMENT),
                 partial=space.buffer(space.count(), store.pool.width),

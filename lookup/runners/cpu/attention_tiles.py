@@ -1,8 +1,9 @@
 """Attention's inner loops. As in `tiles.py`, every sum runs in one fixed order, whatever the tile's shape.
 
 `keys` and `values` are addressed through a table of offsets. Meanwhile the loops prefetch the next task's keys, from
-`later` through `later_table`, and their values, which lie `gap` elements on. With few queries, each of the two loops
-fetches half: an even pace in two streams is what keeps the memory busy. With many, the scores fetch it all.
+`next_keys` through `next_table`, and its values, which lie `values_offset` elements further on. With few queries, each
+of the two loops prefetches half, because two evenly paced streams use the memory bandwidth best. With many queries, the
+loop over the scores prefetches it all.
 """
 
 import contextlib
@@ -18,7 +19,8 @@ from lookup.runners.cpu.tiles import PANEL, TILE_ROWS, Turns, accumulate, cases,
 
 FEW_QUERIES = 6
 SCORE_ROWS = TILE_ROWS // 2  # The queries are padded to a multiple of this.
-_FEW_ROWS, _FEW_KEYS = 3, 4
+_FEW_ROWS = 3
+_FEW_KEYS = 4
 
 
 def _row(e: Emitter, rows: Value, table: Value, index: Value | int) -> Value:
@@ -37,7 +39,7 @@ def _add_across(e: Emitter, vectors: list[Value]) -> Value:
         evens = [four + lane for four in range(0, LANES, 4) for lane in (0, 2, LANES, LANES + 2)]
         return e.builder.fadd(e.pick(a, b, evens), e.pick(a, b, (lane + 1 for lane in evens)))
 
-    sums = add_neighbours(add_neighbours(*vectors[:2]), add_neighbours(*vectors[2:]))
+    sums = add_neighbours(add_neighbours(vectors[0], vectors[1]), add_neighbours(vectors[2], vectors[3]))
     while half := sums.type.count // 8 * 4:
         sums = e.builder.fadd(e.pick(sums, sums, range(half)), e.pick(sums, sums, range(half, 2 * half)))
     return sums
@@ -106,25 +108,28 @@ def score_tiles(
     keys: Value,
     table: Value,
     length: Value,
-    later: Value,
-    later_table: Value,
-    gap: Value,
+    next_keys: Value,
+    next_table: Value,
+    values_offset: Value,
     transposed: Value,
 ) -> None:
     """`scores[:count, :length] = queries[:count] @ keys[table[:length]].T`, rounded up to whole tiles."""
     b = e.builder
     for many in cases(e, b.zext(b.icmp_signed(">", count, I64(FEW_QUERIES)), I64), range(2)):
-        height, step, fetched = (SCORE_ROWS, LANES, LANES) if many else (_FEW_ROWS, _FEW_KEYS, _FEW_KEYS // 2)
+        height = SCORE_ROWS if many else _FEW_ROWS
+        step = LANES if many else _FEW_KEYS
+        fetched = LANES if many else _FEW_KEYS // 2
         with cgutils.for_range_slice(b, I64(0), length, I64(step)) as (key, turn):
             with cgutils.for_range(b, I64(fetched)) as each:
-                start = _row(e, later, e.at(later_table, turn, fetched), each.index)
-                for part in (start, e.at(start, gap)):
+                start = _row(e, next_keys, e.at(next_table, turn, fetched), each.index)
+                for part in (start, e.at(start, values_offset)):
                     _fetch(e, kv, part, kv.width)
             rows = [_row(e, keys, e.at(table, key), i) for i in range(step)]
             if many:
                 _transpose(e, kv, transposed, rows)
             with cgutils.for_range_slice(b, I64(0), count, I64(height)) as (row, _):
-                out, left = e.at(e.at(scores, key), row, width), e.at(queries, row, kv.width)
+                out = e.at(e.at(scores, key), row, width)
+                left = e.at(queries, row, kv.width)
                 if many:
                     _score_many(e, kv, out, width, left, transposed)
                 else:
@@ -137,23 +142,24 @@ def value_tiles(
     kv: KvLayout,
     out: Value,
     count: Value,
-    shares: Value,
+    weights: Value,
     width: Value,
     values: Value,
     table: Value,
     depth: Value,
-    later: Value,
-    later_table: Value,
-    gap: Value,
+    next_keys: Value,
+    next_table: Value,
+    values_offset: Value,
 ) -> None:
-    """`out[:count] += shares[:count, :depth] @ values[table[:depth]]`, for at most TILE_ROWS queries."""
+    """`out[:count] += weights[:count, :depth] @ values[table[:depth]]`, for at most TILE_ROWS queries."""
     b = e.builder
     fetch_row, fetch_column = (cgutils.alloca_once_value(b, I64(0)) for _ in range(2))
 
     def fetch(k: Value, columns: int) -> None:
-        """Keys and values take turns, so each moves on by half of what a turn reads."""
-        row, column = b.load(fetch_row), b.load(fetch_column)
-        start = e.at(_row(e, later, later_table, row), b.and_(k, I64(1)), gap)
+        """Prefetches alternate between keys and values, so each advances by half of what an iteration reads."""
+        row = b.load(fetch_row)
+        column = b.load(fetch_column)
+        start = e.at(_row(e, next_keys, next_table, row), b.and_(k, I64(1)), values_offset)
         _fetch(e, kv, e.at(start, b.and_(column, I64(-columns))), columns)
         column = b.add(column, I64(columns // 2))
         done = b.icmp_signed("==", column, I64(kv.width))
@@ -171,7 +177,7 @@ def value_tiles(
                     fetch(turn.index, columns)
                 value = _row(e, e.at(values, column), table, turn.index)
                 vectors = [e.load_as(e.at(value, i), kv.dtype) for i in range(0, columns, LANES)]
-                yield [e.at(e.at(shares, row, width), turn.index) for row in range(height)], vectors
+                yield [e.at(e.at(weights, row, width), turn.index) for row in range(height)], vectors
 
         sums = [[e.load(place(row, part)) for part in range(columns // LANES)] for row in range(height)]
         accumulate(e, sums, loop(), place)

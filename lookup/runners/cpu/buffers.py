@@ -64,41 +64,43 @@ class Scratch:
     dtype: npt.DTypeLike = np.float32
 
 
-class Workspace:
+class BufferSpace:
     """Owns the buffers, and grows them when a step needs more rows."""
 
     def __init__(self) -> None:
         self.counts = np.zeros(0, np.int64)
         self.addresses = np.zeros(0, np.int64)
-        self._room: list[int] = []  # by count
+        self._capacity: list[int] = []  # by count
         self._buffers: list[Buffer] = []
         self._arrays: list[np.ndarray] = []
 
     def count(self, value: int = 0) -> Count:
         self.counts = np.append(self.counts, value)
-        self._room.append(max(value, 1))
-        return Count(len(self._room) - 1)
+        self._capacity.append(max(value, 1))
+        return Count(len(self._capacity) - 1)
 
     def buffer(self, rows: Count, *shape: int, dtype: npt.DTypeLike = np.float32, persistent: bool = False) -> Buffer:
         self._buffers.append(Buffer(len(self._buffers), rows, shape, np.dtype(dtype), persistent=persistent))
-        self._arrays.append(zeros((self._room[rows.index], *shape), dtype))
+        self._arrays.append(zeros((self._capacity[rows.index], *shape), dtype))
         self.addresses = np.append(self.addresses, self._arrays[-1].ctypes.data)
         return self._buffers[-1]
 
     def set(self, count: Count, value: int) -> None:
-        if value > self._room[count.index]:
-            room = value + value // 4
+        if value > self._capacity[count.index]:
+            capacity = value + value // 4
             for buffer in self._buffers:
                 if buffer.rows == count:
-                    old, new = self._arrays[buffer.index], zeros((room, *buffer.shape), buffer.dtype)
+                    old = self._arrays[buffer.index]
+                    new = zeros((capacity, *buffer.shape), buffer.dtype)
                     if buffer.persistent:
                         new[: len(old)] = old
-                    self._arrays[buffer.index], self.addresses[buffer.index] = new, new.ctypes.data
-            self._room[count.index] = room
+                    self._arrays[buffer.index] = new
+                    self.addresses[buffer.index] = new.ctypes.data
+            self._capacity[count.index] = capacity
         self.counts[count.index] = value
 
     def fill(self, buffer: Buffer, rows: np.ndarray | list) -> None:  # type: ignore[type-arg]
-        """Set the buffer's count too."""
+        """Copy `rows` in, and set the buffer's count to their number."""
         self.set(buffer.rows, len(rows))
         self._arrays[buffer.index][: len(rows)] = rows
 

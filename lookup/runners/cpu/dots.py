@@ -1,4 +1,4 @@
-"""Sums of products of bytes, in the best form that a processor has. All forms are exact, so all give the same bits.
+"""int8 dot products, with the best instructions that a processor has. All are exact, so all give the same bits.
 
 A quad is four bytes in a 32-bit lane. A dot adds to each lane the products of its quad of codes, which have no sign,
 with a quad of activations, which lie within ±127.
@@ -25,7 +25,7 @@ class Dot(ABC):
     lanes: int  # of one instruction
 
     def shift(self, highest: int) -> int:
-        """What it takes from every code, if none is above `highest`."""
+        """What it subtracts from every code, if none is above `highest`."""
         return 0
 
     def prepare(self, e: Emitter, codes: list[Value], highest: int) -> list[Value]:
@@ -43,7 +43,8 @@ def _intrinsic(e: Emitter, name: str, lanes: int, result: ir.IntType, *args: tup
     def vector_of(element: ir.IntType) -> ir.VectorType:
         return ir.VectorType(element, 32 * lanes // element.width)
 
-    b, pieces = e.builder, []
+    b = e.builder
+    pieces = []
     for i in range(0, LANES, lanes):
         cut = [b.bitcast(e.pick(each, each, range(i, i + lanes)), vector_of(element)) for each, element in args]
         pieces.append(b.bitcast(e.call(name, vector_of(result), *cut), vector_of(I32)))
@@ -85,7 +86,8 @@ class ShortSums(Dot):
         return [e.builder.and_(e.builder.lshr(each, words(by)), words(0x0F0F0F0F)) for by in (0, 4) for each in codes]
 
     def add(self, e: Emitter, total: Value, prepared: list[Value], quads: list[Value], highest: int) -> Value:
-        b, count = e.builder, len(quads)
+        b = e.builder
+        count = len(quads)
         run = (2**15 - 1) // (2 * 127 * (highest if len(prepared) == count else 15))
         for half, start in enumerate(range(0, len(prepared), count)):
             products = [self._pairs(e, codes, quad) for codes, quad in zip(prepared[start:], quads, strict=False)]
@@ -95,8 +97,10 @@ class ShortSums(Dot):
         return total
 
     def _pairs(self, e: Emitter, codes: Value, quad: Value) -> Value:
-        b, eight = e.builder, _PAIRS([8] * 2 * LANES)
-        codes, quad = b.bitcast(codes, _PAIRS), b.bitcast(quad, _PAIRS)
+        b = e.builder
+        eight = _PAIRS([8] * 2 * LANES)
+        codes = b.bitcast(codes, _PAIRS)
+        quad = b.bitcast(quad, _PAIRS)
         even = b.mul(b.and_(codes, _PAIRS([255] * 2 * LANES)), b.ashr(b.shl(quad, eight), eight))
         return b.bitcast(b.add(even, b.mul(b.lshr(codes, eight), b.ashr(quad, eight))), WORDS)
 
@@ -124,11 +128,13 @@ USABLE_DOTS = [*(dot for feature, dot in DOTS.items() if feature in FEATURES), S
 
 def look_up(e: Emitter, table: list[int], codes: Value) -> Value:
     """Replace each byte, which is below 16, by its entry."""
-    b, kind = e.builder, ir.VectorType(I8, 4 * LANES)
+    b = e.builder
+    kind = ir.VectorType(I8, 4 * LANES)
     for feature, (name, lanes) in _SHUFFLES.items():
         if feature in FEATURES:
             return _intrinsic(e, name, lanes, I8, (b.bitcast(kind(table * (LANES // 4)), WORDS), I8), (codes, I8))
-    codes, result = b.bitcast(codes, kind), kind(None)
+    codes = b.bitcast(codes, kind)
+    result = kind(None)
     for code, entry in enumerate(table):
         result = b.select(b.icmp_unsigned("==", codes, kind([code] * kind.count)), kind([entry] * kind.count), result)
     return b.bitcast(result, WORDS)

@@ -1,4 +1,4 @@
-"""Routing. A pair is a row and one of its experts. Pairs are sorted by expert, so that each expert is read once."""
+"""MoE routing. A pair is a row and one of its experts. Pairs are sorted by expert, so each active one is read once."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,10 @@ class Route(NamedTuple):
 
 @kernel
 def route(op: Route, row: int) -> None:
-    scores, chosen, weights, top = op.scores[row], op.chosen[row], op.weights[row], op.chosen.shape[1]
+    scores = op.scores[row]
+    chosen = op.chosen[row]
+    weights = op.weights[row]
+    top = op.chosen.shape[1]
     for expert in range(len(op.scales)):
         place = min(expert, top)
         while place and scores[chosen[place - 1]] < scores[expert]:
@@ -30,7 +33,8 @@ def route(op: Route, row: int) -> None:
             place -= 1
         if place < top:
             chosen[place] = expert
-    peak, total = scores[chosen[0]], np.float32(0)
+    peak = scores[chosen[0]]
+    total = np.float32(0)
     for i in range(top if op.normalized else len(op.scales)):
         total += np.exp(scores[chosen[i] if op.normalized else i] - peak)
     for place in range(top):
@@ -41,7 +45,7 @@ class Sort(NamedTuple):
     """One task, which makes the groups of a `Matmul`."""
 
     groups: Array
-    active: Array  # the count of the groups
+    active: Array  # the number of active experts, which is the count of the groups
     rows: Array  # by pair
     pairs: Array  # [row, top]
     chosen: Array
@@ -56,20 +60,24 @@ def sort(op: Sort, task: int) -> None:
     for row in range(rows):
         for place in range(top):
             op.cursors[op.chosen[row, place]] += 1
-    active, first = 0, 0
+    active = 0
+    first = 0
     for expert in range(len(op.cursors)):
         size = op.cursors[expert]
         if size:
             op.groups[active]["matrix"] = expert
             op.groups[active]["first"] = first
             op.groups[active]["last"] = first + size
-            op.cursors[expert], active, first = first, active + 1, first + size
+            op.cursors[expert] = first
+            active = active + 1
+            first = first + size
     op.active[0] = active
     for row in range(rows):
         for place in range(top):
             pair = op.cursors[op.chosen[row, place]]
             op.cursors[op.chosen[row, place]] += 1
-            op.pairs[row, place], op.rows[pair] = pair, row
+            op.pairs[row, place] = pair
+            op.rows[pair] = row
 
 
 class Combine(NamedTuple):

@@ -1,6 +1,6 @@
 """Panels of weights that are multiplied in fp32. Each weight keeps its published bits.
 
-A panel is PANEL outputs, stored k by k, so a product reads it front to back. One k is:
+A panel is PANEL outputs, stored k by k, so a matmul reads it front to back. One k is:
 
     bf16          LANES words. Word j holds output j in its low half, and output LANES + j in its high half
     fp16, fp32    the outputs in order
@@ -45,7 +45,8 @@ class FloatLayout:
 
     def emit_vectors(self, e: Emitter, panel: Value, k: Value, depth: Value) -> list[Value]:
         """One k of a panel, as two vectors."""
-        b, size = e.builder, self.dtype.itemsize
+        b = e.builder
+        size = self.dtype.itemsize
         start = e.at(panel, k, PANEL * size)
         if self.dtype == torch.bfloat16:
             pairs = e.load(start, WORDS)
@@ -53,11 +54,12 @@ class FloatLayout:
         if not self.span:
             return [e.load_as(e.at(start, half * LANES * size), self.dtype) for half in range(2)]
         scales = e.at(panel, b.udiv(k, I64(self.span)), 4 * PANEL)
-        start, vectors = e.at(start, b.udiv(depth, I64(self.span)), 4 * PANEL), []
+        start = e.at(start, b.udiv(depth, I64(self.span)), 4 * PANEL)
+        vectors = []
         for half in range(2):
             codes = b.sext(e.load(e.at(start, half * LANES), ir.VectorType(I8, LANES)), SHORTS)
             bits = b.and_(b.shl(codes, SHORTS([7] * LANES)), SHORTS([~(1 << 14)] * LANES))
-            vectors.append(b.fmul(e.widen(bits, torch.float16), e.load(e.at(scales, 4 * half * LANES))))
+            vectors.append(b.fmul(e.upcast(bits, torch.float16), e.load(e.at(scales, 4 * half * LANES))))
         return vectors
 
     def emit_row(self, e: Emitter, out: Value, panel: Value, output: Value, depth: Value) -> None:
@@ -94,12 +96,14 @@ def _tile(rows: range, panels: int) -> Callable[..., None]:
         ahead: Value,
         pace: Value,
     ) -> None:
-        b, starts = e.builder, [e.at(weights, apart, panel) for panel in range(panels)]
+        b = e.builder
+        starts = [e.at(weights, apart, panel) for panel in range(panels)]
 
         @contextlib.contextmanager
         def loop(height: int) -> Turns:
             with cgutils.for_range_slice(b, I64(0), depth, I64(RUN)) as (first, run):
-                left, rest = e.at(x, b.mul(run, stride), RUN_STRIDE), b.sub(depth, first)
+                left = e.at(x, b.mul(run, stride), RUN_STRIDE)
+                rest = b.sub(depth, first)
                 with cgutils.for_range(b, b.select(b.icmp_signed("<", rest, I64(RUN)), rest, I64(RUN))) as turn:
                     k = b.add(first, turn.index)
                     for start in starts:

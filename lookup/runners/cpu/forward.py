@@ -20,12 +20,15 @@ class Forward:
         self, model: spec.Model, size: PoolSize, options: RunnerOptions, kv_dtype: torch.dtype, progress: Progress
     ) -> None:
         builder = self._builder = Builder(options.dtype)
-        self._model, self._nodes, self._once = model, builder.space.count(), builder.space.count(1)
-        self._tokens, self._parents = (builder.space.buffer(self._nodes, dtype=np.int32) for _ in range(2))
+        self._model = model
+        self._nodes = builder.space.count()
+        self._once = builder.space.count(1)
+        self._tokens = builder.space.buffer(self._nodes, dtype=np.int32)
+        self._parents = builder.space.buffer(self._nodes, dtype=np.int32)
         self._outputs = builder.space.buffer(builder.space.count(), dtype=np.int32)
         self._attention = AttentionLayers(builder, self._parents, model, size, options, kv_dtype)
         self._recurrent = RecurrentLayers(builder, self._parents, size.states)
-        self._pairs: dict[int, Count] = {}  # by the experts of a row
+        self._pairs: dict[int, Count] = {}  # the count of (row, expert) pairs, by the router's top k
 
         self._residual = builder.embed("residual", self._tokens, model.embedding, model.embedding_scale)
         if model.layer_embeddings:
@@ -44,7 +47,8 @@ class Forward:
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
         """The logits, with some padding after each row."""
-        builder, space = self._builder, self._builder.space
+        builder = self._builder
+        space = self._builder.space
         builder.set_rows(self._nodes, len(batch.tokens))
         builder.set_rows(self._outputs.rows, len(batch.outputs))
         space.fill(self._tokens, batch.tokens)
@@ -52,8 +56,9 @@ class Forward:
         space.fill(self._outputs, batch.outputs)
         for top, pairs in self._pairs.items():
             space.set(pairs, top * len(batch.tokens))
-        self._attention.feed(batch)
-        self._recurrent.feed(batch)
+        self._attention.set_inputs(batch)
+        self._recurrent.set_inputs(batch)
+        # A prefill chunk with no outputs can stop after the last write to the KV cache or a recurrent state.
         self._interpreter.run(only_persistent=not len(batch.outputs))
         return space.read(self._logits)
 
@@ -61,22 +66,25 @@ class Forward:
         self._interpreter.close()
 
     def _block(self, block: spec.Block) -> None:
-        builder, residual, size = self._builder, self._residual, self._model.hidden
-        alone = len(block.branches) == 1 and block.multiplier == 1 and not block.post_norm
+        builder = self._builder
+        residual = self._residual
+        size = self._model.hidden
+        adds_directly = len(block.branches) == 1 and block.multiplier == 1 and not block.post_norm
         for number, branch in enumerate(block.branches):
             result, output = self._part(branch.part, builder.norm("normed", residual, branch.norm))
-            if output and alone and not branch.post_norm:
+            if output and adds_directly and not branch.post_norm:
                 builder.add_linear(residual, result, output)
                 return
             result = builder.linear("result", result, output) if output else result
             result = builder.norm("normed result", result, branch.post_norm)
             if len(block.branches) > 1:
                 total = builder.buffer("branches", self._nodes, size)
-                result = builder.add(total, result, total if number else result, size, (1, number > 0))
-        builder.add(residual, residual, builder.norm("normed", result, block.post_norm), size, (1, block.multiplier))
+                result = builder.add(total, result, total if number else result, size, scales=(1, number > 0))
+        result = builder.norm("normed", result, block.post_norm)
+        builder.add(residual, residual, result, size, scales=(1, block.multiplier))
 
     def _part(self, part: spec.Part, x: Buffer) -> tuple[Buffer, spec.Linear | None]:
-        """The result, but for a last product, which can then add itself to the residual."""
+        """The part's result before its output projection, and that projection, into which the residual add can fuse."""
         builder = self._builder
         match part:
             case spec.Attention():
@@ -86,28 +94,28 @@ class Forward:
             case spec.GatedDeltaNet():
                 return self._recurrent.add_gated_delta_net(part, x), part.output
             case spec.MoE():
-                return self._experts(part, x), None
+                return self._moe(part, x), None
             case spec.LayerEmbedding():
                 size = part.gate.matrix.rows
-                gate, entry = builder.linear("gates", x, part.gate), self._entries.from_column(part.index * size)
+                gate = builder.linear("gates", x, part.gate)
+                entry = self._entries.from_column(part.index * size)
                 return builder.activate(gate, entry, size, part.activation), part.down
             case spec.MLP():
-                gate, up, *share = builder.linears(
-                    "gates", x, [each for each in (part.gate, part.up, part.share) if each]
-                )
-                inner = builder.activate(gate, up, part.gate.matrix.rows, part.activation)
-                if not share:
+                linears = [each for each in (part.gate, part.up, part.share) if each]
+                results = dict(zip(linears, builder.linears("gates", x, linears), strict=True))
+                inner = builder.activate(results[part.gate], results[part.up], part.gate.matrix.rows, part.activation)
+                if not part.share:
                     return inner, part.down
                 result = builder.linear("result", inner, part.down)
-                return builder.pair("shared", rows.gate_all, result, share[0], self._model.hidden), None
+                return builder.pair("shared", rows.gate_all, result, results[part.share], self._model.hidden), None
 
-    def _experts(self, e: spec.MoE, x: Buffer) -> Buffer:
-        builder, space, size = self._builder, self._builder.space, self._model.hidden
+    def _moe(self, e: spec.MoE, x: Buffer) -> Buffer:
+        builder = self._builder
+        space = self._builder.space
+        size = self._model.hidden
         routed = builder.norm("routed", self._residual, e.router_norm) if e.router_norm else x
-        scores, scales = (
-            builder.linear("scores", routed, e.router),
-            torch.ones(e.count) if e.scales is None else e.scales,
-        )
+        scores = builder.linear("scores", routed, e.router)
+        scales = torch.ones(e.count) if e.scales is None else e.scales
         chosen, pairs = (builder.exact(name, self._nodes, e.top, dtype=np.int32) for name in ("chosen", "pairs"))
         weights = builder.exact("weights", self._nodes, e.top)
         builder.by_row(experts.route, experts.Route(chosen, weights, scores, constant(scales), e.normalized))
@@ -117,22 +125,28 @@ class Forward:
         sources = builder.exact("sources", self._pairs[e.top], dtype=np.int32)
         # The count is this layer's own, since a slow thread may still be reading an earlier layer's.
         groups = Groups(space.buffer(space.count(e.count), dtype=GROUP), space.count(), e.count)
-        sort = experts.Sort(groups.table, groups.count, sources, pairs, chosen, Scratch((e.count,), np.int64))
+        sort = experts.Sort(
+            groups=groups.table,
+            active=groups.count,
+            rows=sources,
+            pairs=pairs,
+            chosen=chosen,
+            cursors=Scratch((e.count,), np.int64),
+        )
         builder.program.add(experts.sort, sort, self._once)
 
         gate, up = builder.linears("gates", builder.gather(x, sources, size), [e.experts.gate, e.experts.up], groups)
         inner = builder.activate(gate, up, e.experts.gate.matrix.rows // e.count, e.experts.activation)
-        results, out = (
-            builder.linear("result", inner, e.experts.down, groups),
-            builder.buffer("combined", self._nodes, size),
-        )
+        results = builder.linear("result", inner, e.experts.down, groups)
+        out = builder.buffer("combined", self._nodes, size)
         return builder.by_row(experts.combine, experts.Combine(out, results, pairs, weights, size))
 
     def _layer_embeddings(self, each: spec.LayerEmbeddings) -> Buffer:
-        builder, size = self._builder, each.table.columns
+        builder = self._builder
+        size = each.table.columns
         projected = builder.scale(
             builder.linear("projected", self._residual, each.projection), size, each.projection_scale
         )
         entries = builder.norm("entries", projected, each.norm, len(self._model.layers))
         looked_up = builder.embed("looked up", self._tokens, each.table, each.table_scale)
-        return builder.add(entries, entries, looked_up, size, (each.scale, each.scale))
+        return builder.add(entries, entries, looked_up, size, scales=(each.scale, each.scale))

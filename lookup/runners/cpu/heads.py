@@ -21,12 +21,15 @@ class Rotate(NamedTuple):
 
 @kernel
 def rotate(op: Rotate, row: int) -> None:
-    cos, sin, half = op.rotations[row, 0], op.rotations[row, 1], op.rotations.shape[2]
+    cos = op.rotations[row, 0]
+    sin = op.rotations[row, 1]
+    half = op.rotations.shape[2]
     whole = half - half % LANES
     for head in range(op.heads):
         x = op.x[row][head * op.head_dim :]
         for i in range(0, whole, LANES):
-            low, high = load(x, i), load(x, half + i)
+            low = load(x, i)
+            high = load(x, half + i)
             store(x, i, low * load(cos, i) - high * load(sin, i))
             store(x, half + i, high * load(cos, i) + low * load(sin, i))
         for i in range(whole, half):

@@ -8,7 +8,7 @@ A panel is PANEL outputs, stored one stretch of columns after another. A stretch
 A block is 32 columns, so an output has eight quads in it. A plane has a byte for each column of a quad, and holds as
 many quads as fit: two quads' low four bits, eight quads' fifth bits, or four quads' fifth and sixth.
 
-A product unpacks a block into registers once, and passes every row of activations over it. A row's integer sums are
+A matmul unpacks a block into registers once, and passes every row of activations over it. A row's integer sums are
 exact, and its scaled sums are added in the order of the blocks, so its result never depends on the other rows.
 """
 
@@ -68,12 +68,16 @@ class IntegerLayout:
     @property
     def places(self) -> dict[str, int]:
         """Where each part of a stretch starts, by its name in `Quantized`."""
-        f, places, place = self.format, {}, 0
-        factors, steps = self.stretch // f.span * f.scale_dtype.itemsize, self.stretch // f.group if f.group else 0
+        f = self.format
+        places = {}
+        place = 0
+        factors = self.stretch // f.span * f.scale_dtype.itemsize
+        steps = self.stretch // f.group if f.group else 0
         sizes = {"scales": factors, "offsets": factors * f.offsets, "scale_steps": steps}
         for name, size in (sizes | {"offset_steps": steps * f.offsets, "codes": 1}).items():
             if size:
-                places[name], place = place, place + PANEL * size
+                places[name] = place
+                place = place + PANEL * size
         return places
 
     def panel_bytes(self, depth: int) -> int:
@@ -82,9 +86,12 @@ class IntegerLayout:
     def pack(self, weights: Weights) -> torch.Tensor:
         """Whole panels of rows, as [panel, byte]."""
         assert isinstance(weights, Quantized)
-        panels, stretches = weights.shape[0] // PANEL, weights.shape[1] // self.stretch
+        panels = weights.shape[0] // PANEL
+        stretches = weights.shape[1] // self.stretch
         parts = [getattr(weights, name).reshape(panels, PANEL, -1).transpose(1, 2) for name in list(self.places)[:-1]]
-        quads, planes, low = weights.codes.contiguous().view(torch.int32).unflatten(1, (-1, _QUADS)), [], 0
+        quads = weights.codes.contiguous().view(torch.int32).unflatten(1, (-1, _QUADS))
+        planes = []
+        low = 0
         for width in _FIELDS[self.format.bits]:
             field = quads >> low & 0x01010101 * (2**width - 1) if width < 8 else quads
             plane = field[..., :: 8 // width]
@@ -93,14 +100,14 @@ class IntegerLayout:
             planes.append(plane)
             low += width
         parts.append(torch.cat(planes, dim=2).unflatten(0, (panels, 2, LANES)).permute(0, 3, 1, 4, 2))
-        return torch.cat([part.reshape(-1).view(torch.uint8).view(panels, stretches, -1) for part in parts], 2).flatten(
-            1
-        )
+        as_bytes = [part.reshape(-1).view(torch.uint8).view(panels, stretches, -1) for part in parts]
+        return torch.cat(as_bytes, dim=2).flatten(1)
 
     @contextlib.contextmanager
     def blocks(self, e: Emitter, depth: Value) -> Iterator[tuple[Value, Value, Value]]:
         """Loop over a panel's blocks: a block's number, its stretch's offset, and its number in the stretch."""
-        b, each = e.builder, I64(self.stretch // BLOCK_COLUMNS)
+        b = e.builder
+        each = I64(self.stretch // BLOCK_COLUMNS)
         with cgutils.for_range(b, b.udiv(depth, I64(BLOCK_COLUMNS))) as loop:
             offset = b.mul(b.udiv(loop.index, each), I64(self.panel_bytes(self.stretch)))
             yield loop.index, offset, b.urem(loop.index, each)
@@ -110,8 +117,10 @@ class IntegerLayout:
 
     def emit_codes(self, e: Emitter, stretch: Value, block: Value, vector: Value | int) -> list[Value]:
         """A vector for each quad, with a byte for each code."""
-        b, planes = e.builder, e.at(self.codes_at(e, stretch, block), vector, self.block_bytes // 2)
-        quads, low = [WORDS(None)] * _QUADS, 0
+        b = e.builder
+        planes = e.at(self.codes_at(e, stretch, block), vector, self.block_bytes // 2)
+        quads = [WORDS(None)] * _QUADS
+        low = 0
         for width in _FIELDS[self.format.bits]:
             for quad in range(_QUADS):
                 plane, shift = divmod(quad * width, 8)
@@ -125,7 +134,8 @@ class IntegerLayout:
 
     def emit_factor(self, e: Emitter, name: str, stretch: Value, block: Value, vector: Value | int, k: int) -> Value:
         """The "scale" or the "offset" of the block's column k, times its step."""
-        b, f = e.builder, self.format
+        b = e.builder
+        f = self.format
 
         def address(part: str, columns: int, size: int) -> Value:
             number = b.udiv(b.add(b.mul(block, I64(BLOCK_COLUMNS)), I64(k)), I64(columns))
@@ -137,21 +147,25 @@ class IntegerLayout:
         return b.fmul(factor, b.sitofp(e.load(address(f"{name}_steps", f.group, 1), ir.VectorType(I8, LANES)), FLOATS))
 
     def emit_row(self, e: Emitter, out: Value, panel: Value, output: Value, depth: Value) -> None:
-        """Unpack the weights of one of a panel's outputs."""
+        """Dequantize the weights of one of a panel's outputs."""
         b = e.builder
-        vector, lane = b.udiv(output, I64(LANES)), b.urem(output, I64(LANES))
+        vector = b.udiv(output, I64(LANES))
+        lane = b.urem(output, I64(LANES))
         with self.blocks(e, depth) as (number, offset, block):
-            place = e.at(panel, offset), block, vector
-            quads = self.emit_codes(e, *place)
+            stretch = e.at(panel, offset)
+            quads = self.emit_codes(e, stretch, block, vector)
             for k in range(0, BLOCK_COLUMNS, 4):
                 codes = b.bitcast(b.extract_element(quads[k // 4], lane), ir.VectorType(I8, 4))
                 levels = b.sitofp(
                     b.sub(b.zext(e.pick(codes, codes, [0, 1, 2, 3] * (LANES // 4)), WORDS), words(self._zero)), FLOATS
                 )
-                weights = b.fmul(levels, e.splat(b.extract_element(self.emit_factor(e, "scale", *place, k), lane)))
+                weights = b.fmul(
+                    levels, e.splat(b.extract_element(self.emit_factor(e, "scale", stretch, block, vector, k), lane))
+                )
                 if self.format.offsets:
                     weights = b.fadd(
-                        weights, e.splat(b.extract_element(self.emit_factor(e, "offset", *place, k), lane))
+                        weights,
+                        e.splat(b.extract_element(self.emit_factor(e, "offset", stretch, block, vector, k), lane)),
                     )
                 e.store(e.pick(weights, weights, range(4)), e.at(e.at(out, number, BLOCK_COLUMNS), k))
 
@@ -171,22 +185,20 @@ def emit_tile(
 ) -> None:
     """`out[panel, row] += x[:, row] @ weights`, for `count` rows and `panels` panels that lie `apart`.
 
-    x is rounded, with `stride` rows to a block. Meanwhile it prefetches, `ahead` bytes past what it reads.
+    x is quantized, with `stride` rows to a block. Meanwhile it prefetches, `ahead` bytes past what it reads.
     """
     b = e.builder
     # Both vectors' codes at once, where the registers hold them.
     together = HAS_AVX512 and len(layout.dot.prepare(e, [WORDS(None)], layout.highest)) == 1
     with layout.blocks(e, depth) as (number, offset, block), cgutils.for_range(b, panels) as panel:
-        stretch, rounded = (
-            e.at(e.at(weights, panel.index, apart), offset),
-            e.at(x, b.mul(number, stride), QUANTIZED.itemsize),
-        )
+        stretch = e.at(e.at(weights, panel.index, apart), offset)
+        quantized_x = e.at(x, b.mul(number, stride), QUANTIZED.itemsize)
         pace = -(-layout.panel_bytes(layout.stretch) * BLOCK_COLUMNS // layout.stretch)
         for i in range(0, pace, CACHE_LINE):
             emit_prefetch(b, e.at(e.at(e.at(stretch, ahead), block, pace), i))
         sums = e.at(out, b.mul(panel.index, count), PANEL)
         for vectors in [[0, 1]] if together else [[0], [1]]:
-            _multiply_block(e, layout, sums, rounded, count, stretch, block, vectors)
+            _multiply_block(e, layout, sums, quantized_x, count, stretch, block, vectors)
 
 
 integer_tile = instruction(types.void)(emit_tile)
@@ -202,8 +214,12 @@ def _multiply_block(
     block: Value,
     vectors: list[int],
 ) -> None:
-    b, dot, units = e.builder, layout.dot, range(0, BLOCK_COLUMNS, layout.unit)
-    codes, scales, offsets = {}, {}, {}
+    b = e.builder
+    dot = layout.dot
+    units = range(0, BLOCK_COLUMNS, layout.unit)
+    codes = {}
+    scales = {}
+    offsets = {}
     for vector in vectors:
         quads = layout.emit_codes(e, stretch, block, vector)
         for k in units:

@@ -1,7 +1,7 @@
-"""Lays activations out for a product. Rows are cut into pieces, and the same piece of all rows lies together.
+"""Lays activations out for a matmul. Rows are cut into pieces, and the same piece of all rows lies together.
 
 So a tile finds its rows at fixed distances, which saves it an addition for each. For integer weights a piece is a block
-of 32, rounded to bytes with a scale of its own, so that no row depends on another.
+of 32, quantized to int8 with a scale of its own, so that no row depends on another.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from lookup.runners.cpu.simd import I8, I32, LANES, WORDS, Emitter, Value, float
 RUN = 512  # a piece of floats
 RUN_STRIDE = RUN + 16  # The gap keeps a tile's rows out of each other's sets of the cache.
 
-# `start` is where a product's integer sums begin: -zero times the sum of the codes, of the block or of each half.
+# `start` is where a matmul's integer sums begin: -zero times the sum of the codes, of the block or of each half.
 QUANTIZED = np.dtype(
     [("codes", np.int8, BLOCK_COLUMNS), ("scale", np.float32), ("sum", np.float32), ("start", "i4", 2)]
 )
@@ -55,7 +55,9 @@ def quantize_row(op: QuantizeRow, row: int) -> None:
 
 @instruction(types.void)
 def _quantize_block(e: Emitter, out: Value, place: Value, x: Value, first: Value, zero: Value, halves: Value) -> None:
-    b, out, real = e.builder, e.at(out, place), ir.FloatType()
+    b = e.builder
+    out = e.at(out, place)
+    real = ir.FloatType()
     vectors = [e.load(e.at(e.at(x, first), i)) for i in range(0, BLOCK_COLUMNS, LANES)]
     # Without their signs, floats are in the order of their bits.
     sizes = [b.and_(b.bitcast(each, WORDS), WORDS([2**31 - 1] * LANES)) for each in vectors]
@@ -63,7 +65,8 @@ def _quantize_block(e: Emitter, out: Value, place: Value, x: Value, first: Value
     for each in sizes:
         largest = b.select(b.icmp_signed(">", each, largest), each, largest)
     peak = b.bitcast(e.call(f"llvm.vector.reduce.smax.v{LANES}i32", I32, largest), real)
-    scale, inverse = b.fdiv(peak, real(127)), e.splat(b.fdiv(real(127), peak))
+    scale = b.fdiv(peak, real(127))
+    inverse = e.splat(b.fdiv(real(127), peak))
 
     sums = [WORDS(None)] * 2
     for i, each in enumerate(vectors):
@@ -73,7 +76,8 @@ def _quantize_block(e: Emitter, out: Value, place: Value, x: Value, first: Value
         e.store(b.trunc(codes, ir.VectorType(I8, LANES)), e.at(out, i * LANES))
         sums[2 * i // len(vectors)] = b.add(sums[2 * i // len(vectors)], codes)
     low, high = (e.call(f"llvm.vector.reduce.add.v{LANES}i32", I32, each) for each in sums)
-    total, minus_zero = b.add(low, high), b.neg(b.trunc(zero, I32))
+    total = b.add(low, high)
+    minus_zero = b.neg(b.trunc(zero, I32))
     e.store(scale, e.at(out, SCALE))
     e.store(b.fmul(scale, b.sitofp(total, real)), e.at(out, SUM))
     e.store(b.mul(minus_zero, b.select(b.trunc(halves, ir.IntType(1)), low, total)), e.at(out, START))

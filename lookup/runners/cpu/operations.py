@@ -9,6 +9,7 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -19,7 +20,7 @@ from numba import types
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from lookup.jit import callback
+from lookup.jit import callback, source_digest
 from lookup.runners.cpu.buffers import CACHE_LINE, Buffer, Count, Scratch, padded
 from lookup.runners.cpu.simd import I64, Emitter, Static, StaticType, Value
 
@@ -81,7 +82,8 @@ def _decode(context: Any, e: Emitter, kind: Any, words: Iterator[Value], bases: 
     counts = b.inttoptr(b.load(e.at(bases, COUNTS)), I64.as_pointer())
     fixed = b.icmp_signed("<", count, I64(0))
     shape[0] = b.select(fixed, shape[0], b.load(e.at(counts, b.select(fixed, I64(0), count))))
-    array, item = context.make_array(kind)(context, b), I64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+    array = context.make_array(kind)(context, b)
+    item = I64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
     strides = [functools.reduce(b.mul, shape[axis + 1 :], item) for axis in range(kind.ndim)]
     data = b.inttoptr(b.add(b.load(e.at(bases, base)), offset), array.data.type)
     populate_array(array, data=data, shape=shape, strides=strides, itemsize=item, meminfo=None)
@@ -89,7 +91,7 @@ def _decode(context: Any, e: Emitter, kind: Any, words: Iterator[Value], bases: 
 
 
 def _run_task(words: Any, bases: Any, task: int) -> None:
-    """A pattern. Each copy of it has these two names bound to its own operation."""
+    """A template. Each copy of it has these two names bound to its own operation."""
     _run(_read(words, bases), task)  # type: ignore[name-defined]  # noqa: F821
 
 
@@ -104,6 +106,7 @@ def _compiled(run: Any, kind: Any) -> Any:
 
     # numba can't cache a closure over compiled functions, and it names a cache file after the function.
     function = FunctionType(_run_task.__code__, {"__name__": __name__, "_run": run, "_read": intrinsic(read)})
-    function.__qualname__ = f"{run.__name__}_{hashlib.sha256(f'{run.__module__} {kind}'.encode()).hexdigest()[:16]}"
+    identity = f"{run.__module__} {kind} {source_digest(Path(run.py_func.__code__.co_filename))}"
+    function.__qualname__ = f"{run.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     pointer = types.CPointer(types.int64)
     return callback(function, types.void(pointer, pointer, types.int64))

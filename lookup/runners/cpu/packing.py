@@ -38,9 +38,11 @@ def layout_of(stored: Format, dtype: torch.dtype | None) -> Layout:
 
 def pack(matrix: Matrix, layout: Layout, bias: torch.Tensor | None = None, count: int = 1) -> Packed:
     """The rows are those of `count` matrices, one after the other."""
-    outputs, width = matrix.rows // count, padded(matrix.rows // count, BLOCK)
+    outputs = matrix.rows // count
+    width = padded(matrix.rows // count, BLOCK)
     panels = zeros((count * width // PANEL, layout.panel_bytes(matrix.columns)), np.uint8)
-    scales, shifts = np.ones(count * width, np.float32), np.zeros((count, width), np.float32)
+    scales = np.ones(count * width, np.float32)
+    shifts = np.zeros((count, width), np.float32)
     rows = np.arange(count)[:, None] * outputs + np.minimum(np.arange(width), outputs - 1)
     for first, weights in matrix.take(rows.ravel()).chunks(PANEL):
         last = first + weights.shape[0]

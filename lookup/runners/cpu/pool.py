@@ -1,7 +1,7 @@
-"""Where keys and values lie: [page, layer, 2 * KV head, slot in the page, head_dim], as one array of rows.
+"""The KV cache: [page, layer, 2 * KV head, slot in the page, head_dim], as one array of rows.
 
 Slots are handed out lowest first, so the memory in use is the start of the array. That lets it lie in huge pages,
-which spare attention most of its address translations. Layers of another shape have a pool of their own.
+which spare attention most of its TLB misses. Layers of another shape have a pool of their own.
 """
 
 from dataclasses import dataclass
@@ -27,12 +27,15 @@ def slot_bytes(kv: KeyValues, dtype: torch.dtype) -> int:
     return 2 * kv.heads * padded(kv.head_dim, PANEL) * dtype.itemsize
 
 
-class Pool:
+class KVPool:
     def __init__(self, capacity: int, layers: list[KeyValues], dtype: torch.dtype) -> None:
-        layer_rows, width = 2 * layers[0].heads * PAGE, padded(layers[0].head_dim, PANEL)
-        page_rows, slots = len(layers) * layer_rows, np.arange(capacity)
+        layer_rows = 2 * layers[0].heads * PAGE
+        width = padded(layers[0].head_dim, PANEL)
+        page_rows = len(layers) * layer_rows
+        slots = np.arange(capacity)
         rows = zeros((-(-capacity // PAGE) * page_rows, width), np.float32 if dtype == torch.float32 else np.uint16)
-        self.layout, self.width = Static(KvLayout(dtype, width)), width
+        self.layout = Static(KvLayout(dtype, width))
+        self.width = width
         self.rows_of = {kv: rows[layer * layer_rows :] for layer, kv in enumerate(layers)}
         self.row_of_slot = slots // PAGE * page_rows + slots % PAGE  # for the first head of the first layer
         self.offset_of_slot = self.row_of_slot * width

@@ -1,4 +1,4 @@
-"""The operations that read packed weights: products, a block of outputs at a time, and looking a token's row up."""
+"""The operations that read packed weights: matmuls, a block of outputs at a time, and embedding lookups."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from lookup.runners.cpu.tiles import FEW_ROWS, PANEL, TILE_ROWS
 PREFETCH_BYTES = 2048
 # For each of two streams of floats: the best found on Zen 4, on Zen 3 and on Skylake.
 STREAM_PREFETCH_BYTES = (256 if HAS_AVX512 else 1024) if IS_AMD else 2048
-INTEGER_ROWS = 128  # whose sums stay in the first cache
+INTEGER_ROWS = 128  # whose sums stay in the L1 cache
 _INTEGER_FEW_ROWS = 4
 
 # The rows `first` to `last` are multiplied by matrix number `matrix`.
@@ -37,10 +37,16 @@ class Matmul(NamedTuple):
 
 @kernel
 def multiply_floats(op: Matmul, task: int) -> None:
-    layout, depth, half = op.weights.layout, op.weights.depth, op.weights.panels.shape[1] // 2
-    group, block = op.groups[task // half], task % half
-    panels, start, rows = op.weights.panels[group["matrix"]], group["first"], group["last"] - group["first"]
-    stride, size = len(op.x), panels.shape[1]
+    layout = op.weights.layout
+    depth = op.weights.depth
+    half = op.weights.panels.shape[1] // 2
+    group = op.groups[task // half]
+    block = task % half
+    panels = op.weights.panels[group["matrix"]]
+    start = group["first"]
+    rows = group["last"] - group["first"]
+    stride = len(op.x)
+    size = panels.shape[1]
     pace = size // depth
     if rows <= FEW_ROWS:
         # A panel from each half, so that a thread's run of blocks is two unbroken streams.
@@ -64,17 +70,23 @@ def multiply_floats(op: Matmul, task: int) -> None:
 
 @kernel
 def multiply_integers(op: Matmul, task: int) -> None:
-    layout, depth, half = op.weights.layout, op.weights.depth, op.weights.panels.shape[1] // 2
-    group, block = op.groups[task // half], task % half
-    panels, last = op.weights.panels[group["matrix"]], group["last"]
+    layout = op.weights.layout
+    depth = op.weights.depth
+    half = op.weights.panels.shape[1] // 2
+    group = op.groups[task // half]
+    block = task % half
+    panels = op.weights.panels[group["matrix"]]
+    last = group["last"]
     streams = 2 if last - group["first"] <= _INTEGER_FEW_ROWS else 1  # as for floats
     for turn in range(2 // streams):
         panel = block if streams == 2 else 2 * block + turn
         for first in range(group["first"], last, INTEGER_ROWS):
-            count, apart = min(INTEGER_ROWS, last - first), half * panels.shape[1]
+            count = min(INTEGER_ROWS, last - first)
+            apart = half * panels.shape[1]
             for i in range(0, streams * count * PANEL, LANES):
                 store(op.tile, i, splat(0.0))
-            x, ahead = op.x[0, first], 2 * PREFETCH_BYTES // streams
+            x = op.x[0, first]
+            ahead = 2 * PREFETCH_BYTES // streams
             integer_tile(layout, op.tile, x, len(op.x), count, panels[panel], streams, apart, depth, ahead)
             for side in range(streams):
                 _finish(op, group["matrix"], panel + side * half, first, count, side * count * PANEL, PANEL)
@@ -82,11 +94,14 @@ def multiply_integers(op: Matmul, task: int) -> None:
 
 @kernel
 def _finish(op: Matmul, matrix: int, panel: int, first: int, count: int, source: int, stride: int) -> None:
+    """The epilogue: scale a tile, add the bias, and write it to `op.out`."""
     for i in range(0, PANEL, LANES):
         column = panel * PANEL + i
-        scale, bias = load(op.weights.scales[matrix], column), load(op.weights.bias[matrix], column)
+        scale = load(op.weights.scales[matrix], column)
+        bias = load(op.weights.bias[matrix], column)
         for row in range(count):
-            result, out = load(op.tile, source + row * stride + i) * scale + bias, op.out[first + row]
+            result = load(op.tile, source + row * stride + i) * scale + bias
+            out = op.out[first + row]
             store(out, column, result + load(out, column) if op.adds else result)
 
 
@@ -99,7 +114,9 @@ class Embed(NamedTuple):
 
 @kernel
 def embed(op: Embed, row: int) -> None:
-    table, token, out = op.table, op.tokens[row], op.out[row]
+    table = op.table
+    token = op.tokens[row]
+    out = op.out[row]
     _unpack_row(table.layout, out, table.panels[0, token // PANEL], token % PANEL, table.depth)
     for i in range(0, table.depth, LANES):
         store(out, i, load(out, i) * splat(table.scales[0, token]) * splat(op.scale))

@@ -2,36 +2,46 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
 from lookup.jit import entry_point
-from lookup.runners.cpu.buffers import Count, Workspace, zeros
+from lookup.runners.cpu.buffers import BufferSpace, Count, zeros
 from lookup.runners.cpu.operations import COUNTS, FIRST_BUFFER, SCRATCH, Encoded, Kernel
 from lookup.runners.cpu.simd import I64, Emitter, Value, instruction
 from lookup.runners.cpu.thread_pool import claim, finish, new_counters
 
-# A phase has `multiple` tasks for each of its `count`. A task runs the operations `first` to `last`.
-_PHASE = np.dtype([(name, np.int64) for name in ("count", "multiple", "first", "last")])
+
+class _Phase(NamedTuple):
+    """Tasks that may run in parallel: `multiple` for each unit of a `Count`. Kernels read it as a record of _PHASE."""
+
+    count_index: int
+    multiple: int
+    first: int  # Each task runs the operations `first` to `last`.
+    last: int
+
+
+_PHASE = np.dtype([(name, np.int64) for name in _Phase._fields])
 
 
 class Program:
     """Operations run in the order in which they were added."""
 
     def __init__(self) -> None:
-        self.space = Workspace()
+        self.space = BufferSpace()
         self.operations: list[Encoded] = []
-        self.phases: list[tuple[int, int, int, int]] = []
-        self.persistent = 0  # phases, after which nothing is kept for later steps
+        self.phases: list[_Phase] = []
+        self.persistent = 0  # the phases up to the last one that writes something for later steps
         self._open_rows: Count | None = None
 
     def add(self, run: Kernel, operation: Any, count: Count, multiple: int = 1) -> None:
         """Its tasks may read all that earlier operations wrote."""
         self.operations.append(Encoded(run, operation))
-        self.phases.append((count.index, multiple, len(self.operations) - 1, len(self.operations)))
+        last = len(self.operations)
+        self.phases.append(_Phase(count.index, multiple, first=last - 1, last=last))
         self._open_rows = None
 
     def add_by_row(self, run: Kernel, operation: Any, rows: Count) -> None:
@@ -42,7 +52,8 @@ class Program:
         joins = self._open_rows == rows
         self.add(run, operation, rows)
         if joins:
-            self.phases[-2:] = [(*self.phases[-2][:3], len(self.operations))]
+            added = self.phases.pop()
+            self.phases[-1] = self.phases[-1]._replace(last=added.last)
         self._open_rows = rows
 
     def mark_persistent(self) -> None:
@@ -52,27 +63,35 @@ class Program:
 
 class Interpreter:
     def __init__(self, program: Program, threads: int) -> None:
-        self._program, operations = program, program.operations
+        self._program = program
+        operations = program.operations
         self._phases = np.array(program.phases, _PHASE)
         self._words = np.zeros((len(operations), 1 + max(len(each.words) for each in operations)), np.int64)
         for row, each in zip(self._words, operations, strict=True):
             row[: 1 + len(each.words)] = [each.address, *each.words]
         self._scratch = [zeros((max(each.scratch_bytes for each in operations),), np.uint8) for _ in range(threads)]
-        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "lookup-cpu")
+        self._workers = ThreadPoolExecutor(max(1, threads - 1), "lookup-cpu")
 
     def run(self, only_persistent: bool = False) -> None:
-        space, threads = self._program.space, len(self._scratch)
+        space = self._program.space
+        threads = len(self._scratch)
         table = self._phases[: self._program.persistent] if only_persistent else self._phases
         # A thread that outlives its step must not see the next one's counts.
-        shared = (table, self._words, space.counts.copy(), space.addresses, new_counters(len(table), threads))
-        bases = np.zeros((threads, FIRST_BUFFER + len(space.addresses)), np.int64)
+        counts = space.counts.copy()
+        addresses = space.addresses
+        counters = new_counters(len(table), threads)
+        bases = np.zeros((threads, FIRST_BUFFER + len(addresses)), np.int64)
+
+        def work(thread: int) -> None:
+            _forward(table, self._words, counts, addresses, counters, thread, bases[thread], self._scratch[thread])
+
         with contextlib.suppress(RuntimeError):  # Once the main thread has ended, this one does every task itself.
             for thread in range(1, threads):
-                self._helpers.submit(_forward, *shared, thread, bases[thread], self._scratch[thread])
-        _forward(*shared, 0, bases[0], self._scratch[0])
+                self._workers.submit(work, thread)
+        work(0)
 
     def close(self) -> None:
-        self._helpers.shutdown()
+        self._workers.shutdown()
 
 
 @entry_point
@@ -86,17 +105,21 @@ def _forward(
     bases: np.ndarray,
     scratch: np.ndarray,
 ) -> None:
-    bases[COUNTS], bases[SCRATCH] = counts.ctypes.data, scratch.ctypes.data
+    bases[COUNTS] = counts.ctypes.data
+    bases[SCRATCH] = scratch.ctypes.data
     for buffer in range(len(addresses)):
         bases[FIRST_BUFFER + buffer] = addresses[buffer]
     for number in range(len(phases)):
-        phase, counters = phases[number], phase_counters[number]
-        tasks, done = counts[phase["count"]] * phase["multiple"], 0
+        phase = phases[number]
+        counters = phase_counters[number]
+        tasks = counts[phase["count_index"]] * phase["multiple"]
+        done = 0
         task = claim(counters, thread, tasks)
         while task >= 0:
             for operation in range(phase["first"], phase["last"]):
                 _call(words[operation], bases, task)
-            task, done = claim(counters, thread, tasks), done + 1
+            task = claim(counters, thread, tasks)
+            done = done + 1
         finish(counters, done, tasks)
 
 

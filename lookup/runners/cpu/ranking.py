@@ -1,4 +1,4 @@
-"""Each row's likeliest tokens, which the drafter wants of every node. torch takes several times as long."""
+"""Each row's top k tokens, which token recycling needs for every node. torch takes several times as long."""
 
 import numpy as np
 
@@ -12,11 +12,15 @@ _RUN = 8 * LANES  # Few runs hold a candidate, so most are passed over whole.
 def rank(logits: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> None:
     """Fill `tokens` and `logprobs`, likeliest first."""
     size = logits.shape[1]
-    last, whole = tokens.shape[1] - 1, size - size % _RUN
+    last = tokens.shape[1] - 1
+    whole = size - size % _RUN
     for row in range(len(logits)):
-        scores, best, values = logits[row], tokens[row], logprobs[row]
+        scores = logits[row]
+        best = tokens[row]
+        values = logprobs[row]
         for place in range(last + 1):
-            best[place], values[place] = 0, -np.inf
+            best[place] = 0
+            values[place] = -np.inf
         for start in range(0, size, _RUN):
             if start < whole:
                 peaks = load(scores, start)
@@ -28,11 +32,14 @@ def rank(logits: np.ndarray, tokens: np.ndarray, logprobs: np.ndarray) -> None:
                 if scores[token] > values[last]:
                     place = last
                     while place and values[place - 1] < scores[token]:
-                        best[place], values[place] = best[place - 1], values[place - 1]
+                        best[place] = best[place - 1]
+                        values[place] = values[place - 1]
                         place -= 1
-                    best[place], values[place] = token, scores[token]
+                    best[place] = token
+                    values[place] = scores[token]
 
-        peak, totals = values[0], splat(0.0)
+        peak = values[0]
+        totals = splat(0.0)
         for i in range(0, whole, LANES):
             totals = totals + exp(load(scores, i) - splat(peak))
         total = lane_sum(totals)

@@ -1,7 +1,7 @@
 """The short convolution and the gated delta rule, over a trunk and a draft tree. See `StateMove` for what they do.
 
-Prompts, plain steps, drafts and the folding in of accepted nodes all go through one recurrence, a token at a time.
-So they give the same bits. To fold a node in, a layer needs only its own input for that node, which `keep` saves.
+Prefill, decode, drafts and the folding in of accepted nodes all go through one recurrence, a token at a time, so they
+give the same bits. To fold a node in, a layer needs only its own input for that node, which `keep` saves.
 """
 
 from typing import NamedTuple
@@ -17,27 +17,54 @@ from lookup.runners.cpu.tiles import PANEL
 
 CHANNELS = 256  # of a convolution's task
 
-# `first` to `last` is its run of `Moves.accepted`.
-MOVE = np.dtype([(name, np.int64) for name in ("start", "stop", "trunk", "source", "target", "first", "last")])
+_DECAY = 0  # where a value head's three factors lie; see `Heads`
+_RATE = 1
+_QUERY_KEY = 2
+
+
+class SegmentMove(NamedTuple):
+    """A `Segment` and its `StateMove`. Kernels read it as a record of MOVE."""
+
+    start: int
+    stop: int
+    trunk: int
+    source: int
+    target: int
+    first: int  # `first` to `last` is its run of `Moves.accepted`.
+    last: int
+
+
+MOVE = np.dtype([(name, np.int64) for name in SegmentMove._fields])
 
 
 class Moves(NamedTuple):
     segments: Array  # of MOVE
     parents: Array
     accepted: Array  # nodes of the previous step, by their numbers among its draft nodes
-    turn: Array  # 0 and 1 by turns: the half of what is kept that this step writes
+    turn: Array  # alternates between 0 and 1: the half of the double buffer `Keep.kept` that this step writes
 
 
-def plan_moves(batch: ForwardBatch, earlier_drafts: list[int]) -> tuple[list[tuple[int, ...]], list[int], list[int]]:
+def plan_moves(batch: ForwardBatch, earlier_drafts: list[int]) -> tuple[list[SegmentMove], list[int], list[int]]:
     """`Moves.segments`, `Moves.accepted`, and the draft nodes, which are the next step's `earlier_drafts`."""
-    segments: list[tuple[int, ...]] = []
+    segments: list[SegmentMove] = []
     accepted: list[int] = []
     drafts: list[int] = []
     for each in batch.segments:
-        first, move = len(accepted), each.state
+        first = len(accepted)
+        move = each.state
         accepted += map(earlier_drafts.index, move.accepted)
         drafts += range(each.start + each.trunk, each.stop)
-        segments.append((each.start, each.stop, each.trunk, move.source, move.target, first, len(accepted)))
+        segments.append(
+            SegmentMove(
+                start=each.start,
+                stop=each.stop,
+                trunk=each.trunk,
+                source=move.source,
+                target=move.target,
+                first=first,
+                last=len(accepted),
+            )
+        )
     return segments, accepted, drafts
 
 
@@ -69,9 +96,11 @@ class Convolve(NamedTuple):
 
 @kernel
 def convolve(op: Convolve, task: int) -> None:
-    (width, channels), history = op.weight.shape, op.history
+    width, channels = op.weight.shape
+    history = op.history
     number, part = divmod(task, -(-channels // CHANNELS))
-    move, low = op.moves.segments[number], part * CHANNELS
+    move = op.moves.segments[number]
+    low = part * CHANNELS
     size = min(CHANNELS, channels - low)
     for back in range(width - 1):
         _read(history[back], op.states, move["source"], back * channels + low, size)
@@ -80,12 +109,15 @@ def convolve(op: Convolve, task: int) -> None:
             copy(history[back], history[back - 1], size)
         copy(history[0], op.kept[op.moves.accepted[i], 1 - op.moves.turn[0]][low:], size)
 
-    x, parents = op.x[move["start"] :], op.moves.parents[move["start"] :]
+    x = op.x[move["start"] :]
+    parents = op.moves.parents[move["start"] :]
     for node in range(move["stop"] - move["start"]):
-        out, ancestor = op.out[move["start"] + node][low:], node
+        out = op.out[move["start"] + node][low:]
+        ancestor = node
         copy(out, op.bias[low:], size)
         for back in range(width):
-            inputs, weight = x[ancestor][low:] if ancestor >= 0 else history[-1 - ancestor], op.weight[back][low:]
+            inputs = x[ancestor][low:] if ancestor >= 0 else history[-1 - ancestor]
+            weight = op.weight[back][low:]
             for i in range(0, size, LANES):
                 store(out, i, multiply_add(load(weight, i), load(inputs, i), load(out, i)))
             if node == move["trunk"] - 1 and move["target"] != NO_STATE and back < width - 1:
@@ -117,17 +149,19 @@ class Prepare(NamedTuple):
 
 @kernel
 def prepare(op: Prepare, row: int) -> None:
-    x, (keys, values, size, value_dim) = op.x[row], op.heads
+    x = op.x[row]
+    keys, values, size, value_dim = op.heads
     for head in range(2 * keys):
         y = x[head * size :]
         copy_scaled(y, y, size, np.float32(1 / np.sqrt((dot(y, y, size) + 1e-6) * (size if head < keys else 1))))
     for head in range(values):
-        factors, key_head = x[2 * keys * size + values * value_dim + 3 * head :], head // (values // keys)
+        factors = x[2 * keys * size + values * value_dim + 3 * head :]
+        key_head = head // (values // keys)
         step = np.float64(op.decays[row, head] + op.decay_bias[head])
         exponent = op.decay_scale[head] * (max(step, 0) + np.log1p(np.exp(-abs(step))))
-        factors[0] = np.exp(exponent) if exponent > -40 else 0  # no slow denormals
-        factors[1] = 1 / (1 + np.exp(-np.float64(op.rates[row, head])))
-        factors[2] = dot(x[key_head * size :], x[(keys + key_head) * size :], size)
+        factors[_DECAY] = np.exp(exponent) if exponent > -40 else 0  # no slow denormals
+        factors[_RATE] = 1 / (1 + np.exp(-np.float64(op.rates[row, head])))
+        factors[_QUERY_KEY] = dot(x[key_head * size :], x[(keys + key_head) * size :], size)
 
 
 class Delta(NamedTuple):
@@ -145,9 +179,12 @@ class Delta(NamedTuple):
 
 @kernel
 def delta(op: Delta, task: int) -> None:
-    slices, size = -(-op.heads.value_dim // PANEL), op.copies.shape[1]
+    slices = -(-op.heads.value_dim // PANEL)
+    size = op.copies.shape[1]
     number, part = divmod(task, op.heads.values * slices)
-    move, head, column = op.moves.segments[number], part // slices, part % slices * PANEL
+    move = op.moves.segments[number]
+    head = part // slices
+    column = part % slices * PANEL
     state = op.copies[0] if move["target"] == NO_STATE else op.states[move["target"]][part * size :]
     if move["source"] != move["target"] or move["source"] == NO_STATE:
         _read(state, op.states, move["source"], part * size, size)
@@ -158,8 +195,11 @@ def delta(op: Delta, task: int) -> None:
     for node in range(move["start"], root + 1):
         _advance(op.heads, head, column, op.x[node], state, state, True, op.out[node][part * PANEL :])
 
-    # From here, nodes count from the root. A leaf needs no state, and a node's last child takes its copy over.
-    last_child, copy_of, count, used = op.tree[0], op.tree[1], move["stop"] - root, 0
+    # From here, nodes count from the root. A leaf needs no state, and a node's last child reuses its copy.
+    last_child = op.tree[0]
+    copy_of = op.tree[1]
+    count = move["stop"] - root
+    used = 0
     for node in range(count):
         last_child[node] = 0
         if node:
@@ -171,7 +211,8 @@ def delta(op: Delta, task: int) -> None:
         else:
             used += last_child[node] > 0
             copy_of[node] = used
-        before, out = op.copies[copy_of[parent]] if parent else state, op.out[root + node][part * PANEL :]
+        before = op.copies[copy_of[parent]] if parent else state
+        out = op.out[root + node][part * PANEL :]
         _advance(op.heads, head, column, op.x[root + node], before, op.copies[copy_of[node]], last_child[node] > 0, out)
 
 
@@ -188,18 +229,29 @@ def _advance(
 ) -> None:
     """One token. With u = rate * (v - decay * k @ S), the new state is decay * S + outer(k, u)."""
     keys, values, size, value_dim = heads
-    key_head, rest = head // (values // keys), row[2 * keys * size :]
-    query, key, factors = row[key_head * size :], row[(keys + key_head) * size :], rest[values * value_dim + 3 * head :]
+    key_head = head // (values // keys)
+    rest = row[2 * keys * size :]
+    query = row[key_head * size :]
+    key = row[(keys + key_head) * size :]
+    factors = rest[values * value_dim + 3 * head :]
+    # `seen` is k @ S and `read` is q @ S, each as two vectors of this slice's columns.
     seen_low = seen_high = read_low = read_high = splat(0.0)
     for i in range(size):
-        low, high, k, q = load(before, i * PANEL), load(before, i * PANEL + LANES), splat(key[i]), splat(query[i])
-        seen_low, seen_high = multiply_add(k, low, seen_low), multiply_add(k, high, seen_high)
-        read_low, read_high = multiply_add(q, low, read_low), multiply_add(q, high, read_high)
-    decay, rate, value = splat(factors[0]), splat(factors[1]), head * value_dim + column
+        low = load(before, i * PANEL)
+        high = load(before, i * PANEL + LANES)
+        k = splat(key[i])
+        q = splat(query[i])
+        seen_low = multiply_add(k, low, seen_low)
+        seen_high = multiply_add(k, high, seen_high)
+        read_low = multiply_add(q, low, read_low)
+        read_high = multiply_add(q, high, read_high)
+    decay = splat(factors[_DECAY])
+    rate = splat(factors[_RATE])
+    value = head * value_dim + column
     low = rate * (load(rest, value) - decay * seen_low)
     high = rate * (load(rest, value + LANES) - decay * seen_high)
-    store(out, 0, multiply_add(splat(factors[2]), low, decay * read_low))
-    store(out, LANES, multiply_add(splat(factors[2]), high, decay * read_high))
+    store(out, 0, multiply_add(splat(factors[_QUERY_KEY]), low, decay * read_low))
+    store(out, LANES, multiply_add(splat(factors[_QUERY_KEY]), high, decay * read_high))
     for i in range(size * writes):
         store(after, i * PANEL, multiply_add(splat(key[i]), low, decay * load(before, i * PANEL)))
         store(after, i * PANEL + LANES, multiply_add(splat(key[i]), high, decay * load(before, i * PANEL + LANES)))

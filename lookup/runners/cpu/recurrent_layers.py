@@ -30,20 +30,24 @@ def _state_floats(part: spec.Convolution | spec.GatedDeltaNet) -> int:
 
 
 class RecurrentLayers:
-    """Each method that adds a layer returns what its `output` reads."""
+    """Each method that adds a layer returns the input of its output projection."""
 
     def __init__(self, builder: Builder, parents: Buffer, states: int) -> None:
-        self._builder, self._states, space = builder, states, builder.space
-        segments, accepted = (space.buffer(space.count(), dtype=kind) for kind in (recurrent.MOVE, np.int64))
-        self._moves = recurrent.Moves(segments, parents, accepted, space.count())
+        self._builder = builder
+        self._states = states
+        space = builder.space
+        segments = space.buffer(space.count(), dtype=recurrent.MOVE)
+        accepted = space.buffer(space.count(), dtype=np.int64)
+        self._moves = recurrent.Moves(segments, parents, accepted, turn=space.count())
         self._drafts = space.buffer(space.count(), dtype=np.int64)
         self._earlier_drafts: list[int] = []
         self._turn = 0
 
-    def feed(self, batch: ForwardBatch) -> None:
+    def set_inputs(self, batch: ForwardBatch) -> None:
         if not self._states:
             return
-        space, self._turn = self._builder.space, 1 - self._turn
+        space = self._builder.space
+        self._turn = 1 - self._turn
         segments, accepted, self._earlier_drafts = recurrent.plan_moves(batch, self._earlier_drafts)
         space.fill(self._moves.segments, segments)
         space.fill(self._moves.accepted, accepted)
@@ -51,22 +55,39 @@ class RecurrentLayers:
         space.set(self._moves.turn, self._turn)
 
     def add_short_convolution(self, part: spec.ShortConvolution, x: Buffer) -> Buffer:
-        builder, size = self._builder, len(part.convolution.weight)
+        builder = self._builder
+        size = len(part.convolution.weight)
         b, c, inner = map(builder.linear("mixer", x, part.input).from_column, (0, size, 2 * size))
         mixed = self._convolve(part.convolution, builder.pair("gated", rows.multiply, b, inner, size), size, silu=False)
         return builder.pair("gated", rows.multiply, c, mixed, size)
 
     def add_gated_delta_net(self, d: spec.GatedDeltaNet, x: Buffer) -> Buffer:
-        builder, heads = self._builder, recurrent.Heads(d.key_heads, d.value_heads, d.key_dim, d.value_dim)
+        builder = self._builder
+        heads = recurrent.Heads(d.key_heads, d.value_heads, d.key_dim, d.value_dim)
         qkv, gate, rates, decays = builder.linears("mixer", x, [d.qkv, d.gate, d.rate, d.decay])
-        width, apart = d.qkv.matrix.rows + 3 * d.value_heads, padded(d.value_dim, PANEL)
+        width = d.qkv.matrix.rows + 3 * d.value_heads
+        apart = padded(d.value_dim, PANEL)
         mixed = self._convolve(d.convolution, qkv, width, silu=True)
-        decay = constant(d.decay_scale), constant(d.decay_bias)
-        builder.by_row(recurrent.prepare, recurrent.Prepare(mixed, heads, rates, decays, *decay))
-        out, most = builder.buffer("read", x.rows, d.value_heads * apart), MAX_DRAFT_NODES + 1
-        scratch = Scratch((most, d.key_dim * PANEL)), Scratch((2, most), np.int64)
+        prepare = recurrent.Prepare(
+            x=mixed,
+            heads=heads,
+            rates=rates,
+            decays=decays,
+            decay_scale=constant(d.decay_scale),
+            decay_bias=constant(d.decay_bias),
+        )
+        builder.by_row(recurrent.prepare, prepare)
+        out = builder.buffer("read", x.rows, d.value_heads * apart)
+        tree_nodes = MAX_DRAFT_NODES + 1  # with the root
         operation = recurrent.Delta(
-            out, mixed, self._keep(mixed, width), self._moves, self._new_states(d), heads, *scratch
+            out=out,
+            x=mixed,
+            kept=self._keep(mixed, width),
+            moves=self._moves,
+            states=self._new_states(d),
+            heads=heads,
+            copies=Scratch((tree_nodes, d.key_dim * PANEL)),
+            tree=Scratch((2, tree_nodes), np.int64),
         )
         builder.program.add(recurrent.delta, operation, self._moves.segments.rows, d.value_heads * apart // PANEL)
         builder.program.mark_persistent()
@@ -74,15 +95,21 @@ class RecurrentLayers:
         return builder.activate(gate, normed, d.value_heads * d.value_dim, spec.SILU)
 
     def _convolve(self, convolution: spec.Convolution, x: Buffer, out_width: int, silu: bool) -> Buffer:
-        builder, (channels, width) = self._builder, convolution.weight.shape
+        builder = self._builder
+        channels, width = convolution.weight.shape
         bias = torch.zeros(channels) if convolution.bias is None else convolution.bias
-        weight, shift = (
-            constant(functional.pad(each, (0, -channels % LANES))) for each in (convolution.weight.T.flip(0), bias)
-        )
-        out, states = builder.buffer("convolved", x.rows, out_width), self._new_states(convolution)
-        history = Scratch((width - 1, recurrent.CHANNELS))
+        padding = (0, -channels % LANES)
+        out = builder.buffer("convolved", x.rows, out_width)
         operation = recurrent.Convolve(
-            out, x, self._keep(x, channels), self._moves, states, weight, shift, silu, history
+            out=out,
+            x=x,
+            kept=self._keep(x, channels),
+            moves=self._moves,
+            states=self._new_states(convolution),
+            weight=constant(functional.pad(convolution.weight.T.flip(0), padding)),
+            bias=constant(functional.pad(bias, padding)),
+            applies_silu=silu,
+            history=Scratch((width - 1, recurrent.CHANNELS)),
         )
         builder.program.add(
             recurrent.convolve, operation, self._moves.segments.rows, -(-channels // recurrent.CHANNELS)

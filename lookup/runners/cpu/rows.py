@@ -1,4 +1,4 @@
-"""The operations on single rows, between the products.
+"""The operations on single rows, between the matmuls.
 
 Those that take a `size` work in whole vectors, so they read and write a little past it.
 """
@@ -28,7 +28,8 @@ def normalize(op: Normalize, row: int) -> None:
     size = len(op.weight)
     whole = size - size % LANES
     for part in range(op.parts):
-        x, out = op.x[row][part * op.apart :], op.out[row][part * size :]
+        x = op.x[row][part * op.apart :]
+        out = op.out[row][part * size :]
         scale = np.float32(1 / np.sqrt(dot(x, x, size) / size + op.epsilon))
         for i in range(0, whole, LANES):
             store(out, i, load(x, i) * splat(scale) * load(op.weight, i))
@@ -154,7 +155,8 @@ def times_sigmoid(x: Value, of: Value) -> Value:
 
 @kernel
 def dot(a: np.ndarray, b: np.ndarray, size: int) -> np.float32:
-    whole, sums = size - size % LANES, splat(0.0)
+    whole = size - size % LANES
+    sums = splat(0.0)
     for i in range(0, whole, LANES):
         sums = sums + load(a, i) * load(b, i)
     total: np.float32 = lane_sum(sums)

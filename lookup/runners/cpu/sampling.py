@@ -1,7 +1,7 @@
-"""`sampler.sample`'s draws, in one compiled call. It sorts nothing, and takes few logarithms.
+"""The Gumbel-max sampling of `sampler.sample`, in one compiled call. It sorts nothing, and takes few logarithms.
 
-The winner among all tokens is the nucleus's winner too, if it lies in the nucleus. If not, no token as unlikely as it
-does, and the likelier ones draw again.
+Top-p is applied by rejection. If the Gumbel-max winner among all tokens lies in the nucleus, it is the nucleus's winner
+too. If not, no token that is as unlikely lies in the nucleus either, and the argmax is repeated over the likelier ones.
 """
 
 import numpy as np
@@ -20,7 +20,7 @@ def new_scratch(vocab_size: int) -> np.ndarray:
 
 @typed_once
 @entry_point
-def draw(
+def sample_tokens(
     logits: np.ndarray,
     row_params: np.ndarray,
     token_counts: np.ndarray,
@@ -36,35 +36,46 @@ def draw(
         cell = entry if entry >= 0 else ~entry
         token_counts[cell // (2 * size), 0, cell % (2 * size)] += ONCE_IN_ANSWER if entry >= 0 else -ONCE_IN_ANSWER
     for row in range(len(logits)):
-        scores, rule = logits[row], row_params[row]
-        peak, sound = _peak(scores)
-        if not sound:
+        scores = logits[row]
+        params = row_params[row]
+        peak, finite = _peak(scores)
+        if not finite:
             tokens[row] = NOT_A_NUMBER
             continue
-        if rule["counts_row"] != NO_ROW:
-            counts_row = token_counts[rule["counts_row"]]
-            _count_path(counts_row[0], row_params, row, ONCE_IN_ANSWER)
-            _adjust(scores, rule, counts_row[0], counts_row[1].view(np.float32))
-            _count_path(counts_row[0], row_params, row, -ONCE_IN_ANSWER)
-        if rule["mask"] != NO_ROW:
-            _mask(scores, masks[rule["mask"]])
-        if rule["counts_row"] != NO_ROW or rule["mask"] != NO_ROW:
+        if params["counts_row"] != NO_ROW:
+            counts_row = token_counts[params["counts_row"]]
+            marks = counts_row[0]
+            biases = counts_row[1].view(np.float32)
+            _count_path(marks, row_params, row, ONCE_IN_ANSWER)
+            _apply_penalties(scores, params, marks, biases)
+            _count_path(marks, row_params, row, -ONCE_IN_ANSWER)
+        if params["mask"] != NO_ROW:
+            _apply_mask(scores, masks[params["mask"]])
+        if params["counts_row"] != NO_ROW or params["mask"] != NO_ROW:
             peak, _ = _peak(scores)
-        if rule["temperature"] < GREEDY_BELOW or peak == -np.inf:
+        if params["temperature"] < GREEDY_BELOW or peak == -np.inf:
             tokens[row] = _place_of(scores, peak)
         else:
-            tokens[row] = _draw(scores, peak, rule, salts, scratch[0], scratch[1], scratch[2])
+            weights = scratch[0]
+            uniforms = scratch[1]
+            heap = scratch[2]
+            tokens[row] = _sample_row(scores, peak, params, salts, weights, uniforms, heap)
 
 
 @kernel
 def _peak(scores: np.ndarray) -> tuple[float, bool]:
     """The highest score, and whether all are finite."""
-    whole, peaks, totals = len(scores) // LANES * LANES, splat(-np.inf), splat(0.0)
+    whole = len(scores) // LANES * LANES
+    peaks = splat(-np.inf)
+    totals = splat(0.0)
     for i in range(0, whole, LANES):
-        peaks, totals = maximum(peaks, load(scores, i)), totals + load(scores, i)
-    peak, total = lane_max(peaks), lane_sum(totals)
+        peaks = maximum(peaks, load(scores, i))
+        totals = totals + load(scores, i)
+    peak = lane_max(peaks)
+    total = lane_sum(totals)
     for i in range(whole, len(scores)):
-        peak, total = max(peak, scores[i]), total + scores[i]
+        peak = max(peak, scores[i])
+        total = total + scores[i]
     return peak, np.isfinite(total)
 
 
@@ -79,7 +90,7 @@ def _place_of(scores: np.ndarray, peak: float) -> int:
 
 
 @kernel
-def _mask(scores: np.ndarray, words: np.ndarray) -> None:
+def _apply_mask(scores: np.ndarray, words: np.ndarray) -> None:
     """A mask of suppressed tokens bars few, so most of its words can be skipped."""
     for index in range((len(scores) + 31) // 32):
         word = words[index]
@@ -91,6 +102,7 @@ def _mask(scores: np.ndarray, words: np.ndarray) -> None:
 
 @kernel
 def _count_path(marks: np.ndarray, row_params: np.ndarray, row: int, amount: int) -> None:
+    """Add `amount` to the count of each draft token on the path to this row."""
     while row_params[row]["parent"] != NO_ROW:
         marks[row_params[row]["token"]] += amount
         if row_params[row]["leaving"] >= 0:
@@ -99,27 +111,34 @@ def _count_path(marks: np.ndarray, row_params: np.ndarray, row: int, amount: int
 
 
 @kernel
-def _adjust(scores: np.ndarray, rule: np.void, marks: np.ndarray, biases: np.ndarray) -> None:
-    repetition, frequency, presence = rule["repetition"], rule["frequency"], rule["presence"]
-    barred = IS_STOP * rule["too_early"]
+def _apply_penalties(scores: np.ndarray, params: np.void, marks: np.ndarray, biases: np.ndarray) -> None:
+    repetition = params["repetition"]
+    frequency = params["frequency"]
+    presence = params["presence"]
+    barred = IS_STOP * params["too_early"]
     for token in range(len(scores)):
-        x, mark = scores[token], marks[token]
-        penalised, count = x / repetition if x > 0 else x * repetition, _F(mark // ONCE_IN_ANSWER)
+        x = scores[token]
+        mark = marks[token]
+        penalised = x / repetition if x > 0 else x * repetition
+        count = _F(mark // ONCE_IN_ANSWER)
         bias = biases[token] - (frequency * count + (presence if count > 0 else _F(0)))
         scores[token] = (penalised if mark & ~IS_STOP else x) + (_F(LAST_RESORT) if mark & barred else bias)
 
 
 @kernel
-def _draw(
+def _sample_row(
     scores: np.ndarray,
     peak: float,
-    rule: np.void,
+    params: np.void,
     salts: np.ndarray,
     weights: np.ndarray,
     uniforms: np.ndarray,
     heap: np.ndarray,
 ) -> int:
-    size, temperature, low, high = len(scores), rule["temperature"], rule["key_low"], rule["key_high"]
+    size = len(scores)
+    temperature = params["temperature"]
+    low = params["key_low"]
+    high = params["key_high"]
     for token in range(size):
         weights[token] = scores[token] = (scores[token] - peak) / temperature
     for token in range(0, size, LANES):
@@ -130,25 +149,32 @@ def _draw(
         bits = np.int32((bits ^ bits >> 14) * MIXERS[2] & 2**31 - 1)
         uniforms[token] = min((_F(bits) + _F(0.5)) * _F(2.0**-31), _F(1 - 2.0**-24))
 
-    floor = _kth_highest(scores, heap[: rule["top_k"]]) if 0 < rule["top_k"] < size else _F(-np.inf)
-    nucleus = rule["top_p"] * _mass(scores, weights, floor) if rule["top_p"] < 1 else 0.0
-    floor = max(floor, np.log(rule["min_p"]))
+    floor = _kth_highest(scores, heap[: params["top_k"]]) if 0 < params["top_k"] < size else _F(-np.inf)
+    nucleus = params["top_p"] * _mass(scores, weights, floor) if params["top_p"] < 1 else 0.0
+    floor = max(floor, np.log(params["min_p"]))
     while True:
-        winner = _winner(scores, weights, uniforms, floor)
+        winner = _gumbel_argmax(scores, weights, uniforms, floor)
         floor = np.nextafter(scores[winner], _F(1))
-        if rule["top_p"] >= 1 or floor > 0 or _mass(scores, weights, floor) < nucleus:
+        if params["top_p"] >= 1 or floor > 0 or _mass(scores, weights, floor) < nucleus:
             return winner
 
 
 @kernel
-def _winner(scores: np.ndarray, weights: np.ndarray, uniforms: np.ndarray, floor: float | np.float32) -> int:
-    """Noise is at most -log(uniform), which rules out most tokens with one product."""
-    winner, best, bar = 0, _F(-np.inf), _F(0)
+def _gumbel_argmax(scores: np.ndarray, weights: np.ndarray, uniforms: np.ndarray, floor: float | np.float32) -> int:
+    """The argmax of score plus Gumbel noise, among the scores of at least `floor`.
+
+    The noise is at most -log(uniform). That bound rules out most tokens with one multiplication and no logarithm.
+    """
+    winner = 0
+    best = _F(-np.inf)
+    threshold = _F(0)
     for token in range(len(scores)):
-        if weights[token] > uniforms[token] * bar and scores[token] >= floor:
+        if weights[token] > uniforms[token] * threshold and scores[token] >= floor:
             noisy = scores[token] - np.log(-np.log1p(-uniforms[token]))
             if noisy > best:
-                winner, best, bar = token, noisy, np.exp(noisy) * _F(0.999)
+                winner = token
+                best = noisy
+                threshold = np.exp(noisy) * _F(0.999)
     return winner
 
 
@@ -162,7 +188,7 @@ def _mass(scores: np.ndarray, weights: np.ndarray, floor: float | np.float32) ->
 
 @kernel
 def _kth_highest(scores: np.ndarray, heap: np.ndarray) -> float:
-    """k is the length of `heap`, which keeps the highest so far with their lowest on top."""
+    """k is the length of `heap`, a min-heap of the highest scores so far."""
     for place in range(len(heap)):
         heap[place] = -np.inf
     for score in scores:
@@ -173,6 +199,7 @@ def _kth_highest(scores: np.ndarray, heap: np.ndarray) -> float:
                 child += child + 1 < len(heap) and heap[child + 1] < heap[child]
                 if heap[child] >= score:
                     break
-                heap[place], place = heap[child], child
+                heap[place] = heap[child]
+                place = child
             heap[place] = score
     return heap[0]  # type: ignore[no-any-return]

@@ -29,8 +29,10 @@ READS_FP16 = not IS_X86 or "f16c" in FEATURES
 LANES = 16 if HAS_AVX512 else 8
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
-FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
-SHORTS, HALVES = ir.VectorType(I16, LANES), ir.VectorType(ir.HalfType(), LANES)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+WORDS = ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(I16, LANES)
+HALVES = ir.VectorType(ir.HalfType(), LANES)
 _LARGEST_HALF = 65504.0
 
 Value = Any  # an llvmlite value
@@ -71,9 +73,9 @@ class Emitter:
 
     def load_as(self, pointer: Value, dtype: torch.dtype) -> Value:
         """A vector that is stored in this floating-point type."""
-        return self.load(pointer) if dtype == torch.float32 else self.widen(self.load(pointer, SHORTS), dtype)
+        return self.load(pointer) if dtype == torch.float32 else self.upcast(self.load(pointer, SHORTS), dtype)
 
-    def widen(self, bits: Value, dtype: torch.dtype) -> Value:
+    def upcast(self, bits: Value, dtype: torch.dtype) -> Value:
         b = self.builder
         if dtype == torch.bfloat16:
             return b.bitcast(b.shl(b.zext(bits, WORDS), words(16)), FLOATS)

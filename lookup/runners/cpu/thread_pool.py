@@ -1,4 +1,4 @@
-"""How threads share a step: phases of independent tasks, claimed through counters on a board.
+"""How threads share a step: phases of independent tasks, claimed through atomic counters, with work stealing.
 
 A phase ends when its tasks are done, not when every thread has arrived. So a thread that starts late, or never,
 delays nobody, and one that outlives its step finds nothing left to do.
@@ -21,11 +21,12 @@ def new_counters(phases: int, threads: int) -> np.ndarray:
 
 @kernel
 def claim(counters: np.ndarray, thread: int, tasks: int) -> int:
-    """A task of this phase, or -1. Each thread walks its own run of the weights, and then helps the others."""
+    """A task of this phase, or -1. A thread takes its own contiguous share first, and then steals from the others."""
     threads = len(counters) - 1
     for turn in range(threads):
         owner = (thread + turn) % threads
-        first, last = tasks * owner // threads, tasks * (owner + 1) // threads
+        first = tasks * owner // threads
+        last = tasks * (owner + 1) // threads
         if first + _read(counters[owner]) < last:
             task: int = first + _add(counters[owner], 1)
             if task < last:

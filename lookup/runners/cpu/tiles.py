@@ -1,10 +1,10 @@
-"""The inner loop of a product in floats. It holds a tile of sums in registers:
+"""The inner loop of a floating-point matmul. It holds a tile of sums in registers:
 
     for k in range(depth):
         sums[row][vector] += scalar(row, k) * vectors(k)[vector]
 
 Every sum runs over k in order, in a lane of its own. So the tile's shape changes the speed and never a bit of
-the result, which is what makes the runner's output independent of the batch.
+the result, which is what makes the runner's output batch-invariant.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +27,7 @@ def accumulate(
     loop: AbstractContextManager[tuple[list[Value], list[Value]]],
     place: Callable[[int, int], Value],
 ) -> None:
-    """`loop` emits the loop, and gives each turn's scalars, by address, and vectors. `place` gives a sum's address."""
+    """`loop` emits the loop, and yields the addresses of its scalars, and its vectors. `place` addresses a sum."""
     b = e.builder
     cells = [[cgutils.alloca_once_value(b, start) for start in row] for row in sums]
     with loop as (scalars, vectors):

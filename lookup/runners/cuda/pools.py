@@ -7,6 +7,7 @@ import torch
 from lookup.models.spec import Convolution, GatedDeltaNet, KeyValues, Model
 from lookup.runners.base import KVCacheSpec, PoolSize
 from lookup.runners.cuda.recurrence import Recurrence
+from lookup.runners.memory import compute_kv_cache_spec
 
 
 class Pools:
@@ -53,15 +54,15 @@ class Pools:
         return [*self.kv.values(), *self.inputs.values(), *self.states.values(), *self.gates.values()]
 
     def _kv_cache_spec(self) -> KVCacheSpec:
-        model, ring = self._model, self._recurrence.width - 1 if self._recurrence else 0
-        sizes = {kv: 2 * kv.heads * kv.head_dim * self._kv_dtype.itemsize for kv in model.find(KeyValues)}
-        inputs = sum(ring * len(c.weight) * self._dtype.itemsize for c in model.find(Convolution))
-        states = sum(
+        model = self._model
+        ring_rows = self._recurrence.width - 1 if self._recurrence else 0
+        convolution_bytes = sum(ring_rows * len(c.weight) * self._dtype.itemsize for c in model.find(Convolution))
+        delta_bytes = sum(
             d.value_heads * d.key_dim * d.value_dim * torch.float32.itemsize for d in model.find(GatedDeltaNet)
         )
-        return KVCacheSpec(
-            slot_bytes=sum(size for kv, size in sizes.items() if kv not in self._windowed),
-            window_slot_bytes=sum(sizes[kv] for kv in self._windowed),
-            window=max((kv.window or 0 for kv in self._windowed), default=0),
-            state_bytes=inputs + states,
+        return compute_kv_cache_spec(
+            model,
+            windowed=self._windowed,
+            slot_bytes=lambda kv: 2 * kv.heads * kv.head_dim * self._kv_dtype.itemsize,
+            state_bytes=convolution_bytes + delta_bytes,
         )

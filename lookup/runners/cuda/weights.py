@@ -1,15 +1,14 @@
 """Moves a model's weights to the device."""
 
 import dataclasses
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from lookup.models.matrix import Matrix
 from lookup.models.spec import Linear, Model, Rope
+from lookup.models.transforms.fuse import FusedLinear, fuse_linears
 from lookup.runners.cuda.kernels.products import multiply
 from lookup.runners.cuda.kernels.routing import Routes
 from lookup.runners.cuda.packing import DeviceMatrix
@@ -48,24 +47,15 @@ class Loader:
 
     def projection(self, *linears: Linear | None, experts: int = 1) -> Projection:
         """Neighbours in the same format are fused. A None is left out, and has no result."""
-        runs: list[list[Linear]] = []
-        for linear in filter(None, linears):
-            if not runs or not runs[-1][0].matrix.stacks_with(linear.matrix):
-                runs.append([])
-            runs[-1].append(linear)
-        products = [self._product(run, experts) for run in runs]
+        fused = fuse_linears([linear for linear in linears if linear], experts)
+        products = [self._product(each, experts) for each in fused]
         self.products += products
         return Projection(products)
 
-    def _product(self, linears: Sequence[Linear], experts: int) -> Product:
-        heights = [linear.matrix.rows for linear in linears]
-        parts = np.split(np.arange(sum(heights)), np.cumsum(heights)[:-1])
-        rows, bias = np.hstack([part.reshape(experts, -1) for part in parts]).ravel(), None
-        if any(linear.bias is not None for linear in linears):
-            biases = (torch.zeros(each.matrix.rows) if each.bias is None else each.bias for each in linears)
-            bias = torch.cat([each.to(self.device, self.dtype) for each in biases])[torch.from_numpy(rows)]
-        matrix = self.matrix(Matrix.stack([linear.matrix for linear in linears]).take(rows))
-        return Product(matrix, bias, [height // experts for height in heights], experts)
+    def _product(self, fused: FusedLinear, experts: int) -> Product:
+        bias = None if fused.bias is None else fused.bias.to(self.device, self.dtype)
+        matrix = self.matrix(fused.matrix)
+        return Product(matrix, bias, fused.sizes, experts)
 
 
 def with_tensors_on(model: Model, device: torch.device) -> Model:

@@ -36,7 +36,8 @@ def refuse_encoder(checkpoint: Checkpoint) -> None:
 def check_report(checkpoint: Checkpoint, module: Any, report: Mapping[str, Any]) -> None:
     """transformers fills what is missing or misshapen with random numbers, and drops what is left over."""
     names = module.state_dict().keys()
-    missing, unused = report["missing_keys"], report["unexpected_keys"]
+    missing = report["missing_keys"]
+    unused = report["unexpected_keys"]
     if unused and 2 * len(missing) > len(names):
         raise LoadError(
             f"The tensors of {checkpoint.name} have names such as {min(unused):.80}, where a "
@@ -75,7 +76,8 @@ def certain_faults(skeleton: Any, stored: Mapping[str, StoredTensor]) -> list[st
         for name, tensor in everything.items()
         if name in stored and math.prod(stored[name].shape) != tensor.numel()
     ]
-    patterns, explained = set(map(_in_any_layer, stored)), stored.keys() <= everything.keys()
+    patterns = set(map(_in_any_layer, stored))
+    explained = stored.keys() <= everything.keys()
     missing = (name for name in needed if name not in stored and (explained or _in_any_layer(name) in patterns))
     return [*faults, *(f"{name} is missing" for name in missing)]
 

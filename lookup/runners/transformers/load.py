@@ -32,7 +32,7 @@ _TOWER = re.compile("tower|visual|vision_model|projector")
 
 def load_transformers_runner(checkpoint: Checkpoint, options: RunnerOptions, progress: Progress) -> Runner:
     dtype = checkpoint.allowed(options.dtype) or _default_dtype(checkpoint, options.device)
-    if checkpoint.rounding:
+    if checkpoint.quantize_to:
         raise LoadError(
             f"{checkpoint.name} would run on the transformers runner, which keeps weights only as floats. "
             "Leave out --quantization."
@@ -41,9 +41,11 @@ def load_transformers_runner(checkpoint: Checkpoint, options: RunnerOptions, pro
         raise LoadError("The transformers runner keeps its KV cache in the weights' type. Leave out --kv-cache-dtype.")
     if checkpoint.quantized and checkpoint.is_dequantized:
         logger.warning(
-            "The transformers runner widens the %s weights of %s to %s. They take %.1f GiB, and are no faster than "
-            "unquantized ones.",
-            *(checkpoint.quantization, checkpoint.name, str(dtype).removeprefix("torch.")),
+            "The transformers runner dequantizes the %s weights of %s to %s. They take %.1f GiB, and are no faster "
+            "than unquantized ones.",
+            checkpoint.quantization,
+            checkpoint.name,
+            str(dtype).removeprefix("torch."),
             checkpoint.weight_bytes(dtype, dequantized=True) / GIB,
         )
     require_room(checkpoint, dtype, options.device, dequantized=True)
@@ -51,18 +53,20 @@ def load_transformers_runner(checkpoint: Checkpoint, options: RunnerOptions, pro
     progress("Loading weights", 0, None)
     model = CausalModel(load_module(checkpoint, dtype).to(options.device))
 
-    with torch.inference_mode(), _explaining(checkpoint):
-        logits, cache = model(torch.zeros((1, 2), dtype=torch.long, device=options.device), None, 1)
+    with torch.inference_mode(), _as_load_errors(checkpoint):
+        logits, cache = model(torch.zeros((1, 2), dtype=torch.long, device=options.device), cache=None, keep=1)
     runner_type = PooledRunner if fits_a_pool(model, cache) else StatefulRunner
     runner = runner_type(model, cache, options)
-    runner.device, runner.dtype, runner.vocab_size = options.device, dtype, logits.shape[-1]
+    runner.device = options.device
+    runner.dtype = dtype
+    runner.vocab_size = logits.shape[-1]
     return runner
 
 
 def load_module(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """transformers' own model, on the host. Of a multimodal checkpoint, only what text needs is loaded."""
     refuse_encoder(checkpoint)
-    with _quietly(), _explaining(checkpoint):
+    with _quietly(), _as_load_errors(checkpoint):
         model_class = _model_class(checkpoint)
         is_text_only = model_class.config_class is type(checkpoint.text_config)
         config = checkpoint.text_config if is_text_only else checkpoint.config
@@ -108,7 +112,7 @@ def _renamed(checkpoint: Checkpoint, skeleton: Any, tensors: dict[str, Value]) -
 
 
 @contextmanager
-def _explaining(checkpoint: Checkpoint) -> Iterator[None]:
+def _as_load_errors(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except (LoadError, UnsupportedError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
@@ -128,7 +132,8 @@ def _unquantized(config: Any) -> Any:
 
 def _model_class(checkpoint: Checkpoint) -> Any:
     kind = type(checkpoint.config)
-    causal, wrapper = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None), MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(kind, None)
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+    wrapper = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(kind, None)
     if causal and (causal is not wrapper or checkpoint.text_config is checkpoint.config):
         return causal
     if wrapper is None:
@@ -156,7 +161,8 @@ def _default_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """With no progress bars, and no report that lists every tensor of the towers."""
-    shown, verbosity = transformers_logging.is_progress_bar_enabled(), transformers_logging.get_verbosity()
+    shown = transformers_logging.is_progress_bar_enabled()
+    verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()
     try:

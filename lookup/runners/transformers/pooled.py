@@ -20,7 +20,7 @@ from lookup.runners.memory import size_pool
 from lookup.runners.transformers.model import CausalModel
 
 _KV_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
-_SHARED_PASS_TOKENS = 8  # a longer prompt chunk runs alone, or every other row would be padded to its length
+_SHARED_PASS_TOKENS = 8  # a longer prefill chunk runs alone, or every other row would be padded to its length
 
 Storage = tuple[torch.Tensor, torch.Tensor]  # keys and values: [slot, head, size]
 
@@ -41,7 +41,10 @@ class _SlotLayer(DynamicLayer):
 
     def __init__(self, storage: Storage | None, table: torch.Tensor, past: int) -> None:
         super().__init__()
-        self._storage, self._table, self._past, self._length = storage, table, past, past
+        self._storage = storage
+        self._table = table
+        self._past = past
+        self._length = past
         self.is_initialized = True
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Storage:
@@ -66,7 +69,8 @@ class PooledRunner(Runner):
         slot_bytes = sum(part[0, :, 0].nbytes for pair in samples for part in pair)
         self.pool_size = size_pool(KVCacheSpec(slot_bytes), options)
         # Two extra slots serve the padding: one stays zero and is read, and the other takes what padded nodes write.
-        self._blank, self._sink = self.capacity, self.capacity + 1
+        self._blank = self.capacity
+        self._sink = self.capacity + 1
         self._storage = [(self._allocate(pair[0]), self._allocate(pair[1])) if pair else None for pair in samples]
 
     def _allocate(self, sample: torch.Tensor) -> torch.Tensor:
@@ -89,7 +93,8 @@ class PooledRunner(Runner):
 
     def _forward(self, batch: ForwardBatch, segments: list[Segment]) -> tuple[np.ndarray, torch.Tensor]:
         """The outputs among these segments' nodes, and their logits."""
-        past, width = max(len(segment.context) for segment in segments), max(segment.size for segment in segments)
+        past = max(len(segment.context) for segment in segments)
+        width = max(segment.size for segment in segments)
         nodes = np.full((len(segments), width), -1)
         table = np.full((len(segments), past + width), self._blank)
         for row, segment in enumerate(segments):

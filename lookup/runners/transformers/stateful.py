@@ -47,14 +47,14 @@ class StatefulRunner(Runner):
         return torch.cat(rows)
 
     def _advance(self, state: _State, wanted: int) -> torch.Tensor:
-        """Many recurrent layers can start from several tokens but continue by only one, so chunks are gathered."""
+        """Many recurrent layers prefill several tokens only from an empty cache, so a prompt's chunks run together."""
         tokens = torch.tensor([state.unseen], device=self.device)
         if state.cache is None:
-            logits, state.cache = self._model(tokens, None, wanted)
+            logits, state.cache = self._model(tokens, cache=None, keep=wanted)
         else:
             steps = []
             for token in tokens.split(1, dim=1):
-                step, state.cache = self._model(token, state.cache, 1)
+                step, state.cache = self._model(token, state.cache, keep=1)
                 steps.append(step)
             logits = torch.cat(steps[-wanted:], dim=1)
         if state.cache is not None:

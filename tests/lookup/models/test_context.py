@@ -60,12 +60,14 @@ def test_yarn_extends_the_context_of_a_gguf_file(tmp_path):
 @pytest.mark.parametrize("runner", ["cpu", "transformers"])
 @pytest.mark.parametrize("scaling", [YARN, {"type": "dynamic", "factor": 2.0}])
 def test_a_full_extended_context_has_transformers_logits_however_it_is_chunked(scaled, scaling, runner):
-    folder, tokens = scaled(scaling), random_tokens(80)
+    folder = scaled(scaling)
+    tokens = random_tokens(80)
     logits, _ = Driver(open_runner(folder, runner, max_model_len=80)).feed(tokens, 30)
     torch.testing.assert_close(logits, reference_logits(reference_model(folder), tokens), atol=3e-4, rtol=1e-4)
 
 
 def test_speculation_changes_no_answer_past_the_stated_context(scaled, start_engine):
-    engine, prompt = start_engine(scaled(YARN), max_model_len=128), random_tokens(10) * 7
-    plain, drafted = (answer(engine, prompt, mode).ids for mode in ("off", "auto"))
-    assert len(plain) == 40 and drafted == plain
+    engine = start_engine(scaled(YARN), max_model_len=128)
+    prompt = random_tokens(10) * 7
+    undrafted, drafted = (answer(engine, prompt, mode).ids for mode in ("off", "auto"))
+    assert len(undrafted) == 40 and drafted == undrafted

@@ -90,7 +90,8 @@ def test_the_weights_that_an_index_lists_are_downloaded_and_no_others(tmp_path):
 def test_a_cached_gated_model_serves_without_a_token_when_the_hub_has_moved_on(tmp_path):
     with mock_hub({"a/b": SHARDED, "a/c": SHARDED}) as hub:
         fetched(hub, tmp_path, "a/b")
-        hub.commit, hub.gated = "b" * 40, True
+        hub.commit = "b" * 40
+        hub.gated = True
         cached, other = fetched(hub, tmp_path, "a/b", "a/c")
         assert [cached] == fetched(hub, tmp_path, "a/b", offline=1) == [COMMIT] and "is gated" in other
 

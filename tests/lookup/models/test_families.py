@@ -64,8 +64,10 @@ def test_the_tiny_models_have_their_published_names(tiny, name, tensor):
 
 @pytest.mark.parametrize("name", WRAPPED)
 def test_the_transformers_runner_serves_a_wrapped_text_model_without_the_other_towers(tiny, tmp_path, name):
-    folder, tokens = shutil.copytree(tiny(name), tmp_path / "model"), random_tokens(20)
-    expected, before = reference_logits(reference_model(folder), tokens), len(load_file(folder / "model.safetensors"))
+    folder = shutil.copytree(tiny(name), tmp_path / "model")
+    tokens = random_tokens(20)
+    expected = reference_logits(reference_model(folder), tokens)
+    before = len(load_file(folder / "model.safetensors"))
     rewrite(folder, lambda tensors: {k: v for k, v in tensors.items() if "vision_tower" not in k and "visual" not in k})
     assert len(load_file(folder / "model.safetensors")) < before
     logits, _ = Driver(open_runner(folder, "transformers")).feed(tokens, 20)
@@ -77,9 +79,11 @@ def test_the_transformers_runner_serves_a_wrapped_text_model_without_the_other_t
 def test_a_wrong_tensor_in_the_last_layer_is_named_before_any_matrix_is_read(
     tiny, tmp_path, monkeypatch, runner, fault
 ):
-    folder, name = shutil.copytree(tiny("mixtral"), tmp_path / "model"), "model.layers.1.self_attn.o_proj.weight"
+    folder = shutil.copytree(tiny("mixtral"), tmp_path / "model")
+    name = "model.layers.1.self_attn.o_proj.weight"
     rewrite(folder, lambda t: {**t, name: t[name][1:]} if "shape" in fault else {k: t[k] for k in t if k != name})
-    read, shapes = StoredTensor.read, []
+    read = StoredTensor.read
+    shapes = []
     monkeypatch.setattr(StoredTensor, "read", lambda tensor: shapes.append(tensor.shape) or read(tensor))
     with pytest.raises(LoadError, match=f"{name} {fault}"):
         open_runner(folder, runner)
@@ -129,7 +133,8 @@ def test_the_transformers_runner_names_a_wrong_tensor_before_it_loads(tiny, tmp_
 
 
 def test_an_older_name_that_transformers_renames_is_no_fault(tiny, tmp_path):
-    folder, tokens = shutil.copytree(tiny("gpt2"), tmp_path / "model"), random_tokens(5)
+    folder = shutil.copytree(tiny("gpt2"), tmp_path / "model")
+    tokens = random_tokens(5)
     rewrite(folder, lambda tensors: {name.removeprefix("transformer."): each for name, each in tensors.items()})
     logits, _ = Driver(open_runner(folder, "transformers")).feed(tokens, 5)
     torch.testing.assert_close(logits, reference_logits(reference_model(tiny("gpt2")), tokens), **CLOSE)

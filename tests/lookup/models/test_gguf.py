@@ -12,7 +12,7 @@ from lookup.models.families import GGUF_FAMILIES
 from lookup.models.gguf.blocks import BLOCK_TYPES, read_matrix
 from lookup.models.gguf.header import read_header
 from lookup.models.matrix import Matrix
-from lookup.models.quantize import Q8_0, QUANTIZERS, rounded
+from lookup.models.quantize import Q8_0, QUANTIZERS, quantize
 from tests.support import gguf_files
 from tests.support.batches import Driver, open_runner
 from tests.support.converted import CONVERTED, KEPT, TOKENS, converted, expected_logits
@@ -46,26 +46,26 @@ def test_blocks_mean_what_the_gguf_package_says(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "IQ3_S", "IQ2_XXS", "TQ1_0"])
-def test_other_types_are_widened_to_eight_bits(tmp_path, kind):
+def test_other_types_are_requantized_to_eight_bits(tmp_path, kind):
     matrix, expected = one_matrix(tmp_path, kind)
     largest = expected.view(9, -1, 32).abs().amax(2).repeat_interleave(32, 1)
     assert matrix.format == Q8_0
     assert ((matrix.floats() - expected).abs() <= largest / 220 + 1e-5).all()
 
 
-def test_widening_logs_its_cost(tmp_path, caplog):
+def test_requantizing_logs_its_cost(tmp_path, caplog):
     table = {"token_embd.weight": (np.zeros((8192, 84 * 4), np.uint8), "Q2_K")}
     Checkpoint("tiny", gguf_files.changed(LLAMA, tmp_path / "m.gguf", tensors=table))
-    assert "Widening the Q2_K weights of tiny to Q8_0: they take 8 MiB in place of 3" in caplog.text
+    assert "Requantizing the Q2_K weights of tiny to Q8_0: they take 8 MiB in place of 3" in caplog.text
 
 
 @pytest.mark.parametrize("name", QUANTIZERS)
-def test_rounding_at_load_gives_llama_cpps_weights(name):
+def test_quantizing_at_load_gives_llama_cpps_weights(name):
     weights = torch.randn(16, 96, generator=torch.Generator().manual_seed(0))
     weights[3] = 0
     kind = gguf.GGMLQuantizationType[name.upper()]
     expected = gguf.dequantize(gguf.quantize(weights.numpy(), kind), kind)
-    assert torch.equal(rounded(Matrix.of(weights), QUANTIZERS[name]).floats(), torch.from_numpy(expected))
+    assert torch.equal(quantize(Matrix.of(weights), QUANTIZERS[name]).floats(), torch.from_numpy(expected))
 
 
 @pytest.mark.parametrize(("kind", "moves"), [("Q4_1", True), ("AWQ", True), ("Q4_K", False)])
@@ -106,7 +106,8 @@ def test_quantized_rows_and_columns_are_put_in_order_too(tmp_path, name):
 
 
 def test_an_nvfp4_tensor_is_multiplied_by_the_factor_beside_it(tmp_path):
-    blocks, name = gguf_files.random_blocks("NVFP4", 32, 64), "blk.0.attn_output"
+    blocks = gguf_files.random_blocks("NVFP4", 32, 64)
+    name = "blk.0.attn_output"
     tensors = {f"{name}.weight": (blocks, "NVFP4"), f"{name}.scale": (np.float32([0.25]), "F32")}
     model = Checkpoint("tiny", gguf_files.changed(LLAMA, tmp_path / "m.gguf", tensors=tensors)).describe()
     expected = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4)) / 4
@@ -178,7 +179,9 @@ def test_a_damaged_or_foreign_file_is_called_that(tmp_path, change, message):
 
 
 def test_no_damage_to_a_header_escapes_as_another_error(tmp_path):
-    data, random, refused = LLAMA.read_bytes(), np.random.default_rng(0), 0
+    data = LLAMA.read_bytes()
+    random = np.random.default_rng(0)
+    refused = 0
     places = [*range(data.index(b"ggml.tokens") + 30), *range(data.index(b"rope_freqs"), after(data, b"blk.0.ffn_up"))]
     for at in random.choice(places, 150):
         (tmp_path / "m.gguf").write_bytes(patched(data, at, random.bytes(1)))

@@ -40,7 +40,8 @@ def header(tokens, architecture="llama", metadata=None, **settings):
 
 def test_a_real_vocabulary_gives_the_ids_of_its_tokenizer_json(pytestconfig):
     file = fetch(SMOL, silent, weights=False) / "tokenizer.json"
-    original, model = tokenizers.Tokenizer.from_file(str(file)), json.loads(file.read_bytes())["model"]
+    original = tokenizers.Tokenizer.from_file(str(file))
+    model = json.loads(file.read_bytes())["model"]
     pieces = sorted(model["vocab"], key=model["vocab"].get)
     types = {
         piece: CONTROL if token in original.get_added_tokens_decoder() else NORMAL for token, piece in enumerate(pieces)

@@ -45,8 +45,8 @@ def kind_of(format):
     return dataclasses.replace(format, span=span, scale_dtype=None, group=format.group and format.group / format.span)
 
 
-def assert_same_matrices(packed, plain):
-    ours, theirs = (Checkpoint("tiny", folder).describe().find(Matrix) for folder in (packed, plain))
+def assert_same_matrices(packed, unquantized):
+    ours, theirs = (Checkpoint("tiny", folder).describe().find(Matrix) for folder in (packed, unquantized))
     quantized = [each.format for each in ours if isinstance(each.format, Quantization)]
     assert quantized
     assert set(map(kind_of, quantized)) <= set(map(kind_of, FORMATS.values()))
@@ -56,9 +56,9 @@ def assert_same_matrices(packed, plain):
         assert torch.equal(one.floats(rows), one.floats()[rows])
 
 
-def assert_dequantized_alike(packed, plain, runner="transformers"):
+def assert_dequantized_alike(packed, unquantized, runner="transformers"):
     logits, _ = Driver(open_runner(packed, runner)).feed(TOKENS, len(TOKENS))
-    torch.testing.assert_close(logits, reference_logits(reference_model(plain), TOKENS), **CLOSE)
+    torch.testing.assert_close(logits, reference_logits(reference_model(unquantized), TOKENS), **CLOSE)
 
 
 @pytest.mark.parametrize("name", PACKINGS)
@@ -67,9 +67,9 @@ def test_weights_mean_what_their_format_specifies(wide, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "gptq-ordered", "nvfp4"])
-def test_a_packed_model_runs_on_the_cpu_runner_and_widened_on_transformers(wide, tmp_path, name):
-    packed, plain = pack_model(wide(), tmp_path, *PACKINGS[name])
-    assert_dequantized_alike(packed, plain)
+def test_a_packed_model_runs_on_the_cpu_runner_and_dequantized_on_transformers(wide, tmp_path, name):
+    packed, unquantized = pack_model(wide(), tmp_path, *PACKINGS[name])
+    assert_dequantized_alike(packed, unquantized)
     checkpoint, options = open_model(str(packed), EngineOptions(device="cpu", threads=1), silent)
     assert check_runner("cpu", checkpoint, options, silent).comparison.passed
 
@@ -88,17 +88,17 @@ def test_experts_and_wrapped_models_are_unpacked_too(wide, tmp_path, model, name
 
 def test_experts_with_activation_order_stay_packed_on_the_cpu_runner(wide, tmp_path, start_engine):
     shuffles = itertools.cycle([True, True, True, False])  # Some experts have their columns in order.
-    packed, plain = pack_model(
+    packed, unquantized = pack_model(
         wide("qwen3-moe"), tmp_path, lambda shape: packing.gptq(shape, size=32, shuffled=next(shuffles)), _GPTQ
     )
-    assert_same_matrices(packed, plain)
+    assert_same_matrices(packed, unquantized)
     runner = open_runner(packed, "auto")
     logits, _ = Driver(runner).feed(TOKENS, len(TOKENS))
     assert runner.name == "cpu"
-    assert relative_error(logits, reference_logits(reference_model(plain), TOKENS)) < 0.1
+    assert relative_error(logits, reference_logits(reference_model(unquantized), TOKENS)) < 0.1
     engine = start_engine(packed)
-    plain_answer, drafted = (answer(engine, REPETITIVE, mode, logit_bias=NARROW) for mode in ("off", "auto"))
-    assert drafted.ids == plain_answer.ids and drafted.summary.accepted_tokens
+    undrafted, drafted = (answer(engine, REPETITIVE, mode, logit_bias=NARROW) for mode in ("off", "auto"))
+    assert drafted.ids == undrafted.ids and drafted.summary.accepted_tokens
 
 
 @pytest.mark.parametrize(("model", "name"), [("gemma4-moe", "fp8-tensor"), ("qwen3-vl-moe", "fp8-block")])
@@ -127,10 +127,10 @@ def test_gpt_oss_is_read_as_published_in_mxfp4(wide, tmp_path):
         ("llama", functools.partial(packing.awq, size=16), "multiple of 32"),
     ],
 )
-def test_what_the_native_runners_lack_is_widened_and_the_log_says_so(wide, tmp_path, caplog, model, pack, feature):
+def test_what_the_native_runners_lack_is_dequantized_and_the_log_says_so(wide, tmp_path, caplog, model, pack, feature):
     assert_dequantized_alike(*pack_model(wide(model), tmp_path, pack, {"quant_method": "awq"}), "auto")
     assert feature in caplog.text
-    assert "The transformers runner widens the AWQ weights" in caplog.text
+    assert "The transformers runner dequantizes the AWQ weights" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -158,10 +158,10 @@ def test_a_format_that_needs_another_package_says_which(wide, tmp_path):
 
 
 def test_modelopt_may_keep_its_settings_in_a_file_of_their_own(wide, tmp_path):
-    packed, plain = pack_model(wide(), tmp_path, PACKINGS["nvfp4-modelopt"][0], None)
+    packed, unquantized = pack_model(wide(), tmp_path, PACKINGS["nvfp4-modelopt"][0], None)
     settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "group_size": 16}}
     (packed / "hf_quant_config.json").write_text(json.dumps(settings))
-    assert_same_matrices(packed, plain)
+    assert_same_matrices(packed, unquantized)
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "awq", "gptq-ordered", "w4a16-zeros", "w8a8-zeros", "mxfp4", "nvfp4"])
@@ -193,14 +193,15 @@ def test_quantizing_at_load_leaves_routers_alone_and_the_vocabulary_in_eight_bit
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "gemma3"])
-def test_the_reference_for_a_check_has_the_same_rounded_weights(wide, name):
+def test_the_reference_for_a_check_has_the_same_quantized_weights(wide, name):
     checkpoint = Checkpoint("tiny", wide(name), "q4_0")
     expected = PlainModel(checkpoint.describe()).logits(TOKENS)
     torch.testing.assert_close(reference_logits(load_module(checkpoint, torch.float32), TOKENS), expected, **CLOSE)
 
 
 def test_the_memory_check_counts_packed_sizes_except_for_transformers(wide, tmp_path, monkeypatch):
-    folder, cpu = pack_model(wide(), tmp_path, *PACKINGS["awq"])[0], torch.device("cpu")
+    folder = pack_model(wide(), tmp_path, *PACKINGS["awq"])[0]
+    cpu = torch.device("cpu")
     size = (folder / "model.safetensors").stat().st_size
     monkeypatch.setattr(memory, "available_memory", lambda: int(1.1 * size))
     memory.require_room(Checkpoint("tiny", folder), torch.bfloat16, cpu)

@@ -38,7 +38,8 @@ def test_a_header_is_parsed_once_and_the_other_work_grows_as_the_tensors_do(tmp_
 
 @pytest.mark.parametrize("model", ["qwen3-moe", "gpt2"])
 def test_transformers_gets_all_its_tensors_from_one_mapping(tiny, monkeypatch, model):
-    files, mapped = [], safetensor_files._mapped
+    files = []
+    mapped = safetensor_files._mapped
     monkeypatch.setattr(safetensor_files, "_mapped", lambda file: files.append(file.name) or mapped(file))
     open_runner(tiny(model), "transformers")
     assert files == ["model.safetensors"]

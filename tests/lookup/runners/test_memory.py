@@ -23,11 +23,12 @@ def options(context, sequences=64, fixed=False):
 def test_a_pool_stays_within_its_bytes_and_serves_a_fixed_context_that_can_fit(
     slot, window, state, context, sequences, spare, fixed
 ):
-    kv_cache_spec = KVCacheSpec(slot, *window, state)
-    size = context * slot + window[0] * window[1] + state + spare
+    window_slot_bytes, window_length = window
+    kv_cache_spec = KVCacheSpec(slot, window_slot_bytes, window_length, state)
+    size = context * slot + window_slot_bytes * window_length + state + spare
     pool = divide_pool(kv_cache_spec, size, options(context, sequences, fixed))
     assert pool.bytes <= size and pool.window_slots <= pool.slots
-    assert (pool.states > 0, pool.window_slots > 0) == (state > 0, window[1] > 0)
+    assert (pool.states > 0, pool.window_slots > 0) == (state > 0, window_length > 0)
     assert pool.context >= (context if fixed else 2)
 
 

@@ -10,17 +10,22 @@ POOLED = ["gpt2", "gemma2", "bloom", "mistral"]
 
 
 def greedy_reference(folder, prompt, count):
-    reference, tokens = reference_model(folder), list(prompt)
+    reference = reference_model(folder)
+    tokens = list(prompt)
     for _ in range(count):
         tokens.append(int(reference_logits(reference, tokens)[-1].argmax()))
     return tokens[len(prompt) :]
 
 
 @pytest.mark.parametrize("name", POOLED)
-def test_a_ragged_batch_with_rollback_and_a_shared_prefix_matches_plain_forward_passes(tiny, name):
-    driver, reference = Driver(open_runner(tiny(name), "transformers")), reference_model(tiny(name))
-    long, short, fresh = random_tokens(40), random_tokens(5, seed=1), random_tokens(20, seed=2)
-    (_, long_slots), (_, short_slots) = driver.feed(long, 16), driver.feed(short, 16)
+def test_a_ragged_batch_with_rollback_and_a_shared_prefix_matches_reference_forward_passes(tiny, name):
+    driver = Driver(open_runner(tiny(name), "transformers"))
+    reference = reference_model(tiny(name))
+    long = random_tokens(40)
+    short = random_tokens(5, seed=1)
+    fresh = random_tokens(20, seed=2)
+    _, long_slots = driver.feed(long, 16)
+    _, short_slots = driver.feed(short, 16)
     [(_, draft_slots)] = driver.step((long_slots, [50, 51, 52, 53]))
     cases = [
         ([*long, 50, 51], long_slots + draft_slots[:2], [60, 61, 62]),  # after rolling back two nodes
@@ -35,7 +40,8 @@ def test_a_ragged_batch_with_rollback_and_a_shared_prefix_matches_plain_forward_
 
 def test_decoding_requests_share_one_forward_pass(tiny):
     runner = open_runner(tiny("gpt2"), "transformers")
-    driver, passes = Driver(runner), []
+    driver = Driver(runner)
+    passes = []
     contexts = [driver.feed(random_tokens(length), 16)[1] for length in (3, 9, 30)]
     runner._model.module.register_forward_hook(lambda *_: passes.append(1))
     driver.step(*zip(contexts, ([5], [6, 7, 8], [9]), strict=True))
@@ -44,7 +50,8 @@ def test_decoding_requests_share_one_forward_pass(tiny):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_gpt2_generates_as_transformers_does_in_a_batch_and_from_the_prefix_cache(start_engine, tiny, mode):
-    engine, prompts = start_engine("gpt2"), [REPETITIVE, random_tokens(150), [7]]
+    engine = start_engine("gpt2")
+    prompts = [REPETITIVE, random_tokens(150), [7]]
     assert engine.status().runner == "transformers"
     expected = [greedy_reference(tiny("gpt2"), prompt, 40) for prompt in prompts]
     answers = answers_together(engine, [(prompt, params(mode)) for prompt in prompts])
@@ -58,7 +65,8 @@ def test_gpt2_generates_as_transformers_does_in_a_batch_and_from_the_prefix_cach
 
 @pytest.mark.parametrize("name", ["mamba", "lfm2"])
 def test_a_recurrent_model_is_served_without_speculation_and_the_log_says_so(start_engine, tiny, caplog, name):
-    engine, prompts = start_engine(name, runner="transformers"), [REPETITIVE, random_tokens(150), REPETITIVE]
+    engine = start_engine(name, runner="transformers")
+    prompts = [REPETITIVE, random_tokens(150), REPETITIVE]
     assert "Speculation and the prefix cache are off" in caplog.text
     answers = answers_together(engine, [(prompt, params("classic", max_tokens=8)) for prompt in prompts])
     assert [each.ids for each in answers] == [greedy_reference(tiny(name), prompt, 8) for prompt in prompts]

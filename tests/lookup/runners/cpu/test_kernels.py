@@ -1,4 +1,4 @@
-"""Each kernel beside a plain statement of what it computes."""
+"""Each kernel beside a reference implementation."""
 
 import numba
 import numpy as np
@@ -39,7 +39,9 @@ def test_exp_is_accurate_and_vanishes_exactly():
 
 @pytest.mark.parametrize("size", [8, 256, 1000])
 def test_rank_is_the_top_of_the_log_softmax(size):
-    logits, tokens, logprobs = 5 * noise(3, size).numpy(), np.empty((3, 8), np.int64), np.empty((3, 8), np.float32)
+    logits = 5 * noise(3, size).numpy()
+    tokens = np.empty((3, 8), np.int64)
+    logprobs = np.empty((3, 8), np.float32)
     rank(logits, tokens, logprobs)
     expected = torch.from_numpy(logits).log_softmax(-1).topk(8)
     assert tokens.tolist() == expected.indices.tolist()
@@ -47,26 +49,29 @@ def test_rank_is_the_top_of_the_log_softmax(size):
 
 
 def test_a_norm_works_on_each_part_of_a_row():
-    x, norm, bench = noise(3, 80), spec.Norm(noise(37), 0.01), Bench(3)
+    x = noise(3, 80)
+    norm = spec.Norm(noise(37), 0.01)
+    bench = Bench(3)
     normed = bench.result(bench.builder.norm("y", bench.given(x), norm, parts=2, apart=40), 74)
     torch.testing.assert_close(normed, plain_model.norm(x.view(3, 2, 40)[..., :37], norm).flatten(1))
 
 
 @pytest.mark.parametrize("activation", [spec.SILU, spec.GELU, spec.Activation(slope=1.702, limit=7.0, shift=1.0)])
 def test_activations(activation):
-    gate, up, bench = 8 * noise(3, 37), 8 * noise(3, 37), Bench(3)
+    gate = 8 * noise(3, 37)
+    up = 8 * noise(3, 37)
+    bench = Bench(3)
     result = bench.result(bench.builder.activate(bench.given(gate), bench.given(up), 37, activation), 37)
     torch.testing.assert_close(result, plain_model.activate(activation, gate, up))
 
 
-def test_each_woken_expert_is_one_group_with_all_its_rows():
-    chosen, bench = np.array([[4, 1], [1, 6], [4, 1]], np.int32), Bench(3)
-    groups, rows, pairs, active = (
-        np.zeros(8, GROUP),
-        np.zeros(6, np.int32),
-        np.zeros_like(chosen),
-        np.zeros(1, np.int64),
-    )
+def test_each_active_expert_is_one_group_with_all_its_rows():
+    chosen = np.array([[4, 1], [1, 6], [4, 1]], np.int32)
+    bench = Bench(3)
+    groups = np.zeros(8, GROUP)
+    rows = np.zeros(6, np.int32)
+    pairs = np.zeros_like(chosen)
+    active = np.zeros(1, np.int64)
     operation = experts.Sort(groups, active, rows, pairs, chosen, Scratch((8,), np.int64))
     bench.builder.program.add(experts.sort, operation, bench.space.count(1))
     bench.result(bench.given(noise(3, 1)), 1)
@@ -80,18 +85,20 @@ def attend(x, known, parents, window, dtype):
     query, key, value = map(spec.Linear, Matrix.of(torch.eye(220)).split(132, 44, 44))
     part = spec.Attention(3, spec.KeyValues(1, 44, window), 0.2, query, key, value, query, None)
     model = spec.Model(None, (spec.Layer((spec.Block((spec.Branch(None, part),)),)),), None, None)
-    options, size = RunnerOptions(torch.device("cpu"), None, 1, 999, 1, None), PoolSize(KVCacheSpec(1), 999, 999)
+    options = RunnerOptions(torch.device("cpu"), None, 1, 999, 1, None)
+    size = PoolSize(KVCacheSpec(1), 999, 999)
     bench = Bench(len(x))
     links = bench.space.buffer(bench.rows, dtype=np.int32)
     layers = AttentionLayers(bench.builder, links, model, size, options, dtype)
     inputs = bench.given(x)
-    out, slots = layers.add(part, inputs), rng.permutation(999)[: len(x)]
+    out = layers.add(part, inputs)
+    slots = rng.permutation(999)[: len(x)]
     for first, new, trunk in [(0, list(range(-1, known - 1)), known), (known, parents, 2)][not known :]:
         positions = np.array([first - 1 + len(path_to(node, new, new)) for node in range(len(new))])
         segment = Segment(0, slots[:first], 0, len(new), trunk)
         bench.space.fill(links, new)
         bench.space.read(inputs)[:, :220] = x[first : first + len(new)]
-        layers.feed(ForwardBatch(None, positions, slots[first : first + len(new)], None, (segment,), None))
+        layers.set_inputs(ForwardBatch(None, positions, slots[first : first + len(new)], None, (segment,), None))
         result = bench.result(out, 132)
     return result
 
@@ -106,8 +113,8 @@ def test_attention_is_softmax_over_the_context_and_the_ancestors_within_the_wind
     for node, attended in enumerate(attend(x, known, parents, window, dtype)):
         seen = [*range(known), *path_to(node, range(known, len(x)), parents)][-(window or len(x)) :]
         keys, values = x[seen, 132:].to(dtype).float().chunk(2, 1)
-        shares = (0.2 * x[known + node, :132].view(3, 44) @ keys.T).softmax(-1)
-        torch.testing.assert_close(attended, (shares @ values).ravel())
+        weights = (0.2 * x[known + node, :132].view(3, 44) @ keys.T).softmax(-1)
+        torch.testing.assert_close(attended, (weights @ values).ravel())
 
 
 def test_a_value_too_large_for_float16_is_kept_as_the_largest():

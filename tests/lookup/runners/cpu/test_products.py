@@ -1,4 +1,4 @@
-"""Products and embeddings in every format, beside the plain product of the unpacked weights."""
+"""Products and embeddings in every format, beside a reference matmul of the dequantized weights."""
 
 import dataclasses
 import json
@@ -20,7 +20,8 @@ from lookup.runners.cpu.tiles import TILE_ROWS
 from tests.support.operations import Bench, rounded_to_bytes
 from tests.support.quantized import FORMATS, random_quantized
 
-OUTPUTS, DEPTH = 150, 512
+OUTPUTS = 150
+DEPTH = 512
 CLOSE = {"atol": 3e-5, "rtol": 1e-5}
 
 
@@ -37,7 +38,7 @@ def product(x, linear):
     return bench.result(bench.builder.linear("y", bench.given(x), linear), linear.matrix.rows)
 
 
-def plain(x, linear):
+def reference(x, linear):
     weights = linear.matrix.floats().double()
     return (
         rounded_to_bytes(x, linear.matrix).double() @ weights.T + (0 if linear.bias is None else linear.bias)
@@ -45,10 +46,11 @@ def plain(x, linear):
 
 
 def check(matrix, row_counts):
-    x, linear = noise(max(row_counts), matrix.columns), Linear(matrix, noise(OUTPUTS))
+    x = noise(max(row_counts), matrix.columns)
+    linear = Linear(matrix, noise(OUTPUTS))
     x[1, :32] = 0
     whole = product(x, linear)
-    torch.testing.assert_close(whole, plain(x, linear), **CLOSE)
+    torch.testing.assert_close(whole, reference(x, linear), **CLOSE)
     for rows in row_counts:
         assert torch.equal(product(x[-rows:], linear), whole[-rows:]), rows
 
@@ -65,7 +67,9 @@ def test_a_row_of_a_quantized_product_is_the_same_in_any_batch(name):
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K", "IQ4_XS", "NVFP4", "FP8", "INT8-zeros"])
 def test_an_embedding_is_the_unpacked_row(name):
-    matrix, tokens, bench = quantized(name), torch.arange(OUTPUTS).flip(0), Bench(OUTPUTS)
+    matrix = quantized(name)
+    tokens = torch.arange(OUTPUTS).flip(0)
+    bench = Bench(OUTPUTS)
     rows = bench.result(bench.builder.embed("rows", bench.given(tokens), matrix, 2.0), DEPTH)
     torch.testing.assert_close(rows, 2 * matrix.floats(tokens.numpy()), atol=1e-7, rtol=1e-6)
 
@@ -75,9 +79,10 @@ def test_every_form_of_dot_gives_the_same_bits_and_the_largest_sums_fit(name, mo
     weights = random_quantized(FORMATS[name], OUTPUTS, DEPTH)
     weights.codes[:8] = 2**weights.format.bits - 1
     weights.codes[8:16] = 0
-    x, linear = torch.cat([noise(3, DEPTH), torch.ones(1, DEPTH), -torch.ones(1, DEPTH)]), Linear(Matrix.of(weights))
+    x = torch.cat([noise(3, DEPTH), torch.ones(1, DEPTH), -torch.ones(1, DEPTH)])
+    linear = Linear(Matrix.of(weights))
     best = product(x, linear)
-    torch.testing.assert_close(best, plain(x, linear), **CLOSE)
+    torch.testing.assert_close(best, reference(x, linear), **CLOSE)
     for dot in USABLE_DOTS[1:]:
         monkeypatch.setattr(packing, "USABLE_DOTS", [dot])
         assert torch.equal(product(x, linear), best), dot
@@ -86,16 +91,20 @@ def test_every_form_of_dot_gives_the_same_bits_and_the_largest_sums_fit(name, mo
 def test_one_input_serves_matrices_of_several_formats_and_orders_of_columns():
     shuffled = dataclasses.replace(quantized("Q4_0", 1), order=tuple(torch.randperm(DEPTH).tolist()))
     matrices = [quantized("Q4_K"), quantized("Q4_K", 1), quantized("Q6_K"), shuffled, quantized("Q4_0")]
-    x, linears = noise(3, DEPTH), [Linear(each, noise(OUTPUTS) if i % 2 else None) for i, each in enumerate(matrices)]
+    x = noise(3, DEPTH)
+    linears = [Linear(each, noise(OUTPUTS) if i % 2 else None) for i, each in enumerate(matrices)]
     bench = Bench(len(x))
     for result, linear in zip(bench.builder.linears("y", bench.given(x), linears), linears, strict=True):
-        torch.testing.assert_close(bench.result(result, OUTPUTS), plain(x, linear), **CLOSE)
+        torch.testing.assert_close(bench.result(result, OUTPUTS), reference(x, linear), **CLOSE)
 
 
 def test_a_product_can_add_itself_to_what_is_there():
-    x, before, linear, bench = noise(3, DEPTH), noise(3, OUTPUTS), Linear(quantized("Q4_0")), Bench(3)
+    x = noise(3, DEPTH)
+    before = noise(3, OUTPUTS)
+    linear = Linear(quantized("Q4_0"))
+    bench = Bench(3)
     total = bench.builder.add_linear(bench.given(before), bench.given(x), linear)
-    torch.testing.assert_close(bench.result(total, OUTPUTS), before + plain(x, linear), **CLOSE)
+    torch.testing.assert_close(bench.result(total, OUTPUTS), before + reference(x, linear), **CLOSE)
 
 
 def with_features(features):

@@ -37,7 +37,8 @@ def test_logits_match_transformers_past_the_sliding_window(tiny, name):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_weights_keep_their_published_type_and_lose_nothing(tiny, dtype):
-    folder, tokens = tiny("llama3", dtype), random_tokens(30)
+    folder = tiny("llama3", dtype)
+    tokens = random_tokens(30)
     runner = open_runner(folder, "cpu")
     assert runner.dtype == dtype
     for chunk in (1, 30):
@@ -46,7 +47,8 @@ def test_weights_keep_their_published_type_and_lose_nothing(tiny, dtype):
 
 
 def test_longrope_beyond_its_original_context_matches_transformers(tiny):
-    folder, tokens = tiny("phi3-longrope"), random_tokens(150)
+    folder = tiny("phi3-longrope")
+    tokens = random_tokens(150)
     expected = reference_logits(reference_model(folder), tokens)
     for runner in ("cpu", "transformers"):
         logits, _ = Driver(open_runner(folder, runner, max_model_len=200)).feed(tokens, chunk=40)
@@ -62,7 +64,8 @@ def test_a_sharded_checkpoint_loads(tiny, tmp_path):
 
 @pytest.mark.parametrize("name", ["llama3", "llama2", "mistral", "qwen3", *MODERN, *HYBRID])
 def test_logits_are_bit_identical_however_a_prompt_is_chunked(tiny, name):
-    driver, tokens = Driver(open_runner(tiny(name), "cpu")), random_tokens(SPAN + 31)
+    driver = Driver(open_runner(tiny(name), "cpu"))
+    tokens = random_tokens(SPAN + 31)
     whole, _ = driver.feed(tokens, len(tokens))
     for chunk in (1, 2, 3, 4, 5, 6, 7, 13, 50):
         assert torch.equal(driver.feed(tokens, chunk)[0], whole), chunk
@@ -70,7 +73,9 @@ def test_logits_are_bit_identical_however_a_prompt_is_chunked(tiny, name):
 
 def check_a_tree_against_its_paths(runner, context_length):
     """Each node in a batch, and then the token after an accepted path, whose other branches were rejected."""
-    driver, context, nodes = Driver(runner), random_tokens(context_length), random_tokens(len(TREE), seed=1)
+    driver = Driver(runner)
+    context = random_tokens(context_length)
+    nodes = random_tokens(len(TREE), seed=1)
     slots = driver.feed(context, 64)[1] if context else []
     other = [], random_tokens(11, seed=2), TREE[:11]
     _, (logits, drafted), _ = driver.step(other, (slots, nodes, TREE), (slots[:2], [9]))
@@ -91,9 +96,10 @@ def test_each_node_of_a_tree_in_a_batch_is_bit_identical_to_its_path_alone(tiny,
 @pytest.mark.parametrize(
     ("name", "quantization"), [("llama", "q8_0"), ("granite-moe", "q4_0"), ("gemma4", "q4_0"), ("qwen3.5", "q8_0")]
 )
-def test_quantized_logits_match_a_plain_model_and_do_not_depend_on_the_batch(tmp_path, name, quantization):
+def test_quantized_logits_match_the_reference_model_and_do_not_depend_on_the_batch(tmp_path, name, quantization):
     save_tiny_model(tmp_path, name, settings={"hidden_size": 96, "intermediate_size": 128})
-    runner, tokens = open_runner(tmp_path, "cpu", quantization=quantization), random_tokens(12)
+    runner = open_runner(tmp_path, "cpu", quantization=quantization)
+    tokens = random_tokens(12)
     model = Checkpoint(name, tmp_path, quantization).describe()
     expected = PlainModel(model, rounded_to_bytes, lambda x: x.half().float()).logits(tokens)
     # An activation that lies between two levels may round either way, and that changes every later token.
@@ -104,8 +110,8 @@ def test_quantized_logits_match_a_plain_model_and_do_not_depend_on_the_batch(tmp
 
 def test_16_bit_keys_and_values_take_half_the_room_and_are_the_default_only_with_quantized_weights(tiny):
     choices = {}, {"kv_cache_dtype": "bfloat16"}, {"quantization": "q8_0"}
-    plain, asked, quantized = (open_runner(tiny(), "cpu", **choice).slot_bytes for choice in choices)
-    assert plain == 2 * asked == 2 * quantized
+    default, asked, quantized = (open_runner(tiny(), "cpu", **choice).slot_bytes for choice in choices)
+    assert default == 2 * asked == 2 * quantized
 
 
 def test_a_nan_in_a_slot_before_the_window_changes_nothing(tiny):
