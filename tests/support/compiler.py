@@ -67,7 +67,7 @@ def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, 
     with mock.patch.object(JITFunction, "run", compile_only):
         for bucket in buckets:
             step.forward(bucket)
-            step.draw(bucket)
+            step.sample(bucket)
     return list(kernels.values())
 
 

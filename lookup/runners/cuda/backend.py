@@ -1,4 +1,4 @@
-"""All that needs a real GPU, and what stands in for it under Triton's interpreter."""
+"""The CUDA calls (streams, events, graph capture), and their stand-ins under Triton's interpreter."""
 
 import contextlib
 import time
@@ -19,7 +19,7 @@ class Backend:
     token_budget = 128
     programs = 16
     dtypes = (torch.float32, torch.float16)  # the first is the default
-    graphs_checked: int | None = 2  # None is all
+    graphs_checked: int | None = 2  # how many buckets the self-check replays; None for all
 
     def start_clock(self) -> None:
         self._started = time.perf_counter()
@@ -45,7 +45,7 @@ class Backend:
         return 0
 
     def capture(self, work: Launch) -> Launch:
-        """Something that repeats the device's part of `work`, on the same memory."""
+        """Capture `work` as a graph. Returns a function that replays it on the same memory."""
         return work
 
 
@@ -61,8 +61,10 @@ class Gpu(Backend):
             raise UnsupportedError(f"the {properties.name} (it needs NVIDIA's compute capability 8.0 or later)")
         self.programs = programs_at_once(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
         self.bind_thread()
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        self._start, self._stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._stop = torch.cuda.Event(enable_timing=True)
         choose_kernel_cache()
 
     def bind_thread(self) -> None:
@@ -99,10 +101,10 @@ class Gpu(Backend):
         with torch.cuda.stream(self._stream):  # also restores the stream after a failed capture
             work()  # Compiling, and setting up cuBLAS for this stream, can't happen in a capture.
             try:
-                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
                     work()
             except BaseException:
-                # An allocator that still believes in the capture frees nothing, which leaves no room for a fallback.
+                # The allocator frees nothing until the capture ends, and the fallback runner needs the memory.
                 with contextlib.suppress(AttributeError, RuntimeError):
                     torch._C._cuda_endAllocateToPool(self._index, self._pool)
                 raise

@@ -1,4 +1,4 @@
-"""The static memory through which graphs get a step and give their draws."""
+"""Staging buffers: the fixed addresses at which CUDA graphs read their inputs and write their outputs."""
 
 import math
 from types import SimpleNamespace
@@ -14,7 +14,8 @@ class StagingBuffer:
     """Named arrays that lie in one block on the host and one on the device, so that one copy moves them all."""
 
     def __init__(self, fields: Fields, device: torch.device) -> None:
-        spans, size = {}, 0
+        spans = {}
+        size = 0
         for name, (dtype, shape) in fields.items():
             spans[name] = slice(size, size + math.prod(shape) * dtype.itemsize)
             size = -(-spans[name].stop // _ALIGNMENT) * _ALIGNMENT
@@ -28,7 +29,7 @@ class StagingBuffer:
         self.device = SimpleNamespace(**views(self._device))
 
     def upload(self, size: int | None = None) -> None:
-        """All, or the first bytes. It returns at once, so wait for the device before touching the host's arrays."""
+        """Copy everything, or the first `size` bytes. Asynchronous: wait before touching the host's arrays."""
         self._device[:size].copy_(self._host[:size], non_blocking=True)
 
     def download(self, size: int) -> None:

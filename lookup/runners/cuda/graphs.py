@@ -1,4 +1,4 @@
-"""A step's graphs: the layers by the bucket of its nodes, then the head and sampler by the bucket of its outputs."""
+"""CUDA graphs. A step replays two: the layers, padded by its nodes, then the head and sampler, by its outputs."""
 
 import functools
 import gc
@@ -13,21 +13,23 @@ from lookup.runners.cuda.step import Step
 
 @dataclass(frozen=True)
 class Graphs:
-    """They are dropped together or not at all: freeing one can free the cuBLAS workspace that the others share."""
+    """By bucket. The mappings are read-only, since freeing one graph can free the cuBLAS workspace that all share."""
 
     forward: Mapping[int, Launch]
-    draw: Mapping[int, Launch]
+    sample: Mapping[int, Launch]
 
 
 def capture_graphs(step: Step, backend: Backend, progress: Progress) -> Graphs:
     """The largest come first, so that the others fit in the memory that they leave."""
-    gc.collect()  # An old graph that was collected in the middle of a capture would spoil it.
-    step.feed.write_nothing()
-    step.feed.upload()
-    forward, draw, buckets = {}, {}, step.feed.limits.buckets[::-1]
+    gc.collect()  # An old graph that was collected in the middle of a capture would invalidate it.
+    step.input_buffers.write_padding()
+    step.input_buffers.upload()
+    forward = {}
+    sample = {}
+    buckets = step.input_buffers.limits.buckets[::-1]
     for done, bucket in enumerate(buckets):
         progress("Capturing graphs", done, len(buckets))
         forward[bucket] = backend.capture(functools.partial(step.forward, bucket))
-        draw[bucket] = backend.capture(functools.partial(step.draw, bucket))
+        sample[bucket] = backend.capture(functools.partial(step.sample, bucket))
     backend.wait()
-    return Graphs(MappingProxyType(forward), MappingProxyType(draw))
+    return Graphs(MappingProxyType(forward), MappingProxyType(sample))

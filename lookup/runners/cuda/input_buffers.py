@@ -16,24 +16,40 @@ from lookup.runners.cuda.tables import CATCH_UP, SlotTables
 from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling
 from lookup.runners.sampling import MAX_COUNTED, ROW_PARAMS, SamplingMetadata
 
+# The columns of `segments`, which the attention kernels read.
+SEGMENT_COLUMNS = (
+    "table",  # the first cell of its slot table
+    "context",  # its context's length
+    "start",  # its first node
+    "size",  # its nodes
+    "trunk",  # how many of them are not drafted
+    "splits",  # into which split-KV cuts the keys of each of its tiles
+    "partial",  # its first row in the splits' partial results
+)
+# The columns of `items`, which has a row for each split of each tile.
+ITEM_SEGMENT, ITEM_FIRST_NODE, ITEM_SPLIT, ITEM_WIDTH = range(4)
+# The columns of `spans`, in which the compiled functions below get the batch's segments.
+_CONTEXT, _START, _SIZE, _TRUNK = range(4)
+
 
 @dataclass(frozen=True)
 class AttentionWork:
-    """What the layers of one shape share."""
+    """The attention metadata that the layers of one shape share."""
 
-    index: int  # in the feed's `segments` and `items`
-    pool: int  # in the feed's `tables`, `slots`, `cells` and `cell_slots`
+    index: int  # into the buffers' `segments` and `items`
+    pool: int  # into the buffers' `tables`, `slots`, `cells` and `cell_slots`
     tilings: dict[int, Tiling]  # by bucket
 
 
 class InputBuffers(StagingBuffer):
-    """Padding is a node with the slot -1, and an item with the segment -1. Anything else in it is left stale.
+    """Padding is a node with the slot -1, and an item with the segment -1. Its other fields are left stale.
 
-    Pool 0 is that of the slots, and pool 1 that of the window slots, which the `windowed` layers use.
+    Pool 0 holds the ordinary KV slots, and pool 1 the window slots, which the `windowed` layers use.
     """
 
     def __init__(self, model: Model, windowed: Collection[KeyValues], limits: Limits, device: torch.device) -> None:
-        self.limits, self.tables = limits, [SlotTables(limits, device)]
+        self.limits = limits
+        self.tables = [SlotTables(limits, device)]
         if windowed:
             self.tables.append(SlotTables(limits, device, max(kv.window or 0 for kv in windowed)))
         pools = {AttentionShape.of(a): int(a.kv in windowed) for a in model.find(Attention)}
@@ -47,21 +63,28 @@ class InputBuffers(StagingBuffer):
         self.masks = StagingBuffer({"words": (torch.int32, (limits.nodes, -(-model.vocab_size // 32)))}, device)
         super().__init__(self._fields() | (self.recurrence.fields() if self.recurrence else {}), device)
 
-    def write_nothing(self) -> None:
+    def write_padding(self) -> None:
         """A step of padding alone, for profiling and capturing."""
         host = self.host
-        host.slots[:], host.owners[:], host.items[:], host.cells[:] = -1, -1, -1, self.tables[0].sink
+        host.slots[:] = -1
+        host.owners[:] = -1
+        host.items[:] = -1
+        host.cells[:] = self.tables[0].sink
         host.sample_counts[:] = 0
         if self.recurrence:
-            self.recurrence.write_nothing(host)
+            self.recurrence.write_padding(host)
 
     def write_batch(self, batch: ForwardBatch) -> int:
         """Returns the batch's bucket."""
-        host, nodes, limits = self.host, len(batch.tokens), self.limits
+        host = self.host
+        nodes = len(batch.tokens)
+        limits = self.limits
         if nodes > limits.nodes or len(batch.segments) > limits.segments:
             raise ValueError(f"A step can hold {limits.nodes} tokens of {limits.segments} sequences")
         bucket = limits.bucket(nodes)
-        host.tokens[:nodes], host.positions[:nodes], host.slots[:, :nodes] = batch.tokens, batch.positions, batch.slots
+        host.tokens[:nodes] = batch.tokens
+        host.positions[:nodes] = batch.positions
+        host.slots[:, :nodes] = batch.slots
         if batch.window_slots is not None:
             host.slots[1:, :nodes] = batch.window_slots
         host.slots[:, nodes:bucket] = host.owners[nodes:bucket] = -1
@@ -72,26 +95,35 @@ class InputBuffers(StagingBuffer):
         if self.recurrence:
             self.recurrence.write(host, batch, bucket)
 
-        firsts = []
+        table_starts = []  # for each pool, [segment]
         for pool, tables in enumerate(self.tables):
-            starts, counts, past = tables.update(batch)
-            firsts.append(np.array(starts))
-            cells = host.cells[pool, : bucket + CATCH_UP], host.cell_slots[pool]
-            _write_cells(spans, firsts[-1], np.array(counts), past, host.slots[pool], tables.sink, *cells)
+            update = tables.update(batch)
+            table_starts.append(np.array(update.table_starts))
+            _write_cells(
+                spans,
+                table_starts[pool],
+                np.array(update.missing_counts),
+                update.missing_slots,
+                host.slots[pool],
+                tables.sink,
+                host.cells[pool, : bucket + CATCH_UP],
+                host.cell_slots[pool],
+            )
         for work in self.attention.values():
-            tiling, records = work.tilings[bucket], host.segments[work.index]
-            splits, items = tiling.splits(spans[:, 0], spans[:, 2]), host.items[work.index, : tiling.items]
-            _write_items(spans, firsts[work.pool], splits, tiling.nodes, records, items)
+            tiling = work.tilings[bucket]
+            splits = tiling.splits(spans[:, _CONTEXT], spans[:, _SIZE])
+            items = host.items[work.index, : tiling.items]
+            _write_items(spans, table_starts[work.pool], splits, tiling.nodes, host.segments[work.index], items)
         return bucket
 
     def write_sampling(self, sampling: SamplingMetadata) -> None:
-        """All but the tallies that it opens."""
-        host, rows, counted = self.host, len(sampling.row_params), len(sampling.counted)
-        # As words, because numpy copies records field by field.
-        host.row_params[:rows].reshape(-1)[:], host.counted[:counted] = (
-            sampling.row_params.view(np.int32),
-            sampling.counted,
-        )
+        """Everything but the token counts of new requests, which `TokenCounts` uploads."""
+        host = self.host
+        rows = len(sampling.row_params)
+        counted = len(sampling.counted)
+        # Copied as int32, because numpy copies records field by field.
+        host.row_params[:rows].reshape(-1)[:] = sampling.row_params.view(np.int32)
+        host.counted[:counted] = sampling.counted
         host.sample_counts[:] = rows, counted, min(sampling.top, self._vocab_size)
         if (masks := sampling.masks) is not None:
             staged = self.masks.host.words[: len(masks)]
@@ -99,7 +131,7 @@ class InputBuffers(StagingBuffer):
             self.masks.upload(staged.nbytes)
 
     def require_in_bounds(self, batch: ForwardBatch, size: PoolSize) -> None:
-        """A stray read or write would end the process's use of the GPU."""
+        """An illegal memory access would break the CUDA context for the rest of the process, so check first."""
         if not _all_below(batch.slots.astype(np.int64), size.slots):
             raise ValueError(f"The slot {batch.slots.max()} lies outside the KV pool")
         if size.kv_cache_spec.window_slot_bytes and (slot := batch.own_slots(True).max()) >= size.window_slots:
@@ -116,7 +148,9 @@ class InputBuffers(StagingBuffer):
             tables.release(key)
 
     def _fields(self) -> Fields:
-        limits, pools, shapes = self.limits, len(self.tables), len(self.attention)
+        limits = self.limits
+        pools = len(self.tables)
+        shapes = len(self.attention)
         items = max((each.items for work in self.attention.values() for each in work.tilings.values()), default=0)
         by_node = torch.int32, (limits.nodes,)
         return {
@@ -126,14 +160,14 @@ class InputBuffers(StagingBuffer):
             "owners": by_node,  # the node's segment
             "outputs": by_node,
             "ancestors": (torch.int64, (limits.nodes,)),  # bit i: the node sees node i of its segment's draft
-            # table, context, start, size, trunk, splits, partial
-            "segments": (torch.int32, (shapes, limits.segments, 7)),
-            "items": (torch.int32, (shapes, items, 3)),  # segment, first node, split
+            "segments": (torch.int32, (shapes, limits.segments, len(SEGMENT_COLUMNS))),
+            "items": (torch.int32, (shapes, items, ITEM_WIDTH)),
+            # The slot tables' update: each of these cells gets the slot at the same place in `cell_slots`.
             "cells": (torch.int64, (pools, limits.nodes + CATCH_UP)),
             "cell_slots": (torch.int32, (pools, limits.nodes + CATCH_UP)),
             "row_params": (torch.int32, (limits.nodes, ROW_PARAMS.itemsize // 4)),
             "counted": (torch.int64, (limits.segments * MAX_COUNTED,)),
-            "sample_counts": (torch.int32, (3,)),  # of the rules, of `counted`, and of the likeliest tokens to report
+            "sample_counts": (torch.int32, (3,)),  # of rows, of `counted`, and of top logprobs to report
         }
 
 
@@ -145,21 +179,17 @@ def _all_below(numbers: np.ndarray, limit: int) -> bool:
     return inside
 
 
-# A segment's span is its context's length, its first node, its size and its trunk.
-
-
 @entry_point_with_gil
 def _write_trees(spans: np.ndarray, parents: np.ndarray, owners: np.ndarray, ancestors: np.ndarray) -> bool:
+    """Write each node's segment, and its row of the tree attention mask. False if a draft is too large."""
     for index in range(len(spans)):
         _, start, size, trunk = spans[index]
         if size - trunk > MAX_DRAFT_NODES:
             return False
         for node in range(start, start + size):
             drafted = node - start - trunk
-            owners[node], ancestors[node] = (
-                index,
-                ancestors[start + parents[node]] | 1 << drafted if drafted >= 0 else 0,
-            )
+            owners[node] = index
+            ancestors[node] = ancestors[start + parents[node]] | 1 << drafted if drafted >= 0 else 0
     return True
 
 
@@ -174,13 +204,15 @@ def _write_cells(
     cells: np.ndarray,
     slots: np.ndarray,
 ) -> None:
+    """List the cells to set: each segment's `missing` context slots, from `past`, and then its nodes' `own`."""
     filled = taken = 0
     for index in range(len(spans)):
         context, start, size, _ = spans[index]
         taken += missing[index]
         for offset in range(-missing[index], size):
             cells[filled] = tables[index] + context + offset
-            slots[filled], filled = past[taken + offset] if offset < 0 else own[start + offset], filled + 1
+            slots[filled] = past[taken + offset] if offset < 0 else own[start + offset]
+            filled = filled + 1
     for place in range(filled, len(cells)):
         cells[place] = sink
 
@@ -189,15 +221,18 @@ def _write_cells(
 def _write_items(
     spans: np.ndarray, tables: np.ndarray, splits: np.ndarray, tile: int, records: np.ndarray, items: np.ndarray
 ) -> None:
+    """Write each segment's SEGMENT_COLUMNS to `records`, and an item for each split of each of its tiles."""
     filled = partial = 0
     for index in range(len(spans)):
         context, start, size, trunk = spans[index]
         for column, value in enumerate((tables[index], context, start, size, trunk, splits[index], partial)):
             records[index, column] = value
         partial += splits[index] * size if splits[index] > 1 else 0
-        for first in range((size - 1) // tile * tile, -1, -tile):  # A prompt's last tiles take longest.
+        for first in range((size - 1) // tile * tile, -1, -tile):  # The last tiles take longest, so go first.
             for split in range(splits[index]):
-                items[filled, 0], items[filled, 1], items[filled, 2] = index, first, split
+                items[filled, ITEM_SEGMENT] = index
+                items[filled, ITEM_FIRST_NODE] = first
+                items[filled, ITEM_SPLIT] = split
                 filled += 1
     for item in range(filled, len(items)):
-        items[item, 0] = -1
+        items[item, ITEM_SEGMENT] = -1

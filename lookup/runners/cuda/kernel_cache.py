@@ -11,7 +11,7 @@ from lookup.host import cache_folder
 
 
 def choose_kernel_cache() -> None:
-    """Triton fails on a kernel that it can't store. So a read-only folder is used through a temporary one."""
+    """Triton fails if it can't store a kernel, so a read-only cache is replaced by a temporary folder of links."""
     if "TRITON_HOME" in os.environ and "TRITON_CACHE_DIR" not in os.environ:
         return
     folder = Path(os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))).absolute()

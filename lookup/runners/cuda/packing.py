@@ -54,16 +54,25 @@ class DeviceMatrix:
 def _pack(weights: Weights, dtype: torch.dtype, device: torch.device) -> Planes:
     if not isinstance(weights, Quantized):
         return Planes(weights.to(device).to(dtype))
-    codes, bits = weights.codes.to(device), weights.format.bits
-    rest = (weights.scales, weights.scale_steps, weights.offsets, weights.offset_steps, weights.row_scales)
+    codes = weights.codes.to(device)
+    bits = weights.format.bits
+
+    def on_device(plane: torch.Tensor | None) -> torch.Tensor | None:
+        return None if plane is None else plane.to(device)
+
     return Planes(
-        codes if bits == 8 else _into_bytes(codes & 15, 4),
-        _into_bytes(codes >> 4, bits - 4) if 4 < bits < 8 else None,
-        *(None if plane is None else plane.to(device) for plane in rest),
+        codes=codes if bits == 8 else _into_bytes(codes & 15, 4),
+        high_bits=_into_bytes(codes >> 4, bits - 4) if 4 < bits < 8 else None,
+        scales=on_device(weights.scales),
+        scale_steps=on_device(weights.scale_steps),
+        offsets=on_device(weights.offsets),
+        offset_steps=on_device(weights.offset_steps),
+        row_scales=on_device(weights.row_scales),
     )
 
 
 def _into_bytes(fields: torch.Tensor, bits: int) -> torch.Tensor:
     while bits < 8:
-        fields, bits = fields[:, ::2] | fields[:, 1::2] << bits, 2 * bits
+        fields = fields[:, ::2] | fields[:, 1::2] << bits
+        bits = 2 * bits
     return fields

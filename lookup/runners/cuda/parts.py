@@ -21,60 +21,67 @@ from lookup.runners.cuda.weights import Loader
 
 
 @dataclass
-class Pass:
+class ForwardContext:
     """What the parts share in one pass through the layers."""
 
-    feed: InputBuffers
+    buffers: InputBuffers
     pools: Pools
     residual: torch.Tensor  # fp32 [node, hidden]
     rotations: dict[spec.Rope, torch.Tensor]
-    entries: list[torch.Tensor] = field(default_factory=list)  # the per-layer embeddings
+    layer_embeddings: list[torch.Tensor] = field(default_factory=list)  # by layer
 
 
-Run = Callable[[torch.Tensor, Pass], torch.Tensor]  # from [node, hidden] to the same
+PartForward = Callable[[torch.Tensor, ForwardContext], torch.Tensor]  # from [node, hidden] to the same
 
 
 @functools.singledispatch
-def load_part(part: object, loader: Loader) -> Run:
+def load_part(part: object, loader: Loader) -> PartForward:
     raise UnsupportedError(f"layers with a part of the kind {type(part).__name__}")
 
 
 @load_part.register
-def _attention(a: spec.Attention, loader: Loader) -> Run:
-    project, output = loader.projection(a.query, a.key, a.value, a.gate), loader.projection(a.output)
+def _attention(a: spec.Attention, loader: Loader) -> PartForward:
+    project = loader.projection(a.query, a.key, a.value, a.gate)
+    output = loader.projection(a.output)
 
-    def run(x: torch.Tensor, p: Pass) -> torch.Tensor:
-        projected, inputs, kv = project(x), p.feed.device, p.pools.kv[a.kv]
+    def run(x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
+        projected = project(x)
+        inputs = context.buffers.device
+        kv = context.pools.kv[a.kv]
         gates = projected.pop() if a.gate else None
-        slots = inputs.slots[p.feed.attention[AttentionShape.of(a)].pool]
-        queries = place_heads(a, projected, p.rotations[a.rope] if a.rope else None, inputs.positions, slots, kv)
-        mixed = attend(a, p.feed, queries, kv, a.kv.window)
+        slots = inputs.slots[context.buffers.attention[AttentionShape.of(a)].pool]
+        queries = place_heads(a, projected, context.rotations[a.rope] if a.rope else None, inputs.positions, slots, kv)
+        mixed = attend(a, context.buffers, queries, kv, a.kv.window)
         return output(mixed if gates is None else gate(gates, mixed, None))[0]
 
     return run
 
 
 @load_part.register
-def _short_convolution(s: spec.ShortConvolution, loader: Loader) -> Run:
-    project, output = loader.projection(s.input), loader.projection(s.output)
+def _short_convolution(s: spec.ShortConvolution, loader: Loader) -> PartForward:
+    project = loader.projection(s.input)
+    output = loader.projection(s.output)
 
-    def run(x: torch.Tensor, p: Pass) -> torch.Tensor:
+    def run(x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
         b, c, inner = project(x)[0].chunk(3, 1)
-        mixed = convolve(s.convolution, p.feed, b * inner, p.pools.inputs[s.convolution], activated=False)
+        mixed = convolve(
+            s.convolution, context.buffers, b * inner, context.pools.inputs[s.convolution], activated=False
+        )
         return output(c * mixed[: len(x)])[0]
 
     return run
 
 
 @load_part.register
-def _delta_rule(d: spec.GatedDeltaNet, loader: Loader) -> Run:
-    project, output = loader.projection(d.qkv, d.gate, d.rate, d.decay), loader.projection(d.output)
+def _gated_delta_net(d: spec.GatedDeltaNet, loader: Loader) -> PartForward:
+    project = loader.projection(d.qkv, d.gate, d.rate, d.decay)
+    output = loader.projection(d.output)
 
-    def run(x: torch.Tensor, p: Pass) -> torch.Tensor:
+    def run(x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
         qkv, output_gates, rates, decays = project(x)
-        mixed = convolve(d.convolution, p.feed, qkv, p.pools.inputs[d.convolution], activated=True)
-        gates = gates_of(d, p.feed, rates, decays, p.pools.gates[d])
-        read = delta_rule(d, p.feed, len(x), mixed, gates, p.pools.states[d])
+        mixed = convolve(d.convolution, context.buffers, qkv, context.pools.inputs[d.convolution], activated=True)
+        gates = gates_of(d, context.buffers, rates, decays, context.pools.gates[d])
+        read = delta_rule(d, context.buffers, len(x), mixed, gates, context.pools.states[d])
         normed = normalize(read.flatten(0, 1), d.norm, x.dtype).view(len(x), -1)
         return output(gate(output_gates, normed, spec.SILU))[0]
 
@@ -82,11 +89,13 @@ def _delta_rule(d: spec.GatedDeltaNet, loader: Loader) -> Run:
 
 
 @load_part.register
-def _mlp(g: spec.MLP, loader: Loader) -> Run:
-    # The share's one row is not fused: rows of an odd length would slow cuBLAS down.
-    project, down, share = loader.projection(g.gate, g.up), loader.projection(g.down), loader.projection(g.share)
+def _mlp(g: spec.MLP, loader: Loader) -> PartForward:
+    # A shared expert's gate has one row. Fusing it would give the product an odd width, which slows cuBLAS down.
+    project = loader.projection(g.gate, g.up)
+    down = loader.projection(g.down)
+    share = loader.projection(g.share)
 
-    def run(x: torch.Tensor, p: Pass) -> torch.Tensor:
+    def run(x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
         gates, ups = project(x)
         [y] = down(gate(gates, ups, g.activation))
         return y.mul_(share(x)[0].sigmoid_()) if g.share else y
@@ -95,13 +104,15 @@ def _mlp(g: spec.MLP, loader: Loader) -> Run:
 
 
 @load_part.register
-def _experts(e: spec.MoE, loader: Loader) -> Run:
-    router, g = loader.projection(e.router), e.experts
-    project, down = loader.projection(g.gate, g.up, experts=e.count), loader.projection(g.down, experts=e.count)
+def _moe(e: spec.MoE, loader: Loader) -> PartForward:
+    router = loader.projection(e.router)
+    g = e.experts
+    project = loader.projection(g.gate, g.up, experts=e.count)
+    down = loader.projection(g.down, experts=e.count)
 
-    def run(x: torch.Tensor, p: Pass) -> torch.Tensor:
-        [scores] = router(normalize(p.residual, e.router_norm, x.dtype) if e.router_norm else x)
-        routes = route(e, scores, p.feed.device.slots[0])
+    def run(x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
+        [scores] = router(normalize(context.residual, e.router_norm, x.dtype) if e.router_norm else x)
+        routes = route(e, scores, context.buffers.device.slots[0])
         gates, ups = project(x, routes)
         return combine(down(gate(gates, ups, g.activation), routes)[0], routes)
 
@@ -109,6 +120,7 @@ def _experts(e: spec.MoE, loader: Loader) -> Run:
 
 
 @load_part.register
-def _layer_embedding(e: spec.LayerEmbedding, loader: Loader) -> Run:
-    project, down = loader.projection(e.gate), loader.projection(e.down)
-    return lambda x, p: down(gate(project(x)[0], p.entries[e.index], e.activation))[0]
+def _layer_embedding(e: spec.LayerEmbedding, loader: Loader) -> PartForward:
+    project = loader.projection(e.gate)
+    down = loader.projection(e.down)
+    return lambda x, context: down(gate(project(x)[0], context.layer_embeddings[e.index], e.activation))[0]

@@ -1,4 +1,4 @@
-"""Feeds batches to the graphs."""
+"""The `cuda` runner: it writes each batch to the input buffers, and replays the CUDA graphs."""
 
 import torch
 
@@ -21,14 +21,17 @@ _DRIVER_BYTES = GIB // 2  # for the graphs themselves, and for kernels that load
 class CudaRunner(Runner):
     """Raises SelfCheckError, or whatever Triton and CUDA raise, if it can't be trusted on this device."""
 
-    name, overlaps = "cuda", True
+    name = "cuda"
+    overlaps = True
 
     @torch.inference_mode()
     def __init__(self, checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> None:
         backend = open_backend(options.device)
-        self.backend, self.device, self.vocab_size = backend, options.device, model.vocab_size
-        usual = checkpoint.dtype if checkpoint.dtype in backend.dtypes else backend.dtypes[0]
-        self.dtype = checkpoint.allowed(options.dtype) or usual
+        self.backend = backend
+        self.device = options.device
+        self.vocab_size = model.vocab_size
+        default_dtype = checkpoint.dtype if checkpoint.dtype in backend.dtypes else backend.dtypes[0]
+        self.dtype = checkpoint.allowed(options.dtype) or default_dtype
         if self.dtype not in backend.dtypes:
             raise UnsupportedError(f"{str(self.dtype).removeprefix('torch.')} on {self.device}")
         if options.kv_dtype not in (None, *backend.dtypes):
@@ -43,15 +46,20 @@ class CudaRunner(Runner):
         step = self.step = Step(model, options, self.dtype, limits, progress)
 
         progress("Compiling and checking kernels", 0, None)
-        step.pools.allocate(cuda_self_check.SLOTS, cuda_self_check.SLOTS, cuda_self_check.STATES)
-        cuda_self_check.check_kernels(step)
-        # The graphs keep one working memory to themselves, and the eager steps of the self-check need another.
-        reserve = 2 * backend.working_memory(self._run_largest_step) + _DRIVER_BYTES
-        step.pools.allocate(0, 0, 0)
-        size = self.pool_size = size_pool(step.pools.kv_cache_spec, options, reserve)
-        least = cuda_self_check.slots_for_graphs(limits)
         step.pools.allocate(
-            max(size.slots, least), max(size.window_slots, least), max(size.states, cuda_self_check.STATES)
+            slots=cuda_self_check.SLOTS, window_slots=cuda_self_check.SLOTS, states=cuda_self_check.STATES
+        )
+        cuda_self_check.check_kernels(step)
+        # A profile run measures the peak activation memory. It is reserved twice: for the graphs' private pool,
+        # and for the self-check's eager steps.
+        reserve = 2 * backend.working_memory(self._profile_run) + _DRIVER_BYTES
+        step.pools.allocate(slots=0, window_slots=0, states=0)
+        size = self.pool_size = size_pool(step.pools.kv_cache_spec, options, reserve)
+        min_slots = cuda_self_check.slots_for_graphs(limits)
+        step.pools.allocate(
+            slots=max(size.slots, min_slots),
+            window_slots=max(size.window_slots, min_slots),
+            states=max(size.states, cuda_self_check.STATES),
         )
 
         self.graphs = capture_graphs(step, backend, progress)
@@ -59,11 +67,11 @@ class CudaRunner(Runner):
 
     @property
     def token_budget(self) -> int:
-        return self.step.feed.limits.nodes
+        return self.step.input_buffers.limits.nodes
 
     @property
     def draft_budget(self) -> int:
-        recurrence = self.step.feed.recurrence
+        recurrence = self.step.input_buffers.recurrence
         return recurrence.records if recurrence else self.token_budget
 
     @torch.inference_mode()
@@ -77,10 +85,12 @@ class CudaRunner(Runner):
 
     @torch.inference_mode()
     def launch(self, batch: ForwardBatch, sampling: SamplingMetadata) -> None:
-        step, rows, self._sampling = self.step, len(batch.outputs), sampling
+        step = self.step
+        rows = len(batch.outputs)
+        self._sampling = sampling
         self._forward(batch, sampling)
         if rows:
-            self.graphs.draw[step.feed.limits.bucket(rows)]()
+            self.graphs.sample[step.input_buffers.limits.bucket(rows)]()
             step.fetch_samples(rows)
         self.backend.stop_clock()
 
@@ -93,7 +103,7 @@ class CudaRunner(Runner):
         self.backend.bind_thread()
 
     def release(self, key: int) -> None:
-        self.step.feed.release(key)
+        self.step.input_buffers.release(key)
 
     def close(self) -> None:
         """Give the device its memory back, even while something still refers to the runner."""
@@ -102,20 +112,21 @@ class CudaRunner(Runner):
         self.backend.free_unused()
 
     def _forward(self, batch: ForwardBatch, sampling: SamplingMetadata | None = None) -> None:
-        feed = self.step.feed
-        feed.require_in_bounds(batch, self.step.pools.size)
+        buffers = self.step.input_buffers
+        buffers.require_in_bounds(batch, self.step.pools.size)
         self.backend.wait()  # After `logits` or a failed step, the last upload may still be reading the buffer.
-        bucket = feed.write_batch(batch)
+        bucket = buffers.write_batch(batch)
         if sampling:
             self.step.token_counts.open(sampling.opened)
-            feed.write_sampling(sampling)
+            buffers.write_sampling(sampling)
         self.backend.start_clock()
-        feed.upload()
+        buffers.upload()
         self.graphs.forward[bucket]()
 
-    def _run_largest_step(self) -> None:
+    def _profile_run(self) -> None:
+        """The largest step, on padding alone."""
         step = self.step
-        step.feed.write_nothing()
-        step.feed.upload()
+        step.input_buffers.write_padding()
+        step.input_buffers.upload()
         step.forward(self.token_budget)
-        step.draw(self.token_budget)
+        step.sample(self.token_budget)

@@ -1,4 +1,9 @@
-"""Each sequence's slots by position, kept on the device so that a step sends only what is new."""
+"""Each sequence's slots by position: a block table whose blocks hold one token.
+
+The tables stay on the device, so that a step uploads only what is new.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,10 +14,18 @@ from lookup.runners.cuda.tiling import Limits
 CATCH_UP = 1024  # context slots that a step's upload has room for; more take a copy of their own
 
 
+class TableUpdate(NamedTuple):
+    """The context slots that the device's tables lack, and that the step must write."""
+
+    table_starts: list[int]  # [segment]: the first cell of its table
+    missing_counts: list[int]  # [segment]: how many of its context's last slots are missing
+    missing_slots: np.ndarray  # those slots, one segment after another
+
+
 class SlotTables:
     """A table holds a segment's context, and after it the slots of this step's nodes.
 
-    With a `window` it holds window slots, and is right only that far back.
+    With a `window` it holds window slots, and only the last `window` of its context are valid.
     """
 
     def __init__(self, limits: Limits, device: torch.device, window: int | None = None) -> None:
@@ -24,10 +37,15 @@ class SlotTables:
         # By key, least recently used first: the table's first cell, and how much of the context it holds.
         self._held: dict[int, tuple[int, int]] = {}
 
-    def update(self, batch: ForwardBatch) -> tuple[list[int], list[int], np.ndarray]:
-        """Each segment's first cell, how many of its context's last slots the step must write, and all those slots."""
-        tables, counts, slots, room, held = [], [], [], CATCH_UP, self._held
-        window, width = self.window, self._width
+    def update(self, batch: ForwardBatch) -> TableUpdate:
+        """Give each segment a table. Slots that don't fit in the step's upload are copied at once."""
+        tables = []
+        counts = []
+        slots = []
+        room = CATCH_UP
+        held = self._held
+        window = self.window
+        width = self._width
         for key, past, start, stop, _, window_context, _ in batch.segments:
             past = window_context if window and window_context is not None else past
             if (context := len(past)) + stop - start > width:
@@ -42,11 +60,16 @@ class SlotTables:
             tables.append(table)
             counts.append(missing)
             slots.append(past[context - missing :])
-        return tables, counts, np.concatenate(slots, dtype=np.int32)
+        return TableUpdate(tables, counts, np.concatenate(slots, dtype=np.int32))
 
     def release(self, key: int) -> None:
         if held := self._held.pop(key, None):
-            self._free.append(held[0])
+            table, _ = held
+            self._free.append(table)
 
     def _claim(self) -> int:
-        return self._free.pop() if self._free else self._held.pop(next(iter(self._held)))[0]
+        """A free table, or else the least recently used one."""
+        if self._free:
+            return self._free.pop()
+        table, _ = self._held.pop(next(iter(self._held)))
+        return table

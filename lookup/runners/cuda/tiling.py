@@ -1,7 +1,8 @@
 """The sizes that a graph is captured for, and how a step's attention is cut into programs.
 
-A tile is some neighbouring nodes of one segment, times the query heads that share a KV head. A long tile would
-leave most of the GPU waiting for it, so its keys are split further. An item is one split of one tile.
+A tile is some neighbouring nodes of one segment, times the query heads that share a KV head. A tile with a long
+context would leave most of the GPU idle, so its keys are split among several programs: split-KV, as in flash-decoding.
+An item is one split of one tile.
 """
 
 import bisect
@@ -16,7 +17,7 @@ from lookup.models.spec import Attention
 MAX_SPLITS = 128
 SMALLEST_TILE = 16  # rows that a tensor core takes
 PROGRAM_BYTES = 99 * 2**10  # of shared memory: what the smaller chips give one program
-_LEAST_BLOCKS = 4  # of a split, below which a program would only fill its pipeline
+_LEAST_BLOCKS = 4  # of keys in a split. With fewer, a program would spend its time filling its pipeline.
 _LARGE_STEP = 512  # nodes
 _WAVES = 2  # of programs, so that the last, which is partly empty, costs little
 
@@ -36,11 +37,17 @@ class Limits:
 
     @cached_property
     def buckets(self) -> tuple[int, ...]:
-        """Steps are padded to these sizes, which lie closest where drafts do."""
-        sizes, size = [], 1
+        """The sizes that graphs are captured for and steps are padded to. They lie closest at the sizes of drafts."""
+        sizes = []
+        size = 1
         while size < self.nodes:
             sizes.append(size)
-            size += size if size < 8 else 8 if size < 80 else 1 << size.bit_length() - 3
+            if size < 8:
+                size *= 2
+            elif size < 80:
+                size += 8
+            else:
+                size += 1 << (size.bit_length() - 3)  # four sizes for each doubling
         return (*sizes, self.nodes)
 
     def bucket(self, nodes: int) -> int:
@@ -68,28 +75,33 @@ class Tiling:
     rows: int  # of a tile
     nodes: int  # of a tile
     keys: int  # read at a time
-    split_items: int  # that the tiles' keys are shared among
-    items: int
+    split_items: int  # how many items split-KV aims for, over all tiles
+    items: int  # the most that a batch can need
     window: int | None
 
     @classmethod
     def of(cls, a: AttentionShape, limits: Limits, bucket: int) -> "Tiling":
-        group, wide_heads = a.heads // a.kv_heads, a.head_dim > 128
+        group = a.heads // a.kv_heads
+        wide_heads = a.head_dim > 128
         rows = SMALLEST_TILE if bucket * group <= SMALLEST_TILE else 64 if bucket <= _LARGE_STEP or wide_heads else 128
         if a.head_dim > 256:  # Wider heads take smaller tiles, to fit 99 KiB.
-            rows, keys = min(rows, 32), 16
+            rows = min(rows, 32)
+            keys = 16
         elif wide_heads:
             keys = 32 if rows == SMALLEST_TILE else 16
         else:
             keys = 64
         rows = max(rows, 1 << (group - 1).bit_length())
-        nodes, split_items = rows // group, -(-_WAVES * limits.programs // a.kv_heads)
+        nodes = rows // group
+        split_items = -(-_WAVES * limits.programs // a.kv_heads)
         tiles = min(bucket, limits.segments + bucket // nodes)
-        return cls(rows, nodes, keys, split_items, tiles + split_items, a.window)
+        return cls(
+            rows=rows, nodes=nodes, keys=keys, split_items=split_items, items=tiles + split_items, window=a.window
+        )
 
     @property
     def partial_nodes(self) -> int:
-        """Rounding the splits up at most doubles them."""
+        """The rows of partial results to allocate. Rounding each tile's splits up at most doubles their number."""
         return 2 * self.split_items * self.nodes
 
     def splits(self, contexts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -101,9 +113,12 @@ class Tiling:
 
 @entry_point_with_gil
 def _split(spans: np.ndarray, nodes: int, keys: int, window: int, items: int, splits: np.ndarray) -> None:
+    contexts = spans[0]
+    sizes = spans[1]
     total = 0
     for index in range(len(splits)):
-        context, size = spans[0, index], spans[1, index]
+        context = contexts[index]
+        size = sizes[index]
         splits[index] = blocks = -(-(size + (min(context, window) if window else context)) // keys)
         total += blocks * -(-size // nodes)
     share = max(_LEAST_BLOCKS, -(-total // items))

@@ -1,4 +1,4 @@
-"""Made-up batches, and a measure of how far two results lie apart, for checking a runner."""
+"""Synthetic batches, and a measure of how far two results lie apart, for checking a runner."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from lookup.runners.sampling import SamplingMetadata, new_token_counts
 
 @dataclass(frozen=True)
 class SegmentSpec:
-    """A segment to be: `trunk` nodes in a chain, then a draft. `draft` holds its parents, with -1 for the root."""
+    """A segment to build: `trunk` nodes in a chain, then a draft. `draft` holds its parents, with -1 for the root."""
 
     context: np.ndarray
     trunk: int
@@ -31,7 +31,8 @@ def bushy_draft(nodes: int) -> list[int]:
 
 def with_window_slots(batch: ForwardBatch, numbers: np.ndarray, window: int) -> ForwardBatch:
     """The batch with `numbers[slot]` as each slot's window slot. Context that no node sees gets a wrong one."""
-    own, segments = numbers[batch.slots].astype(np.int32), []
+    own = numbers[batch.slots].astype(np.int32)
+    segments = []
     for segment in batch.segments:
         context = numbers[segment.context].astype(np.int32)
         context[: max(0, len(context) + 1 - window)] = own[segment.start]
@@ -61,26 +62,33 @@ def make_batch(parts: Sequence[SegmentSpec], slots: np.ndarray, vocab_size: int,
 
 
 def varied_sampling(rows: int, vocab_size: int, seed: int = 0) -> SamplingMetadata:
-    """Every rule, in many mixtures. The second to the fourth row are a draft's."""
+    """Every sampling parameter, in many combinations. Rows 1 to 3 are a chain of draft nodes under row 0."""
     random = np.random.default_rng(seed)
 
-    def turns(*values: float) -> np.ndarray:
+    def cycle(*values: float) -> np.ndarray:
         return np.resize(values, rows)
 
     def tokens(count: int) -> np.ndarray:
         return random.integers(vocab_size, size=count)
 
-    row, biases = np.arange(rows), random.normal(size=9)
-    sampling = SamplingMetadata.of(rows, 3, temperature=turns(1, 0, 0.7, 1.5, 0.3), top_k=turns(0, 0, 5, 0, 40, 0, 150))
-    row_params = {"top_p": turns(0.9, 1, 0.4, 1), "min_p": turns(0, 0, 0.05), "mask": turns(-1, -1, -1, 0, -1, 1)}
-    row_params |= {"counts_row": turns(1, 1, 1, 1, -1, 0, -1, -1), "too_early": turns(0, 1), "scored": turns(-1, -1, 2)}
-    row_params |= {
-        "repetition": turns(1.3),
-        "frequency": turns(0.4),
-        "presence": turns(0.2, -1.5),
+    row = np.arange(rows)
+    biases = random.normal(size=9)
+    sampling = SamplingMetadata.of(rows, 3, temperature=cycle(1, 0, 0.7, 1.5, 0.3), top_k=cycle(0, 0, 5, 0, 40, 0, 150))
+    row_params = {
+        "top_p": cycle(0.9, 1, 0.4, 1),
+        "min_p": cycle(0, 0, 0.05),
+        "mask": cycle(-1, -1, -1, 0, -1, 1),
+        "counts_row": cycle(1, 1, 1, 1, -1, 0, -1, -1),
+        "too_early": cycle(0, 1),
+        "scored": cycle(-1, -1, 2),
+        "repetition": cycle(1.3),
+        "frequency": cycle(0.4),
+        "presence": cycle(0.2, -1.5),
         "token": tokens(rows),
+        "parent": np.where(row < 4, row - 1, -1),
+        "key_low": tokens(rows) * 7919,
+        "key_high": -row,
     }
-    row_params |= {"parent": np.where(row < 4, row - 1, -1), "key_low": tokens(rows) * 7919, "key_high": -row}
     for name, values in row_params.items():
         sampling.row_params[name] = values
     gained = 2 * vocab_size + tokens(4).repeat(2)
@@ -105,6 +113,7 @@ def lineage(batch: ForwardBatch, segment: Segment, node: int) -> list[int]:
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """The worst row's error as a share of its length. A NaN counts as infinite."""
-    actual, expected = actual.float().flatten(1), expected.float().flatten(1)
+    actual = actual.float().flatten(1)
+    expected = expected.float().flatten(1)
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)
     return float(errors.nan_to_num(torch.inf, torch.inf).max())

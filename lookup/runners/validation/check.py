@@ -1,4 +1,4 @@
-"""What `lookup check` finds out about a runner."""
+"""`lookup check`: compares a runner with transformers, and times its steps."""
 
 import gc
 import statistics
@@ -18,9 +18,11 @@ from lookup.runners.validation.comparison import SLOTS_NEEDED, Comparison, compa
 
 STEP_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)
 _REPEATS = 3
-_GPU_LEAD_IN, _CPU_LEAD_IN = 4096, 300  # tokens of context: several blocks of keys for each of attention's tasks
-# Activations in 8 bits are about as coarse as bfloat16, but now and then tip a token's routing or attention over.
-# A wrong mask or position shows at more tokens than these.
+# Tokens of context: enough for several blocks of keys in each of attention's splits.
+_GPU_LEAD_IN = 4096
+_CPU_LEAD_IN = 300
+# Activations in 8 bits are about as coarse as bfloat16, but now and then they flip a token's routing or attention.
+# So this many of the worst tokens are left out. A wrong mask or position shows at more tokens than that.
 _SPARED = 4
 
 
@@ -47,15 +49,18 @@ def check_runner(name: str, checkpoint: Checkpoint, runner_options: RunnerOption
         step_seconds = _step_seconds(runner, runner_options.max_model_len, progress)
     finally:
         runner.close()
-    name, device, dtype, quantization = runner.name, runner.device, runner.dtype, runner.quantization
+    name = runner.name
+    device = runner.device
+    dtype = runner.dtype
+    quantization = runner.quantization
     del runner
     gc.collect()
 
     progress("Running transformers", 0, None)
     torch.set_num_threads(runner_options.threads)
-    floats = checkpoint.weight_bytes(torch.float32, dequantized=True)
-    roomy = 1.25 * floats < min(map(free_memory, (device, torch.device("cpu"))))
-    reference_dtype = torch.float32 if roomy else dtype
+    fp32_bytes = checkpoint.weight_bytes(torch.float32, dequantized=True)
+    fp32_fits = 1.25 * fp32_bytes < min(map(free_memory, (device, torch.device("cpu"))))
+    reference_dtype = torch.float32 if fp32_fits else dtype
     # The cpu runner computes in fp32, so it is held to fp32's tolerance unless something was rounded.
     types = [reference_dtype if name == "cpu" and dtype == checkpoint.dtype else dtype, runner_options.kv_dtype]
     if quantization:
@@ -63,11 +68,21 @@ def check_runner(name: str, checkpoint: Checkpoint, runner_options: RunnerOption
     coarsest = max(filter(None, types), key=lambda each: torch.finfo(each).eps)
     reference = _reference(checkpoint, reference_dtype, device)
     comparison = compare(found, reference, coarsest, _SPARED if quantization else 0)
-    return CheckResult(checkpoint.name, name, device, dtype, quantization, reference_dtype, comparison, step_seconds)
+    return CheckResult(
+        model=checkpoint.name,
+        runner=name,
+        device=device,
+        dtype=dtype,
+        quantization=quantization,
+        reference_dtype=reference_dtype,
+        comparison=comparison,
+        step_seconds=step_seconds,
+    )
 
 
 def _step_seconds(runner: Runner, context: int, progress: Progress) -> dict[int, float]:
-    sizes, seconds = [size for size in STEP_SIZES if size <= min(context, runner.capacity)], {}
+    sizes = [size for size in STEP_SIZES if size <= min(context, runner.capacity)]
+    seconds = {}
     for done, size in enumerate(sizes):
         progress("Timing steps", done, len(sizes))
         time_step(runner, size)

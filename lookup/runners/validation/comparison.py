@@ -1,4 +1,4 @@
-"""Compares any runner's logits with transformers' plain forward pass."""
+"""Compares any runner's logits with a reference: transformers' forward pass, without a cache."""
 
 import itertools
 import math
@@ -21,7 +21,8 @@ from lookup.runners.validation.batches import (
     with_window_slots,
 )
 
-SLOTS_NEEDED, STATES_NEEDED = 96, 3
+SLOTS_NEEDED = 96
+STATES_NEEDED = 3
 _SEGMENTS = 3
 _DRAFT_NODES = 12
 _COMPARED = 64  # No sequence has more tokens after its lead-in.
@@ -55,10 +56,10 @@ class _Past:
 
 
 @dataclass(frozen=True)
-class _Move:
+class _ScriptedSegment:
     """A segment that continues after the node `after` of the last step's segment number `follows`.
 
-    The segment -1 is empty.
+    With `follows` -1, it starts a new sequence.
     """
 
     follows: int
@@ -68,24 +69,42 @@ class _Move:
     after: int = -1
 
 
-def _script(runner: Runner) -> list[list[_Move]]:
+def _script(runner: Runner) -> list[list[_ScriptedSegment]]:
+    """The segments of each step after the lead-in."""
     draft = (
         bushy_draft(_DRAFT_NODES)
         if runner.supports_trees
         else range(-1, _DRAFT_NODES - 1 if runner.supports_rollback else -1)
     )
     # Both have a draft: after a long lead-in, a node that sees too much differs too little to be noticed.
-    steps = [[_Move(0, 37, 0), _Move(-1, 19, 1)], [_Move(0, 1, 0, draft), _Move(1, 7, 1, draft)]]
+    steps = [
+        [_ScriptedSegment(follows=0, trunk=37, target=0), _ScriptedSegment(follows=-1, trunk=19, target=1)],
+        [
+            _ScriptedSegment(follows=0, trunk=1, target=0, draft=draft),
+            _ScriptedSegment(follows=1, trunk=7, target=1, draft=draft),
+        ],
+    ]
     if not runner.pool_size.states:
-        return [*steps, [_Move(0, 1, 0), _Move(1, 1, 1)]]
+        return [
+            *steps,
+            [_ScriptedSegment(follows=0, trunk=1, target=0), _ScriptedSegment(follows=1, trunk=1, target=1)],
+        ]
     # Two segments read one state and accept different paths. Then a state that was written elsewhere is read.
-    fork = [_Move(0, 1, 2, draft[:3]), _Move(1, 1, 1), _Move(0, 1, NO_STATE, after=4)]
-    return [*steps, fork, [_Move(0, 1, 2), _Move(1, 1, 1)]]
+    fork = [
+        _ScriptedSegment(follows=0, trunk=1, target=2, draft=draft[:3]),
+        _ScriptedSegment(follows=1, trunk=1, target=1),
+        _ScriptedSegment(follows=0, trunk=1, target=NO_STATE, after=4),
+    ]
+    return [
+        *steps,
+        fork,
+        [_ScriptedSegment(follows=0, trunk=1, target=2), _ScriptedSegment(follows=1, trunk=1, target=1)],
+    ]
 
 
 @torch.inference_mode()
 def trace(runner: Runner, lead_in: int = 0) -> Trace:
-    """Run two sequences through a prompt, a draft and a plain step, in scattered slots. It overwrites the pool.
+    """Run two sequences through a prefill, a draft and a decode step, in scattered slots. It overwrites the pool.
 
     The first starts with up to `lead_in` more tokens, so that attention has many blocks of keys to go through.
     """
@@ -99,20 +118,25 @@ def trace(runner: Runner, lead_in: int = 0) -> Trace:
         )
     random = np.random.default_rng(0)
     lead_in = min(lead_in, room - SLOTS_NEEDED)
-    free, window_slots = random.permutation(SLOTS_NEEDED + lead_in), random.permutation(SLOTS_NEEDED + lead_in)
+    free = random.permutation(SLOTS_NEEDED + lead_in)
+    window_slots = random.permutation(SLOTS_NEEDED + lead_in)
     chunks = [min(lead_in - start, runner.token_budget) for start in range(0, lead_in, runner.token_budget)]
     found: Trace = {}
     ends = [[_Past((), free[:0])]]  # [segment, node] of the last step
-    for step, moves in enumerate([*([_Move(0, chunk, 0)] for chunk in chunks), *_script(runner)]):
+    for step, segments in enumerate(
+        [*([_ScriptedSegment(follows=0, trunk=chunk, target=0)] for chunk in chunks), *_script(runner)]
+    ):
         ends.append([_Past((), free[:0])])
-        pasts, parts = [ends[move.follows][move.after] for move in moves], []
-        for move, past in zip(moves, pasts, strict=True):
-            state = StateMove(past.state, move.target, past.accepted) if size.states else STATELESS
-            parts.append(SegmentSpec(past.slots, move.trunk, move.draft, state))
+        pasts = [ends[scripted.follows][scripted.after] for scripted in segments]
+        parts = []
+        for scripted, past in zip(segments, pasts, strict=True):
+            state = StateMove(past.state, scripted.target, past.accepted) if size.states else STATELESS
+            parts.append(SegmentSpec(past.slots, scripted.trunk, scripted.draft, state))
         batch = make_batch(parts, free, runner.vocab_size, seed=step)
         if size.window_slots:
             batch = with_window_slots(batch, window_slots, size.kv_cache_spec.window)
-        logits, free = runner.logits(batch).float().cpu().clone(), free[len(batch.tokens) :]
+        logits = runner.logits(batch).float().cpu().clone()
+        free = free[len(batch.tokens) :]
         ends = [_ends(batch, segment, past) for segment, past in zip(batch.segments, pasts, strict=True)]
         if step >= len(chunks):
             found |= {end.tokens: row for end, row in zip(itertools.chain(*ends), logits, strict=True)}

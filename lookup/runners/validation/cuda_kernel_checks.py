@@ -1,4 +1,4 @@
-"""Compares each kernel with plain torch on noise, once for each form in which the model launches it."""
+"""Compares each kernel with its torch reference on random inputs, once for each form in which the model launches it."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
@@ -16,7 +16,7 @@ from lookup.runners.cuda.kernels.delta import delta_rule, gates_of
 from lookup.runners.cuda.kernels.heads import place_heads
 from lookup.runners.cuda.kernels.products import multiply, take_rows
 from lookup.runners.cuda.kernels.routing import Routes, combine, route
-from lookup.runners.cuda.kernels.rows import Change, gate, normalize
+from lookup.runners.cuda.kernels.rows import ResidualUpdate, gate, normalize
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import AttentionShape
 from lookup.runners.cuda.weights import Product
@@ -40,19 +40,23 @@ def require_close(what: str, other: str, actual: torch.Tensor, expected: torch.T
 
 
 class KernelChecks:
-    """Takes a run of batches, in which one may go on from the states of another. It overwrites the pools.
+    """Checks a series of batches, in which one may continue from the states of another. It overwrites the pools.
 
     `window` stands in for any longer one of the model's, which would not matter in a short batch.
     """
 
     def __init__(self, step: Step, window: int) -> None:
-        self._step, self._window, self._dtype = step, window, step.hidden.dtype
+        self._step = step
+        self._window = window
+        self._dtype = step.hidden.dtype
         self._generator = torch.Generator(step.hidden.device).manual_seed(0)
         self._states: dict[spec.Convolution | spec.GatedDeltaNet, reference.States] = {}
 
     def check(self, batch: ForwardBatch, bucket: int) -> None:
-        """The batch is in the feed."""
-        model, self._batch, self._bucket = self._step.model, batch, bucket
+        """The batch must already be in the input buffers."""
+        model = self._step.model
+        self._batch = batch
+        self._bucket = bucket
         self._step.write_tables(bucket)
         self._norms()
         for activation in (None, *model.find(spec.Activation)):
@@ -72,9 +76,12 @@ class KernelChecks:
         model = self._step.model
         blocks = [(block.branches[0].norm, block.post_norm) for block in model.find(spec.Block)]
         for norm, post_norm in _distinct(blocks, lambda norms: tuple(map(bool, norms))):
-            residual, values = self._noise(self._bucket, model.hidden).float(), self._noise(self._bucket, model.hidden)
+            residual = self._noise(self._bucket, model.hidden).float()
+            values = self._noise(self._bucket, model.hidden)
             total = 0.75 * (residual + 0.5 * reference.rms_norm(values, post_norm))
-            normed = normalize(residual, norm, self._dtype, Change(values, post_norm, 0.5, 0.75))
+            normed = normalize(
+                residual, norm, self._dtype, ResidualUpdate(values, norm=post_norm, multiplier=0.5, scale=0.75)
+            )
             self._expect("norm", normed, reference.rms_norm(total, norm))
             self._expect("norm", residual, total)
         for norm in _distinct(model.find(spec.Norm), lambda norm: len(norm.weight)):
@@ -82,13 +89,18 @@ class KernelChecks:
             self._expect("norm", normalize(x, norm, self._dtype), reference.rms_norm(x, norm))
 
     def _attention(self, a: spec.Attention) -> None:
-        feed, kv, batch, bucket = self._step.feed, self._step.pools.kv[a.kv], self._batch, self._bucket
-        pool, nodes = feed.attention[AttentionShape.of(a)].pool, len(batch.tokens)
+        buffers = self._step.input_buffers
+        kv = self._step.pools.kv[a.kv]
+        batch = self._batch
+        bucket = self._bucket
+        pool = buffers.attention[AttentionShape.of(a)].pool
+        nodes = len(batch.tokens)
         kv.normal_(generator=self._generator)
         sizes = [linear.matrix.rows for linear in (a.query, a.key, a.value) if linear]
-        projected, slots = self._noise(bucket, sum(sizes)).split(sizes, 1), feed.device.slots[pool]
-        rotations = self._step.decoder.rotations(feed.device.positions[:bucket])[a.rope] if a.rope else None
-        queries = place_heads(a, projected, rotations, feed.device.positions, slots, kv)
+        projected = self._noise(bucket, sum(sizes)).split(sizes, 1)
+        slots = buffers.device.slots[pool]
+        rotations = self._step.decoder.rotations(buffers.device.positions[:bucket])[a.rope] if a.rope else None
+        queries = place_heads(a, projected, rotations, buffers.device.positions, slots, kv)
         placed = queries, *kv[:, slots[:nodes].long()]
         for actual, expected in zip(placed, reference.heads(a, batch, projected), strict=False):
             self._expect("RoPE", actual, expected)
@@ -100,51 +112,56 @@ class KernelChecks:
         queries = self._noise(*queries.shape) / (a.scale * a.kv.head_dim**0.5)
         window = a.kv.window and min(a.kv.window, self._window)
         expected = reference.attend(a, batch, queries.unflatten(1, (a.heads, -1)), kv.to(self._dtype), window)
-        self._expect("attention", attend(a, feed, queries, kv, window), expected)
+        self._expect("attention", attend(a, buffers, queries, kv, window), expected)
 
     def _convolution(self, c: spec.Convolution, activated: bool) -> torch.Tensor:
         x = self._noise(self._bucket, len(c.weight))
-        mixed = convolve(c, self._step.feed, x, self._step.pools.inputs[c], activated)
+        mixed = convolve(c, self._step.input_buffers, x, self._step.pools.inputs[c], activated)
         states = self._states.setdefault(c, reference.States(torch.zeros_like(c.weight)))
         self._expect("convolution", mixed, states.run(self._batch, reference.convolution(c, x, activated)))
         return mixed
 
     def _delta_rule(self, d: spec.GatedDeltaNet) -> None:
-        feed, pools, mixed = self._step.feed, self._step.pools, self._convolution(d.convolution, activated=True)
+        buffers = self._step.input_buffers
+        pools = self._step.pools
+        mixed = self._convolution(d.convolution, activated=True)
         rates, decays = self._noise(self._bucket, 2 * d.value_heads).chunk(2, 1)
         # Slow decays, whatever the model's, so that a wrong old state shows.
         slow = dataclasses.replace(d, decay_scale=-0.02 * d.decay_scale.sigmoid(), decay_bias=d.decay_bias.tanh())
-        gates = gates_of(slow, feed, rates, decays, pools.gates[d])
+        gates = gates_of(slow, buffers, rates, decays, pools.gates[d])
         states = self._states.setdefault(d, reference.States(torch.zeros_like(pools.states[d][0])))
         expected = states.run(self._batch, reference.delta_rule(slow, mixed, rates, decays))
-        self._expect("delta rule", delta_rule(d, feed, self._bucket, mixed, gates, pools.states[d]), expected, _CHUNKED)
+        self._expect(
+            "delta rule", delta_rule(d, buffers, self._bucket, mixed, gates, pools.states[d]), expected, _CHUNKED
+        )
 
     def _products(self) -> None:
-        """Against rows that are read from the checkpoint again, so this checks the packing too."""
+        """The reference uses rows that are read from the checkpoint again, so this checks the packing too."""
         decoder = self._step.decoder
         products = _distinct(decoder.products, lambda p: (*_matrix_form(p.matrix.source), p.experts, p.bias is None))
         for product in products:
             if product.experts == 1 and product.matrix.quantization:
                 self._product(product)
         for e in _distinct(self._step.model.find(spec.MoE), lambda e: (e.count, e.top, e.normalized)):
-            scores, results = (
-                self._noise(self._bucket, e.count),
-                self._noise(self._bucket * e.top, decoder.model.hidden),
-            )
-            routes, (chosen, weights) = route(e, scores, self._step.feed.device.slots[0]), reference.route(e, scores)
+            scores = self._noise(self._bucket, e.count)
+            results = self._noise(self._bucket * e.top, decoder.model.hidden)
+            routes = route(e, scores, self._step.input_buffers.device.slots[0])
+            chosen, weights = reference.route(e, scores)
             expected = (results.view(self._bucket, e.top, -1) * weights[..., None]).sum(1)
             self._expect("routing", combine(results, routes), expected)
             for product in products:
                 if product.experts == e.count > 1:
                     self._product(product, routes, chosen.flatten())
         for table in decoder.tables:
-            taken = take_rows(table, self._step.feed.device.tokens[: self._bucket], self._dtype)
+            taken = take_rows(table, self._step.input_buffers.device.tokens[: self._bucket], self._dtype)
             # Rounded alike, since an untrained token's row can be too small for fp16.
             self._expect("embedding", taken, table.source.floats(self._batch.tokens.astype(np.int64)).to(taken))
 
     def _product(self, product: Product, routes: Routes | None = None, chosen: torch.Tensor | None = None) -> None:
-        source, count = product.matrix.source, self._bucket if chosen is None else len(chosen)
-        height, top = source.rows // product.experts, count // self._bucket
+        source = product.matrix.source
+        count = self._bucket if chosen is None else len(chosen)
+        height = source.rows // product.experts
+        top = count // self._bucket
         sample = np.linspace(0, height - 1, _SAMPLED_ROWS).astype(np.int64)
         rows = (np.arange(product.experts)[:, None] * height + sample).ravel()
         x = self._noise(self._bucket if source.columns == self._step.model.hidden else count, source.columns)
@@ -158,8 +175,9 @@ class KernelChecks:
         return self._step.hidden.new_empty(shape).normal_(generator=self._generator)
 
     def _expect(self, kernel: str, actual: torch.Tensor, expected: torch.Tensor, times: int = 1) -> None:
-        nodes, tolerance = len(self._batch.tokens), times * max(TOLERANCES[self._dtype], TOLERANCES[actual.dtype])
-        require_close(f"The {kernel} kernel", "plain torch", actual[:nodes], expected[:nodes], tolerance)
+        nodes = len(self._batch.tokens)
+        tolerance = times * max(TOLERANCES[self._dtype], TOLERANCES[actual.dtype])
+        require_close(f"The {kernel} kernel", "the torch reference", actual[:nodes], expected[:nodes], tolerance)
 
 
 def _distinct(items: Iterable[Item], form: Callable[[Item], Hashable]) -> list[Item]:

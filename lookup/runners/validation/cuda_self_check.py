@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import NO_STATE, ForwardBatch, StateMove
 from lookup.runners.cuda.backend import Backend
 from lookup.runners.cuda.graphs import Graphs
@@ -16,7 +17,10 @@ from lookup.runners.sampler import TokenCounts, sample
 from lookup.runners.validation.batches import SegmentSpec, bushy_draft, make_batch, varied_sampling, with_window_slots
 from lookup.runners.validation.cuda_kernel_checks import TOLERANCES, KernelChecks, SelfCheckError, require_close
 
-CONTEXT, SLOTS, STATES = 200, 800, 3  # what the checks need room for
+# What the checks need room for.
+CONTEXT = 200
+SLOTS = 800
+STATES = 3
 _WHOLE_MODEL = 5  # times the tolerance of one kernel
 _WINDOW = 37
 _LONG_CONTEXT = 8192  # of repeated slots, so that each program goes through many blocks
@@ -24,14 +28,14 @@ _ROWS = 12
 
 
 def check_kernels(step: Step) -> None:
-    """Each kernel against plain torch, in each form that the model and the buckets will launch."""
+    """Each kernel against its torch reference, in each form that the model and the buckets will launch."""
     check_batches(step, _batches(step))
 
 
 def check_batches(step: Step, batches: Iterable[ForwardBatch]) -> None:
     checks = KernelChecks(step, _WINDOW)
     for batch in batches:
-        with _fed(step, batch) as bucket:
+        with _uploaded(step, batch) as bucket:
             checks.check(batch, bucket)
 
 
@@ -40,9 +44,15 @@ def slots_for_graphs(limits: Limits) -> int:
 
 
 def check_graphs(step: Step, graphs: Graphs, backend: Backend) -> None:
-    """Each replay, on a new batch and in the pool's last slots, against the eager step in its first."""
-    limits, size, tolerance = step.feed.limits, step.pools.size, _WHOLE_MODEL * TOLERANCES[step.hidden.dtype]
-    room, generator = slots_for_graphs(limits), torch.Generator(step.hidden.device).manual_seed(0)
+    """Compare each graph's replay with an eager step, on a batch that the capture didn't see.
+
+    The replay uses the pool's last slots and the eager step its first, which exposes offsets that overflow.
+    """
+    limits = step.input_buffers.limits
+    size = step.pools.size
+    tolerance = _WHOLE_MODEL * TOLERANCES[step.hidden.dtype]
+    room = slots_for_graphs(limits)
+    generator = torch.Generator(step.hidden.device).manual_seed(0)
     shifts = {count: count - room if count >= 2 * room else 0 for count in (size.slots, size.window_slots)}
     ends = [(kv[:, :room], kv[:, shifts[kv.shape[1]] :][:, :room]) for kv in step.pools.kv.values()]
     for low, high in ends:
@@ -53,33 +63,35 @@ def check_graphs(step: Step, graphs: Graphs, backend: Backend) -> None:
         *(_prompts(step, n) for n in limits.buckets[: backend.graphs_checked]),
     ]:
         nodes = len(batch.tokens)
-        with _fed(step, _shifted(batch, shifts[size.slots], shifts[size.window_slots]), backend) as bucket:
+        with _uploaded(step, _shifted(batch, shifts[size.slots], shifts[size.window_slots]), backend) as bucket:
             step.hidden.zero_()
             graphs.forward[bucket]()
             replayed = step.hidden[:nodes].clone()
-        if step.feed.recurrence:
-            step.feed.recurrence.rewind()
-        with _fed(step, batch, backend) as bucket:
+        if step.input_buffers.recurrence:
+            step.input_buffers.recurrence.rewind()
+        with _uploaded(step, batch, backend) as bucket:
             step.forward(bucket)
             require_close(f"The graph for {bucket} tokens", "the eager step", replayed, step.hidden[:nodes], tolerance)
         misses += _wrong_samples(step, graphs, backend, nodes)
         if misses > 1:  # One can be a near-tie.
-            raise SelfCheckError(f"The sampler's graph for {bucket} rows differs from plain torch.")
+            raise SelfCheckError(f"The sampler's graph for {bucket} rows differs from the torch reference.")
     for low, high in ends:
         low.zero_()
         high.zero_()
 
 
 def _wrong_samples(step: Step, graphs: Graphs, backend: Backend, rows: int) -> int:
-    """Among the last batch's first and last outputs."""
-    sampling, bucket = varied_sampling(rows, step.model.vocab_size), step.feed.limits.bucket(rows)
+    """How many of the last batch's first and last outputs the sampler's graph gets wrong."""
+    sampling = varied_sampling(rows, step.model.vocab_size)
+    bucket = step.input_buffers.limits.bucket(rows)
     step.token_counts.open(sampling.opened)
-    step.feed.write_sampling(sampling)
-    step.feed.upload()
-    graphs.draw[bucket]()
+    step.input_buffers.write_sampling(sampling)
+    step.input_buffers.upload()
+    graphs.sample[bucket]()
     step.fetch_samples(rows)
     backend.wait()
-    actual, picked = step.read_samples(sampling), np.unique(np.r_[:_ROWS, rows - _ROWS : rows].clip(0, rows - 1))
+    actual = step.read_samples(sampling)
+    picked = np.unique(np.r_[:_ROWS, rows - _ROWS : rows].clip(0, rows - 1))
     parts = ((first, picked[picked // SAMPLE_ROWS == first // SAMPLE_ROWS]) for first in range(0, bucket, SAMPLE_ROWS))
     logits = [step.logits(first, min(first + SAMPLE_ROWS, bucket))[own - first] for first, own in parts if len(own)]
     sampling = dataclasses.replace(sampling, row_params=sampling.row_params[picked])
@@ -90,7 +102,8 @@ def _wrong_samples(step: Step, graphs: Graphs, backend: Backend, rows: int) -> i
 
 
 def _prompts(step: Step, nodes: int) -> ForwardBatch:
-    slots, length = np.arange(slots_for_graphs(step.feed.limits)), max(CONTEXT, nodes // step.feed.limits.segments + 1)
+    slots = np.arange(slots_for_graphs(step.input_buffers.limits))
+    length = max(CONTEXT, nodes // step.input_buffers.limits.segments + 1)
     parts = [SegmentSpec(slots[:CONTEXT], min(length, nodes - start)) for start in range(0, nodes, length)]
     return make_batch(parts, slots[CONTEXT:], step.model.vocab_size, nodes)
 
@@ -107,31 +120,34 @@ def _shifted(batch: ForwardBatch, shift: int, window_shift: int) -> ForwardBatch
 def _batches(step: Step, in_place: bool = True) -> Iterator[ForwardBatch]:
     """One for each size of tile: ragged drafts, a step that accepts a path of one, a long prompt and context."""
     slots, window_slots = (np.random.default_rng(seed).permutation(SLOTS) for seed in range(2))
-    context, free, path = slots[:CONTEXT], slots[CONTEXT:], (2, 6, 13, 28, 58)
+    context = slots[:CONTEXT]
+    free = slots[CONTEXT:]
+    path = (2, 6, 13, 28, 58)
     drafts = [
-        SegmentSpec(context[: CONTEXT - 2 - len(path)], 1, bushy_draft(64), StateMove(NO_STATE, 0)),
+        SegmentSpec(context[: CONTEXT - 2 - len(path)], 1, bushy_draft(MAX_DRAFT_NODES), StateMove(NO_STATE, 0)),
         SegmentSpec(context[:0], 10, bushy_draft(3), StateMove(NO_STATE, 1)),
         SegmentSpec(context[:3], 1),
     ]
-    plain_step = SegmentSpec(context[:-1], 1, state=StateMove(0, 0 if in_place else 2, path))
+    decode_step = SegmentSpec(context[:-1], 1, state=StateMove(0, 0 if in_place else 2, path))
     beside_a_prompt = [
-        SegmentSpec(context, 1, bushy_draft(64), StateMove(plain_step.state.target, NO_STATE)),
+        SegmentSpec(context, 1, bushy_draft(MAX_DRAFT_NODES), StateMove(decode_step.state.target, NO_STATE)),
         SegmentSpec(context[:10], 450, state=StateMove(1, 1 if in_place else 0)),
     ]
-    long = np.resize(context, min(_LONG_CONTEXT, step.feed.limits.context))
-    far_on = [SegmentSpec(long, 1, bushy_draft(20)), SegmentSpec(long[1:], 1)]
-    for seed, parts in enumerate([drafts, [plain_step], beside_a_prompt, far_on]):
-        batch, window = make_batch(parts, free, step.model.vocab_size, seed), step.pools.kv_cache_spec.window
-        if len(batch.tokens) <= step.feed.limits.nodes:
+    long = np.resize(context, min(_LONG_CONTEXT, step.input_buffers.limits.context))
+    long_context = [SegmentSpec(long, 1, bushy_draft(20)), SegmentSpec(long[1:], 1)]
+    for seed, parts in enumerate([drafts, [decode_step], beside_a_prompt, long_context]):
+        batch = make_batch(parts, free, step.model.vocab_size, seed)
+        window = step.pools.kv_cache_spec.window
+        if len(batch.tokens) <= step.input_buffers.limits.nodes:
             yield with_window_slots(batch, window_slots, window) if window else batch
 
 
 @contextlib.contextmanager
-def _fed(step: Step, batch: ForwardBatch, backend: Backend | None = None) -> Iterator[int]:
+def _uploaded(step: Step, batch: ForwardBatch, backend: Backend | None = None) -> Iterator[int]:
     if backend:
         backend.wait()  # for the last upload
-    bucket = step.feed.write_batch(batch)
-    step.feed.upload()
+    bucket = step.input_buffers.write_batch(batch)
+    step.input_buffers.upload()
     yield bucket
     for segment in batch.segments:
-        step.feed.release(segment.key)
+        step.input_buffers.release(segment.key)

@@ -1,4 +1,4 @@
-"""What each kernel computes, in plain torch and fp32."""
+"""A reference implementation of each CUDA kernel, in torch and fp32."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,8 @@ from lookup.models import spec
 from lookup.runners.base import NO_STATE, ForwardBatch
 from lookup.runners.validation.batches import lineage
 
-Advance = Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]  # a state and a node: the next, and a result
+# Takes a state and a node, and returns the next state and the node's result.
+Advance = Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]]
 
 
 def rms_norm(x: torch.Tensor, norm: spec.Norm | None) -> torch.Tensor:
@@ -20,7 +21,8 @@ def rms_norm(x: torch.Tensor, norm: spec.Norm | None) -> torch.Tensor:
 def gate(gates: torch.Tensor, ups: torch.Tensor, f: spec.Activation | None) -> torch.Tensor:
     if f is None:
         return gates.float().sigmoid() * ups
-    gates, ups = gates.float().clamp(max=f.limit), ups.float().clamp(-f.limit, f.limit)
+    gates = gates.float().clamp(max=f.limit)
+    ups = ups.float().clamp(-f.limit, f.limit)
     return gates * torch.sigmoid(gates * (f.slope + f.cubic * gates * gates)) * (ups + f.shift)
 
 
@@ -51,7 +53,8 @@ def attend(
     """`queries` and the result are [node, head, head_dim]. The batch's slots are those of `kv`."""
     results = []
     for segment in batch.segments:
-        nodes, context = slice(segment.start, segment.stop), len(segment.context)
+        nodes = slice(segment.start, segment.stop)
+        context = len(segment.context)
         seen = torch.zeros(segment.size, context + segment.size, dtype=torch.bool)
         for row in range(segment.size):
             path = (context + node - segment.start for node in lineage(batch, segment, segment.start + row))
@@ -89,10 +92,12 @@ def delta_rule(d: spec.GatedDeltaNet, mixed: torch.Tensor, rates: torch.Tensor, 
     *scored, values = mixed.float().split([d.key_heads * d.key_dim] * 2 + [d.value_heads * d.value_dim], 1)
     scored = [x.unflatten(1, (-1, d.key_dim)).repeat_interleave(d.value_heads // d.key_heads, 1) for x in scored]
     queries, keys = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in scored)
-    rates, decays = rates.float().sigmoid(), torch.exp(d.decay_scale * functional.softplus(decays + d.decay_bias))
+    rates = rates.float().sigmoid()
+    decays = torch.exp(d.decay_scale * functional.softplus(decays + d.decay_bias))
 
     def advance(state: torch.Tensor, node: int) -> tuple[torch.Tensor, torch.Tensor]:
-        state, key = state * decays[node, :, None, None], keys[node, :, :, None]
+        state = state * decays[node, :, None, None]
+        key = keys[node, :, :, None]
         miss = values[node].view(d.value_heads, -1) - (key * state).sum(1)
         state = state + key * (rates[node, :, None] * miss)[:, None]
         return state, (queries[node, :, :, None] * state).sum(1) * d.key_dim**-0.5
@@ -101,7 +106,7 @@ def delta_rule(d: spec.GatedDeltaNet, mixed: torch.Tensor, rates: torch.Tensor, 
 
 
 class States:
-    """Follows `StateMove`s the plain way, by keeping a whole state for each draft node."""
+    """Follows `StateMove`s the simple way, by keeping a whole state for each draft node."""
 
     def __init__(self, start: torch.Tensor) -> None:
         self._start = start
@@ -109,9 +114,11 @@ class States:
         self._drafted: dict[int, torch.Tensor] = {}
 
     def run(self, batch: ForwardBatch, advance: Advance) -> torch.Tensor:
-        results, drafted = [], dict[int, torch.Tensor]()
+        results = []
+        drafted = dict[int, torch.Tensor]()
         for segment in batch.segments:
-            move, root = segment.state, segment.start + segment.trunk - 1
+            move = segment.state
+            root = segment.start + segment.trunk - 1
             state = self._start if move.source == NO_STATE else self._numbered[move.source]
             state = self._drafted[move.accepted[-1]] if move.accepted else state
             for node in range(segment.start, segment.stop):

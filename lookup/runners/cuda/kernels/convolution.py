@@ -1,4 +1,4 @@
-"""The convolution over each row and those before it. `lookup.runners.cuda.recurrence` explains rows and taps."""
+"""The causal 1D convolution of recurrent layers. `lookup.runners.cuda.recurrence` explains rows and taps."""
 
 import torch
 import triton
@@ -7,21 +7,50 @@ import triton.language as tl
 from lookup.models.spec import Convolution
 from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.kernels.rows import TILE
+from lookup.runners.cuda.recurrence import Copy
+
+_COPY_TAP = tl.constexpr(Copy._fields.index("tap"))
+_COPY_POOL_ROW = tl.constexpr(Copy._fields.index("pool_row"))
+_COPY_WIDTH = tl.constexpr(len(Copy._fields))
 
 
-def convolve(c: Convolution, feed: InputBuffers, x: torch.Tensor, past: torch.Tensor, activated: bool) -> torch.Tensor:
+def convolve(
+    c: Convolution, buffers: InputBuffers, x: torch.Tensor, past: torch.Tensor, activated: bool
+) -> torch.Tensor:
     """[row, channel], through SiLU if `activated`. It then keeps in `past` the inputs that later steps need."""
-    assert feed.recurrence
-    (bucket, channels), inputs = x.shape, feed.device
-    out, block = x.new_empty(feed.recurrence.rows(bucket), channels), min(triton.next_power_of_2(channels), 256)
-    rows, blocks = 2 * TILE // block, triton.cdiv(channels, block)
+    assert buffers.recurrence
+    bucket, channels = x.shape
+    inputs = buffers.device
+    out = x.new_empty(buffers.recurrence.rows(bucket), channels)
+    block = min(triton.next_power_of_2(channels), 256)
+    rows = 2 * TILE // block
+    blocks = triton.cdiv(channels, block)
     _convolve[(triton.cdiv(len(out), rows), blocks)](
-        *(x, x.stride(0), past, c.weight, c.bias, inputs.taps, inputs.row_count, out),
-        *(channels, c.weight.shape[1], feed.recurrence.width, activated, rows, block),
+        x=x,
+        stride=x.stride(0),
+        past=past,
+        weight=c.weight,
+        bias=c.bias,
+        taps=inputs.taps,
+        row_count=inputs.row_count,
+        out=out,
+        CHANNELS=channels,
+        WIDTH=c.weight.shape[1],
+        TAPS=buffers.recurrence.width,
+        ACTIVATED=activated,
+        ROWS=rows,
+        BLOCK=block,
         num_warps=8,
     )
-    _keep[(triton.cdiv(feed.recurrence.moves(bucket), rows), blocks)](
-        x, x.stride(0), past, inputs.moves, inputs.move_count, channels, rows, block
+    _keep[(triton.cdiv(buffers.recurrence.max_copies(bucket), rows), blocks)](
+        x=x,
+        stride=x.stride(0),
+        past=past,
+        copies=inputs.copies,
+        copy_count=inputs.copy_count,
+        CHANNELS=channels,
+        ROWS=rows,
+        BLOCK=block,
     )
     return out
 
@@ -43,11 +72,14 @@ def _convolve(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    first, count = tl.program_id(0) * ROWS, tl.load(row_count)
+    first = tl.program_id(0) * ROWS
+    count = tl.load(row_count)
     if first >= count:
         return
-    row, channel = first + tl.arange(0, ROWS)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside, total = (row < count) & (channel < CHANNELS), tl.full((ROWS, BLOCK), 0.0, tl.float32)
+    row = first + tl.arange(0, ROWS)[:, None]
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = (row < count) & (channel < CHANNELS)
+    total = tl.full((ROWS, BLOCK), 0.0, tl.float32)
     for column in tl.static_range(WIDTH):
         tap = tl.load(taps + row * TAPS + (TAPS - WIDTH + column), row < count, -1)
         factor = tl.load(weight + channel * WIDTH + column, channel < CHANNELS, 0.0)
@@ -64,25 +96,29 @@ def _keep(
     x: tl.tensor,
     stride: tl.tensor,
     past: tl.tensor,
-    moves: tl.tensor,
-    move_count: tl.tensor,
+    copies: tl.tensor,
+    copy_count: tl.tensor,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    first, count = tl.program_id(0) * ROWS, tl.load(move_count)
+    first = tl.program_id(0) * ROWS
+    count = tl.load(copy_count)
     if first >= count:
         return
-    move, channel = first + tl.arange(0, ROWS)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    tap, row = tl.load(moves + 2 * move, move < count, -1), tl.load(moves + 2 * move + 1, move < count, 0)
+    copy = first + tl.arange(0, ROWS)[:, None]
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tap = tl.load(copies + _COPY_WIDTH * copy + _COPY_TAP, copy < count, -1)
+    row = tl.load(copies + _COPY_WIDTH * copy + _COPY_POOL_ROW, copy < count, 0)
     kept = _tapped(x, stride, past, tap, channel, CHANNELS)
-    tl.store(past + row.to(tl.int64) * CHANNELS + channel, kept, (move < count) & (channel < CHANNELS))
+    tl.store(past + row.to(tl.int64) * CHANNELS + channel, kept, (copy < count) & (channel < CHANNELS))
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _tapped(
     x: tl.tensor, stride: tl.tensor, past: tl.tensor, tap: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr
 ) -> tl.tensor:
+    """The inputs that these taps name: from `x`, from the pool, or zeros."""
     new = tl.load(x + tap * stride + channel, (tap >= 0) & (channel < CHANNELS), 0.0)
     old = tl.load(past + (-2 - tap).to(tl.int64) * CHANNELS + channel, (tap < -1) & (channel < CHANNELS), 0.0)
     return tl.where(tap >= 0, new, old)

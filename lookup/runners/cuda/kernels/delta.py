@@ -1,7 +1,9 @@
-"""The gated delta rule over each segment's walk. `lookup.runners.cuda.recurrence` explains rows, walks and records.
+"""The chunked gated delta rule of Gated DeltaNet, extended to draft trees.
 
-A short chain goes token by token. A long one goes in chunks, and a draft is one more chunk, which leaves the state as
-it is. Let S be the state before a chunk, G each row's log decay since then, and D[i, j] = exp(G[i] - G[j]) where row j
+`lookup.runners.cuda.recurrence` explains rows, walks and records. A short chain goes token by token, in the recurrent
+form. A long one goes in chunks, and a draft is one more chunk, which leaves the state as it is.
+
+Let S be the state before a chunk, G each row's log decay since then, and D[i, j] = exp(G[i] - G[j]) where row j
 is row i or comes before it on its path, and 0 elsewhere. Then, with the diagonal left out of A:
 
     A = rates * D * (K @ K.T)
@@ -9,8 +11,9 @@ is row i or comes before it on its path, and 0 elsewhere. Then, with the diagona
     results = exp(G) * (Q @ S) + (D * (Q @ K.T)) @ U
     S = exp(G[-1]) * S + K.T @ (exp(G[-1] - G) * U)             only for a chain
 
-Only D knows a tree from a chain, so a draft needs no state for a node. `_solve` makes the two square matrices, which
-don't depend on S, for all chunks at once. `_scan` then carries S through each walk, a few value columns a program.
+A tree differs from a chain only in the mask of D, so a draft needs no state for each node. `_solve` makes the two
+square matrices, which don't depend on S, for all chunks at once. `_scan` then carries S through each walk, with a
+program for every few value columns. The rates are the beta of the literature.
 """
 
 import torch
@@ -20,44 +23,101 @@ import triton.language as tl
 from lookup.models.spec import GatedDeltaNet
 from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.kernels.rows import TILE
-from lookup.runners.cuda.recurrence import CHUNK, SERIAL
+from lookup.runners.cuda.recurrence import CHUNK, SERIAL, Chunk, Walk
 
-_CHUNK, _SERIAL = tl.constexpr(CHUNK), tl.constexpr(SERIAL)
+_CHUNK = tl.constexpr(CHUNK)
+_SERIAL = tl.constexpr(SERIAL)
 _VALUE_COLUMNS = 32  # for one program
+
+# The fields of a Walk and of a Chunk. A kernel can only read globals that are constexpr.
+_SOURCE = tl.constexpr(Walk._fields.index("source"))
+_TARGET = tl.constexpr(Walk._fields.index("target"))
+_START = tl.constexpr(Walk._fields.index("start"))
+_ACCEPTED_START = tl.constexpr(Walk._fields.index("accepted_start"))
+_ACCEPTED = tl.constexpr(Walk._fields.index("accepted"))
+_TRUNK = tl.constexpr(Walk._fields.index("trunk"))
+_SIZE = tl.constexpr(Walk._fields.index("size"))
+_WALK_WIDTH = tl.constexpr(len(Walk._fields))
+_CHUNK_WALK = tl.constexpr(Chunk._fields.index("walk"))
+_CHUNK_FIRST = tl.constexpr(Chunk._fields.index("first"))
+_CHUNK_WIDTH = tl.constexpr(len(Chunk._fields))
 
 
 def gates_of(
-    d: GatedDeltaNet, feed: InputBuffers, rates: torch.Tensor, decays: torch.Tensor, kept: torch.Tensor
+    d: GatedDeltaNet, buffers: InputBuffers, rates: torch.Tensor, decays: torch.Tensor, kept: torch.Tensor
 ) -> torch.Tensor:
     """fp32 [row, head, 2]: the rate and the log decay. `kept` holds them by record, from one step to the next."""
-    assert feed.recurrence
-    inputs, block = feed.device, triton.next_power_of_2(d.value_heads)
-    out, rows = kept.new_empty(feed.recurrence.rows(len(rates)), d.value_heads, 2), max(1, TILE // 4 // block)
+    assert buffers.recurrence
+    inputs = buffers.device
+    block = triton.next_power_of_2(d.value_heads)
+    out = kept.new_empty(buffers.recurrence.rows(len(rates)), d.value_heads, 2)
+    rows = max(1, TILE // 4 // block)
     _gates[(triton.cdiv(len(out), rows),)](
-        *(rates, rates.stride(0), decays, decays.stride(0), d.decay_scale, d.decay_bias, kept, out),
-        *(inputs.taps, inputs.records, inputs.row_count, feed.recurrence.width, d.value_heads, rows, block),
+        rates=rates,
+        rate_stride=rates.stride(0),
+        decays=decays,
+        decay_stride=decays.stride(0),
+        decay_scale=d.decay_scale,
+        decay_bias=d.decay_bias,
+        kept=kept,
+        out=out,
+        taps=inputs.taps,
+        records=inputs.records,
+        row_count=inputs.row_count,
+        TAPS=buffers.recurrence.width,
+        HEADS=d.value_heads,
+        ROWS=rows,
+        BLOCK=block,
     )
     return out
 
 
 def delta_rule(
-    d: GatedDeltaNet, feed: InputBuffers, bucket: int, mixed: torch.Tensor, gates: torch.Tensor, states: torch.Tensor
+    d: GatedDeltaNet, buffers: InputBuffers, bucket: int, mixed: torch.Tensor, gates: torch.Tensor, states: torch.Tensor
 ) -> torch.Tensor:
     """fp32 [node, head, value_dim]. `mixed` is q, k and v by row, and `states` is [state, head, key_dim, value_dim]."""
-    inputs, heads, blocks = feed.device, d.value_heads, triton.cdiv(d.value_dim, _VALUE_COLUMNS)
-    out, log_decays = states.new_empty(bucket, heads, d.value_dim), states.new_empty(len(mixed), heads)
+    inputs = buffers.device
+    heads = d.value_heads
+    blocks = triton.cdiv(d.value_dim, _VALUE_COLUMNS)
+    out = states.new_empty(bucket, heads, d.value_dim)
+    log_decays = states.new_empty(len(mixed), heads)
     squares = mixed.new_empty(len(mixed), heads, 2, CHUNK)
-    shape = d.key_heads, heads, d.key_dim, d.value_dim, max(16, triton.next_power_of_2(d.key_dim))
+    key_block = max(16, triton.next_power_of_2(d.key_dim))
 
-    def lanes(programs: int) -> int:
-        """Enough to fill the device. Each takes every so-manyth entry of a list whose length only the device knows."""
-        return min(bucket, int(triton.cdiv(feed.limits.programs, programs)))
+    def workers(programs: int) -> int:
+        """Enough to fill the device. They share a list in a grid-stride loop, as its length varies between replays."""
+        return min(bucket, int(triton.cdiv(buffers.limits.programs, programs)))
 
-    _solve[(heads, lanes(heads))](
-        mixed, gates, squares, log_decays, inputs.walks, inputs.chunks, inputs.chunk_count, inputs.ancestors, *shape
+    _solve[(heads, workers(heads))](
+        mixed=mixed,
+        gates=gates,
+        squares=squares,
+        log_decays=log_decays,
+        walks=inputs.walks,
+        chunks=inputs.chunks,
+        chunk_count=inputs.chunk_count,
+        ancestors=inputs.ancestors,
+        KEY_HEADS=d.key_heads,
+        HEADS=heads,
+        KEY_DIM=d.key_dim,
+        VALUE_DIM=d.value_dim,
+        BLOCK=key_block,
     )
-    _scan[(blocks, heads, lanes(blocks * heads))](
-        *(mixed, gates, squares, log_decays, states, out, inputs.walks, inputs.walk_count, *shape, _VALUE_COLUMNS)
+    _scan[(blocks, heads, workers(blocks * heads))](
+        mixed=mixed,
+        gates=gates,
+        squares=squares,
+        log_decays=log_decays,
+        states=states,
+        out=out,
+        walks=inputs.walks,
+        walk_count=inputs.walk_count,
+        KEY_HEADS=d.key_heads,
+        HEADS=heads,
+        KEY_DIM=d.key_dim,
+        VALUE_DIM=d.value_dim,
+        BLOCK=key_block,
+        COLUMNS=_VALUE_COLUMNS,
     )
     return out
 
@@ -80,10 +140,13 @@ def _gates(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    head = tl.arange(0, BLOCK)[None, :]
     real = row < tl.load(row_count)
-    tap, record = tl.load(taps + row * TAPS + TAPS - 1, real, -1), tl.load(records + row, real, -1)
-    new, old = (tap >= 0) & (head < HEADS), (tap < -1) & (head < HEADS)
+    tap = tl.load(taps + row * TAPS + TAPS - 1, real, -1)
+    record = tl.load(records + row, real, -1)
+    new = (tap >= 0) & (head < HEADS)
+    old = (tap < -1) & (head < HEADS)
     rate = 1.0 / (1.0 + tl.exp(-tl.load(rates + tap * rate_stride + head, new, 0.0).to(tl.float32)))
     x = tl.load(decays + tap * decay_stride + head, new, 0.0).to(tl.float32) + tl.load(decay_bias + head, head < HEADS)
     decay = tl.load(decay_scale + head, head < HEADS) * tl.where(x > 20.0, x, tl.log(1.0 + tl.exp(x)))
@@ -111,23 +174,31 @@ def _solve(
     BLOCK: tl.constexpr,
 ) -> None:
     FINE: tl.constexpr = tl.float32 if mixed.dtype.element_ty == tl.float32 else tl.float16
-    head, index, count = tl.program_id(0), tl.program_id(1), tl.load(chunk_count)
-    place, dim = tl.arange(0, _CHUNK), tl.arange(0, BLOCK)[None, :]
-    i, j = place[:, None], place[None, :]
+    head = tl.program_id(0)
+    index = tl.program_id(1)
+    count = tl.load(chunk_count)
+    place = tl.arange(0, _CHUNK)
+    dim = tl.arange(0, BLOCK)[None, :]
+    i = place[:, None]
+    j = place[None, :]
     while index < count:
-        walk, first = walks + 7 * tl.load(chunks + 2 * index), tl.load(chunks + 2 * index + 1)
+        walk = walks + _WALK_WIDTH * tl.load(chunks + _CHUNK_WIDTH * index + _CHUNK_WALK)
+        first = tl.load(chunks + _CHUNK_WIDTH * index + _CHUNK_FIRST)
         chain, end = _lengths(walk)
         size = tl.minimum(_CHUNK, tl.where(first < chain, chain, end) - first)
-        row, real = _rows(walk, first + place), place < size
+        row = _rows(walk, first + place)
+        real = place < size
         bits = tl.load(ancestors + row, real & (first == chain), -1)
         on_path = real[:, None] & (j <= i) & (bits[:, None] >> j.to(tl.int64) & 1 != 0)
 
         at = row * HEADS + head
-        rate, decay = tl.load(gates + 2 * at, real, 0.0), tl.load(gates + 2 * at + 1, real, 0.0)
+        rate = tl.load(gates + 2 * at, real, 0.0)
+        decay = tl.load(gates + 2 * at + 1, real, 0.0)
         since = tl.sum(tl.where(on_path, decay[None, :], 0.0), 1)
         fading = tl.exp(tl.where(on_path, since[:, None] - since[None, :], -float("inf")))
         query, key = _query_and_key(mixed, row[:, None], real[:, None], head, dim, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
-        query, key = query.to(mixed.dtype.element_ty), key.to(mixed.dtype.element_ty)
+        query = query.to(mixed.dtype.element_ty)
+        key = key.to(mixed.dtype.element_ty)
         square = squares + at[:, None] * (2 * _CHUNK) + j
         tl.store(log_decays + at, since, real)
         tl.store(square + _CHUNK, (fading * tl.dot(query, tl.trans(key))).to(key.dtype), real[:, None])
@@ -135,9 +206,11 @@ def _solve(
         # The inverse of ever larger blocks along the diagonal: [[P, 0], [C, Q]] has -Q' @ C @ P' below P' and Q'.
         # No entry of these exceeds 1, so fp16 holds them, more finely than bf16.
         lower = tl.where(j < i, rate[:, None] * fading * tl.dot(key, tl.trans(key)), 0.0)
-        inverse, half = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0)), 2
+        inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
+        half = 2
         while half < size:
-            corners, blocks = tl.where(((i ^ j) >= half) & ((i ^ j) < 2 * half), lower, 0.0).to(FINE), inverse.to(FINE)
+            corners = tl.where(((i ^ j) >= half) & ((i ^ j) < 2 * half), lower, 0.0).to(FINE)
+            blocks = inverse.to(FINE)
             inverse -= tl.dot(tl.dot(blocks, corners).to(FINE), blocks)
             half *= 2
         tl.store(square, (inverse * rate[None, :]).to(key.dtype), real[:, None])
@@ -163,20 +236,30 @@ def _scan(
 ) -> None:
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     NARROW: tl.constexpr = mixed.dtype.element_ty
-    head, index, count = tl.program_id(1), tl.program_id(2), tl.load(walk_count)
-    place, dim = tl.arange(0, _CHUNK), tl.arange(0, BLOCK)
+    head = tl.program_id(1)
+    index = tl.program_id(2)
+    count = tl.load(walk_count)
+    place = tl.arange(0, _CHUNK)
+    dim = tl.arange(0, BLOCK)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    values, wanted = mixed + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column, column < VALUE_DIM
-    cells, inside = states + (head * KEY_DIM + dim[:, None]) * VALUE_DIM + column, wanted & (dim[:, None] < KEY_DIM)
+    values = mixed + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
+    wanted = column < VALUE_DIM
+    cells = states + (head * KEY_DIM + dim[:, None]) * VALUE_DIM + column
+    inside = wanted & (dim[:, None] < KEY_DIM)
     while index < count:
-        walk = walks + 7 * index
-        source, target, accepted = tl.load(walk).to(tl.int64), tl.load(walk + 1).to(tl.int64), tl.load(walk + 4)
+        walk = walks + _WALK_WIDTH * index
+        source = tl.load(walk + _SOURCE).to(tl.int64)
+        target = tl.load(walk + _TARGET).to(tl.int64)
+        accepted = tl.load(walk + _ACCEPTED)
         chain, end = _lengths(walk)
-        state, first = tl.load(cells + source * (HEADS * KEY_DIM * VALUE_DIM), inside & (source >= 0), 0.0), 0
+        state = tl.load(cells + source * (HEADS * KEY_DIM * VALUE_DIM), inside & (source >= 0), 0.0)
+        first = 0
         while first < tl.where(chain <= _SERIAL, chain, 0):
             token = _rows(walk, first)
             q, k = _query_and_key(mixed, token, True, head, dim[None, :], KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
-            q, k, entry = tl.trans(q), tl.trans(k), token * HEADS + head
+            q = tl.trans(q)
+            k = tl.trans(k)
+            entry = token * HEADS + head
             state *= tl.exp(tl.load(gates + 2 * entry + 1))
             miss = tl.load(values + token * CHANNELS, wanted, 0.0).to(tl.float32) - tl.sum(k * state, 0)[None, :]
             state += k * (tl.load(gates + 2 * entry) * miss)
@@ -185,10 +268,15 @@ def _scan(
 
         while first < end:
             stop = tl.minimum(first + _CHUNK, tl.where(first < chain, chain, end))
-            row, real = _rows(walk, first + place)[:, None], (first + place < stop)[:, None]
+            row = _rows(walk, first + place)[:, None]
+            real = (first + place < stop)[:, None]
             query, key = _query_and_key(mixed, row, real, head, dim[None, :], KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
-            query, key, before, at = query.to(NARROW), key.to(NARROW), state.to(NARROW), row * HEADS + head
-            since, square = tl.load(log_decays + at, real, 0.0), squares + at * (2 * _CHUNK) + place[None, :]
+            query = query.to(NARROW)
+            key = key.to(NARROW)
+            before = state.to(NARROW)
+            at = row * HEADS + head
+            since = tl.load(log_decays + at, real, 0.0)
+            square = squares + at * (2 * _CHUNK) + place[None, :]
             misses = tl.load(values + row * CHANNELS, real & wanted, 0.0) - tl.exp(since) * tl.dot(key, before)
             updates = tl.dot(tl.load(square, real, 0.0), misses.to(NARROW))
             results = tl.dot(tl.load(square + _CHUNK, real, 0.0), updates.to(NARROW))
@@ -205,15 +293,18 @@ def _scan(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _lengths(walk: tl.tensor) -> tl.tensor:
-    """Of the walk's chain, and of all of it."""
-    accepted = tl.load(walk + 4)
-    return accepted + tl.load(walk + 5), accepted + tl.load(walk + 6)
+    """The length of the walk's chain, and that of the whole walk."""
+    accepted = tl.load(walk + _ACCEPTED)
+    return accepted + tl.load(walk + _TRUNK), accepted + tl.load(walk + _SIZE)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _rows(walk: tl.tensor, place: tl.tensor) -> tl.tensor:
-    start, extra, accepted = tl.load(walk + 2), tl.load(walk + 3), tl.load(walk + 4)
-    return place + tl.where(place < accepted, extra, start - accepted)
+    """The rows at these places of the walk."""
+    start = tl.load(walk + _START)
+    accepted_start = tl.load(walk + _ACCEPTED_START)
+    accepted = tl.load(walk + _ACCEPTED)
+    return place + tl.where(place < accepted, accepted_start, start - accepted)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

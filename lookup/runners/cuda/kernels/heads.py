@@ -1,4 +1,4 @@
-"""Norms and rotates attention's heads, and writes keys and values to their slots."""
+"""One fused kernel for QK norm, RoPE and the write to the KV cache."""
 
 from collections.abc import Sequence
 
@@ -18,12 +18,14 @@ def place_heads(
     slots: torch.Tensor,
     kv: torch.Tensor,
 ) -> torch.Tensor:
-    """Returns the queries. `projected` holds the results of those of the query, key and value that the layer has.
+    """Returns the queries. `projected` holds the query, and the key and value if the layer has its own.
 
     `rotations` is [node, 2, frequency], and `kv` [2, slot, KV head, head_dim]. A node with the slot -1 writes nothing.
     """
-    nodes, block = len(projected[0]), triton.next_power_of_2(a.kv.head_dim)
-    out, rows = projected[0].new_empty(projected[0].shape), max(1, TILE // 2 // block)
+    nodes = len(projected[0])
+    block = triton.next_power_of_2(a.kv.head_dim)
+    out = projected[0].new_empty(projected[0].shape)
+    rows = max(1, TILE // 2 // block)
     query = projected[0], projected[0].stride(0), *unpack_norm(a.query_norm)
     key = value = None
     if a.key:
@@ -31,7 +33,16 @@ def place_heads(
         value = projected[-1], projected[-1].stride(0), *unpack_norm(a.value_norm)
     programs = triton.cdiv(nodes * a.heads, rows) + (triton.cdiv(nodes * a.kv.heads, rows) if a.key else 0)
     _place_heads[(programs,)](
-        *(query, key, value, rotations, positions, slots, out, kv[0], kv[1], nodes),
+        query=query,
+        key=key,
+        value=value,
+        rotations=rotations,
+        positions=positions,
+        slots=slots,
+        out=out,
+        keys=kv[0],
+        values=kv[1],
+        nodes=nodes,
         GROWTH=a.growth,
         HEADS=a.heads,
         KV_HEADS=a.kv.heads,
@@ -64,8 +75,10 @@ def _place_heads(
     BLOCK: tl.constexpr,
 ) -> None:
     # A row is one head of one node. The first programs take the queries, and the others the keys and values.
-    first, query_rows = tl.program_id(0) * ROWS, (nodes * HEADS + ROWS - 1) // ROWS * ROWS
-    row, dim = first + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    first = tl.program_id(0) * ROWS
+    query_rows = (nodes * HEADS + ROWS - 1) // ROWS * ROWS
+    row = first + tl.arange(0, ROWS)[:, None]
+    dim = tl.arange(0, BLOCK)[None, :]
     if first < query_rows:
         node = row // HEADS
         inside = (node < nodes) & (dim < DIM)
@@ -75,9 +88,11 @@ def _place_heads(
             x *= 1.0 + GROWTH.rate * tl.log(1.0 + periods.to(tl.float32))
         tl.store(out + row * DIM + dim, x.to(out.dtype.element_ty), inside)
     elif key is not None:
-        node, head = (row - query_rows) // KV_HEADS, (row - query_rows) % KV_HEADS
+        node = (row - query_rows) // KV_HEADS
+        head = (row - query_rows) % KV_HEADS
         slot = tl.load(slots + node, node < nodes, -1).to(tl.int64)
-        cell, inside = (slot * KV_HEADS + head) * DIM + dim, (slot >= 0) & (dim < DIM)
+        cell = (slot * KV_HEADS + head) * DIM + dim
+        inside = (slot >= 0) & (dim < DIM)
         x = _head(key, rotations, node, head, dim, inside, DIM, HALF)
         tl.store(keys + cell, x.to(keys.dtype.element_ty), inside)
         x = _head(value, None, node, head, dim, inside, DIM, HALF)
@@ -102,7 +117,8 @@ def _head(
         factor = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + epsilon)
         x = x * factor * tl.load(weight + dim, dim < DIM, 0.0)
     if rotations is not None:
-        turned, low = inside & (dim < 2 * HALF), dim < HALF
+        turned = inside & (dim < 2 * HALF)
+        low = dim < HALF
         other = tl.where(low, dim + HALF, dim - HALF)
         partner = tl.load(start + other, turned, 0.0).to(tl.float32)
         if weight is not None:

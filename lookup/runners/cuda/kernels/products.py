@@ -1,7 +1,7 @@
-"""Products with packed weights, and with the experts that a step has woken.
+"""Matrix products with quantized weights, and grouped products with a step's active experts.
 
-With few rows, a product is bound by reading its weights, so each tile of them is unpacked in registers. A prompt has
-rows enough to pay for unpacking the whole matrix once, for cuBLAS.
+With few rows, a product is bound by reading its weights, so each tile of them is dequantized in registers. A prefill
+has enough rows to pay for dequantizing the whole matrix once, for cuBLAS.
 """
 
 import math
@@ -38,8 +38,18 @@ class _Format:
     def of(q: Quantization | None, columns: int) -> "_Format | None":
         if q is None:
             return None
-        words, group = struct.unpack("<4i", bytes(level + 128 for level in q.table or [0] * 16)), q.group or q.span
-        return _Format(q.bits, q.zero, q.fp8, q.table is not None, words, q.span, group, math.gcd(group, columns))
+        words = struct.unpack("<4i", bytes(level + 128 for level in q.table or [0] * 16))
+        group = q.group or q.span
+        return _Format(
+            bits=q.bits,
+            zero=q.zero,
+            fp8=q.fp8,
+            table=q.table is not None,
+            words=words,
+            span=q.span,
+            group=group,
+            run=math.gcd(group, columns),
+        )
 
 
 def multiply(
@@ -51,27 +61,40 @@ def multiply(
 ) -> torch.Tensor:
     """`x @ matrix.T + bias`. A `wide` result is fp32, never rounded to the type of `x`, and takes no bias.
 
-    With `routes`, the result has a row for each node's each choice, made with that expert's rows of the matrix and the
-    bias. `x` has a row either for each node, or for each choice.
+    With `routes`, the result has a row for each choice of each node, made with that expert's rows of the matrix and
+    the bias. `x` has a row either for each node, or for each choice.
     """
     if matrix.order is not None:
         x = reorder_by_expert(x, matrix.order, routes) if routes else x.index_select(1, matrix.order[0])
-    quantization, columns = matrix.quantization, matrix.source.columns
+    quantization = matrix.quantization
+    columns = matrix.source.columns
     if routes is None and (quantization is None or len(x) > UNPACK_ABOVE):
         weights = _unpacked(matrix, None, x.dtype) if quantization else matrix.planes.codes
         if wide and x.device.type == "cpu":  # where torch has no such product
             return x.float() @ weights.float().T
         return torch.mm(x, weights.T, out_dtype=torch.float32) if wide else functional.linear(x, weights, bias)
 
-    nodes, top, experts = (*routes.weights.shape, len(routes.members)) if routes else (len(x), 1, 1)
+    nodes, top = routes.weights.shape if routes else (len(x), 1)
+    experts = len(routes.members) if routes else 1
     rows, outputs, depth = (16, 32, 256) if nodes <= 16 else (64, 64, 128 if quantization else 64)
     out = x.new_empty(nodes * top, matrix.source.rows // experts, dtype=torch.float32 if wide else None)
     # Programs that share weights are launched together, so that all but the first find them in the cache.
     grid = triton.cdiv(nodes * top, rows * experts), triton.cdiv(out.shape[1], outputs), min(experts, nodes * top)
     groups = (routes.active, routes.counts, routes.members) if routes else None
     _multiply[grid](
-        *(x, matrix.planes, bias, out, groups, nodes, len(out) // len(x), out.shape[1], columns),
-        *(_Format.of(quantization, depth), rows, outputs, depth),
+        x=x,
+        planes=matrix.planes,
+        bias=bias,
+        out=out,
+        groups=groups,
+        nodes=nodes,
+        uses=len(out) // len(x),
+        height=out.shape[1],
+        COLUMNS=columns,
+        F=_Format.of(quantization, depth),
+        ROWS=rows,
+        OUTPUTS=outputs,
+        DEPTH=depth,
         num_stages=3,
     )
     return out
@@ -86,10 +109,20 @@ def take_rows(matrix: DeviceMatrix, rows: torch.Tensor, dtype: torch.dtype) -> t
 
 
 def _unpacked(matrix: DeviceMatrix, rows: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-    count, columns = matrix.source.rows if rows is None else len(rows), matrix.source.columns
-    out, (height, width) = matrix.planes.codes.new_empty((count, columns), dtype=dtype), _UNPACK_TILE
+    count = matrix.source.rows if rows is None else len(rows)
+    columns = matrix.source.columns
+    out = matrix.planes.codes.new_empty((count, columns), dtype=dtype)
+    height, width = _UNPACK_TILE
     _unpack[(triton.cdiv(count, height), triton.cdiv(columns, width))](
-        matrix.planes, rows, out, count, columns, _Format.of(matrix.quantization, width), height, width, num_warps=8
+        planes=matrix.planes,
+        rows=rows,
+        out=out,
+        count=count,
+        COLUMNS=columns,
+        F=_Format.of(matrix.quantization, width),
+        HEIGHT=height,
+        WIDTH=width,
+        num_warps=8,
     )
     return out
 
@@ -110,7 +143,8 @@ def _multiply(
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    expert, count = 0, nodes
+    expert = 0
+    count = nodes
     if groups is not None:
         active, counts, members = groups
         if tl.program_id(2) >= tl.load(counts):
@@ -125,7 +159,8 @@ def _multiply(
         real = row < count
         if groups is not None:
             row = tl.load(members + expert * nodes + row, real, 0)
-        inputs, total = x + (row // uses)[:, None] * COLUMNS, tl.full((ROWS, OUTPUTS), 0.0, tl.float32)
+        inputs = x + (row // uses)[:, None] * COLUMNS
+        total = tl.full((ROWS, OUTPUTS), 0.0, tl.float32)
         for start in range(0, COLUMNS, DEPTH):
             column = start + tl.arange(0, DEPTH)[None, :]
             factors = tl.load(inputs + column, real[:, None] & (column < COLUMNS), 0.0)
@@ -149,8 +184,10 @@ def _unpack(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    row, start = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None]).to(tl.int64), tl.program_id(1) * WIDTH
-    weight_row, column = tl.minimum(row, count - 1), start + tl.arange(0, WIDTH)[None, :]
+    row = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)[:, None]).to(tl.int64)
+    start = tl.program_id(1) * WIDTH
+    weight_row = tl.minimum(row, count - 1)
+    column = start + tl.arange(0, WIDTH)[None, :]
     if rows is not None:
         weight_row = tl.load(rows + weight_row).to(tl.int64)
     weights = _weights(planes, weight_row, start, COLUMNS, F, HEIGHT, WIDTH)

@@ -1,4 +1,4 @@
-"""Chooses each node's experts, and adds up their results. Every shape is static, whatever the nodes choose."""
+"""MoE top-k routing, and the weighted sum of the experts' results. Shapes are static, so a graph can hold it."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _REORDER_COLUMNS = 128
 
 @dataclass(frozen=True)
 class Routes:
-    """Choice number `node * top + i` is the node's i-th best expert. Padding makes no choices, and so wakes nobody.
+    """Choice number `node * top + i` is the node's i-th best expert. Padding chooses and activates no expert.
 
     The lists are in whatever order the programs ran, which no result depends on.
     """
@@ -28,17 +28,30 @@ class Routes:
 
 
 def route(e: MoE, scores: torch.Tensor, slots: torch.Tensor) -> Routes:
-    nodes, block = len(scores), triton.next_power_of_2(e.count)
+    nodes = len(scores)
+    block = triton.next_power_of_2(e.count)
     routes = Routes(
-        scores.new_empty((nodes, e.top), dtype=torch.float32),
-        slots.new_zeros(1 + e.count),
-        slots.new_empty(e.count),
-        slots.new_empty(e.count, nodes),
+        weights=scores.new_empty((nodes, e.top), dtype=torch.float32),
+        counts=slots.new_zeros(1 + e.count),
+        active=slots.new_empty(e.count),
+        members=slots.new_empty(e.count, nodes),
     )
     rows = max(1, TILE // 4 // block)
     _route[(triton.cdiv(nodes, rows),)](
-        *(scores, e.scales, slots, routes.weights, routes.counts, routes.active, routes.members, nodes),
-        *(e.count, e.top, e.normalized, rows, block, triton.next_power_of_2(e.top)),
+        scores=scores,
+        scales=e.scales,
+        slots=slots,
+        weights=routes.weights,
+        counts=routes.counts,
+        active=routes.active,
+        members=routes.members,
+        nodes=nodes,
+        COUNT=e.count,
+        TOP=e.top,
+        NORMALIZED=e.normalized,
+        ROWS=rows,
+        BLOCK=block,
+        PLACES=triton.next_power_of_2(e.top),
     )
     return routes
 
@@ -61,14 +74,16 @@ def _route(
     PLACES: tl.constexpr,
 ) -> None:
     node = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    expert, place = tl.arange(0, BLOCK)[None, :], tl.arange(0, PLACES)[None, :]
+    expert = tl.arange(0, BLOCK)[None, :]
+    place = tl.arange(0, PLACES)[None, :]
     real = tl.load(slots + node, node < nodes, -1) >= 0
     score = tl.load(scores + node * COUNT + expert, real & (expert < COUNT), 0.0).to(tl.float32)
-    # Even a NaN must lead to experts that exist and differ, since they decide where is written.
+    # Even NaN scores must choose distinct experts that exist, because the choices become addresses to write to.
     left = tl.where(expert < COUNT, tl.where(score > _LOWEST, score, _LOWEST), -float("inf"))
     highest = tl.max(left, 1)[:, None]
     total = tl.sum(tl.exp(left - highest), 1)[:, None]
-    chosen, share = tl.full((ROWS, PLACES), 0, tl.int32), tl.full((ROWS, PLACES), 0.0, tl.float32)
+    chosen = tl.full((ROWS, PLACES), 0, tl.int32)
+    share = tl.full((ROWS, PLACES), 0.0, tl.float32)
     for index in range(TOP):
         best = tl.max(left, 1)[:, None]
         winner = tl.min(tl.where(left == best, expert, BLOCK), 1)[:, None]
@@ -79,13 +94,14 @@ def _route(
         total = tl.sum(share, 1)[:, None]
     if scales is not None:
         share *= tl.load(scales + chosen)
-    choice, made = node * TOP + place, real & (place < TOP)
+    choice = node * TOP + place
+    made = real & (place < TOP)
     tl.store(weights + choice, share / total, (node < nodes) & (place < TOP))
 
     rank = tl.atomic_add(counts + 1 + chosen, 1, made, sem="relaxed")
     tl.store(members + chosen * nodes + rank, choice, made)
-    wakes = made & (rank == 0)
-    tl.store(active + tl.atomic_add(counts + 0 * chosen, 1, wakes, sem="relaxed"), chosen, wakes)
+    activates = made & (rank == 0)  # An expert's first member adds it to the active list.
+    tl.store(active + tl.atomic_add(counts + 0 * chosen, 1, activates, sem="relaxed"), chosen, activates)
 
 
 def reorder_by_expert(x: torch.Tensor, orders: torch.Tensor, routes: Routes) -> torch.Tensor:
@@ -96,17 +112,17 @@ def reorder_by_expert(x: torch.Tensor, orders: torch.Tensor, routes: Routes) -> 
     out = x.new_empty(nodes * top, columns)
     grid = (min(experts, len(out)), triton.cdiv(columns, _REORDER_COLUMNS))
     _reorder[grid](
-        x,
-        orders.expand(experts, columns).contiguous(),
-        out,
-        routes.active,
-        routes.counts,
-        routes.members,
-        nodes,
-        len(out) // len(x),
-        columns,
-        _REORDER_ROWS,
-        _REORDER_COLUMNS,
+        x=x,
+        orders=orders.expand(experts, columns).contiguous(),
+        out=out,
+        active=routes.active,
+        counts=routes.counts,
+        members=routes.members,
+        nodes=nodes,
+        uses=len(out) // len(x),
+        COLUMNS=columns,
+        ROWS=_REORDER_ROWS,
+        BLOCK=_REORDER_COLUMNS,
     )
     return out
 
@@ -143,11 +159,20 @@ def _reorder(
 
 def combine(results: torch.Tensor, routes: Routes) -> torch.Tensor:
     """The weighted sum of each node's rows of `results`, from its best expert down."""
-    (nodes, top), width = routes.weights.shape, results.shape[1]
-    out, block = results.new_empty(nodes, width), min(triton.next_power_of_2(width), TILE // 2)
+    nodes, top = routes.weights.shape
+    width = results.shape[1]
+    out = results.new_empty(nodes, width)
+    block = min(triton.next_power_of_2(width), TILE // 2)
     rows = TILE // 2 // block
     _combine[(triton.cdiv(nodes, rows), triton.cdiv(width, block))](
-        results, routes.weights, out, nodes, width, top, rows, block
+        results=results,
+        weights=routes.weights,
+        out=out,
+        nodes=nodes,
+        width=width,
+        TOP=top,
+        ROWS=rows,
+        BLOCK=block,
     )
     return out
 
@@ -165,7 +190,8 @@ def _combine(
 ) -> None:
     node = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    inside, total = (node < nodes) & (column < width), tl.full((ROWS, BLOCK), 0.0, tl.float32)
+    inside = (node < nodes) & (column < width)
+    total = tl.full((ROWS, BLOCK), 0.0, tl.float32)
     for place in tl.static_range(TOP):
         choice = node * TOP + place
         result = tl.load(results + choice * width + column, inside, 0.0).to(tl.float32)

@@ -1,4 +1,4 @@
-"""The kernels between a layer's products that treat each row by itself: norms and gates."""
+"""Row-wise kernels: RMSNorm with a fused residual add, and gated activations such as SwiGLU."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _NO_LIMIT = tl.constexpr(math.inf)
 
 
 @dataclass(frozen=True)
-class Change:
+class ResidualUpdate:
     """`residual = scale * (residual + multiplier * norm(values))`."""
 
     values: torch.Tensor
@@ -27,14 +27,31 @@ def unpack_norm(norm: Norm | None) -> tuple[torch.Tensor | None, float]:
     return (norm.weight, norm.epsilon) if norm else (None, 0.0)
 
 
-def normalize(x: torch.Tensor, norm: Norm | None, dtype: torch.dtype, change: Change | None = None) -> torch.Tensor:
-    """`norm(x)` as `dtype`. A `change` is first applied to `x` in place. All are contiguous, with rows of one width."""
-    (count, width), out = x.shape, torch.empty_like(x, dtype=dtype)
+def normalize(
+    x: torch.Tensor, norm: Norm | None, dtype: torch.dtype, update: ResidualUpdate | None = None
+) -> torch.Tensor:
+    """`norm(x)` as `dtype`. An `update` is first applied to `x` in place. All are contiguous, and of one width."""
+    count, width = x.shape
+    out = torch.empty_like(x, dtype=dtype)
     block = triton.next_power_of_2(width)
     rows = max(1, TILE // block)
-    changes = (change.values, *unpack_norm(change.norm), change.multiplier, change.scale) if change else (None,) * 5
+    weight, epsilon = unpack_norm(norm)
+    update_weight, update_epsilon = unpack_norm(update.norm) if update else (None, None)
     _normalize[(triton.cdiv(count, rows),)](
-        x, *unpack_norm(norm), *changes, out, count, width, rows, block, num_warps=8
+        residual=x,
+        weight=weight,
+        epsilon=epsilon,
+        update=update.values if update else None,
+        update_weight=update_weight,
+        update_epsilon=update_epsilon,
+        multiplier=update.multiplier if update else None,
+        scale=update.scale if update else None,
+        out=out,
+        count=count,
+        WIDTH=width,
+        ROWS=rows,
+        BLOCK=block,
+        num_warps=8,
     )
     return out
 
@@ -44,9 +61,9 @@ def _normalize(
     residual: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
-    change: tl.tensor,
-    change_weight: tl.tensor,
-    change_epsilon: tl.tensor,
+    update: tl.tensor,
+    update_weight: tl.tensor,
+    update_epsilon: tl.tensor,
     multiplier: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
@@ -55,12 +72,14 @@ def _normalize(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    at = row * WIDTH + column
+    inside = (row < count) & (column < WIDTH)
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
-    if change is not None:
-        added = tl.load(change + at, inside, 0.0).to(tl.float32)
-        x = scale * (x + multiplier * _rms_norm(added, change_weight, change_epsilon, column, WIDTH))
+    if update is not None:
+        added = tl.load(update + at, inside, 0.0).to(tl.float32)
+        x = scale * (x + multiplier * _rms_norm(added, update_weight, update_epsilon, column, WIDTH))
         tl.store(residual + at, x, inside)
     tl.store(out + at, _rms_norm(x, weight, epsilon, column, WIDTH).to(out.dtype.element_ty), inside)
 
@@ -74,11 +93,21 @@ def _rms_norm(x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, column: tl.te
 
 def gate(gates: torch.Tensor, ups: torch.Tensor, activation: Activation | None) -> torch.Tensor:
     """`activation(gates, ups)`, or with none, `sigmoid(gates) * ups`. Either may be some columns of a wider tensor."""
-    (count, width), out = ups.shape, ups.new_empty(ups.shape)
+    count, width = ups.shape
+    out = ups.new_empty(ups.shape)
     block = min(triton.next_power_of_2(width), TILE // 2)
     rows = TILE // 2 // block
     _gate[(triton.cdiv(count, rows), triton.cdiv(width, block))](
-        gates, gates.stride(0), ups, ups.stride(0), out, count, width, activation, rows, block
+        gates=gates,
+        gate_stride=gates.stride(0),
+        ups=ups,
+        up_stride=ups.stride(0),
+        out=out,
+        count=count,
+        width=width,
+        F=activation,
+        ROWS=rows,
+        BLOCK=block,
     )
     return out
 
@@ -103,6 +132,8 @@ def _gate(
     up = tl.load(ups + row * up_stride + column, inside, 0.0).to(tl.float32)
     if F is not None:
         if F.limit < _NO_LIMIT:
-            x, up = tl.minimum(x, F.limit), tl.minimum(tl.maximum(up, -F.limit), F.limit)
-        x, up = x * (F.slope + F.cubic * x * x), x * (up + F.shift)
+            x = tl.minimum(x, F.limit)
+            up = tl.minimum(tl.maximum(up, -F.limit), F.limit)
+        up = x * (up + F.shift)
+        x = x * (F.slope + F.cubic * x * x)
     tl.store(out + row * width + column, (up / (1.0 + tl.exp(-x))).to(out.dtype.element_ty), inside)

@@ -31,7 +31,7 @@ def capture(monkeypatch):
     launches = []
 
     def launch(kernel, *arguments, grid, **options):
-        require_device(kernel, arguments)
+        require_device(kernel, arguments, options)
         launches.append(kernel.__name__)
 
     def run(work, *arguments):
@@ -65,12 +65,16 @@ def test_the_layers_and_the_head_never_wait_for_the_host(capture, name, format, 
 
 @pytest.mark.parametrize(("rows", "parts"), [(8, 1), (640, 3)])
 def test_the_sampler_is_two_launches_for_each_part_of_the_rows_and_never_waits_for_the_host(capture, rows, parts):
-    assert capture(make_step("llama", torch.bfloat16, "meta").draw, rows) == ["_count", *["_survey", "_draw"] * parts]
+    assert capture(make_step("llama", torch.bfloat16, "meta").sample, rows) == [
+        "_count",
+        *["_reduce_blocks", "_sample"] * parts,
+    ]
 
 
 @pytest.mark.parametrize("format", [None, "Q4_K"])
 def test_logits_are_never_rounded_to_the_models_type(capture, format):
-    step, results = make_step("llama", torch.bfloat16, "meta", quantization=FORMATS.get(format), hidden_size=768), set()
+    step = make_step("llama", torch.bfloat16, "meta", quantization=FORMATS.get(format), hidden_size=768)
+    results = set()
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, arguments=(), options=None):

@@ -22,8 +22,8 @@ OTHERS = {
     "_gates",
     "_unpack",
     "_count",
-    "_survey",
-    "_draw",
+    "_reduce_blocks",
+    "_sample",
 }
 SHAPE_OF_HEAD = {64: "gpt-oss-20b", 96: "phi-3-mini", 128: "ministral-3-8b", 512: "gemma-4-12b"}  # and 256 below
 # Every chip gets each way of coding a weight, and between them they get every plane.

@@ -25,9 +25,11 @@ from tests.support.batches import open_runner
 def gate_without_silu(
     gates, gate_stride, ups, up_stride, out, count, width, F: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
     inside = (row < count) & (column < width)
-    x, up = tl.load(gates + row * gate_stride + column, inside), tl.load(ups + row * up_stride + column, inside)
+    x = tl.load(gates + row * gate_stride + column, inside)
+    up = tl.load(ups + row * up_stride + column, inside)
     tl.store(out + row * width + column, x * up, inside)
 
 
@@ -64,7 +66,7 @@ def test_a_wrong_kernel_is_logged_and_transformers_serves(tiny, engine, settings
     with Engine(tiny(), EngineOptions(**settings)) as served:
         assert served.status().runner == "transformers" and served.status().device == settings["device"]
         assert answer(served, [5, 6, 7], max_tokens=3).ids == answer(engine, [5, 6, 7], max_tokens=3).ids
-    assert "The activation kernel differs from plain torch" in caplog.text
+    assert "The activation kernel differs from the torch reference" in caplog.text
 
 
 def test_a_wrong_kernel_stops_a_runner_that_was_asked_for_by_name(refusal, wrong_kernel):
@@ -72,7 +74,8 @@ def test_a_wrong_kernel_stops_a_runner_that_was_asked_for_by_name(refusal, wrong
 
 
 def test_the_rejected_runner_is_freed_before_transformers_loads(tiny, settings, preferred, wrong_kernel, monkeypatch):
-    alive, allocate = weakref.WeakSet(), Pools.allocate
+    alive = weakref.WeakSet()
+    allocate = Pools.allocate
     monkeypatch.setattr(Pools, "allocate", lambda pools, *sizes: alive.add(pools) or allocate(pools, *sizes))
     monkeypatch.setattr("lookup.runners.transformers.load.load_transformers_runner", lambda *arguments: len(alive))
     gc.disable()
@@ -95,8 +98,8 @@ def test_a_graph_that_froze_a_value_of_the_host_is_caught(refusal, graphs_only, 
 
 
 def test_a_wrong_sampler_is_caught(refusal, graphs_only, monkeypatch):
-    draw = step_module.draw
-    monkeypatch.setattr(step_module, "draw", lambda logits, *row_params: draw(logits.roll(1, 1), *row_params))
+    sample_tokens = step_module.sample_tokens
+    monkeypatch.setattr(step_module, "sample_tokens", lambda logits, *rest: sample_tokens(logits.roll(1, 1), *rest))
     assert "The sampler's graph" in refusal()
 
 

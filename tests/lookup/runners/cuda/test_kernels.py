@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from lookup.models import spec
 from lookup.runners.base import NO_STATE, StateMove
 from lookup.runners.cuda import packing, recurrence
+from lookup.runners.cuda.input_buffers import SEGMENT_COLUMNS
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.heads import place_heads
 from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling, programs_at_once
@@ -46,7 +47,7 @@ def small_step(device, heads, kv_heads, head_dim, name):
         pytest.param(8, 1, 512, "llama", [(40, 1, 5)], id="the widest heads"),
     ],
 )
-def test_attention_matches_plain_torch(device, heads, kv_heads, head_dim, name, parts):
+def test_attention_matches_the_reference(device, heads, kv_heads, head_dim, name, parts):
     parts = [SegmentSpec(SLOTS[::-1][:context], trunk, bushy_draft(draft)) for context, trunk, draft in parts]
     cuda_self_check.check_batches(small_step(device, heads, kv_heads, head_dim, name), [make_batch(parts, SLOTS, 50)])
 
@@ -54,17 +55,20 @@ def test_attention_matches_plain_torch(device, heads, kv_heads, head_dim, name, 
 def test_what_lies_before_the_window_is_never_read(device):
     """Those window slots may be another sequence's by now."""
     step = small_step(device, 2, 1, 16, "mistral")
-    [a], [kv] = step.model.find(spec.Attention), step.pools.tensors()
-    step.feed.write_batch(make_batch([SegmentSpec(np.arange(130), 1)], np.array([130]), 50))
-    step.feed.upload()
+    [a] = step.model.find(spec.Attention)
+    [kv] = step.pools.tensors()
+    step.input_buffers.write_batch(make_batch([SegmentSpec(np.arange(130), 1)], np.array([130]), 50))
+    step.input_buffers.upload()
     step.write_tables(1)
     kv.fill_(torch.nan)[:, 131 - a.kv.window : 131] = 1
-    assert attend(a, step.feed, torch.ones(1, 32).to(kv), kv, a.kv.window).unique().tolist() == [1]
+    assert attend(a, step.input_buffers, torch.ones(1, 32).to(kv), kv, a.kv.window).unique().tolist() == [1]
 
 
 def recurrent_batches():
     """Accepted paths that go token by token, and that fill a chunk. Two segments read one state."""
-    chain, tree, empty = list(range(-1, 63)), bushy_draft(9), SLOTS[:0]
+    chain = list(range(-1, 63))
+    tree = bushy_draft(9)
+    empty = SLOTS[:0]
     steps = [
         [SegmentSpec(empty, 2, chain, StateMove(NO_STATE, 0)), SegmentSpec(empty, 130, tree, StateMove(NO_STATE, 1))],
         [
@@ -91,16 +95,19 @@ def test_states_follow_accepted_paths_in_place_and_elsewhere(device, name, setti
 
 def test_the_delta_rules_chunks_stay_exact_when_one_token_repeats(device, monkeypatch):
     """Equal keys make the terms of a chunk's inverse cancel the most."""
-    step, noise = make_step("qwen3.5", torch.float16, device, LIMITS, **DELTA_LAYER), KernelChecks._noise
+    step = make_step("qwen3.5", torch.float16, device, LIMITS, **DELTA_LAYER)
+    noise = KernelChecks._noise
     monkeypatch.setattr(KernelChecks, "_noise", lambda checks, *shape: 1 + noise(checks, *shape) / 20)
     cuda_self_check.check_batches(step, recurrent_batches()[:1])
 
 
 def with_inputs_changed(field, value):
-    def invalidate(kernel):
-        return lambda part, feed, *rest: (getattr(feed.device, field).fill_(value), kernel(part, feed, *rest))[1]
+    def corrupt(kernel):
+        return lambda part, buffers, *rest: (getattr(buffers.device, field).fill_(value), kernel(part, buffers, *rest))[
+            1
+        ]
 
-    return invalidate
+    return corrupt
 
 
 def with_part_changed(**fields):
@@ -112,7 +119,7 @@ def with_taps_sorted(kernel):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "target", "invalidate", "blamed"),
+    ("name", "settings", "target", "corrupt", "blamed"),
     [
         ("llama", {}, (cuda_kernel_checks, "attend"), with_inputs_changed("ancestors", -1), "attention"),
         ("gpt-oss", {}, (cuda_kernel_checks, "attend"), with_part_changed(sinks=None), "attention"),
@@ -129,8 +136,8 @@ def with_taps_sorted(kernel):
         ("lfm2", {}, (recurrence.Recurrence, "_past_taps"), with_taps_sorted, "convolution"),
     ],
 )
-def test_the_self_check_catches_a_wrong_kernel(device, monkeypatch, name, settings, target, invalidate, blamed):
-    monkeypatch.setattr(*target, invalidate(getattr(*target)))
+def test_the_self_check_catches_a_wrong_kernel(device, monkeypatch, name, settings, target, corrupt, blamed):
+    monkeypatch.setattr(*target, corrupt(getattr(*target)))
     with pytest.raises(SelfCheckError, match=f"The {blamed} kernel differs"):
         cuda_self_check.check_kernels(make_step(name, torch.float16, device, SHORT, **settings))
 
@@ -145,16 +152,19 @@ def test_the_self_check_catches_wrongly_packed_weights(device, monkeypatch):
 
 
 def test_slots_beyond_two_to_the_31_elements_are_addressed(device):
-    step, slot = small_step(device, 1, 1, 128, "llama"), 2**24 + 1
+    step = small_step(device, 1, 1, 128, "llama")
+    slot = 2**24 + 1
     pool = torch.empty(slot + 2, 1, 128, dtype=torch.float16, device=device)  # The host touches only two slots of it.
-    kv, inputs, a = (pool[:-1], pool[1:]), step.feed.device, step.model.find(spec.Attention)[0]
-    step.feed.write_batch(make_batch([SegmentSpec([], 1)], np.array([slot]), 50))
-    step.feed.upload()
+    kv = (pool[:-1], pool[1:])
+    inputs = step.input_buffers.device
+    a = step.model.find(spec.Attention)[0]
+    step.input_buffers.write_batch(make_batch([SegmentSpec([], 1)], np.array([slot]), 50))
+    step.input_buffers.upload()
     step.write_tables(1)
     qkv = torch.randn(1, 3 * 128).to(pool)
     queries = place_heads(a, qkv.chunk(3, 1), None, inputs.positions, inputs.slots[0], kv)
     assert torch.equal(pool[slot:].flatten(), qkv[0, 128:])
-    assert torch.equal(attend(a, step.feed, queries, kv, None)[0], qkv[0, 256:])
+    assert torch.equal(attend(a, step.input_buffers, queries, kv, None)[0], qkv[0, 256:])
 
 
 @pytest.mark.triton
@@ -170,7 +180,8 @@ def test_slots_beyond_two_to_the_31_elements_are_addressed(device):
 @example((32, 8, 128, None), (132, 228), [(100_000, 1)], (0, 520))
 def test_every_batch_fits_its_launch_and_no_program_has_much_more_than_its_share(shape, chip, segments, prompt):
     limits = dataclasses.replace(H100, programs=programs_at_once(chip[0], chip[1] * 1024))
-    a, (contexts, sizes) = AttentionShape(*shape), np.array([*segments, prompt]).T
+    a = AttentionShape(*shape)
+    contexts, sizes = np.array([*segments, prompt]).T
     tiling = Tiling.of(a, limits, limits.bucket(sizes.sum()))
     splits = tiling.splits(contexts, sizes)
     assert splits @ -(-sizes // tiling.nodes) <= tiling.items
@@ -190,7 +201,8 @@ def test_two_programs_share_a_processor_only_where_their_memory_fits():
 
 
 def test_more_splits_than_the_merge_takes_at_once(device):
-    limits, shape = Limits(nodes=16, segments=2, context=9000, programs=64), {"num_key_value_heads": 1, **ONE_LAYER}
+    limits = Limits(nodes=16, segments=2, context=9000, programs=64)
+    shape = {"num_key_value_heads": 1, **ONE_LAYER}
     step = make_step("llama", torch.float16, device, limits, **shape)
     cuda_self_check.check_batches(step, [make_batch([SegmentSpec(np.resize(SLOTS[1:], 9000), 1)], SLOTS, 50)])
-    assert step.feed.host.segments[0, 0, 5] > 32
+    assert step.input_buffers.host.segments[0, 0, SEGMENT_COLUMNS.index("splits")] > 32

@@ -16,8 +16,9 @@ OPTIONS = {"device": "cuda", "dtype": "float16", "kv_cache_gib": 0.5}
 
 
 def test_every_buckets_graph_matches_transformers(tiny):
-    runner, reference = open_runner(tiny(), "cuda", **OPTIONS), reference_model(tiny())
-    for bucket in runner.step.feed.limits.buckets:
+    runner = open_runner(tiny(), "cuda", **OPTIONS)
+    reference = reference_model(tiny())
+    for bucket in runner.step.input_buffers.limits.buckets:
         parts = [SegmentSpec([], min(300, bucket - start)) for start in range(0, bucket, 300)]
         batch = make_batch(parts, np.arange(bucket), VOCAB_SIZE, seed=bucket)
         expected = [reference_logits(reference, batch.tokens[each.start : each.stop]) for each in batch.segments]

@@ -39,14 +39,16 @@ def routed(device, scores, top, real=None):
 @pytest.mark.parametrize("format", [*FORMATS.values(), ODD_SPAN], ids=lambda format: format.name)
 def test_every_format_stays_packed_unpacks_exactly_and_multiplies_alone_and_as_experts(device, format):
     source = Matrix.of(random_quantized(format, 3 * 10, 256 // format.span * format.span + max(32, format.span)))
-    matrix, weights = DeviceMatrix.load(source, HALF, device), source.floats()
+    matrix = DeviceMatrix.load(source, HALF, device)
+    weights = source.floats()
     assert matrix.nbytes == source.bytes(HALF) + 4 * source.rows * format.row_scales
     rows = torch.tensor([29, 0, 7], dtype=torch.int32)
     torch.testing.assert_close(
         take_rows(matrix, rows.to(device), torch.float32).cpu(), weights[rows], rtol=0, atol=1e-7
     )
 
-    x, bias = noise(device, 17, source.columns), noise(device, source.rows)
+    x = noise(device, 17, source.columns)
+    bias = noise(device, source.rows)
     expected = x.cpu().float() @ weights.T + bias.cpu()
     assert relative_error(multiply(x[:2], matrix, bias).cpu(), expected[:2]) < ROUNDING
     routes, chosen = routed(device, noise(device, 17, 3), top=2)
@@ -58,7 +60,8 @@ def test_every_format_stays_packed_unpacks_exactly_and_multiplies_alone_and_as_e
 def test_columns_that_the_file_keeps_in_another_order_meet_their_inputs(device, rows):
     order = tuple(np.random.default_rng(0).permutation(128).tolist())
     source = dataclasses.replace(Matrix.of(random_quantized(FORMATS["GPTQ-64"], 40, 128)), order=order)
-    matrix, x = DeviceMatrix.load(source, HALF, device), noise(device, rows, 128)
+    matrix = DeviceMatrix.load(source, HALF, device)
+    x = noise(device, rows, 128)
     assert relative_error(multiply(x, matrix).cpu(), x.cpu().float() @ source.floats().T) < ROUNDING
     assert torch.equal(take_rows(matrix, torch.arange(40, device=device), torch.float32).cpu(), source.floats())
 
@@ -67,7 +70,8 @@ def test_columns_that_the_file_keeps_in_another_order_meet_their_inputs(device, 
 def test_each_expert_may_have_its_own_order_of_columns(device, rows):
     experts = [Matrix.of(random_quantized(FORMATS["GPTQ-64"], 10, 192, seed)) for seed in range(3)]
     experts = [dataclasses.replace(each, order=tuple(torch.randperm(192).tolist())) for each in experts]
-    matrix, x = DeviceMatrix.load(Matrix.stack_experts(experts), HALF, device), noise(device, rows, 192)
+    matrix = DeviceMatrix.load(Matrix.stack_experts(experts), HALF, device)
+    x = noise(device, rows, 192)
     routes, chosen = routed(device, noise(device, 20, 3), top=2, real=19)
     every = torch.stack([x.cpu().float() @ each.floats().T for each in experts], 1)
     expected = every[torch.arange(40) * rows // 40, chosen]
@@ -77,20 +81,23 @@ def test_each_expert_may_have_its_own_order_of_columns(device, rows):
 def test_linears_are_fused_only_where_their_formats_agree(device):
     matrices = [Matrix.of(random_quantized(FORMATS[name], 16, 256, seed)) for seed, name in enumerate(["Q4_K"] * 2)]
     matrices += [Matrix.of(random_quantized(FORMATS["Q6_K"], 16, 256)), Matrix.of(noise("cpu", 8, 256))]
-    projection, x = Loader(HALF, device).projection(*map(spec.Linear, matrices)), noise(device, 2, 256)
+    projection = Loader(HALF, device).projection(*map(spec.Linear, matrices))
+    x = noise(device, 2, 256)
     assert [product.sizes for product in projection.products] == [[16, 16], [16], [8]]
     for result, matrix in zip(projection(x), matrices, strict=True):
         assert relative_error(result.cpu(), x.cpu().float() @ matrix.floats().T) < ROUNDING
 
 
-def test_each_chosen_expert_is_woken_once_and_padding_wakes_none(device):
+def test_each_chosen_expert_is_listed_as_active_once_and_padding_activates_none(device):
     scores = -torch.arange(8.0).repeat(150, 1)
-    scores[:5, 6], scores[140:, 7] = 1, 1
+    scores[:5, 6] = 1
+    scores[140:, 7] = 1
     routes, chosen = routed(device, scores.to(device, HALF), top=2, real=140)
     assert routes.counts.tolist() == [3, 140, 135, 0, 0, 0, 0, 5, 0]
     assert sorted(routes.active[:3].tolist()) == [0, 1, 6]
     # These experts have far more rows than an even share, so their programs take several tiles.
-    weights, x = noise("cpu", 8 * 20, 32), noise(device, 300, 32)
+    weights = noise("cpu", 8 * 20, 32)
+    x = noise(device, 300, 32)
     expected = (x.cpu().float() @ weights.float().T).view(300, 8, 20)[torch.arange(300), chosen]
     actual = multiply(x, DeviceMatrix.load(Matrix.of(weights), HALF, device), None, routes)
     assert relative_error(actual[:280].cpu(), expected[:280]) < ROUNDING
@@ -103,14 +110,13 @@ def test_scores_that_overflowed_still_choose_distinct_experts_that_exist(device)
 
 
 @pytest.mark.parametrize(("name", "format"), [("gpt-oss", "MXFP4"), ("gemma4", "Q5_0")])
-def test_a_quantized_model_passes_the_self_check_and_computes_what_it_means(device, name, format):
+def test_a_quantized_model_passes_the_self_check_and_matches_the_reference(device, name, format):
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 4, "vocab_size": 32}
     entries = {"hidden_size_per_layer_input": 8} if name == "gemma4" else {}
-    model, dtype = random_model(name, FORMATS[format], **sizes, **entries), HALF if device == "cuda" else torch.float32
-    step, batch = (
-        step_of(model, dtype, device, Limits(16, 4, 300, 16)),
-        make_batch([SegmentSpec([], 12)], range(12), 32),
-    )
+    model = random_model(name, FORMATS[format], **sizes, **entries)
+    dtype = HALF if device == "cuda" else torch.float32
+    step = step_of(model, dtype, device, Limits(16, 4, 300, 16))
+    batch = make_batch([SegmentSpec([], 12)], range(12), 32)
     cuda_self_check.check_batches(step, [batch])
     step.forward(16)
     expected = PlainModel(model).logits(batch.tokens)

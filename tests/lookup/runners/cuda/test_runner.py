@@ -16,8 +16,9 @@ from lookup.runners.standalone import time_step
 from lookup.runners.validation.batches import SegmentSpec, bushy_draft, make_batch, varied_sampling
 from lookup.runners.validation.comparison import compare, trace
 from lookup.spec_decode.costs import StepCosts
+from lookup.spec_decode.profile_run import measure_costs
 from lookup.spec_decode.proposers.bigram_table import LEAD_IN
-from lookup.spec_decode.proposers.recycling import WIDTH
+from lookup.spec_decode.proposers.recycling import WIDTH, RecyclingProposer
 from tests.support.answers import REPETITIVE, Pending, answer, answers_together, params
 from tests.support.batches import Driver, open_runner, random_tokens
 from tests.support.models import FAMILY_MODELS, VOCAB_SIZE, WINDOW, reference_logits, reference_model
@@ -40,7 +41,8 @@ def test_every_family_matches_transformers_on_trees_and_past_the_window(tiny, se
 
 @pytest.mark.parametrize("model", ["gpt-oss", "qwen3.5", "lfm2"])
 def test_the_engine_gives_transformers_answers_through_accepted_and_rejected_drafts(tiny, start, device, model):
-    reference, prompt = reference_model(tiny(model)), [10] * 5 + [11, 12, 10]
+    reference = reference_model(tiny(model))
+    prompt = [10] * 5 + [11, 12, 10]
     fields = {"max_tokens": 6, "logit_bias": {10: 100}, "logprobs": 0}
     with start(model) as engine:
         replies = answers_together(engine, [(prompt, params(mode, **fields)) for mode in ("classic", "off")])
@@ -67,7 +69,8 @@ def test_the_kv_cache_can_have_a_type_of_its_own(tiny, device, settings, uncheck
 
 def test_sliding_layers_keep_window_slots_and_shared_layers_keep_nothing(tiny, settings, unchecked):
     runner = open_runner(tiny("gemma4"), "cuda", **settings)
-    size, each = runner.pool_size, 2 * 2 * runner.dtype.itemsize
+    size = runner.pool_size
+    each = 2 * 2 * runner.dtype.itemsize
     assert size.kv_cache_spec == KVCacheSpec(16 * each, 8 * each, WINDOW)
     assert [pool.shape[1] for pool in runner.step.pools.tensors()] == [size.window_slots, size.slots]
 
@@ -79,7 +82,8 @@ def test_speculation_sampling_penalties_grammars_and_logprobs_give_the_cpu_runne
         {"temperature": 1, "seed": 2, "repetition_penalty": 1.5, "logprobs": 12, "prompt_logprobs": True},
         {"grammar": "start: /(abc){4}/", "ignore_eos": False},
     ]
-    prompt, accepted = [10] * 6, 0
+    prompt = [10] * 6
+    accepted = 0
     with start() as ours:
         for case in cases:
             expected = answer(engine, prompt, max_tokens=3, **case)
@@ -109,7 +113,7 @@ def test_a_long_prompt_is_chunked_and_its_prefix_reused(tiny, start, device, mod
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("model", ["mixtral", "qwen3.5"])
-def test_poisoned_pools_and_probes_leave_later_answers_alone(tiny, settings, unchecked, device, model):
+def test_poisoned_pools_and_profile_runs_leave_later_answers_alone(tiny, settings, unchecked, device, model):
     runner = open_runner(tiny(model), "cuda", **settings)
     with torch.inference_mode():
         for pool in runner.step.pools.tensors():
@@ -121,7 +125,8 @@ def test_poisoned_pools_and_probes_leave_later_answers_alone(tiny, settings, unc
 
 
 def test_a_drafted_step_with_top_8_filters_and_penalties_makes_one_upload_and_one_read_back(runner, monkeypatch):
-    batch, copies = make_batch([SegmentSpec(np.arange(20), 1, bushy_draft(4))], np.arange(20, 30), VOCAB_SIZE), []
+    batch = make_batch([SegmentSpec(np.arange(20), 1, bushy_draft(4))], np.arange(20, 30), VOCAB_SIZE)
+    copies = []
     sampling = dataclasses.replace(varied_sampling(5, VOCAB_SIZE), top=WIDTH, masks=None)
     sampling.row_params["mask"] = -1
     for name in ("upload", "download"):
@@ -171,24 +176,53 @@ def test_a_closed_engine_holds_no_device_memory(start):
     assert pool() is None and not engine.status().alive
 
 
-def test_auto_measures_costs_and_fills_its_base_table(tiny, engine, settings, unchecked, monkeypatch):
+def test_auto_measures_costs_and_fills_its_bigram_table(tiny, engine, settings, unchecked, monkeypatch):
+    timed = {}  # the seconds of the profile run's steps, by their nodes and context
+    measured = []
+
+    def recorded_step(runner, nodes, context, *rest):
+        assert runner.name == "cuda"
+        seconds = time_step(runner, nodes, context, *rest)
+        timed.setdefault((nodes, context), []).append(seconds)
+        return seconds
+
+    def recorded_costs(*arguments):
+        costs = measure_costs(*arguments)
+        measured.append(costs.curve.copy())  # Serving corrects the curve later.
+        return costs
+
+    monkeypatch.setattr("lookup.spec_decode.profile_run.time_step", recorded_step)
+    monkeypatch.setattr("lookup.engine.builder.measure_costs", recorded_costs)
     monkeypatch.setattr("lookup.engine.worker.QUIET_SECONDS", 0)
     options = EngineOptions(runner="cuda", **{**settings, "max_num_seqs": 1, "max_model_len": 48})
     with Engine(tiny(), options) as ours:
-        drafter, deadline = ours._parts.loop.drafter, time.monotonic() + 300
-        while not drafter.tables.base["reports"].all() and time.monotonic() < deadline:
+        drafter, deadline = ours._parts.loop.drafting, time.monotonic() + 300
+        while (
+            not drafter.speculator.proposer(RecyclingProposer).bigrams["reports"].all() and time.monotonic() < deadline
+        ):
             time.sleep(0.1)
         drafter.costs = FREE_NODES
         reply = answer(ours, REPETITIVE[:8], "auto", max_tokens=4)
+        assert ours.status().base_table_filled == 1
+    [curve] = measured
+    best = {nodes: min(seconds) for (nodes, context), seconds in timed.items() if context == 0}
+    assert len(best) > 1
+    for nodes in best:  # A size never costs more than a larger one.
+        assert curve[nodes] == pytest.approx(min(best[size] for size in best if size >= nodes))
     assert reply.ids == answer(engine, REPETITIVE[:8], max_tokens=4).ids and reply.summary.draft_tokens > 0
     wanted = reference_logits(reference_model(tiny()), [*ours.encode(LEAD_IN), 0])[-1]
-    assert drafter.tables.base["tokens"][0].tolist() == wanted.topk(WIDTH).indices.tolist()
+    assert (
+        drafter.speculator.proposer(RecyclingProposer).bigrams["tokens"][0].tolist()
+        == wanted.topk(WIDTH).indices.tolist()
+    )
 
 
 def test_autos_largest_trees_are_verified(start, engine):
-    prompt, fields, reports = [10] * 40, {"max_tokens": 70, "logit_bias": {10: 100}, "logprobs": 0}, []
+    prompt = [10] * 40
+    fields = {"max_tokens": 70, "logit_bias": {10: 100}, "logprobs": 0}
+    reports = []
     with start(on_step=reports.append) as ours:
-        ours._parts.loop.drafter.costs = FREE_NODES
+        ours._parts.loop.drafting.costs = FREE_NODES
         reply = answer(ours, prompt, "auto", **fields)
     expected = [token.logprob for token in answer(engine, prompt, **fields).tokens]
     assert [token.logprob for token in reply.tokens] == pytest.approx(expected, abs=NEAR[ours.status().device])

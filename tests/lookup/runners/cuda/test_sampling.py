@@ -1,4 +1,4 @@
-"""The fused sampler against plain torch, and how much it reads."""
+"""The fused sampler against the torch reference, and how much it reads."""
 
 from types import SimpleNamespace
 
@@ -7,7 +7,6 @@ import pytest
 import torch
 from triton.runtime import interpreter
 
-from lookup.limits import MAX_TOP
 from lookup.runners.cuda.kernels import sampling as kernels
 from lookup.runners.sampler import TokenCounts, sample, token_salts
 from lookup.runners.sampling import NOT_A_NUMBER, SamplingMetadata
@@ -20,10 +19,8 @@ def fused(logits, sampling, device):
         return torch.from_numpy(np.ascontiguousarray(array)).to(device)
 
     rows, size = logits.shape
-    token_counts, out = (
-        TokenCounts(size, torch.device(device), 2),
-        torch.zeros(rows, 2 + 2 * MAX_TOP, dtype=torch.int32).to(device),
-    )
+    token_counts = TokenCounts(size, torch.device(device), 2)
+    out = torch.zeros(rows, kernels.OUT_WIDTH, dtype=torch.int32).to(device)
     token_counts.open(sampling.opened)
     inputs = SimpleNamespace(
         row_params=on_device(sampling.row_params.view(np.int32)),
@@ -32,7 +29,9 @@ def fused(logits, sampling, device):
     )
     masks = on_device(np.zeros(1, np.int32) if sampling.masks is None else sampling.masks)
     kernels.count_tokens(token_counts.table, inputs)
-    kernels.draw(logits.to(device), 0, inputs, token_counts.table, masks, token_salts(size, torch.device(device)), out)
+    kernels.sample_tokens(
+        logits.to(device), 0, inputs, token_counts.table, masks, token_salts(size, torch.device(device)), out
+    )
     return out.cpu().numpy()
 
 
@@ -41,17 +40,18 @@ def noise(*shape):
 
 
 @pytest.mark.parametrize("size", [272, 3001])
-def test_every_mixture_of_rules_draws_as_plain_torch_does(device, size):
-    logits, sampling = noise(48, size), varied_sampling(48, size)
+def test_every_combination_of_sampling_parameters_matches_the_reference(device, size):
+    logits = noise(48, size)
+    sampling = varied_sampling(48, size)
     logits[0, [3, 9, size - 1]] = 11  # Ties are reported in order.
-    out, expected = (
-        fused(logits, sampling, device),
-        sample(logits.clone(), sampling, TokenCounts(size, torch.device("cpu"))),
-    )
+    out = fused(logits, sampling, device)
+    expected = sample(logits.clone(), sampling, TokenCounts(size, torch.device("cpu")))
     assert out[:, 0].tolist() == expected.tokens.tolist()
     assert out[1:, 2:5].tolist() == expected.top_tokens[1:].tolist() and out[0, 2:5].tolist() == [3, 9, size - 1]
     np.testing.assert_allclose(out.view(np.float32)[:, 1], expected.logprobs, atol=1e-4)
-    np.testing.assert_allclose(out.view(np.float32)[:, 2 + MAX_TOP :][:, :3], expected.top_logprobs, atol=1e-4)
+    np.testing.assert_allclose(
+        out.view(np.float32)[:, kernels.OUT_TOP_LOGPROBS :][:, :3], expected.top_logprobs, atol=1e-4
+    )
 
 
 def test_a_token_that_has_left_the_window_is_not_penalized(device):
@@ -59,11 +59,13 @@ def test_a_token_that_has_left_the_window_is_not_penalized(device):
     assert fused(logits, sampling, device)[:, 0].tolist() == expected
 
 
-def test_nan_and_infinity_draw_no_token(device):
+def test_nan_and_infinity_sample_no_token(device):
     logits = noise(4, 2100)
-    logits[0, 2099], logits[1, 5], logits[2] = torch.nan, torch.inf, torch.nan
-    drawn = fused(logits, SamplingMetadata.of(4, 2, temperature=[0, 1, 1, 0], top_p=0.5), device)[:, 0]
-    assert drawn.tolist() == [NOT_A_NUMBER] * 3 + [logits[3].argmax()]
+    logits[0, 2099] = torch.nan
+    logits[1, 5] = torch.inf
+    logits[2] = torch.nan
+    sampled = fused(logits, SamplingMetadata.of(4, 2, temperature=[0, 1, 1, 0], top_p=0.5), device)[:, 0]
+    assert sampled.tolist() == [NOT_A_NUMBER] * 3 + [logits[3].argmax()]
 
 
 @pytest.mark.triton
@@ -79,8 +81,12 @@ def test_nan_and_infinity_draw_no_token(device):
     ids=str,
 )
 def test_a_row_is_read_only_a_few_times(interpreted, monkeypatch, top, row_params, most):
-    rows, size, read = 4, 32 * kernels.BLOCK, []
-    logits, scores, load = noise(rows, size), torch.empty(rows, size), interpreter._interpreter.load
+    rows = 4
+    size = 32 * kernels.BLOCK
+    read = []
+    logits = noise(rows, size)
+    scores = torch.empty(rows, size)
+    load = interpreter._interpreter.load
 
     def counted(pointers, mask, *others):
         for tensor in (logits, scores):
