@@ -46,26 +46,29 @@ PROMPTS = (
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedAnswer:
     model: str
     bucket: str
     prompt: list[int]
     answer: list[int]
 
 
-def read_recordings() -> list[Recording]:
-    return [Recording(**json.loads(line)) for line in FILE.read_text().splitlines()]
+def read_recordings() -> list[RecordedAnswer]:
+    return [RecordedAnswer(**json.loads(line)) for line in FILE.read_text().splitlines()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    model, lines = parser.parse_args().model, []
+    model = parser.parse_args().model
+    lines = []
     with Engine(model) as engine:
         for bucket, text in PROMPTS:
             prompt = engine.render([{"role": "user", "content": text}])
             answer = run(engine, prompt, SamplingParams(temperature=0, max_tokens=_ANSWER_TOKENS)).tokens
-            lines.append(json.dumps(asdict(Recording(model, bucket, prompt, answer)), separators=(",", ":")) + "\n")
+            lines.append(
+                json.dumps(asdict(RecordedAnswer(model, bucket, prompt, answer)), separators=(",", ":")) + "\n"
+            )
     FILE.write_text("".join(lines))
 
 

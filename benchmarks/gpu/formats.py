@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu.plan import Plan
 from benchmarks.gpu.steps import prefill_seconds, step_bytes, step_seconds
+from benchmarks.gpu.workload import Workload
 from benchmarks.suite import print_table
 from lookup import EngineOptions
 from lookup.engine.builder import open_model
@@ -34,44 +34,55 @@ class Measured:
     drafted_step: float
 
 
-def measure_format(runner: CudaRunner, plan: Plan) -> Measured:
-    context = plan.contexts[0]
-    prefill = min(prefill_seconds(runner, context) for _ in range(min(3, plan.repeats)))
-    steps = (step_seconds(runner, context, nodes, plan.repeats) for nodes in (0, plan.drafts[0]))
-    return Measured(step_bytes(runner, context), prefill, *steps)
+def measure_format(runner: CudaRunner, workload: Workload) -> Measured:
+    context = workload.contexts[0]
+    prefill = min(prefill_seconds(runner, context) for _ in range(min(3, workload.repeats)))
+    return Measured(
+        bytes=step_bytes(runner, context),
+        prefill=prefill,
+        step=step_seconds(runner, context, 0, workload.repeats),
+        drafted_step=step_seconds(runner, context, workload.drafts[0], workload.repeats),
+    )
 
 
-def report_formats(folder: Path, options: EngineOptions, published: Measured, plan: Plan) -> None:
+def report_formats(folder: Path, options: EngineOptions, published: Measured, workload: Workload) -> None:
     checkpoint, runner_options = open_model(str(folder), dataclasses.replace(options, max_num_seqs=1), silent)
-    results = {checkpoint.quantization or plan.dtype: published}
+    results = {checkpoint.quantization or workload.dtype: published}
     formats = (
-        Quantization("FP8", 8, plan.span, torch.float32, fp8=True),
-        Quantization("4 bits (AWQ)", 4, plan.span, torch.float16, group=plan.span, offsets=True),
+        Quantization("FP8", 8, workload.span, torch.float32, fp8=True),
+        Quantization("4 bits (AWQ)", 4, workload.span, torch.float16, group=workload.span, offsets=True),
     )
     for each in () if checkpoint.quantized else formats:
         gc.collect()
         model = FolderModel(checkpoint.name, folder).describe(lambda source, each=each: _RandomCodes(source, each))  # type: ignore[misc]
         runner = CudaRunner(checkpoint, model, runner_options, silent)
-        results[each.name] = measure_format(runner, plan)
+        results[each.name] = measure_format(runner, workload)
         runner.close()
-    context = plan.contexts[0]
+    context = workload.contexts[0]
     rows = [
         [
             name,
-            *(f"{m.bytes / 1e9:.1f}", f"{m.step * 1e3:.2f}", f"{published.step / m.step:.2f}x"),
-            *(f"{m.drafted_step / m.step:.2f}x", f"{context / m.prefill:.0f}"),
+            f"{m.bytes / 1e9:.1f}",
+            f"{m.step * 1e3:.2f}",
+            f"{published.step / m.step:.2f}x",
+            f"{m.drafted_step / m.step:.2f}x",
+            f"{context / m.prefill:.0f}",
         ]
         for name, m in results.items()
     ]
     print(f"Weight formats, for one request with {context} tokens of context. The head stays as it is.\n")
-    print_table(["Weights", "GB a step", "Step, ms", "Speed", f"{plan.drafts[0]} draft nodes", "Prompt tokens/s"], rows)
+    print_table(
+        ["Weights", "GB a step", "Step, ms", "Speed", f"{workload.drafts[0]} draft nodes", "Prompt tokens/s"], rows
+    )
 
 
 class _RandomCodes:
     """A checkpoint's tensors, with random codes in place of its layers' large matrices."""
 
     def __init__(self, source: TensorSource, quantization: Quantization) -> None:
-        self._source, self._quantization, self._generator = source, quantization, torch.Generator().manual_seed(0)
+        self._source = source
+        self._quantization = quantization
+        self._generator = torch.Generator().manual_seed(0)
 
     def has(self, name: str, shape: tuple[int, ...] | None) -> bool:
         return self._source.has(name, shape)
@@ -80,7 +91,8 @@ class _RandomCodes:
         return self._source.floats(name, shape)
 
     def matrix(self, name: str, shape: tuple[int, ...], transposed: bool) -> Matrix:
-        matrix, q = self._source.matrix(name, shape, transposed), self._quantization
+        matrix = self._source.matrix(name, shape, transposed)
+        q = self._quantization
         if (
             ".layers." not in name
             or matrix.columns % q.span
@@ -92,9 +104,7 @@ class _RandomCodes:
         if q.fp8:
             rows = Quantized(q, noise.to(torch.float8_e4m3fn).view(torch.uint8), scales)
         else:
-            codes, ones = (
-                (2 * noise + 8).round().clamp(0, 15).to(torch.uint8),
-                torch.ones_like(scales, dtype=torch.int8),
-            )
-            rows = Quantized(q, codes, scales / 2, ones, -scales / 2, 8 * ones)
+            codes = (2 * noise + 8).round().clamp(0, 15).to(torch.uint8)
+            ones = torch.ones_like(scales, dtype=torch.int8)
+            rows = Quantized(q, codes, scales=scales / 2, scale_steps=ones, offsets=-scales / 2, offset_steps=8 * ones)
         return Matrix(matrix.rows, matrix.columns, q, lambda wanted: rows[torch.from_numpy(wanted % _DISTINCT_ROWS)])

@@ -11,10 +11,10 @@ import torch
 from transformers.utils import logging
 
 from benchmarks.gpu.formats import measure_format, report_formats
-from benchmarks.gpu.plan import FULL, SMOKE, Plan
 from benchmarks.gpu.serving import StepClock, report_forced, report_generate, report_throughput
 from benchmarks.gpu.steps import measure_bandwidth, report_steps, report_ties
 from benchmarks.gpu.weights import SHAPES, write_random_model
+from benchmarks.gpu.workload import FULL, SMOKE, Workload
 from lookup import Engine, EngineOptions, LoadError
 from lookup.engine.builder import open_model
 from lookup.models.checkpoint import Checkpoint
@@ -24,7 +24,8 @@ from lookup.runners.validation.check import check_runner
 
 
 def report(models: list[str], smoke: bool) -> None:
-    plan, models = (SMOKE, models or ["tiny"]) if smoke else (FULL, models or ["llama-3.1-8b"])
+    workload = SMOKE if smoke else FULL
+    models = models or ["tiny" if smoke else "llama-3.1-8b"]
     if unknown := [model for model in models if model not in SHAPES and not Path(model).is_dir()]:
         sys.exit(f"{unknown[0]} is neither a folder nor one of {', '.join(SHAPES)}.")
     if not smoke and not torch.cuda.is_available():
@@ -32,28 +33,30 @@ def report(models: list[str], smoke: bool) -> None:
     logging.disable_progress_bar()
     device = "SMOKE RUN under Triton's interpreter: no figure means anything" if smoke else torch.cuda.get_device_name()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "transformers"))
-    print(f"# {device}\n\n{plan.dtype}, {versions}\n", flush=True)
+    print(f"# {device}\n\n{workload.dtype}, {versions}\n", flush=True)
 
     for model in models:
         print(f"## {'Random weights in the shape of ' if model in SHAPES else ''}{model}\n", flush=True)
         with tempfile.TemporaryDirectory() as scratch:
             if model in SHAPES:
-                write_random_model(model, Path(scratch), plan.device)
+                write_random_model(model, Path(scratch), workload.device)
             try:
-                _report_model(Path(scratch if model in SHAPES else model), plan)
+                _report_model(Path(scratch if model in SHAPES else model), workload)
             except LoadError as error:
                 sys.exit(str(error))
 
 
-def _report_model(folder: Path, plan: Plan) -> None:
+def _report_model(folder: Path, workload: Workload) -> None:
     context = Checkpoint(str(folder), folder).fit_context(None)
-    plan = dataclasses.replace(plan, contexts=tuple(min(each, context - 1 - plan.drafts[-1]) for each in plan.contexts))
+    workload = dataclasses.replace(
+        workload, contexts=tuple(min(each, context - 1 - workload.drafts[-1]) for each in workload.contexts)
+    )
     options = EngineOptions(
-        device=plan.device,
-        dtype=plan.dtype,
+        device=workload.device,
+        dtype=workload.dtype,
         runner="cuda",
-        max_model_len=plan.max_model_len,
-        max_num_seqs=plan.crowds[-1],
+        max_model_len=workload.max_model_len,
+        max_num_seqs=workload.concurrencies[-1],
         prefix_cache=False,
         speculation="off",  # Requests choose their own. This keeps the idle engine from using the runner.
     )
@@ -68,14 +71,15 @@ def _report_model(folder: Path, plan: Plan) -> None:
         sys.exit("The runner is wrong, so it is not measured.")
 
     gc.collect()
-    bandwidth, clock = measure_bandwidth(plan), StepClock()
+    bandwidth = measure_bandwidth(workload)
+    clock = StepClock()
     with Engine(folder, options, on_step=clock) as engine:
         runner = engine._parts.runner
         assert isinstance(runner, CudaRunner)
-        report_throughput(engine, runner, clock, plan)
-        report_steps(runner, bandwidth, plan)
-        report_forced(engine, runner, plan)
-        report_ties(runner, plan)
-        published = measure_format(runner, plan)
-    report_formats(folder, options, published, plan)
-    report_generate(folder, plan)
+        report_throughput(engine, runner, clock, workload)
+        report_steps(runner, bandwidth, workload)
+        report_forced(engine, runner, workload)
+        report_ties(runner, workload)
+        published = measure_format(runner, workload)
+    report_formats(folder, options, published, workload)
+    report_generate(folder, workload)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from benchmarks.gpu.plan import Plan
+from benchmarks.gpu.workload import Workload
 from benchmarks.suite import print_table
 from lookup.models.spec import MoE
 from lookup.runners.base import NO_STATE, STATELESS, ForwardBatch, StateMove
@@ -22,47 +22,50 @@ from lookup.spec_decode.proposers.recycling import WIDTH
 _CHAIN = 32
 
 
-def report_steps(runner: CudaRunner, bandwidth: float, plan: Plan) -> None:
+def report_steps(runner: CudaRunner, bandwidth: float, workload: Workload) -> None:
     rows = []
-    for context in plan.contexts:
+    for context in workload.contexts:
         prefill = prefill_seconds(runner, context)
-        plain, *drafted = (step_seconds(runner, context, nodes, plan.repeats) for nodes in (0, *plan.drafts))
+        decode, *drafted = (step_seconds(runner, context, nodes, workload.repeats) for nodes in (0, *workload.drafts))
         limit = step_bytes(runner, context) / bandwidth
-        figures = (f"{context / prefill:.0f}", f"{plain * 1e3:.2f}", f"{limit * 1e3:.2f}", f"{limit / plain:.0%}")
-        rows.append([str(context), *figures, *(f"{seconds / plain:.2f}x" for seconds in drafted)])
+        figures = (f"{context / prefill:.0f}", f"{decode * 1e3:.2f}", f"{limit * 1e3:.2f}", f"{limit / decode:.0%}")
+        rows.append([str(context), *figures, *(f"{seconds / decode:.2f}x" for seconds in drafted)])
     print(
         f"One request's step. The limit is the bytes that it must move, at the measured {bandwidth / 1e9:.0f} GB/s.\n"
     )
     header = ["Context", "Prompt tokens/s", "Step, ms", "Limit, ms", "Limit / step"]
-    print_table([*header, *(f"{nodes} draft nodes" for nodes in plan.drafts)], rows)
+    print_table([*header, *(f"{nodes} draft nodes" for nodes in workload.drafts)], rows)
 
 
 def step_bytes(runner: CudaRunner, context: int) -> int:
-    """What a one-token step must move: the weights that it wakes, the KV that it sees, and its state in and out."""
-    tops, each = {e.count: e.top for e in runner.step.model.find(MoE)}, runner.pool_size.kv_cache_spec
+    """What a one-token step must move: the active weights, the KV that it sees, and its state in and out."""
+    tops = {e.count: e.top for e in runner.step.model.find(MoE)}
+    cache = runner.pool_size.kv_cache_spec
     weights = sum(p.matrix.nbytes * tops.get(p.experts, 1) // p.experts for p in runner.step.decoder.products)
-    kv = context * each.slot_bytes + min(context, each.window) * each.window_slot_bytes
-    return weights + kv + 2 * each.state_bytes
+    kv = context * cache.slot_bytes + min(context, cache.window) * cache.window_slot_bytes
+    return weights + kv + 2 * cache.state_bytes
 
 
-def report_ties(runner: CudaRunner, plan: Plan) -> None:
-    """The same text, a token a step and as a run of accepted drafts."""
-    tokens = np.random.default_rng(0).integers(runner.vocab_size, size=plan.positions, dtype=np.int32)
+def report_ties(runner: CudaRunner, workload: Workload) -> None:
+    """How often the greedy token differs between decoding a text token by token and verifying it as drafts."""
+    tokens = np.random.default_rng(0).integers(runner.vocab_size, size=workload.positions, dtype=np.int32)
 
     def best_two(size: int) -> tuple[np.ndarray, np.ndarray]:
-        chosen, gaps = [], []
+        chosen = []
+        gaps = []
         for start in range(0, len(tokens), size):
             chain = tokens[start : start + size]
             slots = np.arange(start + len(chain), dtype=np.int32)
             state = _move(runner, 0, tuple(range(1, size))) if start else _move(runner, NO_STATE)
-            draws = run_chain(runner, chain, slots, SamplingMetadata.of(len(chain), 2), state=state)
-            assert draws.top_logprobs is not None
-            chosen.append(draws.tokens)
-            gaps.append(draws.top_logprobs[:, 0] - draws.top_logprobs[:, 1])
+            output = run_chain(runner, chain, slots, SamplingMetadata.of(len(chain), 2), state=state)
+            assert output.top_logprobs is not None
+            chosen.append(output.tokens)
+            gaps.append(output.top_logprobs[:, 0] - output.top_logprobs[:, 1])
         return np.concatenate(chosen), np.concatenate(gaps)
 
-    (plain, gaps), (drafted, _) = best_two(1), best_two(_CHAIN)
-    differing = gaps[plain != drafted]
+    decode, gaps = best_two(1)
+    drafted, _ = best_two(_CHAIN)
+    differing = gaps[decode != drafted]
     print(
         f"Speculation changed the greedy token at {len(differing)} of {len(tokens)} positions of a random text. There "
         f"the top two logits lay at most {differing.max(initial=0):.3f} apart; the median is {np.median(gaps):.3f}.\n",
@@ -70,12 +73,12 @@ def report_ties(runner: CudaRunner, plan: Plan) -> None:
     )
 
 
-def measure_bandwidth(plan: Plan) -> float:
+def measure_bandwidth(workload: Workload) -> float:
     """Bytes a second: the better of reading a buffer, and of copying one, with both directions counted."""
-    halves = torch.randn(2, plan.bandwidth_bytes // 8, device=plan.device)
+    halves = torch.randn(2, workload.bandwidth_bytes // 8, device=workload.device)
     backend = open_backend(halves.device)
     ways = (halves.sum, lambda: halves[0].copy_(halves[1]))
-    return halves.nbytes / min(_back_to_back(backend, way, plan.repeats) for way in ways for _ in range(2))
+    return halves.nbytes / min(_back_to_back(backend, way, workload.repeats) for way in ways for _ in range(2))
 
 
 def prefill_seconds(runner: CudaRunner, context: int) -> float:
@@ -84,23 +87,22 @@ def prefill_seconds(runner: CudaRunner, context: int) -> float:
     start = time.perf_counter()
     for first in range(0, context, runner.token_budget):
         chunk = tokens[first : first + runner.token_budget]
-        slots, state = np.arange(first + len(chunk), dtype=np.int32), _move(runner, 0 if first else NO_STATE)
+        slots = np.arange(first + len(chunk), dtype=np.int32)
+        state = _move(runner, 0 if first else NO_STATE)
         run_chain(runner, chunk, slots, SamplingMetadata.of(1), state=state)
     return time.perf_counter() - start
 
 
 def step_seconds(runner: CudaRunner, context: int, nodes: int, repeats: int) -> float:
-    """From the batch to the draws. A drafted step also reports each node's likeliest tokens, as `auto` asks.
+    """From the batch to the sampled tokens. A drafted step also reports each node's likeliest tokens, as `auto` asks.
 
     With a recurrent state, it also folds in the longest path of the draft before it.
     """
     slots = np.arange(context + 1 + nodes)
     part = SegmentSpec(slots[:context], 1, bushy_draft(nodes), _move(runner, 0))
-    batch, sampling, times = (
-        _batch(runner, [part], slots[context:]),
-        SamplingMetadata.of(1 + nodes, WIDTH if nodes else 0),
-        [],
-    )
+    batch = _batch(runner, [part], slots[context:])
+    sampling = SamplingMetadata.of(1 + nodes, WIDTH if nodes else 0)
+    times = []
     runner.run(batch, sampling)
     path = tuple(lineage(batch, batch.segments[0], nodes)[1:])
     batch = _batch(runner, [dataclasses.replace(part, state=_move(runner, 0, path))], slots[context:])
@@ -118,7 +120,8 @@ def _move(runner: CudaRunner, state: int, accepted: tuple[int, ...] = ()) -> Sta
 
 
 def _batch(runner: CudaRunner, parts: list[SegmentSpec], slots: np.ndarray) -> ForwardBatch:
-    batch, size = make_batch(parts, slots, runner.vocab_size), runner.pool_size
+    batch = make_batch(parts, slots, runner.vocab_size)
+    size = runner.pool_size
     if not size.window_slots:
         return batch
     return with_window_slots(batch, np.arange(size.slots) % size.window_slots, size.kv_cache_spec.window)

@@ -51,7 +51,7 @@ SHAPES = {
 
 
 def write_random_model(shape: str, folder: Path, device: str) -> None:
-    """A shard at a time. Each matrix keeps the size of its input, so that activations stay in a real model's range."""
+    """A shard at a time. Each matrix keeps the scale of its input, so that activations stay in a real model's range."""
     config = AutoConfig.for_model(**SHAPES[shape], max_position_embeddings=32768, dtype="bfloat16")
     config.save_pretrained(folder)
     with torch.device("meta"):

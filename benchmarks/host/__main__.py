@@ -1,4 +1,4 @@
-"""The real server, scheduler, drafter and CUDA feed over HTTP, with a simulated device. It needs no GPU."""
+"""The real server, scheduler, drafter and CUDA input buffers over HTTP, with a simulated device. It needs no GPU."""
 
 import argparse
 import sys
@@ -11,21 +11,28 @@ from benchmarks.suite import print_table
 from benchmarks.tiny import write_tiny_model
 from lookup_server.bench.own_server import run_server
 
-CASES = (Case(1), Case(64), Case(1, 4096, 1.05), Case(64, 4096, 1.05))
-# What the feed and the tallies depend on is that of Llama 3.1 8B.
+CASES = (
+    Case(1),
+    Case(64),
+    Case(1, padding=4096, repetition_penalty=1.05),
+    Case(64, padding=4096, repetition_penalty=1.05),
+)
+# The sizes that the input buffers and the token counts depend on are those of Llama 3.1 8B.
 SHAPE = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=10, help="of each case")
-    seconds, rows = parser.parse_args(arguments).seconds, []
+    seconds = parser.parse_args(arguments).seconds
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "benchmarks.host.device", str(write_tiny_model(Path(folder), **SHAPE))]
         with run_server(command) as (endpoint, _):
             for case in CASES:
                 rate = rates(endpoint, case, seconds)
-                busy, tokens = rate["lookup_device_busy_seconds_total"], rate["lookup_generation_tokens_total"]
+                busy = rate["lookup_device_busy_seconds_total"]
+                tokens = rate["lookup_generation_tokens_total"]
                 per_step = 1 + rate["lookup_spec_decode_num_accepted_tokens_total"] / rate["lookup_decode_steps_total"]
                 rows.append([case.name, f"{100 * busy:.1f}", f"{tokens:.0f}", f"{per_step:.2f}"])
     print(f"SIMULATED: the device takes {STEP_SECONDS * 1e3:g} ms a step, and {NODE_SECONDS * 1e3:g} ms a node.\n")

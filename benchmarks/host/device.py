@@ -1,4 +1,4 @@
-"""`lookup serve`, with the cuda runner's feed in front of a device that only takes time and gives recorded answers."""
+"""`lookup serve`, with the cuda runner's input buffers before a device that only waits and gives recorded answers."""
 
 import sys
 import time
@@ -21,7 +21,8 @@ from lookup.runners.sampler import TokenCounts
 from lookup.runners.sampling import SamplingMetadata, StepOutput
 from lookup_server.launch import ServerConfig, launch
 
-STEP_SECONDS, NODE_SECONDS = 6e-3, 2e-5
+STEP_SECONDS = 6e-3
+NODE_SECONDS = 2e-5
 CONTEXT = 8192
 _PROGRAMS = 264  # of an H100
 _SPIN_SECONDS = 5e-4  # CUDA spins through the whole wait, which would take half of a small machine.
@@ -37,62 +38,77 @@ class Answers:
     """The device's memory, which holds each slot's token."""
 
     def __init__(self, slots: int) -> None:
-        self._tokens, self._scripts = np.zeros(slots, np.int32), Scripts()
+        self._tokens = np.zeros(slots, np.int32)
+        self._scripts = Scripts()
 
     def of(self, batch: ForwardBatch, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The draws, and likeliest tokens that are of no use."""
-        self._tokens[batch.slots], draws = batch.tokens, np.zeros(len(batch.tokens), np.int32)
+        """The sampled tokens, and dummy top tokens and logprobs."""
+        self._tokens[batch.slots] = batch.tokens
+        sampled = np.zeros(len(batch.tokens), np.int32)
         for each in batch.segments:
-            own, context = slice(each.start, each.stop), each.context
+            own = slice(each.start, each.stop)
+            context = each.context
 
             def token_at(position: int, own: slice = own, context: np.ndarray = context) -> int:
                 later = position - len(context)
                 return int(self._tokens[context[position]] if later < 0 else batch.tokens[own][later])
 
             if each.key >= 0 and len(context) + each.trunk > token_at(0) + 2:
-                draws[own] = self._scripts.draws(token_at, batch.positions[own])
+                sampled[own] = self._scripts.next_tokens(token_at, batch.positions[own])
         shape = len(batch.outputs), top
-        return draws[batch.outputs], np.zeros(shape, np.int32) + np.arange(top, dtype=np.int32), np.full(shape, -9, "f")
+        return (
+            sampled[batch.outputs],
+            np.zeros(shape, np.int32) + np.arange(top, dtype=np.int32),
+            np.full(shape, -9, "f"),
+        )
 
 
 class SimulatedRunner(Runner):
-    name, device, dtype, overlaps = "simulated", torch.device("cpu"), torch.bfloat16, True
-    pool_size, token_budget = PoolSize(KVCacheSpec(1), 2**19), Gpu.token_budget
+    name = "simulated"
+    device = torch.device("cpu")
+    dtype = torch.bfloat16
+    overlaps = True
+    pool_size = PoolSize(KVCacheSpec(1), 2**19)
+    token_budget = Gpu.token_budget
 
     def __init__(self, name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress) -> None:
-        model, limits = checkpoint.describe(), Limits(self.token_budget, options.max_num_seqs, CONTEXT, _PROGRAMS)
-        self.vocab_size, self._feed = model.vocab_size, InputBuffers(model, (), limits, self.device)
-        self._token_counts, self._answers = (
-            TokenCounts(model.vocab_size, self.device, limits.segments),
-            Answers(self.capacity),
-        )
+        model = checkpoint.describe()
+        limits = Limits(nodes=self.token_budget, segments=options.max_num_seqs, context=CONTEXT, programs=_PROGRAMS)
+        self.vocab_size = model.vocab_size
+        self._input_buffers = InputBuffers(model, (), limits, self.device)
+        self._token_counts = TokenCounts(model.vocab_size, self.device, limits.segments)
+        self._answers = Answers(self.capacity)
 
     def logits(self, batch: ForwardBatch) -> torch.Tensor:
-        raise TypeError("A simulated device has draws, and no logits.")
+        raise TypeError("A simulated device has sampled tokens, and no logits.")
 
     def run(self, batch: ForwardBatch, sampling: SamplingMetadata) -> StepOutput:
         self.launch(batch, sampling)
         return self.collect()
 
     def launch(self, batch: ForwardBatch, sampling: SamplingMetadata) -> None:
-        self._feed.require_in_bounds(batch, self.pool_size)
-        self._feed.write_batch(batch)
+        self._input_buffers.require_in_bounds(batch, self.pool_size)
+        self._input_buffers.write_batch(batch)
         self._token_counts.open(sampling.opened)
-        self._feed.write_sampling(sampling)
-        self._batch, self._top, self.busy_seconds = batch, sampling.top, STEP_SECONDS + NODE_SECONDS * len(batch.tokens)
+        self._input_buffers.write_sampling(sampling)
+        self._batch = batch
+        self._top = sampling.top
+        self.busy_seconds = STEP_SECONDS + NODE_SECONDS * len(batch.tokens)
         self._deadline = time.perf_counter() + self.busy_seconds
 
     def collect(self) -> StepOutput:
-        tokens, *likeliest = self._answers.of(self._batch, self._top)
+        tokens, top_tokens, top_logprobs = self._answers.of(self._batch, self._top)
         wait_until(self._deadline)
-        return StepOutput(tokens, None, *(likeliest if self._top else ()))
+        if not self._top:
+            return StepOutput(tokens)
+        return StepOutput(tokens, top_tokens=top_tokens, top_logprobs=top_logprobs)
 
     def release(self, key: int) -> None:
-        self._feed.release(key)
+        self._input_buffers.release(key)
 
 
 def load(model: str, options: EngineOptions, progress: Progress) -> ServedEngine:
-    worker.QUIET_SECONDS = 1e6  # A base table of this device would be noise.
+    worker.QUIET_SECONDS = 1e6  # A bigram table of this device would be noise.
     torch.set_num_threads(1)
     with mock.patch.object(builder, "load_runner", SimulatedRunner):
         return ServedEngine(model, options, progress=progress)

@@ -29,7 +29,9 @@ class Case:
 
 def rates(endpoint: Endpoint, case: Case, seconds: float) -> dict[str, float]:
     """Each counter's growth in a second."""
-    address, requests, readings = urlsplit(endpoint.url), _requests(case), list[tuple[float, dict[str, float]]]()
+    address = urlsplit(endpoint.url)
+    requests = _requests(case)
+    readings = list[tuple[float, dict[str, float]]]()
     due = time.perf_counter() + min(_WARM_UP_SECONDS, seconds)
     with selectors.DefaultSelector() as selector:
         while len(readings) < 2:
@@ -56,7 +58,8 @@ def rates(endpoint: Endpoint, case: Case, seconds: float) -> dict[str, float]:
 
 
 def _requests(case: Case) -> Iterator[bytes]:
-    scripts, fields = Scripts(), {"stream": True, "temperature": 0, "repetition_penalty": case.repetition_penalty}
+    scripts = Scripts()
+    fields = {"stream": True, "temperature": 0, "repetition_penalty": case.repetition_penalty}
     for number in _NUMBERS:
         prompt, length = scripts.request(number, case.padding)
         body = json.dumps({"prompt": prompt, "max_tokens": length, **fields})

@@ -12,7 +12,9 @@ import numpy as np
 
 from benchmarks.gpu.answers import read_recordings
 
-_FIRST, _WORDS = 100, 49000  # the tokens that are used: no special ones
+# The range of tokens that is used, which has no special ones.
+_FIRST = 100
+_WORDS = 49000
 
 
 class Scripts:
@@ -22,14 +24,17 @@ class Scripts:
 
     def request(self, number: int, padding: int) -> tuple[list[int], int]:
         """A prompt, and the length of its answer."""
-        which, shift = number % len(self._recordings), number * 97 % _WORDS
-        recording, filler = self._recordings[which], np.random.default_rng(0).integers(_WORDS, size=padding) + _FIRST
+        which = number % len(self._recordings)
+        shift = number * 97 % _WORDS
+        recording = self._recordings[which]
+        filler = np.random.default_rng(0).integers(_WORDS, size=padding) + _FIRST
         shifted = (np.array(recording.prompt) + shift) % _WORDS + _FIRST
         return [padding, *filler.tolist(), which, shift, *shifted.tolist()], len(recording.answer)
 
-    def draws(self, token_at: Callable[[int], int], positions: np.ndarray) -> np.ndarray:
+    def next_tokens(self, token_at: Callable[[int], int], positions: np.ndarray) -> np.ndarray:
         """What follows these positions of a sequence. A node off the recorded path is never reached."""
         head = token_at(0) + 1
-        text, shift = self._texts[token_at(head)], token_at(head + 1)
+        text = self._texts[token_at(head)]
+        shift = token_at(head + 1)
         tokens: np.ndarray = (text.take(positions - head - 1, mode="clip") + shift) % _WORDS + _FIRST
         return tokens

@@ -7,17 +7,17 @@ from lookup.runners.validation.comparison import SLOTS_NEEDED
 
 
 @dataclass(frozen=True)
-class Plan:
+class Workload:
     device: str = "cuda"
     dtype: DtypeName = "bfloat16"
     contexts: tuple[int, ...] = (1024, 16384)
     drafts: tuple[int, ...] = (8, 32, 64)  # nodes
-    crowds: tuple[int, ...] = (1, 8, 64)  # requests at once
+    concurrencies: tuple[int, ...] = (1, 8, 64)  # requests at once
     prompt: int = 512  # tokens, for throughput
     answer: int = 256
     recordings: int = 6
     recorded_tokens: int = 256  # of each prompt and answer, at most
-    positions: int = 512  # at which a plain step is compared with a drafted one
+    positions: int = 512  # at which a decode step is compared with a drafted one
     span: int = 128  # weights that share a scale, in the quantized rows
     repeats: int = 30
     bandwidth_bytes: int = 2**31
@@ -28,13 +28,13 @@ class Plan:
         return max(longest_step, self.prompt + self.answer, 2 * self.recorded_tokens, self.positions, SLOTS_NEEDED)
 
 
-FULL = Plan()
-SMOKE = Plan(
+FULL = Workload()
+SMOKE = Workload(
     device="cpu",
     dtype="float32",
     contexts=(4, 8),
     drafts=(2,),
-    crowds=(1, 2),
+    concurrencies=(1, 2),
     prompt=3,
     answer=4,
     recordings=1,
