@@ -13,9 +13,11 @@ from lookup import Engine, SamplingParams, StepReport
 from lookup.engine.params import CPU_MODEL
 from lookup.offline.replay import Auto, Recording, modelled_costs, replay
 from lookup.offline.rival_rules import PEERS, Rule
+from lookup.spec_decode.defaults import default_speculator
 from lookup.spec_decode.ngram.corpus import open_corpus
 from lookup.spec_decode.ngram.history import History
-from lookup.spec_decode.speculator import DraftTables
+from lookup.spec_decode.proposers.lookup import LookupProposer
+from lookup.spec_decode.proposers.recycling import RecyclingProposer
 from lookup_server.bench.tasks import load_tasks, select
 
 
@@ -31,8 +33,8 @@ def main() -> None:
 
     with Engine(args.model, on_step=steps.append) as engine:
         wait_for_bigram_table(engine)
-        drafter = engine._parts.loop.drafter
-        drafter.costs = costs
+        drafting = engine._parts.loop.drafting
+        drafting.costs = costs
         for task in select(load_tasks(args.prompts)):
             prompt, earlier = engine.render(task.messages), len(steps)
             answer = run(engine, prompt, SamplingParams(temperature=0, max_tokens=task.max_tokens))
@@ -42,17 +44,20 @@ def main() -> None:
             runs[task.bucket].append(answer)
             recordings.append(Recording(task.bucket, prompt, answer.tokens))
 
-    def ours(history: bool, base: bool = False, corpus: Path | None = None) -> Rule:
+    served = drafting.speculator
+    codec = served.proposer(LookupProposer).codec
+
+    def ours(history: bool, bigrams: bool = False, corpus: Path | None = None) -> Rule:
         index = open_corpus(corpus).index if corpus else None
-        tables = DraftTables(drafter.tables.vocab_size, History() if history else None, index, drafter.tables.codec)
-        if base:
-            tables.base = drafter.tables.base
-        return Auto(tables, costs)
+        speculator = default_speculator(served.vocab_size, History() if history else None, index, codec)
+        if bigrams:
+            speculator.proposer(RecyclingProposer).bigrams = served.proposer(RecyclingProposer).bigrams
+        return Auto(speculator, costs)
 
     rules = {name: make() for name, make in PEERS.items()}
-    rules |= {"auto: context": ours(False), "+ history": ours(True), "+ base table": ours(True, base=True)}
+    rules |= {"auto: context": ours(False), "+ history": ours(True), "+ bigram table": ours(True, bigrams=True)}
     if args.corpus:
-        rules["+ corpus"] = ours(True, base=True, corpus=args.corpus)
+        rules["+ corpus"] = ours(True, bigrams=True, corpus=args.corpus)
     rates = {
         name: [score.tokens / score.steps for score in replay(rule, recordings, costs).values()]
         for name, rule in rules.items()
@@ -64,7 +69,7 @@ def main() -> None:
     }
     print_table(["tokens per step", *runs], ([name, *row] for name, row in cells.items()))
     print("Accepted by source:", dict(sum((Counter(step.accepted) for step in steps), Counter[str]())))
-    print("The calibration's weights at the end:", drafter.tables.weights[0].astype(float).round(1).tolist())
+    print("The calibration's weights at the end:", served.weights[0].astype(float).round(1).tolist())
 
 
 if __name__ == "__main__":

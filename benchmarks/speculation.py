@@ -27,6 +27,8 @@ from benchmarks.suite import (
 from lookup import Engine, SamplingParams, StepReport
 from lookup.engine.params import CPU_MODEL
 from lookup.spec_decode.ngram.history import History
+from lookup.spec_decode.proposers.lookup import LookupProposer
+from lookup.spec_decode.proposers.recycling import RecyclingProposer
 from lookup_server.bench.tasks import Task, load_tasks, select
 
 Runs = dict[str, list[Run]]  # by variant
@@ -55,8 +57,9 @@ def fresh() -> str:
 
 def forget(engine: Engine) -> None:
     """Empty the history and the recycled logits, and keep the prefix cache."""
-    tables = engine._parts.loop.drafter.tables
-    tables.history, tables.recycled[:] = History(), 0
+    speculator = engine._parts.loop.drafting.speculator
+    speculator.proposer(LookupProposer).history = History()
+    speculator.proposer(RecyclingProposer).table[:] = 0
 
 
 def race(engine: Engine, tasks: list[Task], variants: Callable[[Task], dict[str, SamplingParams]]) -> dict[str, Runs]:

@@ -34,7 +34,7 @@ def no_bigram_table(tmp_path_factory):
 
 def with_cheap_nodes(engine):
     """A fixed cost curve, so that `auto` drafts large trees, and the same ones however busy the machine is."""
-    engine._parts.loop.drafter.costs = StepCosts.from_formula(COST_CURVES["gpu"], 1024)
+    engine._parts.loop.drafting.costs = StepCosts.from_formula(COST_CURVES["gpu"], 1024)
     return engine
 
 

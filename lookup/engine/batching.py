@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from lookup.engine.scheduler_output import DEPTH_OF, PARENT, TOKEN, InputBatch, SchedulerOutput
+from lookup.engine.scheduler_output import InputBatch, SchedulerOutput
 from lookup.engine.sequence import NUMBERS, SequenceState
 from lookup.jit import array_at, entry_point_with_gil, kernel
 from lookup.runners.base import STATELESS, ForwardBatch, Segment
 from lookup.runners.sampling import MAX_COUNTED, NO_ROW, ROW_PARAMS, SamplingMetadata, new_token_counts
+from lookup.spec_decode.draft import DEPTH, PARENT, TOKEN
 
 
 def build_batch(scheduled: SchedulerOutput, vocab_size: int) -> tuple[ForwardBatch, SamplingMetadata]:
@@ -103,7 +104,7 @@ def _lay_out(
         top, draft = max(top, record["logprobs"]), drafts[i]
         window = record["penalty_window"]
         for guess in range(-1, inputs.drafted[i]):
-            position = length - 1 + (draft[DEPTH_OF, guess] if guess >= 0 else 0)
+            position = length - 1 + (draft[DEPTH, guess] if guess >= 0 else 0)
             _set_row_params(row_params[row], record, position)
             if inputs.mask[i]:
                 row_params[row]["mask"] = inputs.mask[i] + guess
@@ -133,7 +134,7 @@ def _lay_out(
 @kernel
 def _token_before(known: np.ndarray, draft: np.ndarray, node: int, distance: int) -> int:
     """The token that lies `distance` positions before a draft node, on its own path."""
-    depth = draft[DEPTH_OF, node]
+    depth = draft[DEPTH, node]
     if distance >= depth:
         return int(known[len(known) - 1 + depth - distance])
     for _ in range(distance):

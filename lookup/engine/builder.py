@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lookup.engine.defaults import ModelDefaults
-from lookup.engine.drafting import BatchDrafter
+from lookup.engine.drafting import Drafting
 from lookup.engine.events import StepReport
 from lookup.engine.generation_config import read_settings
 from lookup.engine.loop import DecodeLoop
@@ -26,12 +26,13 @@ from lookup.runners.base import Runner, RunnerOptions
 from lookup.runners.memory import GIB, gib_for
 from lookup.runners.select import load_runner, resolve_device
 from lookup.spec_decode.costs import StepCosts
+from lookup.spec_decode.defaults import default_speculator
 from lookup.spec_decode.ngram.corpus import open_corpus
 from lookup.spec_decode.ngram.files import Vocabulary
 from lookup.spec_decode.ngram.history import History, HistoryFile
 from lookup.spec_decode.profile_run import SAMPLE_TEXT, measure_costs
 from lookup.spec_decode.proposers.bigram_table import LEAD_IN, BigramTable, cache_file
-from lookup.spec_decode.speculator import DraftTables
+from lookup.spec_decode.proposers.recycling import RecyclingProposer
 from lookup.text.grammar import Grammars
 from lookup.text.tokenizer import Tokenizer
 from lookup.text.vocabulary import fingerprint
@@ -102,15 +103,21 @@ def build_engine(
     costs = StepCosts(np.ones(budget + 1), learns=False)
     if runner.supports_rollback:
         costs = measure_costs(runner, budget, context, np.array(tokenizer.encode_fragment(SAMPLE_TEXT), np.int32))
-    drafter = BatchDrafter(DraftTables(runner.vocab_size, history, corpus, tokenizer), costs, runner.supports_trees)
-    drafter.warm_up()
+    speculator = default_speculator(runner.vocab_size, history, corpus, tokenizer)
+    drafting = Drafting(speculator, costs, runner.supports_trees)
+    drafting.warm_up()
     warm_up_loop(defaults, tokenizer)
     lead_in, bigram_table = tokenizer.encode_fragment(LEAD_IN), None
     if speculation == "auto" and len(lead_in) < min(context, pool.nodes_available):
         bigram_table = BigramTable(
-            drafter.tables.base, cache_file(checkpoint), lead_in, runner, pool, options.bigram_table
+            speculator.proposer(RecyclingProposer).bigrams,
+            cache_file(checkpoint),
+            lead_in,
+            runner,
+            pool,
+            options.bigram_table,
         )
-    loop = DecodeLoop(runner, scheduler, drafter, on_step)
+    loop = DecodeLoop(runner, scheduler, drafting, on_step)
     return Parts(
         checkpoint.name, context, speculation, tokenizer, defaults, grammars, runner, loop, bigram_table, history_file
     )

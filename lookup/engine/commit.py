@@ -6,22 +6,11 @@ many of them are at hand.
 
 import numpy as np
 
-from lookup.engine.scheduler_output import (
-    BROKEN,
-    ENDINGS,
-    GOES_ON,
-    LENGTH,
-    PARENT,
-    SOURCE,
-    STOP,
-    TOKEN,
-    InputBatch,
-    SchedulerOutput,
-)
+from lookup.engine.scheduler_output import BROKEN, ENDINGS, GOES_ON, LENGTH, STOP, InputBatch, SchedulerOutput
 from lookup.engine.sequence import NUMBERS
 from lookup.jit import array_at, entry_point_with_gil, kernel
 from lookup.runners.sampling import NOT_A_NUMBER
-from lookup.spec_decode.draft import Source
+from lookup.spec_decode.draft import PARENT, SOURCE, TOKEN, Source
 
 _PREDICTION = Source.PREDICTION.value
 

@@ -1,109 +1,126 @@
-"""Gives the decoding sequences of a step their drafts, and feeds the outcome back to the drafter."""
-
-import mmap
+"""The decode loop's side of speculation: it gives a step's sequences their drafts, and reports back what happened."""
 
 import numpy as np
 
 from lookup.engine.scheduler_output import SchedulerOutput
+from lookup.engine.sequence import SequenceState
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.spec_decode.budget import Budget
 from lookup.spec_decode.classic import PromptLookup
 from lookup.spec_decode.costs import StepCosts
-from lookup.spec_decode.draft import NO_DRAFT, Draft, Source
-from lookup.spec_decode.ngram.index import index_of
-from lookup.spec_decode.proposers.recycling import WIDTH, Reports, record
-from lookup.spec_decode.speculator import Drafter, DraftTables
-from lookup.spec_decode.tree import grow, learn
-
-_RECYCLING_FLOOR = 0.5  # On a device so busy that only likelier nodes pay, recycled logits are not worth reporting.
+from lookup.spec_decode.draft import Draft, Source
+from lookup.spec_decode.proposer import VerifiedStep
+from lookup.spec_decode.speculator import DraftState, Speculator
+from lookup.spec_decode.tree import TreeLimits
 
 
-class BatchDrafter:
-    def __init__(self, tables: DraftTables, costs: StepCosts, branches: bool) -> None:
-        self.tables, self.costs, self._branches = tables, costs, branches
+class Drafting:
+    """The loop calls `draft`, `open_states`, `observe` and `learn` in this order, once a step."""
+
+    def __init__(self, speculator: Speculator, costs: StepCosts, supports_trees: bool) -> None:
+        self.speculator = speculator
+        self.costs = costs
+        self._supports_trees = supports_trees
 
     def warm_up(self) -> None:
-        """Compile or load everything that a request will call, and touch the memory that it will write."""
-        for table in (self.tables.recycled, self.tables.history.index, self.tables.history.owners):
-            table.view(np.uint8)[:: mmap.PAGESIZE] += 0
-        tokens = np.zeros(2, np.int32)
-        drafter = Drafter(DraftTables(1, None), tokens, prediction=index_of(tokens))
-        drafter.accept(tokens)
+        """Compile or load everything that a request will call."""
+        self.speculator.warm_up()
         costs = StepCosts(np.ones(3))
-        budget = Budget(costs, 1, 0, 0, 1)
-        budget.count(drafter.propose(1, 1, budget.floor()).chances)
-        costs.observe(1, 0, 0, 1)
-        drafter.recycle(tokens, NO_DRAFT, np.zeros((1, WIDTH)), np.zeros((1, WIDTH)))
+        budget = Budget(costs, nodes=1, context=0, pairs=0, room=1)
+        budget.count(np.array([budget.min_probability()]))
+        costs.observe(nodes=1, context=0, pairs=0, seconds=1)
 
     def draft(self, scheduled: SchedulerOutput, room: int) -> None:
-        """Set each sequence's draft, with at most `room` nodes in all."""
-        nodes, pairs, automatic = scheduled.trunk_nodes, scheduled.pairs, False
+        """Set each decoding sequence's draft, with at most `room` nodes in all."""
+        classic_drafts = {}
+        automatic = False
+        nodes = scheduled.trunk_nodes
+        pairs = scheduled.pairs
         for index, sequence in enumerate(scheduled.sequences[: scheduled.decoding]):
-            if drafter := sequence.drafter:
+            if sequence.draft_state:
                 automatic = True
-                if sequence.matcher:
-                    drafter.force(sequence.matcher.forced(MAX_DRAFT_NODES))
-            elif (wanted := sequence.request.resolved.speculation).mode == "classic":
-                size = min(wanted.num_pred_tokens, sequence.remaining - 1, room)
-                guess = PromptLookup(wanted.max_ngram_size, size, match=wanted.match)(
-                    sequence.tokens[: sequence.length]
-                )
-                scheduled.set_draft(index, Draft.chain(guess, Source.CONTEXT))
-                room, nodes, pairs = room - len(guess), nodes + len(guess), pairs + len(guess) * sequence.computed
-        if not (automatic and room):
-            return
-        budget, inputs, tables = (
-            Budget(self.costs, nodes, scheduled.context, pairs, room),
-            scheduled.inputs,
-            self.tables,
-        )
-        floor, chances, sizes = budget.floor(), np.empty(scheduled.drafts.shape[::2]), np.empty_like(inputs.drafted)
-        limits = inputs.max_depth, min(budget.room, MAX_DRAFT_NODES), floor, self._branches
-        grow(tables.shared, tables.workspace, inputs.drafter, *limits, scheduled.drafts, chances, sizes)
-        budget.divide(chances, sizes, inputs.context, inputs.drafted)
-        scheduled.top = WIDTH if floor < _RECYCLING_FLOOR else 0
+                for state in sequence.draft_state.refreshed_every_step:
+                    state.refresh()
+            elif sequence.request.resolved.speculation.mode == "classic":
+                draft = classic_drafts[index] = _classic_draft(sequence, room)
+                room -= len(draft)
+                nodes += len(draft)
+                pairs += len(draft) * sequence.computed
+        if automatic and room:
+            self._draft_trees(scheduled, Budget(self.costs, nodes, scheduled.context, pairs, room))
+        for index, draft in classic_drafts.items():
+            scheduled.set_draft(index, draft)
 
-    def prepare(self, scheduled: SchedulerOutput) -> None:
-        """Index the text of each sequence that is about to draw for the first time since it was seated."""
-        for index, sequence in enumerate(scheduled.sequences):
-            if sequence.drafter or not (
-                sequence.request.resolved.speculation.mode == "auto" and scheduled.inputs.draws[index]
-            ):
-                continue
+    def open_states(self, scheduled: SchedulerOutput) -> None:
+        """Index the text of each sequence that is about to sample its first token since it was admitted."""
+        for index in range(len(scheduled.sequences)):
+            sequence = scheduled.sequences[index]
             request = sequence.request
-            sequence.drafter = drafter = Drafter(
-                self.tables,
+            if sequence.draft_state or request.resolved.speculation.mode != "auto" or not scheduled.inputs.draws[index]:
+                continue
+            sequence.draft_state = DraftState(
+                self.speculator,
                 sequence.tokens[: sequence.length],
-                answer_start=sequence.prompt_length,
+                prompt_length=sequence.prompt_length,
                 salt=request.params.cache_salt,
                 private=not request.params.cache_prompt,
                 prediction=request.prediction,
-                stop_ids=sorted(request.resolved.stop_ids)[:16],
+                forced_tokens=sequence.matcher.forced if sequence.matcher else None,
+                stop_ids=request.resolved.stop_ids,
                 temperature=request.resolved.temperature,
             )
-            scheduled.inputs.drafter[index] = sequence.drafter_at = drafter.address
-            sequence.recycling_key = drafter.recycling_key
+            sequence.draft_state_at = sequence.draft_state.address
+            scheduled.inputs.draft_state[index] = sequence.draft_state_at
+        scheduled.draft_states = [sequence.draft_state for sequence in scheduled.sequences]
 
-    def accept(self, scheduled: SchedulerOutput) -> None:
-        """The plan has been committed. The next drafts need this."""
-        inputs, tables, woken = scheduled.inputs, self.tables, np.empty_like(scheduled.inputs.new)
-        if learn(tables.shared, tables.workspace, inputs.drafter, inputs.new, scheduled.new_tokens, woken):
-            for sequence, bits in zip(scheduled.sequences, woken.tolist(), strict=True):
-                if bits and sequence.drafter:
-                    sequence.drafter.wake(bits)
+    def observe(self, scheduled: SchedulerOutput) -> None:
+        """Show the speculator the step's new tokens. The next drafts need this."""
+        inputs = scheduled.inputs
+        for index in self.speculator.observe(inputs.draft_state, inputs.new, scheduled.new_tokens):
+            state = scheduled.draft_states[index]
+            assert state
+            state.refresh()
 
     def learn(self, scheduled: SchedulerOutput) -> None:
-        """What the next drafts can do without. The plan's sequences may have moved on."""
-        inputs, draws = scheduled.inputs, scheduled.draws
-        if scheduled.top and draws.top_tokens is not None and draws.top_logprobs is not None:
-            rows = inputs.recycling_key, scheduled.known, inputs.root, inputs.drafted, scheduled.drafts
-            record(self.tables.recycled, Reports(*rows, draws.top_tokens, draws.top_logprobs))
-        for drafter in scheduled.finished:
-            drafter.finish()
-        if len(scheduled.batch.outputs) == len(
-            scheduled.batch.tokens
-        ):  # A prompt's nodes need no logits, and so cost less.
-            pairs = scheduled.pairs + inputs.drafted @ inputs.context
-            self.costs.observe(
-                len(scheduled.batch.tokens), scheduled.context, pairs, sum(scheduled.counts.seconds.values())
+        """What the next drafts can do without, and so may overlap the next step. Its sequences may have moved on."""
+        inputs = scheduled.inputs
+        output = scheduled.draws
+        if scheduled.top and output.top_tokens is not None and output.top_logprobs is not None:
+            step = VerifiedStep(
+                recent=scheduled.known,
+                root_rows=inputs.root,
+                draft_sizes=inputs.drafted,
+                drafts=scheduled.drafts,
+                top_tokens=output.top_tokens,
+                top_logprobs=output.top_logprobs,
             )
+            self.speculator.learn(step, scheduled.draft_states)
+        for state in scheduled.finished:
+            state.finish()
+        batch = scheduled.batch
+        if len(batch.outputs) == len(batch.tokens):  # Prefill needs no logits, and would make nodes look cheaper.
+            self.costs.observe(
+                nodes=len(batch.tokens),
+                context=scheduled.context,
+                pairs=scheduled.pairs + inputs.drafted @ inputs.context,
+                seconds=sum(scheduled.counts.seconds.values()),
+            )
+
+    def _draft_trees(self, scheduled: SchedulerOutput, budget: Budget) -> None:
+        inputs = scheduled.inputs
+        limits = TreeLimits(
+            max_nodes=min(budget.room, MAX_DRAFT_NODES),
+            min_probability=budget.min_probability(),
+            branches=self._supports_trees,
+        )
+        trees = self.speculator.build_trees(inputs.draft_state, inputs.max_depth, limits)
+        scheduled.drafts = trees.nodes
+        inputs.drafted[:] = budget.divide(trees.probabilities, trees.sizes, inputs.context)
+        scheduled.top = self.speculator.top_tokens_wanted(limits.min_probability)
+
+
+def _classic_draft(sequence: SequenceState, room: int) -> Draft:
+    settings = sequence.request.resolved.speculation
+    size = min(settings.num_pred_tokens, sequence.remaining - 1, room)
+    lookup = PromptLookup(settings.max_ngram_size, size, match=settings.match)
+    return Draft.chain(lookup(sequence.tokens[: sequence.length]), Source.CONTEXT)

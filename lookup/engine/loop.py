@@ -17,7 +17,7 @@ import numpy as np
 from lookup.engine.batching import build_batch
 from lookup.engine.commit import commit, verify
 from lookup.engine.constraining import GrammarMasks, constrain, must_step
-from lookup.engine.drafting import BatchDrafter
+from lookup.engine.drafting import Drafting
 from lookup.engine.events import Event, Failure, Output, StepCounts, StepReport
 from lookup.engine.outputs import outputs_of, score_prompts
 from lookup.engine.request import Request
@@ -41,10 +41,10 @@ class DecodeLoop:
         self,
         runner: Runner,
         scheduler: Scheduler,
-        drafter: BatchDrafter,
+        drafting: Drafting,
         on_step: Callable[[StepReport], object] | None = None,
     ) -> None:
-        self.scheduler, self.drafter, self.on_step = scheduler, drafter, on_step
+        self.scheduler, self.drafting, self.on_step = scheduler, drafting, on_step
         self.after_events: Callable[[], object] = lambda: None  # once for all the events of a step
         self._runner, self._counts = runner, StepCounts()
         self._live: dict[int, list[SequenceState]] = {}  # each request's unfinished choices
@@ -75,7 +75,7 @@ class DecodeLoop:
         if not self._attempt(self._collect, scheduled):
             return
         self.scheduler.advance(scheduled, commit(scheduled))
-        self.drafter.accept(scheduled)
+        self.drafting.observe(scheduled)
         self._settle(scheduled)
         counts.lap("commit")
 
@@ -84,7 +84,7 @@ class DecodeLoop:
         self._counts.lap("commit")
 
     def _launch(self, scheduled: SchedulerOutput) -> None:
-        self.drafter.draft(scheduled, self.scheduler.draft_room(scheduled))
+        self.drafting.draft(scheduled, self.scheduler.draft_room(scheduled))
         constrain(scheduled)
         self.scheduler.reserve_drafts(scheduled)
         scheduled.counts.lap("draft")
@@ -92,7 +92,7 @@ class DecodeLoop:
         self._runner.launch(scheduled.batch, sampling)
 
     def _collect(self, scheduled: SchedulerOutput) -> None:
-        self.drafter.prepare(scheduled)
+        self.drafting.open_states(scheduled)
         scheduled.draws, scheduled.counts.device_seconds = self._runner.collect(), self._runner.busy_seconds
         scheduled.counts.lap("forward")
         verify(scheduled)
@@ -103,8 +103,8 @@ class DecodeLoop:
         scheduled, self._unpublished = self._unpublished, None
         events: list[tuple[Request, Event | SequenceState]] = []
         if scheduled:
-            events += outputs_of(scheduled)
-            self.drafter.learn(scheduled)
+            events += outputs_of(scheduled, self.drafting.speculator.source_labels)
+            self.drafting.learn(scheduled)
             if self.on_step:  # Figures go out first, so that they are complete by the time a caller has its answer.
                 self.on_step(scheduled.counts.report())
         events, self._endings = events + self._endings, []
@@ -144,7 +144,7 @@ class DecodeLoop:
                 broken.append(sequences[index].request.id)
                 continue
             sequences[index].finish_reason = ENDINGS[ending]
-            scheduled.finished += filter(None, [sequences[index].drafter if inputs.new[index] else None])
+            scheduled.finished += filter(None, [sequences[index].draft_state if inputs.new[index] else None])
             self._retire(sequences[index])
         for request_id in broken:
             self._fail(request_id, _NOT_A_NUMBER)

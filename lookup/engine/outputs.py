@@ -4,12 +4,10 @@ import numpy as np
 
 from lookup.engine.events import Output, Token
 from lookup.engine.request import Request
-from lookup.engine.scheduler_output import BROKEN, ENDINGS, SOURCE, InputBatch, SchedulerOutput
+from lookup.engine.scheduler_output import BROKEN, ENDINGS, InputBatch, SchedulerOutput
 from lookup.jit import entry_point_with_gil
 from lookup.runners.sampling import StepOutput
-from lookup.spec_decode.draft import Source
-
-_LABELS = [*(source.label for source in Source), None]  # The last is that of the source -1.
+from lookup.spec_decode.draft import SOURCE
 
 
 def score_prompts(scheduled: SchedulerOutput) -> None:
@@ -21,9 +19,10 @@ def score_prompts(scheduled: SchedulerOutput) -> None:
             request.prompt_logprobs.append(_scored(token, "", None, scheduled.draws, row, request.params.logprobs or 0))
 
 
-def outputs_of(scheduled: SchedulerOutput) -> list[tuple[Request, Output]]:
+def outputs_of(scheduled: SchedulerOutput, source_labels: list[str]) -> list[tuple[Request, Output]]:
     """It also completes the plan's counts."""
     inputs, counts, outputs = scheduled.inputs, scheduled.counts, []
+    labels = [*source_labels, None]  # The last is that of the source -1.
     ids, rows, _, sources = scheduled.new.tolist()
     lengths = (inputs.context + inputs.trunk).tolist()
     facts = zip(*(each.tolist() for each in (inputs.draws, inputs.root, inputs.new, inputs.ending)), strict=True)
@@ -34,10 +33,10 @@ def outputs_of(scheduled: SchedulerOutput) -> list[tuple[Request, Output]]:
         if (texts := scheduled.texts.get(index)) is None:
             texts, _ = sequence.detokenize(ids[start : start + count], lengths[index], reason)
         if sequence.logprobs < 0:
-            tokens = [Token(id=ids[i], text=text, source=_LABELS[sources[i]]) for i, text in enumerate(texts, start)]
+            tokens = [Token(id=ids[i], text=text, source=labels[sources[i]]) for i, text in enumerate(texts, start)]
         else:
             tokens = [
-                _scored(ids[i], text, _LABELS[sources[i]], scheduled.draws, rows[i], sequence.logprobs)
+                _scored(ids[i], text, labels[sources[i]], scheduled.draws, rows[i], sequence.logprobs)
                 for i, text in enumerate(texts, start)
             ]
         output = Output(
@@ -52,16 +51,16 @@ def outputs_of(scheduled: SchedulerOutput) -> list[tuple[Request, Output]]:
         counts.decode_steps += not first
         counts.prompt_tokens += sequence.prompt_length if first and sequence.choice == 0 else 0
     if len(scheduled.draft_slots):
-        _count_drafts(scheduled)
+        _count_drafts(scheduled, source_labels)
     return outputs
 
 
-def _count_drafts(scheduled: SchedulerOutput) -> None:
-    totals, lengths = np.zeros((2, len(Source)), np.int64), np.zeros_like(scheduled.inputs.new)
+def _count_drafts(scheduled: SchedulerOutput, source_labels: list[str]) -> None:
+    totals, lengths = np.zeros((2, len(source_labels)), np.int64), np.zeros_like(scheduled.inputs.new)
     drafts = _sum_by_source(scheduled.inputs, scheduled.drafts, scheduled.new[3], totals, lengths)
     scheduled.counts.accepted_lengths = lengths[:drafts].tolist()
     for counter, row in zip((scheduled.counts.drafted, scheduled.counts.accepted), totals.tolist(), strict=True):
-        counter.update({source.label: total for source, total in zip(Source, row, strict=True) if total})
+        counter.update({label: total for label, total in zip(source_labels, row, strict=True) if total})
 
 
 @entry_point_with_gil

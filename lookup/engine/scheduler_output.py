@@ -11,11 +11,10 @@ from lookup.kv_cache.allocator import NONE
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import ForwardBatch
 from lookup.runners.sampling import StepOutput
-from lookup.spec_decode.draft import Draft
-from lookup.spec_decode.proposers.recycling import DEPTH
-from lookup.spec_decode.speculator import Drafter
+from lookup.spec_decode.draft import NODE_FIELDS, Draft
+from lookup.spec_decode.proposer import RECENT
+from lookup.spec_decode.speculator import DraftState
 
-TOKEN, PARENT, DEPTH_OF, SOURCE = range(4)  # the rows of a draft
 ENDINGS: tuple[FinishReason | None, ...] = (None, "stop", "length")
 GOES_ON, STOP, LENGTH, BROKEN = range(4)
 
@@ -27,8 +26,7 @@ class InputBatch(NamedTuple):
     context: np.ndarray  # tokens that are computed already
     trunk: np.ndarray  # known tokens to compute
     draws: np.ndarray  # whether those reach its last known token, and so yield a new one
-    drafter: np.ndarray  # an address, or 0
-    recycling_key: np.ndarray
+    draft_state: np.ndarray  # an address, or 0
     max_depth: np.ndarray  # of a draft
     drafted: np.ndarray  # nodes
     mask: np.ndarray  # 1 + the number of its root's grammar mask, or 0
@@ -45,14 +43,15 @@ class SchedulerOutput:
         self.sequences, self.decoding, self.counts = sequences, decoding, counts
         self.inputs = inputs = InputBatch(*np.zeros((len(InputBatch._fields), len(sequences)), np.int64))
         inputs.address[:] = [sequence.address for sequence in sequences]
-        self.known = np.empty((len(sequences), DEPTH), np.int32)  # each one's last tokens, newest first
+        self.known = np.empty((len(sequences), RECENT), np.int32)  # each one's last tokens, newest first
         self.trunk_nodes, self.context, self.pairs = _begin(inputs, self.known)
-        self.drafts = np.empty((len(sequences), 4, MAX_DRAFT_NODES), np.int32)
+        self.drafts = np.empty((len(sequences), NODE_FIELDS, MAX_DRAFT_NODES), np.int32)
         self.draft_slots = NONE
         self.top = 0  # how many of each node's likeliest tokens the drafter wants
         self.masks: list[np.ndarray] = []
         self.texts: dict[int, list[str]] = {}  # of the new tokens, for the sequences that spell at once
-        self.finished: list[Drafter] = []
+        self.draft_states: list[DraftState | None] = []  # They outlive a sequence that ends in this step.
+        self.finished: list[DraftState] = []
 
     # From the forward pass on.
     batch: ForwardBatch
@@ -67,7 +66,7 @@ class SchedulerOutput:
         return self.new[:, root : root + self.inputs.new[index]]
 
     def draft(self, index: int) -> Draft:
-        return Draft(*self.drafts[index, :, : self.inputs.drafted[index]])
+        return Draft.from_fields(self.drafts[index, :, : self.inputs.drafted[index]])
 
     def set_draft(self, index: int, draft: Draft) -> None:
         self.inputs.drafted[index] = len(draft)
@@ -82,11 +81,11 @@ def _begin(inputs: InputBatch, known: np.ndarray) -> tuple[int, int, int]:
         record = array_at(address, 1, NUMBERS)[0]
         length, computed, count = record["length"], record["computed"], record["count"]
         inputs.context[i], inputs.trunk[i], inputs.draws[i] = computed, count, computed + count == length
-        inputs.drafter[i], inputs.recycling_key[i] = record["drafter_at"], record["recycling_key"]
+        inputs.draft_state[i] = record["draft_state_at"]
         if computed + 1 == length > record["prompt_length"]:
             inputs.max_depth[i] = record["max_length"] - length - 1
         tokens = array_at(record["tokens_at"], length, np.int32)
-        for back in range(DEPTH):
+        for back in range(RECENT):
             known[i, back] = tokens[length - 1 - back] if back < length else -1
         nodes, context, pairs = nodes + count, context + computed, pairs + count * computed
     return nodes, context, pairs

@@ -12,7 +12,7 @@ from lookup.kv_cache.allocator import NONE
 from lookup.kv_cache.states import StateCacheManager
 from lookup.kv_cache.windows import WindowCacheManager
 from lookup.runners.sampling import NO_ROW
-from lookup.spec_decode.speculator import Drafter
+from lookup.spec_decode.speculator import DraftState
 from lookup.text.matcher import Matcher
 from lookup.text.stream import TextStream
 
@@ -42,8 +42,7 @@ class _Numbers(ctypes.Structure):
     slots_at: int
     ending_ids_at: int
     ending_count: int
-    drafter_at: int  # or 0
-    recycling_key: int
+    draft_state_at: int  # or 0
 
     randomness: int
     temperature: float
@@ -102,7 +101,7 @@ class SequenceState(_Numbers):
         self.awaits_mask = False  # It then sits out the steps.
         self.window: WindowCacheManager | None = None  # these two, while it runs on a model that has them
         self.state: StateCacheManager | None = None
-        self.drafter: Drafter | None = None  # under `auto`, while it runs
+        self.draft_state: DraftState | None = None  # under `auto`, while it runs
         self.key = -1  # for the runner, while it runs
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = 0
@@ -147,8 +146,8 @@ class SequenceState(_Numbers):
     def stop_running(self) -> None:
         self._answer = self.tokens[self.prompt_length : self.length].copy()
         self.tokens = self.slots = NONE
-        self.window = self.state = self.drafter = None
-        self.computed = self.held = self.tokens_at = self.slots_at = self.drafter_at = self.recycling_key = 0
+        self.window = self.state = self.draft_state = None
+        self.computed = self.held = self.tokens_at = self.slots_at = self.draft_state_at = 0
         self.key, self.counts_row = -1, NO_ROW
 
     def detokenize(

@@ -42,4 +42,4 @@ def warm_up_loop(defaults: ModelDefaults, tokenizer: Tokenizer) -> None:
     build_batch(scheduled, 1)
     verify(scheduled)
     commit(scheduled)
-    outputs_of(scheduled)
+    outputs_of(scheduled, [source.label for source in Source])

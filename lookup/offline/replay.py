@@ -15,7 +15,7 @@ from lookup.offline.rival_rules import Rule
 from lookup.spec_decode.budget import Budget
 from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.draft import Draft
-from lookup.spec_decode.speculator import Drafter, DraftTables
+from lookup.spec_decode.speculator import DraftState, Speculator
 from lookup.text.tokenizer import Tokenizer
 
 # A step's cost by its nodes, relative to a step of one. The CPU's is the shape of the `cpu` runner's on AVX2.
@@ -48,30 +48,32 @@ class Score:
 
 
 class Auto(Rule):
-    """Our drafter and its budget. With no model there are no logits to recycle, so the real one does better."""
+    """Our speculator and its budget. With no model there are no logits to recycle, so the real one does better."""
 
-    def __init__(self, tables: DraftTables, costs: StepCosts) -> None:
-        self._tables, self._budget = tables, Budget(costs, 1, 0, 0, MAX_DRAFT_NODES)
+    def __init__(self, speculator: Speculator, costs: StepCosts) -> None:
+        self._speculator = speculator
+        self._budget = Budget(costs, nodes=1, context=0, pairs=0, room=MAX_DRAFT_NODES)
 
     def start(self, prompt: list[int]) -> None:
-        self._drafter = Drafter(self._tables, np.array(prompt, np.int32))
+        self._state = DraftState(self._speculator, np.array(prompt, np.int32))
 
     def accept(self, tokens: list[int]) -> None:
-        self._drafter.accept(np.array(tokens, np.int32))
+        self._state.accept(np.array(tokens, np.int32))
 
     def draft(self) -> Draft:
-        proposal = self._drafter.propose(MAX_DRAFT_NODES, MAX_DRAFT_NODES, self._budget.floor())
-        return proposal.first(self._budget.count(proposal.chances))
+        proposal = self._state.propose(MAX_DRAFT_NODES, MAX_DRAFT_NODES, self._budget.min_probability())
+        return proposal.first(self._budget.count(proposal.probabilities))
 
     def finish(self) -> None:
-        self._drafter.finish()
+        self._state.finish()
 
 
 def read_recordings(path: Path, tokenizer: Tokenizer, encoding: str = "utf-8") -> list[Recording]:
     """One for each assistant message, with the conversation before it as the prompt."""
     if (text := read_text(path, encoding)) is None:
         raise not_text(path)
-    recordings, chat_format = [], ChatFormat(tokenizer)
+    recordings = []
+    chat_format = ChatFormat(tokenizer)
     for chat in parse_chats(text, path):
         turns = [turn for turn, message in enumerate(chat.messages) if turn and message["role"] == "assistant"]
         if not turns:
@@ -112,10 +114,12 @@ def _prompt(chat: Chat, chat_format: ChatFormat, tokenizer: Tokenizer) -> list[i
 
 def _accepted(draft: Draft, following: list[int]) -> int:
     """How many of the following tokens lie on one path of the draft."""
-    count, current = 0, -1
+    count = 0
+    current = -1
     for node, (token, parent) in enumerate(zip(draft.tokens.tolist(), draft.parents.tolist(), strict=True)):
         if parent == current and token == following[count]:
-            count, current = count + 1, node
+            count += 1
+            current = node
     return count
 
 
@@ -123,11 +127,13 @@ def replay(rule: Rule, recordings: Iterable[Recording], costs: StepCosts) -> dic
     """Scores by bucket. The rule sees each answer once, in order."""
     scores: dict[str, Score] = defaultdict(Score)
     for recording in recordings:
-        answer, done = recording.answer, 1
+        answer = recording.answer
+        done = 1
         rule.start(recording.prompt)
         rule.accept(recording.answer[:1])
         while done < len(answer):
-            draft, left = rule.draft(), len(answer) - done
+            draft = rule.draft()
+            left = len(answer) - done
             draft = draft.keep(np.flatnonzero(draft.depths < left).tolist())
             accepted = _accepted(draft, answer[done : done + len(draft)])
             rule.accept(recording.answer[done : done + accepted + 1])

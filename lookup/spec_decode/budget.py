@@ -1,44 +1,60 @@
 """How many draft nodes a step should verify: as many as raise its expected tokens per second."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lookup.jit import entry_point_with_gil
 from lookup.spec_decode.costs import StepCosts
 
-MIN_CHANCE = 0.002
+MIN_PROBABILITY = 0.002
 # In a large batch, an accepted node is worth this much less than a token. It delays every other sequence, and when its
 # own leaves early, the rest finish in emptier and less efficient steps.
 CROWD_DISCOUNT = 0.25
+
+
+class _Terms(NamedTuple):
+    """A step with n draft nodes takes `curve[n] + fixed_seconds + pair_seconds * their context` seconds."""
+
+    curve: np.ndarray
+    fixed_seconds: float
+    pair_seconds: float
+    tokens: float  # what the step is worth with no draft, in accepted nodes
 
 
 class Budget:
     """One step's choice. Without drafts it has `nodes` nodes, each worth a token, and this `context` and `pairs`."""
 
     def __init__(self, costs: StepCosts, nodes: int, context: int, pairs: int, room: int) -> None:
-        self._per_pair, self._fixed = costs.per_pair, costs.per_context * context + costs.per_pair * pairs
-        self._tokens = nodes / (1 - CROWD_DISCOUNT * (1 - 1 / nodes))  # in accepted nodes
-        self._curve = costs.curve[nodes : nodes + room + 1]  # by the number of draft nodes
-        self.room = len(self._curve) - 1
+        self._terms = _Terms(
+            curve=costs.curve[nodes : nodes + room + 1],
+            fixed_seconds=float(costs.per_context * context + costs.per_pair * pairs),
+            pair_seconds=costs.per_pair,
+            tokens=nodes / (1 - CROWD_DISCOUNT * (1 - 1 / nodes)),
+        )
+        self.room = len(self._terms.curve) - 1
 
-    def floor(self) -> float:
-        """A chance below which no node can pay, so that none is even grown."""
+    def min_probability(self) -> float:
+        """No node that is less likely can pay, so the tree need not build it."""
         if not self.room:
             return 1.0
-        return max(_cheapest_node(self._curve) * self._tokens / (self._curve.item(0) + self._fixed), MIN_CHANCE)
+        terms = self._terms
+        tokens_per_second = terms.tokens / (terms.curve.item(0) + terms.fixed_seconds)
+        return max(_cheapest_node(terms.curve) * tokens_per_second, MIN_PROBABILITY)
 
-    def count(self, chances: np.ndarray) -> int:
+    def count(self, probabilities: np.ndarray) -> int:
         """`divide`, for one sequence with no context."""
-        sizes, contexts, counts = np.array([[len(chances)], [0], [0]], np.int64)
-        self.divide(np.array([chances], np.float64), sizes, contexts, counts)
-        return int(counts[0])
+        sizes = np.array([len(probabilities)], np.int64)
+        return int(self.divide(np.array([probabilities], np.float64), sizes, contexts=np.zeros(1, np.int64))[0])
 
-    def divide(self, chances: np.ndarray, sizes: np.ndarray, contexts: np.ndarray, counts: np.ndarray) -> None:
-        """Add to `counts` how many nodes each sequence gets. Zero is a valid answer.
+    def divide(self, probabilities: np.ndarray, sizes: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+        """How many nodes each sequence gets. Zero is a valid answer.
 
-        A sequence's row of `chances` has `sizes` of them, in falling order.
+        A sequence's row of `probabilities` has `sizes` of them, in falling order.
         """
-        scratch = np.zeros(len(sizes) + self.room, np.int64)
-        _divide(chances, sizes, contexts, counts, scratch, self._curve, self._tokens, self._fixed, self._per_pair)
+        counts = np.zeros(len(sizes), np.int64)
+        _divide(self._terms, probabilities, sizes, contexts, counts, np.empty(self.room, np.int64))
+        return counts
 
 
 @entry_point_with_gil
@@ -52,30 +68,40 @@ def _cheapest_node(curve: np.ndarray) -> float:
 
 @entry_point_with_gil
 def _divide(
-    chances: np.ndarray,
+    terms: _Terms,
+    probabilities: np.ndarray,
     sizes: np.ndarray,
     contexts: np.ndarray,
     counts: np.ndarray,
-    scratch: np.ndarray,
-    curve: np.ndarray,
-    tokens: float,
-    fixed: float,
-    per_pair: float,
+    owners: np.ndarray,
 ) -> None:
-    """Every total is tried, because a curve has steps: a node that doesn't pay may open the way for several."""
-    taken, owners = scratch[: len(sizes)], scratch[len(sizes) :]
-    best, best_rate, accepted, pairs = 0, tokens / (curve[0] + fixed), 0.0, 0
-    for node in range(len(owners)):
-        owner, chance = -1, -1.0
-        for other in range(len(sizes)):
-            if taken[other] < sizes[other] and chances[other, taken[other]] > chance:
-                owner, chance = other, chances[other, taken[other]]
+    """Add nodes greedily, likeliest first, and then go back to the total with the best rate.
+
+    Every total is tried, because the curve has steps: a node that doesn't pay may open the way for several that do.
+    `owners` is scratch space, for the sequence of each node that is added.
+    """
+    best_total = 0
+    best_rate = terms.tokens / (terms.curve[0] + terms.fixed_seconds)
+    total = 0
+    tokens = terms.tokens
+    pairs = 0
+    while total < len(owners):
+        owner = -1
+        probability = -1.0
+        for sequence, count in enumerate(counts):
+            if count < sizes[sequence] and probabilities[sequence, count] > probability:
+                owner = sequence
+                probability = probabilities[sequence, count]
         if owner < 0:
             break
-        owners[node], accepted, pairs = owner, accepted + chance, pairs + contexts[owner]
-        taken[owner] += 1
-        rate = (tokens + accepted) / (curve[node + 1] + fixed + per_pair * pairs)
-        if rate > best_rate:
-            best, best_rate = node + 1, rate
-    for owner in owners[:best]:
+        owners[total] = owner
         counts[owner] += 1
+        total += 1
+        tokens += probability
+        pairs += contexts[owner]
+        rate = tokens / (terms.curve[total] + terms.fixed_seconds + terms.pair_seconds * pairs)
+        if rate > best_rate:
+            best_total = total
+            best_rate = rate
+    for owner in owners[best_total:total]:
+        counts[owner] -= 1

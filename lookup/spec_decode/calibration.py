@@ -1,145 +1,170 @@
-"""Turns the sources' evidence about the next token into chances, and learns from what the model then draws.
+"""Turns the proposers' evidence about the next token into acceptance probabilities, and learns from each sample.
 
-It is a multinomial logistic regression. Each piece of evidence adds a weighted value to one candidate's score, and the
-chances are the softmax of the scores. Candidate 0 stands for every token that no source offered.
+It is a multinomial logistic regression, trained online. Each piece of evidence adds a weighted value to one candidate's
+score, and the probabilities are the softmax of the scores. Candidate 0 stands for every token that nobody proposed.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from lookup.jit import kernel
+from lookup.jit import array_at, kernel
 
-# The weights that a new engine starts from, rounded from what it learns on chat, RAG and code-edit traffic.
-_TABLE_PRIORS = [  # a column for each feature in `recycled.py`
-    [-0.6, 1.4, -0.3, 0.3, -0.7],  # the base table
-    [0.3, 1.3, -0.7, 1.1, -0.3],  # recycled after one token
-    [0.1, 0.8, -1.0, 0.3, -0.1],  # after two
-    [0.1, 0.6, -1.2, 0.2, 0.0],  # after three
-]
-_REST_PRIOR, _FAMILIAR_PRIOR = 3.9, 1.4
+REST = 0  # the candidate for all other tokens
+NO_TOKEN = -2  # It matches no token, and no separator in an index.
 
-# The weights are those of the tables, then these two, then each text's own.
-TEXT_FEATURES, TABLE_FEATURES = 11, len(_TABLE_PRIORS[0])
-REST_FEATURE = len(_TABLE_PRIORS) * TABLE_FEATURES
-FAMILIAR_FEATURE = REST_FEATURE + 1
-FIRST_TEXT_FEATURE = FAMILIAR_FEATURE + 1
-REST = 0
+# These two features belong to no proposer. The proposers' own come after them.
+_REST_FEATURE = 0
+IN_CONTEXT_FEATURE = 1
+SHARED_PRIORS = (3.9, 1.4)
+
 LEARNING_RATE = 0.02
-_FIRST_CERTAINTY, _FORGETTING, _FADING = 3.0, 0.98, 0.995
+_MAX_EVIDENCE = 12  # pieces for each `add_candidate`
+
+# Some answers are harder to guess than others, so each sequence adds a bias of its own to the score of REST.
+_BIAS = 0
+_PRECISION = 1  # of that bias
+_FIRST_PRECISION = 3.0
+_PRECISION_DECAY = 0.98
+_BIAS_DECAY = 0.995
 
 _CANDIDATE = np.dtype(
     [
         ("token", "i4"),
-        ("cell", "i4"),  # in `CandidatePool.cells`
+        ("cell", "i4"),  # in `Candidates.cells`
         ("source", "i4"),  # the one with the strongest claim to it
         ("claim", "f4"),
-        ("score", "f4"),  # and after `score_candidates`, its chance
+        ("score", "f4"),  # and after `score_candidates`, its probability
     ],
     align=True,
 )
 _EVIDENCE = np.dtype([("candidate", "i4"), ("feature", "i4"), ("value", "f4")], align=True)
-_CANDIDATES, _PIECES = 0, 1
+_HEADER = np.dtype(
+    [
+        ("capacity", "i8"),
+        ("count", "i8"),
+        ("evidence_count", "i8"),
+        ("first_feature", "i8"),  # of the proposer that is being asked
+        ("certain_token", "i8"),  # or NO_TOKEN
+        ("certain_source", "i8"),
+    ]
+)
+_BYTES_A_CANDIDATE = _CANDIDATE.itemsize + _MAX_EVIDENCE * _EVIDENCE.itemsize + 2 * 4
 
 
-def prior_weights(text_priors: Sequence[Sequence[float]]) -> np.ndarray:
-    texts = np.reshape(text_priors, len(text_priors) * TEXT_FEATURES)  # This refuses a row of another length.
-    return np.array([*np.ravel(_TABLE_PRIORS), _REST_PRIOR, _FAMILIAR_PRIOR, *texts], np.float32)
+class Candidates(NamedTuple):
+    """The candidates for one token. The four arrays lie one after the other in one block of memory."""
+
+    header: np.ndarray  # of one element
+    entries: np.ndarray
+    evidence: np.ndarray
+    cells: np.ndarray  # a hash table from a token to its entry
+
+
+def candidate_memory(most: int) -> np.ndarray:
+    """For proposers that call `add_candidate` at most so often for one token."""
+    capacity = 1 << most.bit_length()
+    memory = np.zeros(_HEADER.itemsize + capacity * _BYTES_A_CANDIDATE, np.uint8)
+    memory[: _HEADER.itemsize].view(_HEADER)["capacity"] = capacity
+    return memory
 
 
 def new_miss_bias(temperature: float) -> np.ndarray:
-    """What one sequence adds to the score of candidate 0, and the certainty of that. It learns within an answer.
-
-    Above a temperature of 1, the vocabulary's long tail soon takes most draws.
-    """
-    return np.array([3 * max(temperature - 1, 0), _FIRST_CERTAINTY], np.float32)
-
-
-class CandidatePool(NamedTuple):
-    """The candidates for one token."""
-
-    candidates: np.ndarray
-    evidence: np.ndarray
-    cells: np.ndarray  # a hash table from a token to its candidate
-    counts: np.ndarray
-
-
-def new_candidate_pool(offers: int) -> CandidatePool:
-    """For sources that nominate at most this often, in all."""
-    size = 1 << offers.bit_length()
-    candidates, evidence = np.zeros(size, _CANDIDATE), np.zeros(size * (1 + TEXT_FEATURES), _EVIDENCE)
-    return CandidatePool(candidates, evidence, np.zeros(2 * size, np.int32), np.zeros(2, np.int32))
+    """Above a temperature of 1, the vocabulary's long tail soon takes most samples."""
+    return np.array([3 * max(temperature - 1, 0), _FIRST_PRECISION], np.float32)
 
 
 @kernel
-def clear(pool: CandidatePool) -> None:
-    for candidate in range(1, pool.counts[_CANDIDATES]):
-        pool.cells[pool.candidates[candidate]["cell"]] = 0
-    pool.counts[_CANDIDATES], pool.counts[_PIECES] = 1, 0
-    pool.candidates[REST]["score"] = 0
-    support(pool, REST, REST_FEATURE, 1.0)
+def candidates_at(address: int) -> Candidates:
+    header = array_at(address, 1, _HEADER)
+    capacity = header[0]["capacity"]
+    entries = array_at(address + header.nbytes, capacity, _CANDIDATE)
+    evidence = array_at(address + header.nbytes + entries.nbytes, capacity * _MAX_EVIDENCE, _EVIDENCE)
+    cells = array_at(address + header.nbytes + entries.nbytes + evidence.nbytes, 2 * capacity, np.int32)
+    return Candidates(header, entries, evidence, cells)
 
 
 @kernel
-def nominate(pool: CandidatePool, token: int, source: int, claim: float) -> int:
-    """The token's candidate. The source with the highest `claim` is credited with it."""
-    cell = token & len(pool.cells) - 1
-    while pool.cells[cell] and pool.candidates[pool.cells[cell]]["token"] != token:
-        cell = cell + 1 & len(pool.cells) - 1
-    number = pool.cells[cell]
-    if not number:
-        number = pool.cells[cell] = pool.counts[_CANDIDATES]
-        pool.counts[_CANDIDATES] += 1
-        fresh = pool.candidates[number]
-        fresh["token"], fresh["cell"], fresh["claim"], fresh["score"] = token, cell, -1, 0
-    candidate = pool.candidates[number]
-    if claim > candidate["claim"]:
-        candidate["source"], candidate["claim"] = source, claim
-    return int(number)
+def clear(candidates: Candidates) -> None:
+    header = candidates.header[0]
+    for number in range(1, header["count"]):
+        candidates.cells[candidates.entries[number]["cell"]] = 0
+    header["count"] = 1
+    header["evidence_count"] = 0
+    header["first_feature"] = 0
+    header["certain_token"] = NO_TOKEN
+    candidates.entries[REST]["score"] = 0
+    add_evidence(candidates, REST, _REST_FEATURE, 1.0)
 
 
 @kernel
-def support(pool: CandidatePool, candidate: int, feature: int, value: float) -> None:
-    piece = pool.evidence[pool.counts[_PIECES]]
-    piece["candidate"], piece["feature"], piece["value"] = candidate, feature, value
-    pool.counts[_PIECES] += 1
+def add_candidate(candidates: Candidates, token: int, source: int, claim: float) -> int:
+    """Returns the token's number among the candidates. The source with the highest `claim` is credited with it."""
+    cells = candidates.cells
+    cell = token & len(cells) - 1
+    while cells[cell] and candidates.entries[cells[cell]]["token"] != token:
+        cell = cell + 1 & len(cells) - 1
+    if not cells[cell]:
+        cells[cell] = candidates.header[0]["count"]
+        candidates.header[0]["count"] += 1
+        new = candidates.entries[cells[cell]]
+        new["token"] = token
+        new["cell"] = cell
+        new["claim"] = -1
+        new["score"] = 0
+    entry = candidates.entries[cells[cell]]
+    if claim > entry["claim"]:
+        entry["source"] = source
+        entry["claim"] = claim
+    return int(cells[cell])
 
 
 @kernel
-def candidate_count(pool: CandidatePool) -> int:
-    return int(pool.counts[_CANDIDATES])
+def add_evidence(candidates: Candidates, candidate: int, feature: int, value: float) -> None:
+    """`feature` is a position in the calling proposer's `priors`."""
+    header = candidates.header[0]
+    piece = candidates.evidence[header["evidence_count"]]
+    piece["candidate"] = candidate
+    piece["feature"] = header["first_feature"] + feature
+    piece["value"] = value
+    header["evidence_count"] += 1
 
 
 @kernel
-def score_candidates(pool: CandidatePool, weights: np.ndarray, miss_bias: np.ndarray) -> int:
-    """Turn the scores into chances, and return the number of candidates."""
-    candidates, count = pool.candidates, pool.counts[_CANDIDATES]
-    for index in range(pool.counts[_PIECES]):
-        piece = pool.evidence[index]
-        candidates[piece["candidate"]]["score"] += weights[piece["feature"]] * piece["value"]
-    candidates[REST]["score"] += miss_bias[0]
-    rest, total = candidates[REST]["score"], np.float32(0)
-    for number in range(count):
-        odds = np.exp(min(candidates[number]["score"] - rest, np.float32(40)))
-        candidates[number]["score"] = odds
-        total += odds
-    for number in range(count):
-        candidates[number]["score"] /= total
-    return int(count)
+def set_certain(candidates: Candidates, token: int, source: int) -> None:
+    """No other token can come next, so the tree asks no further proposer."""
+    candidates.header[0]["certain_token"] = token
+    candidates.header[0]["certain_source"] = source
 
 
 @kernel
-def correct(pool: CandidatePool, weights: np.ndarray, miss_bias: np.ndarray, drawn: int) -> None:
-    """One step of gradient descent, on scored candidates. Every candidate teaches, drafted or not."""
+def score_candidates(candidates: Candidates, weights: np.ndarray, miss_bias: np.ndarray) -> None:
+    """Leave each candidate's probability in its `score`."""
+    entries = candidates.entries[: candidates.header[0]["count"]]
+    for piece in candidates.evidence[: candidates.header[0]["evidence_count"]]:
+        entries[piece["candidate"]]["score"] += weights[piece["feature"]] * piece["value"]
+    entries[REST]["score"] += miss_bias[_BIAS]
+    rest = entries[REST]["score"]
+    total = np.float32(0)
+    for entry in entries:
+        entry["score"] = np.exp(min(entry["score"] - rest, np.float32(40)))
+        total += entry["score"]
+    for entry in entries:
+        entry["score"] /= total
+
+
+@kernel
+def update_weights(candidates: Candidates, weights: np.ndarray, miss_bias: np.ndarray, sampled: int) -> None:
+    """One step of gradient descent, on scored candidates. Every candidate teaches, whether it was drafted or not."""
+    entries = candidates.entries
     winner = REST
-    for number in range(1, pool.counts[_CANDIDATES]):
-        if pool.candidates[number]["token"] == drawn:
+    for number in range(1, candidates.header[0]["count"]):
+        if entries[number]["token"] == sampled:
             winner = number
-    rest = pool.candidates[REST]["score"]
-    miss_bias[1] = max(miss_bias[1] * _FORGETTING, _FIRST_CERTAINTY) + rest * (1 - rest)
-    miss_bias[0] = miss_bias[0] * _FADING + ((winner == REST) - rest) / miss_bias[1]  # Newton's step
-    for index in range(pool.counts[_PIECES]):
-        piece = pool.evidence[index]
-        error = (piece["candidate"] == winner) - pool.candidates[piece["candidate"]]["score"]
+    # The bias must settle within one answer, so it takes a step of Newton's method.
+    rest = entries[REST]["score"]
+    miss_bias[_PRECISION] = max(miss_bias[_PRECISION] * _PRECISION_DECAY, _FIRST_PRECISION) + rest * (1 - rest)
+    miss_bias[_BIAS] = miss_bias[_BIAS] * _BIAS_DECAY + ((winner == REST) - rest) / miss_bias[_PRECISION]
+    for piece in candidates.evidence[: candidates.header[0]["evidence_count"]]:
+        error = (piece["candidate"] == winner) - entries[piece["candidate"]]["score"]
         weights[piece["feature"]] += LEARNING_RATE * error * piece["value"]

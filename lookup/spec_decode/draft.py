@@ -5,9 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+# A batch's drafts are one int32 array of [sequence, field, node]. These are its fields.
+TOKEN, PARENT, DEPTH, SOURCE = range(4)
+NODE_FIELDS = 4
+
 
 class Source(enum.IntEnum):
-    """Where a guess came from."""
+    """Where a guess came from. A proposer with another label gets the next number."""
 
     CONTEXT = 0
     PREDICTION = 1
@@ -29,6 +33,11 @@ class Draft:
     parents: np.ndarray  # -1: the last known token
     depths: np.ndarray  # 1 for its children
     sources: np.ndarray
+
+    @classmethod
+    def from_fields(cls, nodes: np.ndarray) -> "Draft":
+        """`nodes` is [field, node]."""
+        return cls(tokens=nodes[TOKEN], parents=nodes[PARENT], depths=nodes[DEPTH], sources=nodes[SOURCE])
 
     @classmethod
     def chain(cls, tokens: np.ndarray, source: Source) -> "Draft":

@@ -10,7 +10,8 @@ from lookup.runners.standalone import time_step
 from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.proposers.recycling import WIDTH
 
-# In a mixture of experts, a step costs what its tokens wake. So steps are timed on the kind of text that gets drafted.
+# In a mixture of experts, a step's cost depends on how many experts its tokens activate. So steps are timed on the
+# kind of text that gets drafted.
 SAMPLE_TEXT = (
     "The library opens at nine, but on Sundays only the reading room is heated. When a book comes back late, we write "
     "to its borrower once and then wait for a week. This function finds the loans that are overdue:\n\n"
@@ -57,7 +58,8 @@ def measure_costs(runner: Runner, max_nodes: int, max_model_len: int, text: np.n
 
 def _curve(timed: dict[int, list[float]], max_nodes: int) -> np.ndarray:
     """Straight lines through the best times. The last goes on with the slope of the upper half of the sizes."""
-    sizes, nodes = sorted(timed), np.arange(max_nodes + 1)
+    sizes = sorted(timed)
+    nodes = np.arange(max_nodes + 1)
     seconds = [min(timed[size]) for size in sizes]
     middle = max(bisect.bisect(sizes, sizes[-1] / 2) - 1, 0)
     slope = (seconds[-1] - seconds[middle]) / max(sizes[-1] - sizes[middle], 1)

@@ -1,28 +1,28 @@
-"""The self-tuning drafter: what all sequences share, and each one's own part."""
+"""Joins the proposers, the calibration and the tree. `Speculator` outlives requests, and `DraftState` is one's part."""
 
+import functools
 import hashlib
-import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
+import numba
 import numpy as np
 
+from lookup.jit import callback
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.spec_decode.calibration import new_miss_bias, prior_weights
-from lookup.spec_decode.draft import Draft
-from lookup.spec_decode.ngram.history import History
-from lookup.spec_decode.ngram.index import index_of, tokens_of, with_room
-from lookup.spec_decode.ngram.matches import NO_CURSOR
-from lookup.spec_decode.ngram.texts import TEXTS
-from lookup.spec_decode.ngram.texts.base import NO_TEXT, Codec, Material, Text
-from lookup.spec_decode.ngram.texts.plain import Context
-from lookup.spec_decode.proposers import recycling
-from lookup.spec_decode.tree import CRAMPED, OWN, Shared, grow, learn, new_workspace
+from lookup.spec_decode.calibration import SHARED_PRIORS, candidate_memory, new_miss_bias
+from lookup.spec_decode.draft import NODE_FIELDS, Draft, Source
+from lookup.spec_decode.frontier import MAX_SOURCES
+from lookup.spec_decode.ngram.index import CAPACITY, LENGTH, index_of, with_room
+from lookup.spec_decode.proposer import QUERY, RECENT, TAIL, Hook, Proposer, SequenceInfo, VerifiedStep
+from lookup.spec_decode.tree import DRAFT_STATE, PROPOSER, TreeBuilder, TreeLimits, Trees, build_trees, observe_tokens
 
-RECYCLED_ROWS = 2**18  # 20 MiB
-_SPARE_TOKENS = 512
-_NEVER = 2**31
-_LEAD_IN = 3  # prompt tokens that an answer keeps in the history: the end of the template's cue to answer
+_SPARE_TOKENS = 512  # that a context's index has room for
+_MAX_STOP_IDS = 16  # that the tree leaves out. Any others only waste a node.
+_CALIBRATIONS = 2  # greedy, and sampled: sampling makes every guess less likely
+
+Kind = TypeVar("Kind", bound=Proposer)
 
 
 def tenant_id(salt: str) -> int:
@@ -31,140 +31,186 @@ def tenant_id(salt: str) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-class DraftTables:
-    """What outlives a request. Its size is fixed, however many tenants there are. One thread uses it.
-
-    Without a `history`, no request drafts from another's text, and so recycled logits stay with their request too.
-    """
-
-    def __init__(
-        self, vocab_size: int, history: History | None, corpus: np.ndarray | None = None, codec: Codec | None = None
-    ) -> None:
-        self.vocab_size, self.shares_text = vocab_size, history is not None
-        self.history = history or History(capacity=0)
-        self.corpus, self.codec = NO_TEXT if corpus is None else corpus, codec
-        self.wakes = np.zeros(vocab_size, np.min_scalar_type(1 << len(TEXTS)))
-        for number, text in enumerate(TEXTS):
-            tokens = codec.tokens_with(text.wakes_on) if codec and text.wakes_on else []
-            self.wakes[[token for token in tokens if token < vocab_size]] |= 1 << number
-        self.base = recycling.new_table(vocab_size)
-        self.recycled = recycling.new_table(RECYCLED_ROWS)
-        self.secret = secrets.randbits(63)  # so that no tenant can aim at another's rows
-        # Sampling makes every guess less likely, so it has a calibration of its own. They hold no tokens.
-        self.weights = np.stack([prior_weights([text.priors for text in TEXTS])] * 2)
-        self.workspace = new_workspace(len(TEXTS))
-
-    @property
-    def shared(self) -> Shared:
-        tables = self.wakes, self.history.owners, self.base, self.recycled, self.weights
-        return Shared(len(TEXTS), *tables, self.vocab_size)
+@functools.cache
+def _compiled(hook: Hook) -> Any:
+    return callback(hook, numba.void(numba.int64, numba.int64))
 
 
-@dataclass(slots=True)
+class Speculator:
+    """Its memory is fixed, however many tenants there are, and the calibration holds no tokens. One thread uses it."""
+
+    def __init__(self, vocab_size: int, proposers: Iterable[Proposer]) -> None:
+        self.vocab_size = vocab_size
+        self.set_proposers(proposers)
+
+    def set_proposers(self, proposers: Iterable[Proposer]) -> None:
+        """They are asked in this order. No sequence may be open, and the calibration starts again."""
+        self.proposers = list(proposers)
+        labels = [source.label for source in Source] + [proposer.source for proposer in self.proposers]
+        self.source_labels = list(dict.fromkeys(labels))  # by a source's number
+        assert len(self.source_labels) <= MAX_SOURCES
+
+        priors = list(SHARED_PRIORS)
+        table = np.zeros(len(self.proposers), PROPOSER)
+        for row, proposer in zip(table, self.proposers, strict=True):
+            row["propose_at"] = _compiled(proposer.propose).address
+            row["prefetch_at"] = _compiled(proposer.prefetch).address if proposer.prefetch else 0
+            row["first_feature"] = len(priors)
+            row["source"] = self.source_labels.index(proposer.source)
+            priors += proposer.priors
+
+        max_candidates = 1 + sum(proposer.max_candidates for proposer in self.proposers)
+        self._candidates = candidate_memory(max_candidates)
+        query = np.zeros(1, QUERY)
+        query["candidates_at"] = self._candidates.ctypes.data
+        query["vocab_size"] = self.vocab_size
+        self.weights = np.array([priors] * _CALIBRATIONS, np.float32)
+        self._builder = TreeBuilder(
+            proposers=table,
+            weights=self.weights,
+            query=query,
+            tails=np.zeros((1 + MAX_DRAFT_NODES, TAIL), np.int32),
+            frontier=np.zeros((1 + MAX_DRAFT_NODES) * max_candidates, np.int64),
+        )
+
+    def proposer(self, kind: type[Kind]) -> Kind:
+        return next(proposer for proposer in self.proposers if isinstance(proposer, kind))
+
+    def warm_up(self) -> None:
+        """Compile or load everything that a request will call."""
+        for proposer in self.proposers:
+            proposer.warm_up()
+        no_sequences = np.zeros(0, np.int64)
+        self.build_trees(no_sequences, no_sequences, TreeLimits(max_nodes=1, min_probability=1.0, branches=True))
+        self.observe(no_sequences, no_sequences, np.zeros(0, np.int32))
+        index_of(np.zeros(1, np.int32))
+
+    def build_trees(self, states: np.ndarray, max_depths: np.ndarray, limits: TreeLimits) -> Trees:
+        """`states` has each sequence's `DraftState.address`, or 0."""
+        trees = Trees(
+            nodes=np.empty((len(states), NODE_FIELDS, MAX_DRAFT_NODES), np.int32),
+            probabilities=np.empty((len(states), MAX_DRAFT_NODES)),
+            sizes=np.empty(len(states), np.int64),
+        )
+        build_trees(self._builder, states, max_depths, limits, trees)
+        return trees
+
+    def observe(self, states: np.ndarray, counts: np.ndarray, tokens: np.ndarray) -> list[int]:
+        """Each sequence has sampled the next `counts` of `tokens`. Returns the indexes of those to `refresh`."""
+        needs_refresh = np.empty(len(states), bool)
+        if not observe_tokens(self._builder, states, counts, tokens, needs_refresh):
+            return []
+        return list(np.flatnonzero(needs_refresh).tolist())
+
+    def top_tokens_wanted(self, min_probability: float) -> int:
+        return max((proposer.top_tokens_wanted(min_probability) for proposer in self.proposers), default=0)
+
+    def learn(self, step: VerifiedStep, states: Sequence["DraftState | None"]) -> None:
+        """Call it after `observe`, or the calibration would learn from proposers that already know the answer."""
+        for number, proposer in enumerate(self.proposers):
+            proposer.learn(step, [state.proposer_states[number] if state else None for state in states])
+
+
+@dataclass(frozen=True, slots=True)
 class Proposal:
-    """Draft nodes, likeliest first."""
+    """One sequence's tree, with its likeliest node first."""
 
-    nodes: np.ndarray
-    chances: np.ndarray
+    nodes: np.ndarray  # [field, node]
+    probabilities: np.ndarray
 
     def first(self, count: int) -> Draft:
-        nodes = self.nodes
-        return Draft(nodes[0, :count], nodes[1, :count], nodes[2, :count], nodes[3, :count])
+        return Draft.from_fields(self.nodes[:, :count])
 
 
-class Drafter:
-    """Drafts for one sequence, whose answer starts at `answer_start` in its `tokens`. `prediction` is an index.
+class DraftState:
+    """What the speculator keeps of one sequence while it runs. `tokens` are its prompt and its answer so far.
 
-    A `private` one leaves nothing that a later one could draft from.
-
-    The engine passes many drafters' `address` to `grow` and `learn`. The last three methods do that for one.
+    The engine passes a whole batch's addresses to the speculator. The last three methods do that for one.
     """
 
     def __init__(
         self,
-        tables: DraftTables,
+        speculator: Speculator,
         tokens: np.ndarray,
         *,
-        answer_start: int | None = None,
+        prompt_length: int | None = None,
         salt: str = "",
         private: bool = False,
         prediction: np.ndarray | None = None,
+        forced_tokens: Callable[[int], list[int]] | None = None,
         stop_ids: Iterable[int] = (),
         temperature: float = 0.0,
     ) -> None:
-        self._tables, self._tenant = tables, tenant_id(salt)
-        self._answer_start = len(tokens) if answer_start is None else answer_start
-        self._shares_text = tables.shares_text and not private
-        self.recycling_key = (self._tenant ^ tables.secret if self._shares_text else secrets.randbits(63)) or 1
-        self._material = Material(
+        self._speculator = speculator
+        self._sequence = SequenceInfo(
             context=index_of(tokens, _SPARE_TOKENS),
-            prediction=NO_TEXT if prediction is None else prediction,
-            history=tables.history.index,
-            corpus=tables.corpus,
-            codec=tables.codec,
+            prompt_length=len(tokens) if prompt_length is None else prompt_length,
+            tenant=tenant_id(salt),
+            private=private,
+            prediction=prediction,
+            forced_tokens=forced_tokens,
         )
-        self._texts, self._addresses = [text() for text in TEXTS], np.zeros(len(TEXTS), np.int64)
-        self._forced, stops = np.zeros(MAX_DRAFT_NODES, np.int32), np.fromiter(stop_ids, np.int32)
-        traits = np.array([_traits(text, self._answer_start) for text in TEXTS], np.int64)
-        self._arrays = self._addresses, traits, new_miss_bias(temperature), stops
-        others = len(stops), self._forced.ctypes.data, 0, temperature > 0, self._tenant, self.recycling_key
-        self._own = np.array([(*(array.ctypes.data for array in self._arrays), *others)], OWN)
-        self.address: int = self._own.ctypes.data
-        self.wake(0)
+        self.proposer_states = [proposer.open(self._sequence) for proposer in speculator.proposers]
+        self._open_states = [state for state in self.proposer_states if state]
+        self.refreshed_every_step = [state for state in self._open_states if state.changes_every_step]
 
-    def wake(self, woken: int) -> None:
-        """Act on what `learn` has found."""
-        if woken & CRAMPED:
-            self._material.context = with_room(self._material.context, _SPARE_TOKENS)
-        self._indexes = [text.index(self._material, bool(woken >> n & 1)) for n, text in enumerate(self._texts)]
-        self._addresses[:] = [index.ctypes.data for index in self._indexes]
+        # Compiled code reads these arrays through the record, so they must live as long as it does.
+        self._state_addresses = np.array([state.address if state else 0 for state in self.proposer_states], np.int64)
+        self._miss_bias = new_miss_bias(temperature)
+        self._stop_ids = np.array(sorted(stop_ids)[:_MAX_STOP_IDS], np.int32)
+        self._record = np.zeros(1, DRAFT_STATE)
+        self._record["context_at"] = self._sequence.context.ctypes.data
+        self._record["proposer_states_at"] = self._state_addresses.ctypes.data
+        self._record["miss_bias_at"] = self._miss_bias.ctypes.data
+        self._record["stop_ids_at"] = self._stop_ids.ctypes.data
+        self._record["stop_count"] = len(self._stop_ids)
+        self._record["calibration"] = temperature > 0
+        self.address: int = self._record.ctypes.data
 
-    def force(self, tokens: Sequence[int]) -> None:
-        """These are certain to come next."""
-        count = self._own["forced_count"] = min(len(tokens), MAX_DRAFT_NODES)
-        self._forced[:count] = tokens[:count]
+    def refresh(self) -> None:
+        """The context's index is nearly full, or a proposer has asked for this."""
+        context = self._sequence.context
+        if context[CAPACITY] - context[LENGTH] <= MAX_DRAFT_NODES:
+            self._sequence.context = with_room(context, _SPARE_TOKENS)
+            self._record["context_at"] = self._sequence.context.ctypes.data
+        for state in self._open_states:
+            if not state.changes_every_step:
+                state.refresh()
 
     def finish(self) -> None:
-        """Add the answer to the tenant's history."""
-        if not self._shares_text:
-            return
-        answer = tokens_of(self._material.context)[max(self._answer_start - _LEAD_IN, 0) :]
-        self._tables.history.add(self._tenant, answer)
+        for state in self._open_states:
+            state.finish()
 
-    def propose(
-        self, size: int, max_depth: int, floor: float, branches: bool = True, forced: Sequence[int] = ()
-    ) -> Proposal:
-        """At most `size` nodes, each with a chance of at least `floor`."""
-        self.force(forced)
-        nodes, chances, count, tables = np.empty((1, 4, size), np.int32), np.empty((1, size)), _one(0), self._tables
-        limits = _one(max_depth), size, float(floor), branches
-        grow(tables.shared, tables.workspace, _one(self.address), *limits, nodes, chances, count)
-        return Proposal(nodes[0], chances[0, : count[0]])
+    def propose(self, max_nodes: int, max_depth: int, min_probability: float, branches: bool = True) -> Proposal:
+        for state in self.refreshed_every_step:
+            state.refresh()
+        limits = TreeLimits(max_nodes=max_nodes, min_probability=float(min_probability), branches=branches)
+        trees = self._speculator.build_trees(_one(self.address), _one(max_depth), limits)
+        size = trees.sizes[0]
+        return Proposal(trees.nodes[0, :, :size], trees.probabilities[0, :size])
 
-    def accept(self, drawn: np.ndarray) -> None:
+    def accept(self, tokens: np.ndarray) -> None:
         """The answer goes on with these tokens."""
-        tables, woken = self._tables, _one(0)
-        for start in range(0, len(drawn), 1 + MAX_DRAFT_NODES):
-            part = np.array(drawn[start : start + 1 + MAX_DRAFT_NODES], np.int32)
-            if learn(tables.shared, tables.workspace, _one(self.address), _one(len(part)), part, woken):
-                self.wake(int(woken[0]))
+        most = 1 + MAX_DRAFT_NODES  # that a step can add, and so that the context has room for
+        for start in range(0, len(tokens), most):
+            part = np.array(tokens[start : start + most], np.int32)
+            if self._speculator.observe(_one(self.address), _one(len(part)), part):
+                self.refresh()
 
-    def recycle(self, known: np.ndarray, draft: Draft, top_tokens: np.ndarray, top_logprobs: np.ndarray) -> None:
-        """Keep the likeliest tokens after `known`, and after each node of the draft under it.
-
-        Call it after `accept`, or the calibration would learn from rows that already hold the answer.
-        """
-        last = np.array([[*known[::-1][: recycling.DEPTH], *[-1] * recycling.DEPTH][: recycling.DEPTH]], np.int32)
-        nodes, tops = np.array([[draft.tokens, draft.parents]], np.int32), np.array(top_tokens, np.int32)
-        rows = _one(self.recycling_key), last, _one(0), _one(len(draft)), nodes
-        recycling.record(self._tables.recycled, recycling.Reports(*rows, tops, np.array(top_logprobs, np.float32)))
+    def report(self, known: np.ndarray, draft: Draft, top_tokens: np.ndarray, top_logprobs: np.ndarray) -> None:
+        """Pass on the model's likeliest tokens after `known`, and after each node of the draft under it."""
+        recent = np.full((1, RECENT), -1, np.int32)
+        recent[0, : len(known)] = known[::-1][:RECENT]
+        step = VerifiedStep(
+            recent=recent,
+            root_rows=_one(0),
+            draft_sizes=_one(len(draft)),
+            drafts=np.array([[draft.tokens, draft.parents, draft.depths, draft.sources]], np.int32),
+            top_tokens=np.array(top_tokens, np.int32),
+            top_logprobs=np.array(top_logprobs, np.float32),
+        )
+        self._speculator.learn(step, [self])
 
 
 def _one(number: int) -> np.ndarray:
     return np.array([number], np.int64)
-
-
-def _traits(text: type[Text], prompt_length: int) -> tuple[int, ...]:
-    """Its row of `Sources.traits`."""
-    cursor = 0, prompt_length if text.from_start else NO_CURSOR
-    return *cursor, text.source, text.followed, text.owned, prompt_length if text is Context else _NEVER

@@ -2,8 +2,11 @@ import os
 import resource
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+from lookup import jit
 
 PROGRAM = """
 from lookup.jit import entry_point
@@ -60,3 +63,16 @@ def test_a_damaged_cache_is_rebuilt_and_a_full_disk_stops_nothing(tmp_path, suff
     run(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)))
     run()
     assert file.stat().st_size
+
+
+def test_the_cache_is_named_after_every_module_that_a_kernel_imports(monkeypatch):
+    package, read = Path(jit.__file__).parent, Path.read_bytes
+
+    def digest_after_changing(name):
+        monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == package / name))
+        return jit.source_digest.__wrapped__(package / "spec_decode/proposers/lookup.py")
+
+    unchanged = digest_after_changing("engine/loop.py")
+    assert unchanged == digest_after_changing("nothing.py")
+    assert unchanged != digest_after_changing("spec_decode/ngram/matches.py")
+    assert unchanged != digest_after_changing("spec_decode/ngram/files.py")  # through history.py

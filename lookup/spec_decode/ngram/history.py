@@ -30,19 +30,24 @@ class History:
     """
 
     def __init__(self, capacity: int = HISTORY_TOKENS) -> None:
-        self.index, self.owners = new_index(capacity), np.zeros(capacity, np.int64)
+        self.index = new_index(capacity)
+        self.owners = np.zeros(capacity, np.int64)
         self.on_add: Callable[[Answer], object] | None = None
         self._next = 0
 
     def add(self, tenant: int, answer: np.ndarray) -> None:
-        capacity, filled = int(self.index[CAPACITY]), int(self.index[LENGTH])
+        capacity = int(self.index[CAPACITY])
+        filled = int(self.index[LENGTH])
         if not capacity:
             return
         document = np.append(answer[: capacity // 2 - 1], SEPARATOR).astype(np.int32)
         if self._next + len(document) > capacity:
-            filled, self._next = self._next, 0
-        start, self._next = self._next, self._next + len(document)
-        self.owners[start : self._next], self.index[LENGTH] = tenant, start
+            filled = self._next
+            self._next = 0
+        start = self._next
+        self._next += len(document)
+        self.owners[start : self._next] = tenant
+        self.index[LENGTH] = start
         extend(self.index, document, tenant)
         self.index[LENGTH] = max(filled, self._next)
         if self.on_add:
@@ -57,7 +62,9 @@ class HistoryFile:
     """
 
     def __init__(self, history: History, path: Path, vocabulary: files.Vocabulary) -> None:
-        self._path, self._vocabulary, self._capacity = path, vocabulary, int(history.index[CAPACITY])
+        self._path = path
+        self._vocabulary = vocabulary
+        self._capacity = int(history.index[CAPACITY])
         self._added: deque[Answer] = deque()  # by the engine's thread
         self._unsaved: list[Answer] = []
         self._closing = threading.Event()
@@ -79,9 +86,11 @@ class HistoryFile:
 
     def _read(self) -> list[Answer]:
         header, payload = files.open_file(self._path, KIND, self._vocabulary)
-        answers, intact = header.get("answers"), zlib.crc32(payload.data) == header.get("crc32")
+        answers = header.get("answers")
+        intact = zlib.crc32(payload.data) == header.get("crc32")
         if isinstance(answers, int) and 0 <= 8 * answers <= len(payload) and intact and len(payload) % 4 == 0:
-            tenants, tokens = payload[: 8 * answers].view("<i8"), payload[8 * answers :].view("<i4")
+            tenants = payload[: 8 * answers].view("<i8")
+            tokens = payload[8 * answers :].view("<i4")
             if len(ends := np.flatnonzero(tokens == SEPARATOR) + 1) == answers:
                 return list(zip(tenants.tolist(), np.split(tokens, ends), strict=False))
         raise files.damaged(self._path, KIND)

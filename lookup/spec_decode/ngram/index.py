@@ -30,7 +30,8 @@ def bucket_count(capacity: int) -> int:
 
 def new_index(capacity: int) -> np.ndarray:
     index = np.zeros(index_size(capacity, bucket_count(capacity)), np.int32)
-    index[CAPACITY], index[BUCKETS] = capacity, bucket_count(capacity)
+    index[CAPACITY] = capacity
+    index[BUCKETS] = bucket_count(capacity)
     return index
 
 
@@ -77,6 +78,13 @@ def link_at(index: np.ndarray, order: int, position: int) -> int:
 
 
 @kernel
+def has_token(index: np.ndarray, token: int) -> bool:
+    """Whether a token occurs before the last. It misses one whose bucket a later token has taken."""
+    position = index[head_at(index, 0, mix(0, token))]
+    return bool(position and index[TOKENS + position - 1] == token)
+
+
+@kernel
 def append(index: np.ndarray, token: int, seed: int) -> None:
     """The caller makes sure that there is room."""
     position = index[LENGTH]
@@ -104,7 +112,8 @@ def _file_by_stride(index: np.ndarray, stride: int) -> None:
 def _file(index: np.ndarray, position: int, seed: int) -> None:
     if index[TOKENS + position] == SEPARATOR:
         return
-    state, order = seed, 0
+    state = seed
+    order = 0
     for back in range(1, min(position, 1 << ORDERS - 1) + 1):
         token = index[TOKENS + position - back]
         if token == SEPARATOR:

@@ -1,86 +1,87 @@
-"""The sources that are texts: where the latest tokens occur in one, what follows there is a candidate."""
+"""Finds where the latest tokens occur in an indexed text, and turns those matches into candidates with evidence."""
 
 import numpy as np
 
 from lookup.jit import kernel, prefetch
-from lookup.spec_decode.calibration import (
-    FAMILIAR_FEATURE,
-    FIRST_TEXT_FEATURE,
-    REST,
-    TEXT_FEATURES,
-    CandidatePool,
-    candidate_count,
-    nominate,
-    support,
-)
+from lookup.spec_decode.calibration import REST, Candidates, add_candidate, add_evidence
 from lookup.spec_decode.draft import Source
 from lookup.spec_decode.ngram.index import LENGTH, ORDERS, TOKENS, head_at, link_at, mix
+from lookup.spec_decode.proposer import TAIL
 
-TAIL = 32  # how many of the latest tokens are compared, newest first; a longer match counts as this long
-NO_TOKEN = -2  # pads a short tail, and matches nothing
-CHAIN_LINKS = 6
-ENOUGH_MATCHES = 8  # after this many, shorter n-grams add little
-NEARBY = 24  # how far past its cursor a text is scanned
-MAX_GAP = 32  # how long a cursor is kept without a match
+_CHAIN_LINKS = 6
+_ENOUGH_MATCHES = 8  # After this many, shorter n-grams add little.
+_NEARBY = 24  # how far past its cursor a text is scanned
+_MAX_GAP = 32  # how long a cursor is kept without a match
+_CONVINCING = 4  # the least merit of a match that moves a cursor
+MAX_MATCHES = ORDERS * _CHAIN_LINKS + _NEARBY + 4
 
-# A cursor is the place in a text up to which the answer last copied from it, and the context's length at that time.
-PLACE, WHEN = 0, 1
+# One sequence's view of a text. `texts/base.py` explains the fields that are not explained here.
+TEXT = np.dtype(
+    [
+        ("index_at", "i8"),
+        ("cursor", "i8"),  # the position up to which the answer last copied from it
+        ("cursor_time", "i8"),  # the context's length when it did, or NO_CURSOR
+        ("source", "i8"),
+        ("followed", "i8"),
+        ("owned", "i8"),
+        ("answer_start", "i8"),  # the position from which it is the answer itself
+    ]
+)
 NO_CURSOR = -(2**30)
 
-# How a match relates to the cursor. They double as features, after those for every match.
-OFFERED, LOG_LENGTH, LONG, LONGEST, LOG_COUNT, SHARE, IN_ANSWER, ALIGNED, RESUMED, NEAR, REST_LOG_LENGTH = range(11)
+# A text's features. ALIGNED, RESUMED and NEAR also say how a match lies to the cursor, and FAR that it is elsewhere.
+PROPOSED, LOG_LENGTH, LONG, LONGEST, LOG_COUNT, SHARE, IN_ANSWER, ALIGNED, RESUMED, NEAR, REST_LOG_LENGTH = range(11)
+TEXT_FEATURES = 11
 FAR = 0
 
-_MATCH = np.dtype([("position", "i4"), ("length", "i4"), ("token", "i4"), ("relation", "i4")], align=True)
+# `position` is that of the `token` after the match. A `length` is at most TAIL.
+MATCH = np.dtype([("position", "i4"), ("length", "i4"), ("token", "i4"), ("relation", "i4")], align=True)
 _LOG = np.log2(np.maximum(np.arange(256), 1)).astype(np.float32)
 
 
-def new_matches() -> np.ndarray:
-    return np.zeros(ORDERS * CHAIN_LINKS + NEARBY + 4, _MATCH)
-
-
 @kernel
-def find_near(matches: np.ndarray, index: np.ndarray, tail: np.ndarray, place: int, gap: int) -> int:
+def find_near(matches: np.ndarray, index: np.ndarray, tail: np.ndarray, cursor: int, gap: int) -> int:
     """Matches around a cursor, `gap` tokens after the answer left it. This is how a copy goes on after an edit."""
-    if gap > MAX_GAP:
+    if gap > _MAX_GAP:
         return 0
-    found = _note(matches, 0, index, tail, place + gap, ALIGNED, 0)  # as many tokens were replaced as written
+    found = _add_match(matches, 0, index, tail, cursor + gap, ALIGNED, 0)  # as many tokens were replaced as written
     if gap:
-        found = _note(matches, found, index, tail, place, RESUMED, 0)  # tokens were inserted
-        found = _note(matches, found, index, tail, place + 1, RESUMED, 0)  # or stood in for one
-        for position in range(place + 2, min(place + NEARBY, index[LENGTH])):
+        found = _add_match(matches, found, index, tail, cursor, RESUMED, 0)  # tokens were inserted
+        found = _add_match(matches, found, index, tail, cursor + 1, RESUMED, 0)  # or stood in for one
+        for position in range(cursor + 2, min(cursor + _NEARBY, index[LENGTH])):
             if index[TOKENS + position - 1] == tail[0]:
-                found = _note(matches, found, index, tail, position, NEAR, 1)
+                found = _add_match(matches, found, index, tail, position, NEAR, 1)
     return found
 
 
 @kernel
 def find(matches: np.ndarray, found: int, index: np.ndarray, tail: np.ndarray, owners: np.ndarray, tenant: int) -> int:
     """Add the latest matches of each order, longest first. With `owners`, only the tenant's own positions count."""
-    states = _hashes(tail, tenant)
+    hashes = _hashes(tail, tenant)
     for order in range(ORDERS - 1, -1, -1):
-        position = index[head_at(index, order, states[order])]
-        for _ in range(CHAIN_LINKS):
+        position = index[head_at(index, order, hashes[order])]
+        for _ in range(_CHAIN_LINKS):
             if not 0 < position < index[LENGTH]:  # A damaged file must not lead outside the array.
                 break
             earlier = index[link_at(index, order, position)]  # now, so that its wait overlaps the comparison's
             if not len(owners) or owners[position] == tenant:
-                found = _note(matches, found, index, tail, position, FAR, 1 << order)
+                found = _add_match(matches, found, index, tail, position, FAR, 1 << order)
             position = earlier
-        if found >= ENOUGH_MATCHES:
+        if found >= _ENOUGH_MATCHES:
             break
     return found
 
 
 @kernel
 def prefetch_heads(index: np.ndarray, tail: np.ndarray, tenant: int) -> None:
-    states = _hashes(tail, tenant)
+    hashes = _hashes(tail, tenant)
     for order in range(ORDERS):
-        prefetch(index, head_at(index, order, states[order]))
+        prefetch(index, head_at(index, order, hashes[order]))
 
 
 @kernel
 def _hashes(tail: np.ndarray, seed: int) -> tuple[int, int, int, int]:
+    """Of the last 1, 2, 4 and 8 tokens."""
     one = mix(seed, tail[0])
     two = mix(one, tail[1])
     four = mix(mix(two, tail[2]), tail[3])
@@ -88,86 +89,85 @@ def _hashes(tail: np.ndarray, seed: int) -> tuple[int, int, int, int]:
 
 
 @kernel
-def _note(
+def _add_match(
     matches: np.ndarray, found: int, index: np.ndarray, tail: np.ndarray, position: int, relation: int, shortest: int
 ) -> int:
+    """Add the match that ends before `position`, if it is new and has `shortest` tokens. Returns the new count."""
     if position >= index[LENGTH] or (index[TOKENS + position - 1] != tail[0] and shortest):
         return found
     for other in range(found):
         if matches[other]["position"] == position:
             return found
-    length, limit = 0, min(TAIL, position)
+    length = 0
+    limit = min(TAIL, position)
     while length < limit and index[TOKENS + position - 1 - length] == tail[length]:
         length += 1
     if length < shortest:  # another n-gram with the same hash
         return found
     match = matches[found]
-    match["position"], match["length"], match["relation"] = position, length, relation
+    match["position"] = position
+    match["length"] = length
+    match["relation"] = relation
     match["token"] = index[TOKENS + position]
     return found + 1
 
 
 @kernel
-def offer(
-    pool: CandidatePool, matches: np.ndarray, found: int, text: int, source: int, answer_start: int, vocab_size: int
+def add_matches(
+    candidates: Candidates, matches: np.ndarray, text: np.void, first_feature: int, vocab_size: int
 ) -> None:
-    """Nominate each token that follows a match, with the evidence for it. `text` is the text's number."""
-    base, longest = FIRST_TEXT_FEATURE + text * TEXT_FEATURES, 0
-    for number in range(found):
-        longest = max(longest, matches[number]["length"])
+    """Add each token that follows a match as a candidate, with the evidence of all its matches."""
+    longest = 0
+    for match in matches:
+        longest = max(longest, match["length"])
     if longest > 1:
-        support(pool, REST, base + REST_LOG_LENGTH, _LOG[longest] / 2)
-    seen = 0  # a bit for each match whose token is done
-    for first in range(found):
+        add_evidence(candidates, REST, first_feature + REST_LOG_LENGTH, _LOG[longest] / 2)
+    done = 0  # a bit for each match whose token has been added
+    for first in range(len(matches)):
         token = matches[first]["token"]
-        if seen >> first & 1 or not 0 <= token < vocab_size:
+        if done >> first & 1 or not 0 <= token < vocab_size:
             continue
-        length = count = relations = 0
-        for number in range(first, found):
+        length = 0
+        count = 0
+        relations = 0  # a bit for each feature from IN_ANSWER to NEAR
+        for number in range(first, len(matches)):
             match = matches[number]
             if match["token"] == token:
-                seen |= 1 << number
-                length, count = max(length, match["length"]), count + (match["length"] > 0)
-                relations |= 1 << match["relation"] | (match["position"] >= answer_start) << IN_ANSWER
+                done |= 1 << number
+                length = max(length, match["length"])
+                count += match["length"] > 0
+                relations |= 1 << match["relation"] | (match["position"] >= text["answer_start"]) << IN_ANSWER
         # On equal lengths, a text followed by its cursor is credited; then the prediction, which the client counts.
-        claim = length + (relations >> ALIGNED & 1) + 0.5 * (source == Source.PREDICTION.value)
-        candidate = nominate(pool, token, source, claim)
+        claim = length + (relations >> ALIGNED & 1) + 0.5 * (text["source"] == Source.PREDICTION.value)
+        candidate = add_candidate(candidates, token, text["source"], claim)
         if count:
-            support(pool, candidate, base + OFFERED, 1.0)
-            support(pool, candidate, base + SHARE, count / found)
+            add_evidence(candidates, candidate, first_feature + PROPOSED, 1.0)
+            add_evidence(candidates, candidate, first_feature + SHARE, count / len(matches))
         if length > 1:
-            support(pool, candidate, base + LOG_LENGTH, _LOG[length] / 2)
+            add_evidence(candidates, candidate, first_feature + LOG_LENGTH, _LOG[length] / 2)
         if length == TAIL:
-            support(pool, candidate, base + LONG, 1.0)
+            add_evidence(candidates, candidate, first_feature + LONG, 1.0)
         if length == longest > 0:
-            support(pool, candidate, base + LONGEST, 1.0)
+            add_evidence(candidates, candidate, first_feature + LONGEST, 1.0)
         if count > 1:
-            support(pool, candidate, base + LOG_COUNT, _LOG[count] / 2)
+            add_evidence(candidates, candidate, first_feature + LOG_COUNT, _LOG[count] / 2)
         for feature in range(IN_ANSWER, NEAR + 1):
             if relations >> feature & 1:
-                support(pool, candidate, base + feature, 1.0)
+                add_evidence(candidates, candidate, first_feature + feature, 1.0)
 
 
 @kernel
-def favour_familiar(pool: CandidatePool, context: np.ndarray) -> None:
-    """Whichever source offered it, a token that is already in the context is likelier to come."""
-    for number in range(1, candidate_count(pool)):
-        token = pool.candidates[number]["token"]
-        position = context[head_at(context, 0, mix(0, token))]
-        if position and context[TOKENS + position - 1] == token:
-            support(pool, number, FAMILIAR_FEATURE, 1.0)
-
-
-@kernel
-def move_cursor(cursor: np.ndarray, matches: np.ndarray, found: int, drawn: int, context_length: int) -> None:
-    """Follow the best match that foresaw `drawn`, if it is convincing. One near the cursor needs less to be."""
-    best = 3
-    for number in range(found):
-        match = matches[number]
-        if match["token"] == drawn:
-            on_track = match["relation"] == ALIGNED and cursor[WHEN] == context_length
+def move_cursor(text: np.void, matches: np.ndarray, sampled: int, context_length: int) -> None:
+    """Follow the best match that foresaw `sampled`, if it is convincing. One near the cursor may be shorter."""
+    best_merit = 0
+    best_position = 0
+    for match in matches:
+        if match["token"] == sampled:
+            on_track = match["relation"] == ALIGNED and text["cursor_time"] == context_length
             merit = match["length"] + (4 if on_track else 0 if match["relation"] == FAR else 3)
-            if merit > best:
-                best, place = merit, match["position"] + 1
-    if best > 3:
-        cursor[PLACE], cursor[WHEN] = place, context_length + 1
+            if merit > best_merit:
+                best_merit = merit
+                best_position = match["position"]
+    if best_merit >= _CONVINCING:
+        text["cursor"] = best_position + 1
+        text["cursor_time"] = context_length + 1

@@ -1,4 +1,4 @@
-"""Fills the drafter's base table while the engine is idle: the model's likeliest successors of every single token."""
+"""Fills the bigram table while the engine is idle: the model's likeliest successors of every single token."""
 
 import hashlib
 import io
@@ -40,7 +40,10 @@ class BigramTable:
         """One that `fills` is computed further while the engine is idle. Otherwise it only loads what is cached."""
         self._fills = fills
         self._announced = False
-        self._rows, self._file, self._runner, self._pool = rows, file, runner, pool
+        self._rows = rows
+        self._file = file
+        self._runner = runner
+        self._pool = pool
         self._lead_in = np.array(lead_in, np.int32)
         self._load()
         self._saved = self._done = int(np.count_nonzero(rows["reports"]))
@@ -62,13 +65,14 @@ class BigramTable:
         if not self._announced:
             self._announced = True
             logger.info(
-                "Computing the drafter's base table, once for this model, while the server and the machine are idle. "
+                "Computing the bigram table, once for this model, while the server and the machine are idle. "
                 "%.0f%% is done. --no-bigram-table turns that off.",
                 100 * self.filled,
             )
         # A request that arrives waits for the step in progress, so on a CPU it is only as long as two plain ones.
         batch_size = 12 if self._runner.device.type == "cpu" else MIN_SEGMENTS
-        known, pool = len(self._lead_in), self._pool
+        known = len(self._lead_in)
+        pool = self._pool
         slots = pool.spare(min(known + batch_size, pool.nodes_available))
         windows = pool.windows.spare(len(slots)) if pool.windows else None
         state = int(pool.states.spare(1)[0]) if pool.states else NO_STATE
@@ -83,31 +87,42 @@ class BigramTable:
             self._step(after_lead_in, slots[new], None if windows is None else windows[new])
             if self.complete or self._done - self._saved >= _SAVE_EVERY:
                 self.save()
-        logger.info("The drafter's base table is complete.")
+        logger.info("The bigram table is complete.")
 
     def save(self) -> None:
         if self._done > self._saved:
-            self._saved, contents = self._done, io.BytesIO()
+            self._saved = self._done
+            contents = io.BytesIO()
             np.save(contents, self._rows[: self._done])
             try:
                 with files.locked(self._file):
                     files.replace(self._file, [contents.getbuffer()])
             except OSError as error:
-                logger.warning("The drafter's base table will be computed again at the next start: %s", error)
+                logger.warning("The bigram table will be computed again at the next start: %s", error)
 
     def _step(self, first: Segment, slots: np.ndarray, window_slots: np.ndarray | None) -> None:
+        """Run the next tokens, each as a segment of its own after the lead-in."""
         nodes = np.arange(len(slots), dtype=np.int32)
         segments = tuple(first._replace(key=KEY - node, start=node, stop=node + 1) for node in range(len(nodes)))
-        positions, parents = np.full_like(nodes, len(first.context)), np.full_like(nodes, -1)
+        batch = ForwardBatch(
+            tokens=self._done + nodes,
+            positions=np.full_like(nodes, len(first.context)),
+            slots=slots,
+            parents=np.full_like(nodes, -1),
+            segments=segments,
+            outputs=nodes,
+            window_slots=window_slots,
+        )
         try:
-            batch = ForwardBatch(self._done + nodes, positions, slots, parents, segments, nodes, window_slots)
-            draws = self._runner.run(batch, SamplingMetadata.of(len(nodes), WIDTH))
+            output = self._runner.run(batch, SamplingMetadata.of(len(nodes), WIDTH))
         finally:
             for segment in segments:
                 self._runner.release(segment.key)
-        assert draws.top_tokens is not None and draws.top_logprobs is not None
+        assert output.top_tokens is not None and output.top_logprobs is not None
         rows = self._rows[self._done : self._done + len(nodes)]
-        rows["tokens"], rows["shares"], rows["reports"] = draws.top_tokens, np.nan_to_num(np.exp(draws.top_logprobs)), 1
+        rows["tokens"] = output.top_tokens
+        rows["shares"] = np.nan_to_num(np.exp(output.top_logprobs))
+        rows["reports"] = 1
         self._done += len(nodes)
 
     def _load(self) -> None:
@@ -122,6 +137,7 @@ class BigramTable:
             and rows.ndim == 1
             and len(rows) <= len(self._rows)
         ):
-            tokens, shares = rows["tokens"], rows["shares"]
+            tokens = rows["tokens"]
+            shares = rows["shares"]
             if ((tokens >= 0) & (tokens < len(self._rows)) & (shares >= 0) & (shares <= 1)).all():
                 self._rows[: len(rows)] = rows

@@ -1,115 +1,184 @@
-"""The source that is the model itself: its likeliest successors of a token, and of the last two and three tokens.
+"""Token recycling: proposes what the model itself found likely, earlier, after the same one, two or three tokens.
 
 Every verified node reports its likeliest tokens, the rejected nodes too. They go into one hash table of a fixed size,
-under keys that include the tenant. The base table has the same rows, one for each token, and holds no user's text.
+under keys that include the tenant. The bigram table has the same rows, one for each token, and holds no user's text.
 """
 
-from typing import NamedTuple
+import mmap
+import secrets
+from collections.abc import Sequence
 
 import numpy as np
 
-from lookup.jit import entry_point_with_gil, kernel, prefetch
-from lookup.spec_decode.calibration import REST, TABLE_FEATURES, CandidatePool, nominate, support
-from lookup.spec_decode.draft import Source
+from lookup.jit import array_at, entry_point_with_gil, kernel, prefetch
+from lookup.spec_decode.calibration import REST, add_candidate, add_evidence
+from lookup.spec_decode.draft import NODE_FIELDS, PARENT, TOKEN, Source
 from lookup.spec_decode.ngram.index import mix
+from lookup.spec_decode.proposer import RECENT, Proposer, ProposerState, Query, SequenceInfo, VerifiedStep, query_at
 
 WIDTH = 8  # successors in a row
-DEPTH = 3  # the most tokens in a key
-MEMORY = 6  # a row is the mean of about this many reports
+_ROWS = 2**18  # 20 MiB
+_MEMORY = 6  # A row is the mean of about this many reports.
 _NEGLIGIBLE = 0.004
+_BUSY_PROBABILITY = 0.5  # On a device so busy that only likelier nodes pay, the reports are not worth their cost.
 
-ROW = np.dtype([("key", "<i8"), ("reports", "<i8"), ("tokens", "<i4", WIDTH), ("shares", "<f4", WIDTH)])
-OFFERED, ROOT_SHARE, SHARE, REST_KNOWN, REST_MASS = range(5)
+_ROW = np.dtype([("key", "<i8"), ("reports", "<i8"), ("tokens", "<i4", WIDTH), ("shares", "<f4", WIDTH)])
+_STATE = np.dtype([("bigrams_at", "i8"), ("table_at", "i8"), ("key", "i8")])
+
+_PROPOSED, _ROOT_SHARE, _SHARE, _REST_KNOWN, _REST_MASS = range(5)
+_FEATURES = 5
+# Rounded from what an engine learns on chat, RAG and code-edit traffic.
+_PRIORS = (
+    *(-0.6, 1.4, -0.3, 0.3, -0.7),  # the bigram table
+    *(0.3, 1.3, -0.7, 1.1, -0.3),  # recycled after one token
+    *(0.1, 0.8, -1.0, 0.3, -0.1),  # after two
+    *(0.1, 0.6, -1.2, 0.2, 0.0),  # after three
+)
 
 
-def new_table(rows: int) -> np.ndarray:
-    return np.zeros(rows, ROW)
+class _RecyclingState(ProposerState):
+    def __init__(self, proposer: "RecyclingProposer", key: int) -> None:
+        self.key = key
+        self._record = np.array([(proposer.bigrams.ctypes.data, proposer.table.ctypes.data, key)], _STATE)
+        self.address = self._record.ctypes.data
+
+
+class RecyclingProposer(Proposer):
+    """Unless it `shares_text` within a tenant, each request has rows of its own."""
+
+    source = Source.RECYCLED.label
+    priors = _PRIORS
+    max_candidates = (1 + RECENT) * WIDTH
+
+    def __init__(self, vocab_size: int, shares_text: bool) -> None:
+        self.bigrams = np.zeros(vocab_size, _ROW)
+        self.table = np.zeros(_ROWS, _ROW)
+        self._shares_text = shares_text
+        self._secret = secrets.randbits(63)  # so that no tenant can aim at another's rows
+
+    @staticmethod
+    def prefetch(state_address: int, query_address: int) -> None:
+        state = array_at(state_address, 1, _STATE)[0]
+        query = query_at(query_address)
+        bigrams = array_at(state["bigrams_at"], query.vocab_size, _ROW)
+        table = array_at(state["table_at"], _ROWS, _ROW)
+        _prefetch_row(bigrams, query.tail[0])
+        key = state["key"]
+        for back in range(RECENT):
+            key = mix(key, query.tail[back])
+            _prefetch_row(table, _place(key))
+
+    @staticmethod
+    def propose(state_address: int, query_address: int) -> None:
+        state = array_at(state_address, 1, _STATE)[0]
+        query = query_at(query_address)
+        bigrams = array_at(state["bigrams_at"], query.vocab_size, _ROW)
+        table = array_at(state["table_at"], _ROWS, _ROW)
+        if 0 <= query.tail[0] < len(bigrams):
+            _add_row(query, bigrams[query.tail[0]], 0)
+        key = state["key"]
+        for back in range(RECENT):
+            key = mix(key, query.tail[back])
+            row = table[_place(key)]
+            if row["key"] == key:
+                _add_row(query, row, 1 + back)
+
+    def open(self, sequence: SequenceInfo) -> ProposerState:
+        shares = self._shares_text and not sequence.private
+        key = sequence.tenant ^ self._secret if shares else secrets.randbits(63)
+        return _RecyclingState(self, key or 1)
+
+    def warm_up(self) -> None:
+        self.table.view(np.uint8)[:: mmap.PAGESIZE] += 0
+        nothing = VerifiedStep(
+            recent=np.zeros((0, RECENT), np.int32),
+            root_rows=np.zeros(0, np.int64),
+            draft_sizes=np.zeros(0, np.int64),
+            drafts=np.zeros((0, NODE_FIELDS, 0), np.int32),
+            top_tokens=np.zeros((0, WIDTH), np.int32),
+            top_logprobs=np.zeros((0, WIDTH), np.float32),
+        )
+        self.learn(nothing, [])
+
+    def top_tokens_wanted(self, min_probability: float) -> int:
+        return WIDTH if min_probability < _BUSY_PROBABILITY else 0
+
+    def learn(self, step: VerifiedStep, states: Sequence[ProposerState | None]) -> None:
+        keys = [state.key if isinstance(state, _RecyclingState) else 0 for state in states]
+        _record(self.table, np.array(keys, np.int64), step)
 
 
 @kernel
-def prefetch_successors(base: np.ndarray, table: np.ndarray, tenant: int, tail: np.ndarray) -> None:
+def _place(key: int) -> int:
+    return key >> 20 & _ROWS - 1
+
+
+@kernel
+def _prefetch_row(table: np.ndarray, place: int) -> None:
     """A row reaches into a second cache line, where the next row starts."""
-    key = tenant
-    for line in range(2):
-        prefetch(base, tail[0] + line)
-    for depth in range(DEPTH):
-        key = mix(key, tail[depth])
-        for line in range(2):
-            prefetch(table, _place(table, key) + line)
+    prefetch(table, place)
+    prefetch(table, place + 1)
 
 
 @kernel
-def offer_successors(pool: CandidatePool, base: np.ndarray, table: np.ndarray, tenant: int, tail: np.ndarray) -> None:
-    if tail[0] < len(base):
-        _offer_row(pool, base[tail[0]], 0)
-    key = tenant
-    for depth in range(DEPTH):
-        key = mix(key, tail[depth])
-        row = table[_place(table, key)]
-        if row["key"] == key:
-            _offer_row(pool, row, 1 + depth)
-
-
-@kernel
-def _offer_row(pool: CandidatePool, row: np.void, depth: int) -> None:
-    features, mass = depth * TABLE_FEATURES, 0.0
+def _add_row(query: Query, row: np.void, kind: int) -> None:
+    """`kind` is 0 for the bigram table, and else the number of tokens in the row's key."""
+    candidates = query.candidates
+    first_feature = kind * _FEATURES
+    mass = 0.0
     for rank in range(WIDTH):
         share = row["shares"][rank]
         if share < _NEGLIGIBLE:
             break
         mass += share
-        candidate = nominate(pool, row["tokens"][rank], Source.RECYCLED.value, (1 + depth) * share)
-        support(pool, candidate, features + OFFERED, 1.0)
-        support(pool, candidate, features + ROOT_SHARE, 2 * np.sqrt(share))
-        support(pool, candidate, features + SHARE, 2 * share)
+        candidate = add_candidate(candidates, row["tokens"][rank], query.source, (1 + kind) * share)
+        add_evidence(candidates, candidate, first_feature + _PROPOSED, 1.0)
+        add_evidence(candidates, candidate, first_feature + _ROOT_SHARE, 2 * np.sqrt(share))
+        add_evidence(candidates, candidate, first_feature + _SHARE, 2 * share)
     if mass:
-        support(pool, REST, features + REST_KNOWN, 1.0)
-        support(pool, REST, features + REST_MASS, mass)
-
-
-class Reports(NamedTuple):
-    """A step's likeliest tokens: for each sequence, a row for its root and then one for each node of its draft."""
-
-    keys: np.ndarray  # [sequence]: its tenant's, or 0 if it has nothing to record
-    known: np.ndarray  # [sequence, DEPTH]: the root's token and those before it, newest first, and then -1
-    roots: np.ndarray  # [sequence]: a row
-    sizes: np.ndarray  # [sequence]
-    nodes: np.ndarray  # [sequence, (tokens, parents, ...), node]
-    top_tokens: np.ndarray  # [row, rank]
-    top_logprobs: np.ndarray
+        add_evidence(candidates, REST, first_feature + _REST_KNOWN, 1.0)
+        add_evidence(candidates, REST, first_feature + _REST_MASS, mass)
 
 
 @entry_point_with_gil
-def record(table: np.ndarray, reports: Reports) -> None:
-    for sequence, tenant in enumerate(reports.keys):
-        tokens, parents, known = reports.nodes[sequence, 0], reports.nodes[sequence, 1], reports.known[sequence]
-        for report in range(reports.sizes[sequence] if tenant else -1, -1, -1):
-            key, node, back, row = tenant, report - 1, 0, reports.roots[sequence] + report
-            for _ in range(DEPTH):
+def _record(table: np.ndarray, keys: np.ndarray, step: VerifiedStep) -> None:
+    """A key of 0 is a sequence that has nothing to record."""
+    for sequence, first_key in enumerate(keys):
+        if not first_key:
+            continue
+        draft = step.drafts[sequence]
+        recent = step.recent[sequence]
+        # The likeliest nodes come last, and the root after them, so that theirs are the newest reports.
+        for reporter in range(step.draft_sizes[sequence] - 1, -2, -1):
+            row = step.root_rows[sequence] + 1 + reporter
+            key = first_key
+            node = reporter
+            back = 0
+            for _ in range(RECENT):  # up the node's path, and on into the known tokens
                 if node >= 0:
-                    key, node = mix(key, tokens[node]), parents[node]
-                elif known[back] >= 0:
-                    key, back = mix(key, known[back]), back + 1
+                    key = mix(key, draft[TOKEN, node])
+                    node = draft[PARENT, node]
+                elif recent[back] >= 0:
+                    key = mix(key, recent[back])
+                    back += 1
                 else:
                     break
-                _blend(table[_place(table, key)], key, reports.top_tokens[row], reports.top_logprobs[row])
-
-
-@kernel
-def _place(table: np.ndarray, key: int) -> int:
-    return key >> 20 & len(table) - 1
+                _blend(table[_place(key)], key, step.top_tokens[row], step.top_logprobs[row])
 
 
 @kernel
 def _blend(row: np.void, key: int, top_tokens: np.ndarray, top_logprobs: np.ndarray) -> None:
     """Average a report into a row, which keeps its largest shares in falling order."""
-    row["reports"] = min(row["reports"] + 1, MEMORY) if row["key"] == key else 1
+    row["reports"] = min(row["reports"] + 1, _MEMORY) if row["key"] == key else 1
     row["key"] = key
-    tokens, shares, weight = row["tokens"], row["shares"], 1 / row["reports"]
+    tokens = row["tokens"]
+    shares = row["shares"]
+    weight = 1 / row["reports"]
     for rank in range(WIDTH):
         shares[rank] *= 1 - weight
     for reported in range(min(WIDTH, len(top_tokens))):
-        token, share = top_tokens[reported], weight * np.exp(top_logprobs[reported])
+        token = top_tokens[reported]
+        share = weight * np.exp(top_logprobs[reported])
         rank = 0
         while rank < WIDTH - 1 and tokens[rank] != token:
             rank += 1
@@ -118,6 +187,8 @@ def _blend(row: np.void, key: int, top_tokens: np.ndarray, top_logprobs: np.ndar
         if not share > shares[rank]:
             continue
         while rank and shares[rank - 1] < share:
-            tokens[rank], shares[rank] = tokens[rank - 1], shares[rank - 1]
+            tokens[rank] = tokens[rank - 1]
+            shares[rank] = shares[rank - 1]
             rank -= 1
-        tokens[rank], shares[rank] = token, share
+        tokens[rank] = token
+        shares[rank] = share

@@ -29,15 +29,16 @@ def replay(
     from lookup.offline import replay as offline
     from lookup.offline.rival_rules import PEERS
     from lookup.offline.tokenizer import open_tokenizer
+    from lookup.spec_decode.defaults import default_speculator
     from lookup.spec_decode.ngram.corpus import open_corpus
     from lookup.spec_decode.ngram.history import History
-    from lookup.spec_decode.speculator import DraftTables
 
     known = ["auto", *PEERS]
     names = list(dict.fromkeys(name.lower() for name in drafter or known))
     if unknown := [name for name in names if name not in known]:
         raise LoadError(f"There is no drafter {unknown[0]!r}. Choose from {', '.join(known)}.")
-    costs, scores = offline.modelled_costs(cost), {}
+    costs = offline.modelled_costs(cost)
+    scores = {}
     with show_progress() as progress:
         tokenizer, vocabulary = open_tokenizer(model, progress)
         records = offline.read_recordings(recordings, tokenizer, encoding)
@@ -45,8 +46,8 @@ def replay(
         for done, name in enumerate(names):
             progress("Replaying", done, len(names))
             if name == "auto":
-                tables = DraftTables(tokenizer.size, None if no_history else History(), index, tokenizer)
-                scores[name] = offline.replay(offline.Auto(tables, costs), records, costs)
+                speculator = default_speculator(tokenizer.size, None if no_history else History(), index, tokenizer)
+                scores[name] = offline.replay(offline.Auto(speculator, costs), records, costs)
             else:
                 scores[name] = offline.replay(PEERS[name](), records, costs)
 

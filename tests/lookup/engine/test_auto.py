@@ -14,6 +14,7 @@ from lookup.progress import silent
 from lookup.spec_decode.ngram import history
 from lookup.spec_decode.proposers import bigram_table
 from lookup.spec_decode.proposers.bigram_table import LEAD_IN
+from lookup.spec_decode.proposers.recycling import RecyclingProposer
 from tests.support.answers import answer
 from tests.support.models import reference_logits, reference_model
 from tests.support.servers import wait_until
@@ -132,7 +133,7 @@ def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, mo
         plain = ask(engine, "off")
         wait_until(lambda: engine._parts.bigram_table.complete)
         assert ask(engine).ids == plain.ids  # from the prefix cache, beside the slots that were borrowed
-        rows = engine._parts.loop.drafter.tables.base
+        rows = engine._parts.loop.drafting.speculator.proposer(RecyclingProposer).bigrams
         expected = (
             reference_logits(reference_model(tiny(model)), [*engine.encode(LEAD_IN), 258])[-1].softmax(-1).topk(8)
         )
@@ -140,7 +141,7 @@ def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, mo
         np.testing.assert_allclose(rows[258]["shares"], expected.values, rtol=1e-3)
 
     monkeypatch.setattr(worker, "QUIET_SECONDS", None)
-    assert np.array_equal(start_engine(model)._parts.loop.drafter.tables.base, rows)
+    assert np.array_equal(start_engine(model)._parts.loop.drafting.speculator.proposer(RecyclingProposer).bigrams, rows)
     [cached] = (tmp_path / "cache").rglob("*.npy")
     for damaged in (cached.read_bytes()[:-9], cached.read_bytes().replace(b"]", b"[", 1), b"PK\3\4"):
         cached.write_bytes(damaged)

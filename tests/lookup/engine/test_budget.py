@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lookup.runners import standalone
 from lookup.spec_decode import profile_run
 from lookup.spec_decode.budget import CROWD_DISCOUNT, Budget
 from lookup.spec_decode.costs import StepCosts
@@ -18,12 +19,11 @@ def fixed(curve, **terms):
     return StepCosts(np.asarray(curve, float), learns=False, **terms)
 
 
-def counts(costs, *chances, context=0, room=64):
-    sequences = len(chances)
+def counts(costs, *probabilities, context=0, room=64):
+    sequences = len(probabilities)
     budget = Budget(costs, sequences, context * sequences, context * sequences, room)
-    padded, divided = np.array([[*each, *[0.0] * (64 - len(each))] for each in chances]), np.zeros(sequences, np.int64)
-    budget.divide(padded, np.array([len(each) for each in chances]), np.full(sequences, context), divided)
-    return divided.tolist()
+    padded = np.array([[*each, *[0.0] * (64 - len(each))] for each in probabilities])
+    return budget.divide(padded, np.array([len(each) for each in probabilities]), np.full(sequences, context)).tolist()
 
 
 @given(
@@ -31,18 +31,18 @@ def counts(costs, *chances, context=0, room=64):
     st.lists(st.lists(st.floats(0.003, 1), max_size=4).map(lambda c: sorted(c, reverse=True)), min_size=1, max_size=3),
     st.integers(0, 12),
 )
-def test_the_budget_is_the_best_of_all_divisions_and_its_floor_loses_nothing(increments, chances, room):
-    curve, sequences = 1 + np.cumsum(increments), len(chances)
+def test_the_budget_is_the_best_of_all_divisions_and_its_floor_loses_nothing(increments, probabilities, room):
+    curve, sequences = 1 + np.cumsum(increments), len(probabilities)
 
     def rate(division):
-        accepted = sum(sum(each[:count]) for each, count in zip(chances, division, strict=True))
+        accepted = sum(sum(each[:count]) for each, count in zip(probabilities, division, strict=True))
         return (sequences + accepted * (1 - CROWD_DISCOUNT * (1 - 1 / sequences))) / curve[sequences + sum(division)]
 
-    divisions = [each for each in itertools.product(*(range(len(c) + 1) for c in chances)) if sum(each) <= room]
-    chosen = counts(fixed(curve), *chances, room=room)
+    divisions = [each for each in itertools.product(*(range(len(c) + 1) for c in probabilities)) if sum(each) <= room]
+    chosen = counts(fixed(curve), *probabilities, room=room)
     assert sum(chosen) <= room and rate(chosen) == pytest.approx(max(map(rate, divisions)))
-    floor = Budget(fixed(curve), sequences, 0, 0, room).floor()
-    assert not sum(chosen) or max(each[0] for each in chances if each) >= floor - 1e-9
+    floor = Budget(fixed(curve), sequences, 0, 0, room).min_probability()
+    assert not sum(chosen) or max(each[0] for each in probabilities if each) >= floor - 1e-9
 
 
 def test_nothing_is_drafted_where_every_node_costs_a_step():
@@ -50,19 +50,19 @@ def test_nothing_is_drafted_where_every_node_costs_a_step():
 
 
 def test_load_and_long_contexts_shrink_the_drafts():
-    costs, chances = fixed(np.maximum(NODES / 6, 1), per_pair=1e-4), 0.6 ** np.arange(1, 20)
-    assert counts(costs, chances) == [5]
-    assert counts(costs, *[chances] * 16) == [0] * 16
-    assert counts(costs, chances, context=10_000)[0] < 3
+    costs, probabilities = fixed(np.maximum(NODES / 6, 1), per_pair=1e-4), 0.6 ** np.arange(1, 20)
+    assert counts(costs, probabilities) == [5]
+    assert counts(costs, *[probabilities] * 16) == [0] * 16
+    assert counts(costs, probabilities, context=10_000)[0] < 3
 
 
 @pytest.mark.parametrize("first", [1 + NODES / 100, 0.02 * (1 + NODES)], ids=["slow and flat", "steep"])
 def test_a_wrong_first_curve_is_corrected_by_the_steps_that_it_chooses_despite_stalls(first):
-    truth, rng, chances = 0.02 * np.maximum(NODES / 6, 1), np.random.default_rng(0), 0.8 ** np.arange(1, 60)
+    truth, rng, probabilities = 0.02 * np.maximum(NODES / 6, 1), np.random.default_rng(0), 0.8 ** np.arange(1, 60)
     costs, chosen = StepCosts(first), []
-    assert counts(costs, chances) != [5]
+    assert counts(costs, probabilities) != [5]
     for _ in range(1500):
-        chosen += counts(costs, chances)
+        chosen += counts(costs, probabilities)
         noise = 5 if rng.random() < 0.02 else rng.uniform(0.9, 1.1)
         costs.observe(1 + chosen[-1], 0, 0, truth[1 + chosen[-1]] * noise)
     assert np.median(chosen[-200:]) == 5
@@ -76,7 +76,7 @@ def measured(monkeypatch, seconds):
         clock[0] += seconds(batch.tokens, len(batch.segments[0].context))
 
     monkeypatch.setattr(runner, "run", run)
-    monkeypatch.setattr(profile_run, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(standalone, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     return profile_run.measure_costs(runner, 120, 8192, np.arange(100, 230)), clock[0]
 
 

@@ -17,7 +17,7 @@ def idle_at_once(monkeypatch):
 def test_the_log_says_what_the_idle_engine_computes_and_how_to_stop_it(start_engine, monkeypatch, caplog):
     monkeypatch.setattr(worker, "REST_SECONDS", 0)
     with caplog.at_level(logging.INFO), start_engine():
-        wait_until(lambda: "base table is complete" in caplog.text)
+        wait_until(lambda: "bigram table is complete" in caplog.text)
     assert caplog.text.count("--no-bigram-table") == 1
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lookup import Speculation
-from lookup.engine.drafting import BatchDrafter
+from lookup.engine.drafting import Drafting
 from lookup.spec_decode.draft import Draft
 from tests.support.answers import MODES, NARROW, REPETITIVE, Pending, answer, answers_together, exact, params
 from tests.support.batches import random_tokens
@@ -89,7 +89,7 @@ def test_a_branching_draft_gives_the_same_answer(start_engine, monkeypatch, sett
                 depths = np.arange(len(tokens), dtype=np.int32) // 2 + 1
                 plan.set_draft(index, Draft(np.array(tokens), 2 * depths - 3, depths, np.zeros_like(depths)))
 
-    monkeypatch.setattr(BatchDrafter, "draft", decoys_then_truth)
+    monkeypatch.setattr(Drafting, "draft", decoys_then_truth)
     drafted = answer(engine, PROMPT, "classic", logprobs=3, **settings)
     assert exact(drafted) == exact(plain)
     assert drafted.summary.accepted_tokens * 2 == drafted.summary.draft_tokens > 0

@@ -8,6 +8,7 @@ from lookup import EngineError, LoadError
 from lookup.engine import worker
 from lookup.runners.base import KVCacheSpec
 from lookup.spec_decode.proposers.bigram_table import LEAD_IN
+from lookup.spec_decode.proposers.recycling import RecyclingProposer
 from tests.support.answers import MODES, Pending, answer, answers_together, params
 from tests.support.batches import random_tokens
 from tests.support.ledger import expected_answer
@@ -146,7 +147,7 @@ def test_the_base_table_reads_each_token_after_the_lead_in_and_harms_no_snapshot
     monkeypatch.setattr(worker, "QUIET_SECONDS", 0)
     turn = prompt + ask(engine, prompt).ids
     wait_until(lambda: engine.status().base_table_filled == 1)
-    firsts = engine._parts.loop.drafter.tables.base["tokens"][:, 0].tolist()
+    firsts = engine._parts.loop.drafting.speculator.proposer(RecyclingProposer).bigrams["tokens"][:, 0].tolist()
     assert firsts == [expected_answer([*engine.encode(LEAD_IN), token], 1)[0] for token in range(len(firsts))]
     assert cached(engine, turn) == (139 if pool is ROOMY else 0)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from lookup.spec_decode.proposers.lookup import LookupProposer
 from tests.support.answers import MODES, Pending, answer, answers_together, params
 from tests.support.batches import random_tokens
 from tests.support.ledger import expected_answer
@@ -54,7 +55,7 @@ def test_it_survives_preemption_and_leaves_nothing_then(start_ledger):
 def test_no_later_request_drafts_from_its_answer_or_its_logits(start_engine, source):
     engine = start_engine()
     if source == "recycled":
-        engine._parts.loop.drafter.tables.history.add = lambda tenant, answer: None
+        engine._parts.loop.drafting.speculator.proposer(LookupProposer).history.add = lambda tenant, answer: None
 
     def sources(**fields):
         """No token repeats, so the answer can't be drafted from itself."""

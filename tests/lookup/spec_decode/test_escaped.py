@@ -12,9 +12,10 @@ from benchmarks.escaped_edits import recordings
 from lookup.offline.replay import Auto, Recording, modelled_costs, read_recordings, replay
 from lookup.offline.tokenizer import open_tokenizer
 from lookup.progress import silent
+from lookup.spec_decode.defaults import default_speculator
 from lookup.spec_decode.draft import Source
 from lookup.spec_decode.ngram.index import index_of
-from lookup.spec_decode.speculator import Drafter, DraftTables
+from lookup.spec_decode.speculator import DraftState
 from tests.support.models import SMOL
 
 CODE = inspect.getsource(shlex)
@@ -43,7 +44,7 @@ class Counting:
 
 def scores(tokenizer, records, codec):
     costs = modelled_costs("gpu")
-    return replay(Auto(DraftTables(tokenizer.size, None, None, codec), costs), records, costs)
+    return replay(Auto(default_speculator(tokenizer.size, None, None, codec), costs), records, costs)
 
 
 def test_an_edit_in_an_argument_is_drafted_nearly_as_well_as_in_plain_text(tokenizer, tmp_path):
@@ -61,9 +62,11 @@ def test_only_the_stretch_that_is_repeated_is_escaped_and_its_source_is_credited
         return np.array(tokenizer.encode_fragment(text), np.int32)
 
     codec, escaped = Counting(tokenizer), ids(json.dumps(CODE[6000:7000]))
-    tables = DraftTables(tokenizer.size, None, None, codec)
+    speculator = default_speculator(tokenizer.size, None, None, codec)
     predicted = source == Source.PREDICTION
-    drafter = Drafter(tables, ids("Go." if predicted else CODE), prediction=index_of(ids(CODE)) if predicted else None)
+    drafter = DraftState(
+        speculator, ids("Go." if predicted else CODE), prediction=index_of(ids(CODE)) if predicted else None
+    )
     for step in np.split(escaped[:60], [40, 50]):  # The first is long enough to have one place in the code.
         drafter.accept(step)
         draft = drafter.propose(40, 40, 1e-4, branches=False).first(40)

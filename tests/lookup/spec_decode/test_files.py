@@ -9,11 +9,12 @@ import pytest
 from lookup import LoadError
 from lookup.offline.tokenizer import open_tokenizer
 from lookup.progress import silent
+from lookup.spec_decode.defaults import default_speculator
 from lookup.spec_decode.ngram.corpus import open_corpus, write_corpus
 from lookup.spec_decode.ngram.files import Vocabulary
 from lookup.spec_decode.ngram.history import History, HistoryFile
 from lookup.spec_decode.ngram.index import SEPARATOR, TOKENS, extend, tokens_of
-from lookup.spec_decode.speculator import Drafter, DraftTables, tenant_id
+from lookup.spec_decode.speculator import DraftState, tenant_id
 
 OURS, FOREIGN = Vocabulary("aaaa", "our/model"), Vocabulary("bbbb", "their/model")
 TEXT = np.arange(100, 140, dtype=np.int32)
@@ -50,9 +51,9 @@ def leftovers(path):
     return [file for file in path.parent.iterdir() if file != path and file.suffix != ".lock"]
 
 
-def drafted(tables):
-    proposal = Drafter(tables, TEXT[:9], salt="salt").propose(5, 5, 1e-4, branches=False)
-    return proposal.first(len(proposal.chances)).tokens.tolist()
+def drafted(speculator):
+    proposal = DraftState(speculator, TEXT[:9], salt="salt").propose(5, 5, 1e-4, branches=False)
+    return proposal.first(len(proposal.probabilities)).tokens.tolist()
 
 
 @pytest.mark.parametrize("kind", WRITE)
@@ -89,7 +90,7 @@ def test_noise_inside_a_corpus_yields_only_valid_tokens(tmp_path):
         noisy = index.copy()
         places = rng.integers(TOKENS, len(index), 60)
         noisy[places] = rng.choice([-(2**31), -3, 0, 7, 39, 41, 5000, 2**31 - 1], 60)
-        assert all(0 <= token < 200 for token in drafted(DraftTables(200, None, noisy)))
+        assert all(0 <= token < 200 for token in drafted(default_speculator(200, None, noisy)))
 
 
 def test_a_kill_during_a_save_leaves_the_last_good_file(tmp_path):
@@ -107,7 +108,7 @@ file.close()
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -9
     assert path.read_bytes() == before
-    assert drafted(DraftTables(200, read_history(path, OURS))) == TEXT[9:14].tolist()
+    assert drafted(default_speculator(200, read_history(path, OURS))) == TEXT[9:14].tolist()
     assert leftovers(path) == []
 
 
@@ -130,7 +131,7 @@ def test_a_full_history_indexes_only_the_new_answer_and_drafts_from_it(monkeypat
     )
     for text in [*np.random.default_rng(0).integers(100, size=(99, len(TEXT))), TEXT]:
         history.add(tenant_id("salt"), text)
-    assert indexed == [len(TEXT) + 1] * 100 and drafted(DraftTables(200, history)) == TEXT[9:14].tolist()
+    assert indexed == [len(TEXT) + 1] * 100 and drafted(default_speculator(200, history)) == TEXT[9:14].tolist()
 
 
 def test_files_of_format_1_still_open_and_draft(tiny, tmp_path):
@@ -138,6 +139,10 @@ def test_files_of_format_1_still_open_and_draft(tiny, tmp_path):
     _, vocabulary = open_tokenizer(str(tiny()), silent)
     corpus = open_corpus(DATA / "format-1.corpus", vocabulary)
     history = read_history(Path(shutil.copy(DATA / "format-1.history", tmp_path)), vocabulary)
-    assert drafted(DraftTables(259, None, corpus.index)) == drafted(DraftTables(259, history)) == TEXT[9:14].tolist()
+    assert (
+        drafted(default_speculator(259, None, corpus.index))
+        == drafted(default_speculator(259, history))
+        == TEXT[9:14].tolist()
+    )
     stored = np.frombuffer((DATA / "format-1.history").read_bytes()[-4 * (len(TEXT) + 1) :], "<i4").tolist()
     assert tokens_of(history.index).tolist() == tokens_of(corpus.index).tolist() == stored == [*TEXT, SEPARATOR]

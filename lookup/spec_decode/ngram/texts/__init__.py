@@ -9,5 +9,5 @@ TEXTS: tuple[type[Text], ...] = (
     escaped.EscapedContext,
     escaped.EscapedPrediction,
     plain.EarlierAnswers,
-    plain.Corpus,
+    plain.CorpusText,
 )

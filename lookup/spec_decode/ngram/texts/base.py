@@ -1,4 +1,4 @@
-"""What the drafter needs to know of a text that it drafts from."""
+"""What prompt lookup needs to know of a text that it drafts from."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Codec(Protocol):
 
 
 @dataclass(slots=True, kw_only=True)
-class Material:
+class TextSources:
     """What one sequence has to draft from. The arrays are indexes."""
 
     context: np.ndarray  # the prompt and the answer so far
@@ -45,8 +45,8 @@ class Text(ABC):
     from_start: ClassVar[bool] = False  # The answer is expected to begin as it does.
     owned: ClassVar[bool] = False  # Its positions belong to tenants, as the history's do.
     # It is asked for its index again only after a token with this character, so other answers don't pay for it.
-    wakes_on: ClassVar[str] = ""
+    trigger: ClassVar[str] = ""
 
     @abstractmethod
-    def index(self, material: Material, woken: bool) -> np.ndarray:
+    def index(self, sources: TextSources, triggered: bool) -> np.ndarray:
         """A text may grow, and move to a larger index, but its tokens must keep their positions."""

@@ -14,7 +14,7 @@ import numpy as np
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.spec_decode.draft import Source
 from lookup.spec_decode.ngram.index import SEPARATOR, extend, tokens_of, with_room
-from lookup.spec_decode.ngram.texts.base import NO_TEXT, Material, Text
+from lookup.spec_decode.ngram.texts.base import NO_TEXT, Text, TextSources
 
 _RECENT_TOKENS = MAX_DRAFT_NODES + 32  # all that one step can add, and what leads up to it
 _NEEDLES = (8, 24, 64, 160)  # characters. The longest that is found gives the place.
@@ -25,25 +25,28 @@ _PLAIN = {'\\"': '"', "\\\\": "\\", "\\n": "\n", "\\r": "\r", "\\t": "\t"}
 
 
 class _Escaped(Text):
-    followed, wakes_on = True, "\\"
+    followed = True
+    trigger = "\\"
     priors = (1.0, 2.0, 3.5, 0.4, 0.5, 0.7, 0.0, 1.5, 0.5, 0.7, -0.4)
 
     def __init__(self) -> None:
-        self._index, self._text, self._decoded = NO_TEXT, "", 0
+        self._index = NO_TEXT
+        self._text = ""
+        self._decoded = 0  # tokens of the original that `_text` holds
         self._place = 0
         self._stretches: list[range] = []  # the places that have enough after them in the index
 
     @abstractmethod
-    def _original(self, material: Material) -> np.ndarray: ...
+    def _original(self, sources: TextSources) -> np.ndarray: ...
 
-    def index(self, material: Material, woken: bool) -> np.ndarray:
-        if not (woken and material.codec and len(original := tokens_of(self._original(material)))):
+    def index(self, sources: TextSources, triggered: bool) -> np.ndarray:
+        if not (triggered and sources.codec and len(original := tokens_of(self._original(sources)))):
             return self._index
-        recent = material.codec.decode(tokens_of(material.context)[-_RECENT_TOKENS:].tolist())
+        recent = sources.codec.decode(tokens_of(sources.context)[-_RECENT_TOKENS:].tolist())
         # A doubled backslash proves nothing: with one taken off, it matches the start of itself.
         if not (ends := [escape.end() for escape in _ESCAPE.finditer(recent) if escape[0][1] != "\\"]):
             return self._index
-        self._text += material.codec.decode(original[self._decoded :].tolist())
+        self._text += sources.codec.decode(original[self._decoded :].tolist())
         self._decoded = len(original)
         written = recent[: ends[-1]]
         if not self._find(_ESCAPE.sub(lambda escape: _PLAIN[escape[0]], written)):
@@ -51,9 +54,10 @@ class _Escaped(Text):
         known = any(self._place in stretch for stretch in self._stretches)
         # An escape that stands in the text too is being copied as it is.
         if not known and self._text.find(written[-_NEEDLES[1] :], 0, max(len(self._text) - len(recent), 0)) < 0:
-            start, stop = max(self._place - _BEHIND, 0), self._place + _AHEAD
+            start = max(self._place - _BEHIND, 0)
+            stop = self._place + _AHEAD
             escaped = json.dumps(self._text[start:stop], ensure_ascii=False)[1:-1]
-            tokens = np.array([*material.codec.encode_fragment(escaped), SEPARATOR], np.int32)
+            tokens = np.array([*sources.codec.encode_fragment(escaped), SEPARATOR], np.int32)
             self._index = with_room(self._index, len(tokens))
             extend(self._index, tokens, 0)
             self._stretches.append(range(start, min(stop - _LEAST_AHEAD, len(self._text) + 1)))
@@ -74,12 +78,12 @@ class _Escaped(Text):
 class EscapedContext(_Escaped):
     source = Source.CONTEXT
 
-    def _original(self, material: Material) -> np.ndarray:
-        return material.context
+    def _original(self, sources: TextSources) -> np.ndarray:
+        return sources.context
 
 
 class EscapedPrediction(_Escaped):
     source = Source.PREDICTION
 
-    def _original(self, material: Material) -> np.ndarray:
-        return material.prediction
+    def _original(self, sources: TextSources) -> np.ndarray:
+        return sources.prediction

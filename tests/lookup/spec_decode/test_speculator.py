@@ -3,11 +3,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lookup.spec_decode.calibration import NO_TOKEN
+from lookup.spec_decode.defaults import default_speculator
 from lookup.spec_decode.draft import NO_DRAFT, Draft, Source
 from lookup.spec_decode.ngram.history import History
 from lookup.spec_decode.ngram.index import LENGTH, index_of
-from lookup.spec_decode.ngram.matches import NO_TOKEN, TAIL, find, new_matches
-from lookup.spec_decode.speculator import Drafter, DraftTables
+from lookup.spec_decode.ngram.matches import MATCH, MAX_MATCHES, find
+from lookup.spec_decode.proposer import TAIL
+from lookup.spec_decode.proposers.lookup import LookupProposer
+from lookup.spec_decode.speculator import DraftState
 from tests.support.kernels import from_python
 
 VOCAB = 5000
@@ -19,12 +23,14 @@ def ids(tokens):
     return np.array(tokens, np.int32)
 
 
-def tables(history=True, corpus=None):
-    return DraftTables(VOCAB, History(4096) if history else None, corpus and index_of(ids(corpus)))
+def new_speculator(history=True, corpus=None):
+    return default_speculator(VOCAB, History(4096) if history else None, corpus and index_of(ids(corpus)))
 
 
 def new_drafter(prompt, answer=(), shared=None, prediction=None, **options):
-    made = Drafter(shared or tables(), ids(prompt), prediction=prediction and index_of(ids(prediction)), **options)
+    made = DraftState(
+        shared or new_speculator(), ids(prompt), prediction=prediction and index_of(ids(prediction)), **options
+    )
     made.accept(ids(answer))
     return made
 
@@ -32,14 +38,14 @@ def new_drafter(prompt, answer=(), shared=None, prediction=None, **options):
 def chain(drafter, size=5, **options):
     """The best chain's tokens, and the names of their sources."""
     proposal = drafter.propose(size, size, 1e-4, branches=False, **options)
-    draft = proposal.first(len(proposal.chances))
+    draft = proposal.first(len(proposal.probabilities))
     assert draft.parents.tolist() == list(range(-1, len(draft) - 1))
     return draft.tokens.tolist(), {Source(source).label for source in draft.sources}
 
 
 def report(drafter, known, draft, *successors):
     logprobs = np.log(np.tile(np.float32([0.9, 0.05]), (len(successors), 1)))
-    drafter.recycle(ids(known), draft, np.array([[token, 0] for token in successors]), logprobs)
+    drafter.report(ids(known), draft, np.array([[token, 0] for token in successors]), logprobs)
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=80))
@@ -49,7 +55,7 @@ def test_the_index_finds_real_matches_with_their_true_lengths(tokens):
             n for n in range(min(position, TAIL) + 1) if tokens[position - n : position] == tokens[len(tokens) - n :]
         )
 
-    matches, tail = new_matches(), ids((tokens[::-1] + [NO_TOKEN] * TAIL)[:TAIL])
+    matches, tail = np.zeros(MAX_MATCHES, MATCH), ids((tokens[::-1] + [NO_TOKEN] * TAIL)[:TAIL])
     found = matches[: _find(matches, 0, index_of(ids(tokens), 4096), tail, np.empty(0, np.int64), 0)]
     assert [(m["length"], m["token"]) for m in found] == [
         (length_at(m["position"]), tokens[m["position"]]) for m in found
@@ -63,17 +69,17 @@ def test_the_index_finds_real_matches_with_their_true_lengths(tokens):
     st.lists(st.integers(0, 6), min_size=1, max_size=60), st.integers(1, 64), st.integers(1, 9), st.floats(0.001, 0.5)
 )
 def test_a_proposal_is_a_best_first_tree_within_its_limits(tokens, size, max_depth, floor):
-    proposal = new_drafter(tokens, shared=tables(history=False), stop_ids=[0]).propose(size, max_depth, floor)
-    chances, draft = proposal.chances, proposal.first(len(proposal.chances))
+    proposal = new_drafter(tokens, shared=new_speculator(history=False), stop_ids=[0]).propose(size, max_depth, floor)
+    probabilities, draft = proposal.probabilities, proposal.first(len(proposal.probabilities))
     assert len(draft) <= size and 0 not in draft.tokens and (draft.depths <= max_depth).all()
-    assert (np.diff(chances) <= 0).all() and (chances >= floor - 1e-6).all()
+    assert (np.diff(probabilities) <= 0).all() and (probabilities >= floor - 1e-6).all()
     assert len(set(zip(draft.parents, draft.tokens, strict=True))) == len(draft)
     for node in range(-1, len(draft)):
         children = np.flatnonzero(draft.parents == node)
         assert (children > node).all() and (
             draft.depths[children] == (draft.depths[node] if node >= 0 else 0) + 1
         ).all()
-        assert chances[children].sum() <= (chances[node] if node >= 0 else 1) + 1e-6
+        assert probabilities[children].sum() <= (probabilities[node] if node >= 0 else 1) + 1e-6
 
 
 def test_the_longest_match_wins_and_both_continuations_are_in_the_tree():
@@ -114,15 +120,15 @@ def test_a_context_may_outgrow_its_first_index():
 
 
 def test_a_corpus_drafts_within_its_documents_and_the_vocabulary():
-    shared = tables(corpus=[*TEXT[:8], -1, *TEXT[8:12], VOCAB])
+    shared = new_speculator(corpus=[*TEXT[:8], -1, *TEXT[8:12], VOCAB])
     assert chain(new_drafter([1], TEXT[:6], shared)) == (TEXT[6:8], {"corpus"})
     assert chain(new_drafter([1], TEXT[8:11], shared)) == (TEXT[11:12], {"corpus"})
 
 
 def test_forced_tokens_are_certain_and_other_sources_go_on_after_them():
-    drafter = new_drafter([*TEXT, 1])
-    assert chain(drafter, forced=ids([9, 150])) == ([9, 150, 151, 152, 153], {"grammar", "context"})
-    assert drafter.propose(3, 3, 1e-4, forced=ids([9, 150])).chances[:2].tolist() == [1, 1]
+    drafter = new_drafter([*TEXT, 1], forced_tokens=lambda limit: [9, 150])
+    assert chain(drafter) == ([9, 150, 151, 152, 153], {"grammar", "context"})
+    assert drafter.propose(3, 3, 1e-4).probabilities[:2].tolist() == [1, 1]
 
 
 def test_the_logits_of_rejected_nodes_are_recycled():
@@ -134,7 +140,7 @@ def test_the_logits_of_rejected_nodes_are_recycled():
 
 @pytest.mark.parametrize(("history", "salt", "shared"), [(True, "a", True), (True, "b", False), (False, "a", False)])
 def test_history_and_recycled_logits_stay_within_a_salt_and_can_be_turned_off(history, salt, shared):
-    pool = tables(history)
+    pool = new_speculator(history)
     first = new_drafter([1], TEXT, pool, salt="a")
     report(first, [77], NO_DRAFT, 78)
     first.finish()
@@ -143,27 +149,29 @@ def test_history_and_recycled_logits_stay_within_a_salt_and_can_be_turned_off(hi
 
 
 def test_many_salts_share_one_fixed_history_and_never_see_each_other():
-    pool = DraftTables(VOCAB, History(256))  # so small that every chain holds several tenants
+    pool = default_speculator(VOCAB, History(256))  # so small that every chain holds several tenants
     for salt in range(1000):
         assert chain(new_drafter([1], TEXT[:8], pool, salt=str(salt)))[0] == []
         new_drafter([1], [*TEXT[:8], 1000 + salt], pool, salt=str(salt)).finish()
-    assert pool.history.index[LENGTH] <= 256
+    assert pool.proposer(LookupProposer).history.index[LENGTH] <= 256
     assert chain(new_drafter([1], TEXT[:8], pool, salt="995"))[0] == [1995]
     assert chain(new_drafter([1], TEXT[:8], pool, salt="5"))[0] == []
 
 
 def test_an_answer_that_keeps_surprising_is_doubted_more_than_the_next():
-    pool, surprises = tables(history=False), [token for i in range(30) for token in (100 + i, 3000 + i)]
+    pool, surprises = new_speculator(history=False), [token for i in range(30) for token in (100 + i, 3000 + i)]
     surprised = new_drafter(TEXT, [*surprises, 150], pool)
-    chances = [each.propose(1, 1, 1e-4).chances[0] for each in (surprised, new_drafter([*TEXT, 150], shared=pool))]
-    assert chances[0] < 0.6 * chances[1]
+    probabilities = [
+        each.propose(1, 1, 1e-4).probabilities[0] for each in (surprised, new_drafter([*TEXT, 150], shared=pool))
+    ]
+    assert probabilities[0] < 0.6 * probabilities[1]
 
 
 @pytest.mark.parametrize("reliability", [0.2, 0.8])
-def test_chances_converge_to_how_often_a_guess_is_right(reliability):
-    rng, pool, chances = np.random.default_rng(0), tables(history=False), []
+def test_probabilities_converge_to_how_often_a_guess_is_right(reliability):
+    rng, pool, probabilities = np.random.default_rng(0), new_speculator(history=False), []
     for _ in range(600):
         drafter = new_drafter([*TEXT[:5], 1, *TEXT[:4]], shared=pool)
-        chances.append(drafter.propose(1, 1, 1e-4).chances[0])
+        probabilities.append(drafter.propose(1, 1, 1e-4).probabilities[0])
         drafter.accept(ids([TEXT[4] if rng.random() < reliability else 9]))
-    assert np.mean(chances[300:]) == pytest.approx(reliability, abs=0.07)
+    assert np.mean(probabilities[300:]) == pytest.approx(reliability, abs=0.07)

@@ -1,0 +1,133 @@
+"""The interface of a source of draft tokens. Calibration, the tree and the budget know nothing else of one.
+
+The tree asks for candidates at every node, so that part of a proposer is compiled, and is called by its address.
+The rest is Python, and runs once for a sequence or a step.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lookup.jit import array_at, kernel
+from lookup.spec_decode.calibration import Candidates, candidates_at
+
+TAIL = 32  # how many of the latest tokens a query has
+RECENT = 3  # how many of each sequence's last known tokens a VerifiedStep has
+ANY_LENGTH = 2**40  # for `array_at`, where the array is an n-gram index, which holds its own length
+
+# A function of two addresses: `ProposerState.address`, and a query's. The speculator compiles it with numba.
+Hook = Callable[[int, int], None]
+
+QUERY = np.dtype(
+    [
+        ("tail_at", "i8"),
+        ("context_at", "i8"),
+        ("candidates_at", "i8"),
+        ("depth", "i8"),
+        ("sampled", "i8"),
+        ("source", "i8"),
+        ("vocab_size", "i8"),
+        ("needs_refresh", "i8"),
+    ]
+)
+
+
+class Query(NamedTuple):
+    """Asks which token comes after a node of a draft, or after the known tokens."""
+
+    tail: np.ndarray  # [TAIL]: the latest tokens on the node's path, newest first, and then NO_TOKEN
+    context: np.ndarray  # the n-gram index of the sequence's known tokens
+    depth: int  # how many of the tail's tokens are guesses
+    sampled: int  # -1 in a draft. After a step, each new token is asked for once more, with the answer here.
+    source: int  # the number of the proposer's `source`
+    vocab_size: int
+    candidates: Candidates
+
+
+@kernel
+def query_at(address: int) -> Query:
+    record = array_at(address, 1, QUERY)[0]
+    return Query(
+        tail=array_at(record["tail_at"], TAIL, np.int32),
+        context=array_at(record["context_at"], ANY_LENGTH, np.int32),
+        depth=record["depth"],
+        sampled=record["sampled"],
+        source=record["source"],
+        vocab_size=record["vocab_size"],
+        candidates=candidates_at(record["candidates_at"]),
+    )
+
+
+@kernel
+def request_refresh(query_address: int) -> None:
+    """Have `ProposerState.refresh` called before the next draft. It counts only where `Query.sampled` is a token."""
+    array_at(query_address, 1, QUERY)[0]["needs_refresh"] = 1
+
+
+@dataclass(slots=True, kw_only=True)
+class SequenceInfo:
+    """What a proposer may know of a sequence."""
+
+    context: np.ndarray  # an n-gram index of its tokens. Before a `refresh`, it may move to a larger array.
+    prompt_length: int
+    tenant: int
+    private: bool  # whether it must leave nothing that a later request could draft from
+    prediction: np.ndarray | None  # an n-gram index
+    forced_tokens: Callable[[int], list[int]] | None  # gives up to so many tokens that its grammar forces next
+
+
+class ProposerState:
+    """One proposer's part of one running sequence."""
+
+    address: int  # what the proposer's hooks are passed. The state keeps that memory alive.
+    changes_every_step = False  # whether `refresh` is called before every draft
+
+    def refresh(self) -> None:
+        """Do what compiled code can't."""
+
+    def finish(self) -> None:
+        """The answer is complete."""
+
+
+class VerifiedStep(NamedTuple):
+    """The model's likeliest tokens at each sequence's root, and in the rows after that, at each node of its draft."""
+
+    recent: np.ndarray  # [sequence, RECENT]: the root's token and those before it, newest first, and then -1
+    root_rows: np.ndarray  # [sequence]
+    draft_sizes: np.ndarray  # [sequence]
+    drafts: np.ndarray  # [sequence, field, node]
+    top_tokens: np.ndarray  # [row, rank]
+    top_logprobs: np.ndarray
+
+
+class Proposer(ABC):
+    """One instance serves all of an engine's sequences, on the engine's thread."""
+
+    source: str  # the label that its accepted tokens are credited to
+    priors: Sequence[float]  # the first weight of each of its features. Calibration goes on from these.
+    max_candidates: int  # how often `propose` may call `add_candidate`
+
+    @staticmethod
+    @abstractmethod
+    def propose(state_address: int, query_address: int) -> None:
+        """A hook, which adds candidates and the evidence for them. It also sees each token that is sampled."""
+
+    # A hook that starts to load what `propose` will read. All proposers' run first, so that their waits overlap.
+    prefetch: Hook | None = None
+
+    @abstractmethod
+    def open(self, sequence: SequenceInfo) -> ProposerState | None:
+        """A sequence is about to decode, for the first time or after a preemption. None passes it over."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Compile whatever else a request will call, and touch the memory that it will write."""
+
+    def top_tokens_wanted(self, min_probability: float) -> int:
+        """How many of the model's likeliest tokens it wants of each node, in a step whose nodes must be so likely."""
+        return 0
+
+    def learn(self, step: VerifiedStep, states: Sequence[ProposerState | None]) -> None:  # noqa: B027
+        """Take in those tokens. A device may already be running the next step."""
