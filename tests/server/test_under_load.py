@@ -29,7 +29,9 @@ class Counting:
     """A tokenizer's backend that notes the length of each long text, and can be held up at the first."""
 
     def __init__(self, backend):
-        self._backend, self.lengths, self.may_go = backend, [], threading.Event()
+        self._backend = backend
+        self.lengths = []
+        self.may_go = threading.Event()
 
     def encode_batch(self, texts, **options):
         if len(texts[0]) > 1000:
@@ -62,7 +64,7 @@ def count_tokenizing(server, monkeypatch):
 @pytest.mark.parametrize(
     ("path", "fields"), [(CHAT, {"messages": user(HUGE)}), ("/v1/completions", {"prompt": [HUGE[:500_000]] * 20})]
 )
-def test_too_long_a_prompt_blocks_nobody_and_is_refused_after_about_a_context(roomy, monkeypatch, path, fields):
+def test_too_long_a_prompt_blocks_nobody_and_is_refused_after_about_two_contexts(roomy, monkeypatch, path, fields):
     counting = count_tokenizing(roomy, monkeypatch)
     with ThreadPoolExecutor(1) as clients:
         large = clients.submit(roomy.request, "POST", path, fields)
@@ -70,7 +72,7 @@ def test_too_long_a_prompt_blocks_nobody_and_is_refused_after_about_a_context(ro
         assert create(roomy, "Hi").usage.completion_tokens and not large.done()
         counting.may_go.set()
         assert large.result()[0] == 400 and "context_length_exceeded" in large.result()[1]
-    assert sum(counting.lengths) < 3 * CONTEXT
+    assert sum(counting.lengths) < 3.5 * CONTEXT  # two contexts, the window that passes them, and the overlaps
 
 
 def test_nothing_more_is_tokenized_for_clients_that_have_gone(roomy, monkeypatch):
@@ -100,7 +102,8 @@ def test_the_drain_answers_503_to_what_is_still_being_prepared_and_does_not_wait
 
 def test_queued_choices_and_prompts_are_counted_and_the_next_large_request_gets_a_429(roomy, monkeypatch):
     monkeypatch.setattr("lookup_server.http.in_flight.BUDGET_BYTES", 2**24)
-    gate, body = Gate(monkeypatch, roomy.engine._parts.runner, "run"), {"prompt": "a" * 100_000, "n": 128}
+    gate = Gate(monkeypatch, roomy.engine._parts.runner, "run")
+    body = {"prompt": "a" * 100_000, "n": 128}
     with contextlib.ExitStack() as clients:
         statuses = []
         for _ in range(10):
@@ -124,7 +127,9 @@ def bytes_kept():
 
 
 def test_a_queued_request_takes_no_more_than_is_counted(roomy, monkeypatch):
-    gate, prompt, params = Gate(monkeypatch, roomy.engine._parts.runner, "run"), [5] * 100_000, SamplingParams(n=128)
+    gate = Gate(monkeypatch, roomy.engine._parts.runner, "run")
+    prompt = [5] * 100_000
+    params = SamplingParams(n=128)
     ids = [roomy.engine.submit([5], SamplingParams(), lambda event: None)]
     assert gate.reached.wait(60)
     with bytes_kept() as kept:
