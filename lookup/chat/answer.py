@@ -24,7 +24,8 @@ class Answer(Reader):
 
     def __init__(self, read: Callable[["Answer"], Reading[None]], tools: Iterable[Tool], drops_space: bool) -> None:
         super().__init__()
-        self.tools, self.reasoning = {tool.name: tool for tool in tools}, False
+        self.tools = {tool.name: tool for tool in tools}
+        self.reasoning = False
         self.cut = False  # whether something other than the model ended the text
         self.repaired = False  # whether the open call was damaged, so that its reading is a guess
         self._ready: list[Piece] = []
@@ -39,7 +40,8 @@ class Answer(Reader):
 
     def feed(self, text: str) -> list[Piece]:
         if self._drops_space and text:
-            text, self._drops_space = text.removeprefix(" "), False
+            text = text.removeprefix(" ")
+            self._drops_space = False
         self.add(text)
         next(self._reading, None)
         pieces = self._ready.copy()
@@ -75,7 +77,8 @@ class Answer(Reader):
         """`text` is JSON, and stands for all that has been read."""
         if self._unsent:
             self.pieces.append(Piece("call", self._unsent.name))
-        self._unsent, self._sent_up_to = None, self.mark()
+        self._unsent = None
+        self._sent_up_to = self.mark()
         self._arguments.append(text)
         if text := self._input.decode(text) if self._input else text:
             self.pieces.append(Piece("arguments", text))
@@ -87,7 +90,9 @@ class Answer(Reader):
         """
         if not self.may_reread:
             return None
-        start, self._sent_up_to, complete = self.mark(), None, True
+        start = self.mark()
+        self._sent_up_to = None
+        complete = True
         try:
             yield from reading
             if self.repaired:
@@ -110,7 +115,8 @@ class _Input:
     """The text of the string in {"input": "..."}, as that JSON arrives."""
 
     def __init__(self) -> None:
-        self._json, self._inside = "", False
+        self._json = ""
+        self._inside = False
         self._others: list[str] = []  # what comes after the string, or in its place
 
     def decode(self, text: str) -> str:
@@ -119,7 +125,8 @@ class _Input:
             return ""
         self._json += text
         if not self._inside and (head := _INPUT_HEAD.match(self._json, endpos=_LONGEST_INPUT_HEAD)):
-            self._json, self._inside = self._json[head.end() :], True
+            self._json = self._json[head.end() :]
+            self._inside = True
         if not self._inside or not (whole := _WHOLE_CHARACTERS.match(self._json)):
             return ""
         self._json = self._json[whole.end() :]

@@ -23,7 +23,8 @@ AS_PART = "part"  # The reasoning is the first part of the content.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", AS_PART)
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_OFFERED, _CALLED = Tool("offered_tool", "A tool.", _PARAMETERS), Tool("called_tool", "A tool.", _PARAMETERS)
+_OFFERED = Tool("offered_tool", "A tool.", _PARAMETERS)
+_CALLED = Tool("called_tool", "A tool.", _PARAMETERS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +108,9 @@ def _call(number: int = 1, value: Any = None, id_length: int = 9) -> Message:
 
 
 # The digit keeps each text apart from the words of a template's own system prompt.
-_QUESTION, _ANSWER, _RULE = _message("user", "Question1"), _message("assistant", "Answer1"), _message("system", "Rule1")
+_QUESTION = _message("user", "Question1")
+_ANSWER = _message("assistant", "Answer1")
+_RULE = _message("system", "Rule1")
 _MORE = _message("user", "More1")
 
 
@@ -140,7 +143,8 @@ class _Probe:
         return False
 
     def exchange(self, *calls: Message, content: str | None = None, reasoning: str = "") -> list[Message]:
-        calls, capabilities = calls or (_call(),), self.capabilities
+        calls = calls or (_call(),)
+        capabilities = self.capabilities
         message = {
             **_message("assistant", content or capabilities.no_content),
             "tool_calls": [*map(capabilities.call, calls)],
@@ -149,7 +153,8 @@ class _Probe:
         return [_QUESTION, capabilities.with_reasoning(message, reasoning) if reasoning else message, *results]
 
     def detect_roles(self) -> None:
-        shows, other = self.shows, _message("system", "Other1")
+        shows = self.shows
+        other = _message("system", "Other1")
         self.capabilities = replace(
             self.capabilities,
             system=shows([_RULE, _QUESTION], "Rule1", "Question1"),
@@ -167,7 +172,8 @@ class _Probe:
 
     def detect_names(self) -> None:
         """Messages that have to be joined would keep only one name."""
-        capabilities, talk = self.capabilities, [_QUESTION, _ANSWER, _MORE]
+        capabilities = self.capabilities
+        talk = [_QUESTION, _ANSWER, _MORE]
         examples = {"user": talk, "assistant": talk} if capabilities.repeated_roles else {}
         if capabilities.several_systems and capabilities.later_systems:
             examples["system"] = [_RULE, *talk]
@@ -192,7 +198,8 @@ class _Probe:
             self.capabilities = replace(self.capabilities, document_fields=fields, any_document_field=prints("unheard"))
 
     def detect_calls(self) -> None:
-        shows, exchange = partial(self.shows, tools=True), self.exchange
+        shows = partial(self.shows, tools=True)
+        exchange = self.exchange
         styles = [{"arguments_as_text": text, "no_content": none} for none in ("", None) for text in (False, True)]
         calls = self.adopt(lambda: shows(exchange(), _CALLED.name, "Value1"), *styles)
         results = shows(exchange(), "Result1") and (calls or self.capabilities.tool_section)
@@ -236,7 +243,8 @@ class _Probe:
         self.capabilities = replace(self.capabilities, needs_text=frozenset(roles))
 
     def detect_format(self) -> None:
-        tokenizer, capabilities = self._tokenizer, self.capabilities
+        tokenizer = self._tokenizer
+        capabilities = self.capabilities
         offer = self.render([_QUESTION], tools=True)
         if capabilities.calls:
             written = self.render(self.exchange(), tools=True).rpartition("Question1")[2]

@@ -49,8 +49,10 @@ class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, defaults: Mapping[str, Any] | None = None) -> None:
         """`defaults` are template variables, over which a request's effort and its own variables win."""
         self._defaults = defaults or {}
-        self._tokenizer, self.capabilities = tokenizer, probe_capabilities(tokenizer)
-        self._efforts, form = Efforts(tokenizer, self.capabilities), self.capabilities.form
+        self._tokenizer = tokenizer
+        self.capabilities = probe_capabilities(tokenizer)
+        self._efforts = Efforts(tokenizer, self.capabilities)
+        form = self.capabilities.form
         thinking = (form.thinking.opener, form.thinking.closer)
         self._thinking_tokens = tokenizer.markers_in(thinking)
         self._tokens = {**tokenizer.markers_in(form.markers), **self._thinking_tokens}
@@ -70,7 +72,9 @@ class ChatFormat:
         return self._tokenizer.render_marked(fitted, variables, self._escaper, must_fit)
 
     def prepare(self, chat: Chat, must_fit: bool = False) -> PreparedChat:
-        tokenizer, form, prompt = self._tokenizer, self.capabilities.form, self.render(chat, must_fit)
+        tokenizer = self._tokenizer
+        form = self.capabilities.form
+        prompt = self.render(chat, must_fit)
         start = self._start(chat, prompt)
         grammar = self._grammar(chat, start)
         drops_space = start is not AnswerStart.CONTINUING and tokenizer.drops_leading_space
@@ -78,7 +82,8 @@ class ChatFormat:
         seen = self._tokens if chat.tools or not form.opener else self._thinking_tokens
         markers: frozenset[int] | None = tokenizer.special_ids.intersection(seen.values())
         if self.capabilities.response_template and grammar is None and (self.capabilities.calls or not chat.tools):
-            new_parser, markers = partial(self._template_parser, tokenizer.decode(prompt), chat.tools), None
+            new_parser = partial(self._template_parser, tokenizer.decode(prompt), chat.tools)
+            markers = None
         return PreparedChat(
             prompt=prompt,
             grammar=grammar,
@@ -98,7 +103,8 @@ class ChatFormat:
         return TemplateParser(self._tokenizer.response_parser(prompt, [tool.for_template() for tool in tools]), tools)
 
     def _start(self, chat: Chat, prompt: list[int]) -> AnswerStart:
-        thinking, ending = self.capabilities.form.thinking, self._tokenizer.decode(prompt[-32:]).rstrip()
+        thinking = self.capabilities.form.thinking
+        ending = self._tokenizer.decode(prompt[-32:]).rstrip()
         if self.capabilities.thinks and ending.endswith(thinking.opener):
             return AnswerStart.THINKING
         if chat.variables.get("continue_final_message"):

@@ -22,7 +22,8 @@ _TOKEN = re.compile(
     |~\s*\d+(?:\s*\.\.\s*\d+)?|\{\d*(?:,\d*)?\}|\.\.|(?s:.)""",
     re.VERBOSE,
 )
-_INT, _DECIMAL = "[0-9]+", r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
+_INT = "[0-9]+"
+_DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
 _FLOAT = f"(?:{_INT}[eE][-+]?{_INT}|{_DECIMAL}(?:[eE][-+]?{_INT})?)"
 _NUMBERS = {"INT": _INT, "FLOAT": _FLOAT, "NUMBER": f"(?:{_FLOAT}|{_INT})"}
 _COMMON = {
@@ -42,7 +43,8 @@ class _TooLargeError(Exception):
 
 def lark_as_regex(source: str, tool: str) -> str:
     try:
-        grammar, pattern = _Grammar(source), None
+        grammar = _Grammar(source)
+        pattern = None
         for levels in range(1, _MAX_LEVELS + 1):
             try:
                 deeper = grammar.regex(levels, _UNROLLED_CHARACTERS if pattern else MAX_CHARACTERS)
@@ -88,13 +90,17 @@ class _Grammar:
                     pass
                 case _:
                     raise ValueError(f"the line {' '.join(line)!r:.100} is no rule, %ignore or %import of common")
-        self._levels = self._room = 0
+        self._levels = 0
+        self._room = 0
         self._open: Counter[str] = Counter()
         self._gap = ""
 
     def regex(self, levels: int, room: int) -> str | None:
         """With each rule inside itself fewer than `levels` times."""
-        self._levels, self._room, self._open, self._gap = levels, room, Counter(), ""
+        self._levels = levels
+        self._room = room
+        self._open = Counter()
+        self._gap = ""
         if self._ignored:
             self._gap = f"(?:{self._whole(self._ignored, '')})*"
         pattern = self._name("start", "")

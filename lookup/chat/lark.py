@@ -45,7 +45,8 @@ class Lark:
         self._rules = ["TEXT: /(?s:.+)/"]
         self._named: dict[object, str] = {}
         self._unwritten: list[tuple[str, Callable[[], str]]] = []
-        self._values = self._characters = 0
+        self._values = 0
+        self._characters = 0
 
     def source(self, start: str) -> str:
         while self._unwritten:
@@ -114,7 +115,8 @@ class Lark:
 
     def members(self, schema: Schema, member: Callable[[str | None, Schema], str], comma: str, sort: bool) -> str:
         """An object's members, in the schema's order or sorted. `member` is given None for a key of any name."""
-        properties, required = dict(schema.get("properties", Mapping, {})), schema.get("required", list, [])
+        properties = dict(schema.get("properties", Mapping, {}))
+        required = schema.get("required", list, [])
         others = schema.part(schema.node.get("additionalProperties", True))
         if patterned := schema.get("patternProperties", Mapping):
             others = schema.part({"anyOf": [*patterned.values(), others.node]})
@@ -134,7 +136,8 @@ class Lark:
         for entry, times in reversed(entries):
             longer = self.rule(f"({comma} {entry}){times} {rest}")
             taken = f"{entry} {longer if times == '*' else rest}"
-            first, rest = self.rule(f"{taken} | {first}" if times else taken), longer
+            first = self.rule(f"{taken} | {first}" if times else taken)
+            rest = longer
         return first
 
     def _add(self, rule: str) -> None:

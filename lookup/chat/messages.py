@@ -79,7 +79,8 @@ def _fit_calls(messages: list[Message], capabilities: TemplateCapabilities) -> I
     last_answer = max(answers, default=0)
     done = 0
     while done < len(messages):
-        message, done = messages[done], done + 1
+        message = messages[done]
+        done = done + 1
         calls = [_fit_arguments(call, capabilities) for call in message.get("tool_calls") or ()]
         if not calls:
             yield message
@@ -171,7 +172,8 @@ def _fit_start(messages: list[Message], capabilities: TemplateCapabilities) -> l
 def _fit_order(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     turns: list[list[Message]] = []  # The messages of each are joined.
     for message in messages:
-        role, before = message["role"], turns[-1][-1] if turns else {"role": None}
+        role = message["role"]
+        before = turns[-1][-1] if turns else {"role": None}
         if role == "user" and before["role"] == "tool" and not capabilities.user_after_results:
             turns.append([{"role": "assistant", "content": FILLER}])
         repeats = role == before["role"] and role in ("user", "assistant") and not capabilities.repeated_roles

@@ -56,7 +56,7 @@ def as_user_message(result: Message) -> Message:
 
 
 def _rounds(messages: Sequence[Message]) -> list[_Round]:
-    """Some clients send one answer as several messages. That shows when there are more results than the last has calls."""
+    """Some clients send one answer as several messages. Then there are more results than the last has calls."""
     pieces = [_Round(None)]
     for message in messages:
         pace()

@@ -16,7 +16,8 @@ class TemplateParser:
     """A call is known only once it is complete. From a part that can't be parsed on, the answer is content."""
 
     def __init__(self, parser: Any, tools: Iterable[Tool]) -> None:
-        self._parser, self._tools = parser, {tool.name: tool for tool in tools}
+        self._parser = parser
+        self._tools = {tool.name: tool for tool in tools}
         self._field: str | None = None
         self._in_call = False
         self._unparsed: list[str] = []  # the text that no piece stands for yet, with its markup
@@ -40,7 +41,8 @@ class TemplateParser:
             if self._parser:
                 return self._pieces(self._parser.finalize()[1] if text is None else self._parser.feed(text))
         except Exception:  # Each of its field parsers has errors of its own.
-            self._parser = self._field = None
+            self._parser = None
+            self._field = None
         rest = "".join(self._unparsed)
         self._unparsed = []
         return [Piece("content", rest)] if rest else []
@@ -49,7 +51,8 @@ class TemplateParser:
         pieces = []
         for event in events:
             if event["type"] == "region_open":
-                self._field, self._space = event["field"], None
+                self._field = event["field"]
+                self._space = None
             elif event["type"] == "region_close":
                 pieces += self._calls(event["value"]) if self._in_call else []
                 self._field = None

@@ -25,14 +25,17 @@ def build_corpus(inputs: list[Path], output: Path, model: str, progress: Progres
     paths = list(dict.fromkeys(path for each in inputs for path in _files_of(each)))
     tokenizer, vocabulary = open_tokenizer(model, progress)
     files.check_replaceable(output, corpus.KIND, vocabulary)
-    backend, chat_format = backend_of(tokenizer), functools.cache(lambda: ChatFormat(tokenizer))
+    backend = backend_of(tokenizer)
+    chat_format = functools.cache(lambda: ChatFormat(tokenizer))
 
     def texts() -> Iterator[str]:
-        sizes, done = [path.stat().st_size for path in paths], 0
+        sizes = [path.stat().st_size for path in paths]
+        done = 0
         total = sum(sizes)
         for path, size in zip(paths, sizes, strict=True):
             documents = _documents(path, encoding, chat_format, named=path in inputs)
-            characters, read = sum(map(len, documents)), 0
+            characters = sum(map(len, documents))
+            read = 0
             for piece in (piece for document in documents for piece in _pieces(document)):
                 read += len(piece)
                 progress("Tokenizing", done + size * read // characters, total)
@@ -81,11 +84,13 @@ def _pieces(text: str) -> Iterator[str]:
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch, characters = [], 0
+    batch = []
+    characters = 0
     for text in texts:
         batch.append(text)
         characters += len(text)
         if characters >= _BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     yield batch

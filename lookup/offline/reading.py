@@ -128,7 +128,8 @@ def _other_parts(record: dict[str, Any]) -> list[str]:
 
 def _message(turn: Any) -> dict[str, Any]:
     fields = {"content": turn} if isinstance(turn, str) else _fields(turn)
-    role, content = str(fields.get("role", fields.get("from", "user"))), fields.get("content", fields.get("value", ""))
+    role = str(fields.get("role", fields.get("from", "user")))
+    content = fields.get("content", fields.get("value", ""))
     if isinstance(content, list):
         content = "\n".join(part["text"] for part in map(_fields, content) if isinstance(part.get("text"), str))
     if not isinstance(content, str):

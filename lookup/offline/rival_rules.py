@@ -16,7 +16,8 @@ class Rule(ABC):
     """Drafts for one answer after another, and may draft from the earlier ones."""
 
     def start(self, prompt: list[int]) -> None:
-        self.tokens, self.prompt_length = list(prompt), len(prompt)
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
 
     def accept(self, tokens: list[int]) -> None:
         self.tokens += tokens
@@ -40,7 +41,8 @@ class SuffixLookup(Rule):
         self._shortest = shortest
 
     def draft(self) -> Draft:
-        tokens, size = np.array(self.tokens, np.int32), self._shortest
+        tokens = np.array(self.tokens, np.int32)
+        size = self._shortest
         if len(tokens) <= size:
             return NO_DRAFT
         windows = np.lib.stride_tricks.sliding_window_view(tokens[:-1], size)
@@ -100,7 +102,9 @@ class SuffixDecoding(_TwoTiers):
 
     def _follow(self, tree: _Counts, size: int) -> tuple[float, list[int]]:
         path: list[int] = []
-        matched, probability, expected = self.tokens[-size:], 1.0, 0.0
+        matched = self.tokens[-size:]
+        probability = 1.0
+        expected = 0.0
         while len(path) < size and (successors := tree.successors(matched + path)):
             token, _, share = successors[0]
             if (probability := probability * share) < 0.1:

@@ -14,7 +14,8 @@ from lookup.text.pacing import pace
 
 # Both marks share a prefix: a search for a fixed prefix is ten times as fast, and the search holds the GIL.
 _MARK = str(10**30 + secrets.randbelow(9 * 10**30))
-_START, _END = f"{_MARK}1", f"{_MARK}2"
+_START = f"{_MARK}1"
+_END = f"{_MARK}2"
 
 
 class SpecialTokenEscaper:

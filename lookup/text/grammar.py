@@ -40,7 +40,9 @@ class Grammars:
     """Compiles grammars for one vocabulary."""
 
     def __init__(self, tokenizer_json: Callable[[], str | None], vocab_size: int, eos_ids: frozenset[int]) -> None:
-        self._tokenizer_json, self._vocab_size, self._eos_ids = tokenizer_json, vocab_size, eos_ids
+        self._tokenizer_json = tokenizer_json
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
         self._lock = threading.Lock()
 
     def compile(self, source: str) -> Matcher:

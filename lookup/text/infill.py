@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from lookup.errors import RequestError
 from lookup.text.tokenizer import Tokenizer
 
-_PREFIX, _SUFFIX = "{prefix}", "{suffix}"
+_PREFIX = "{prefix}"
+_SUFFIX = "{suffix}"
 _LAYOUTS = (
     ("<|fim_prefix|>", _PREFIX, "<|fim_suffix|>", _SUFFIX, "<|fim_middle|>"),  # Qwen, CodeGemma, Granite 4
     ("<fim_prefix>", _PREFIX, "<fim_suffix>", _SUFFIX, "<fim_middle>"),  # StarCoder, Granite 3
@@ -37,7 +38,8 @@ def infill(tokenizer: Tokenizer, prefix: str, suffix: str, must_fit: bool = Fals
             break
     else:
         raise RequestError("suffix needs fill-in-the-middle tokens, and this model's tokenizer has none.", "suffix")
-    escaper, prompt = tokenizer.escaper((*markers, *_ENDINGS)), tokenizer.encode("")
+    escaper = tokenizer.escaper((*markers, *_ENDINGS))
+    prompt = tokenizer.encode("")
     for part in layout:
         if part in texts:
             tokenizer.check_text(texts[part], "prompt")

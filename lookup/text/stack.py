@@ -27,7 +27,8 @@ def start_deep_thread(work: Callable[[], object], name: str, size: int = _LEAST_
 
 def with_stack_for(grammar: str, work: Callable[[], Result]) -> Result:
     """Wait for `work`, on a stack that holds a chain of all the grammar's references and rules."""
-    links, outcome = grammar.count("$ref") + grammar.count("\n"), Future[Result]()
+    links = grammar.count("$ref") + grammar.count("\n")
+    outcome = Future[Result]()
 
     def run() -> None:
         try:

@@ -30,7 +30,8 @@ class Detokenizer:
         fresh = text.rstrip(_UNFINISHED)[self._sent :]  # What lies before an unfinished character can be released.
         if fresh and not text.endswith(_UNFINISHED):
             self._window = self._window[self._settled :]
-            self._settled, self._sent = len(self._window), len(self._decode(self._window))
+            self._settled = len(self._window)
+            self._sent = len(self._decode(self._window))
             return fresh
         self._sent += len(fresh)
         if not fresh and not self._decode([token, token]):  # a token that is skipped
@@ -46,9 +47,13 @@ class Detokenizer:
             return min(places, key=lambda place: len(self._decode(self._window[:place])))
 
         stop = boundary(len(self._window))
-        start, head = boundary(stop - _CONTEXT_TOKENS), self._decode(self._window[:stop])
-        fresh, dropped = head[self._sent : -1], len(head) - len(self._decode(self._window[start:stop]))
-        self._window, self._settled, self._sent = self._window[start:], 0, self._sent + len(fresh) - dropped
+        start = boundary(stop - _CONTEXT_TOKENS)
+        head = self._decode(self._window[:stop])
+        fresh = head[self._sent : -1]
+        dropped = len(head) - len(self._decode(self._window[start:stop]))
+        self._window = self._window[start:]
+        self._settled = 0
+        self._sent = self._sent + len(fresh) - dropped
         return fresh
 
     def flush(self) -> str:
@@ -59,25 +64,30 @@ class _Reasoning:
     """Finds where the reasoning at an answer's start ends. An empty `opener` means that the prompt has begun it."""
 
     def __init__(self, opener: str, closer: str) -> None:
-        self._opener, self._closer = opener, closer
-        self._state, self._tail = "start", ""
+        self._opener = opener
+        self._closer = closer
+        self._state = "start"
+        self._tail = ""
         self.held = ""  # may yet become the opener
 
     def split(self, fresh: str) -> tuple[str, str]:
         """New text, as what is reasoning and what is the answer."""
-        text, self.held = self.held + fresh, ""
+        text = self.held + fresh
+        self.held = ""
         if self._state == "start":
             if text.lstrip().startswith(self._opener):
                 self._state = "inside"
             elif self._opener.startswith(text.lstrip()):
-                self.held, text = text, ""
+                self.held = text
+                text = ""
             else:
                 self._state = "answer"
         answer = text
         if self._state == "inside":
             seen = self._tail + text
             _, closed, answer = seen.partition(self._closer)
-            self._state, self._tail = "after" if closed else "inside", seen[-len(self._closer) :]
+            self._state = "after" if closed else "inside"
+            self._tail = seen[-len(self._closer) :]
         if self._state == "after":
             answer = answer.lstrip()
             self._state = "answer" if answer else "after"
@@ -117,7 +127,8 @@ class TextStream:
         """The rest of the text, once no token will follow."""
         if self.stopped:
             return ""
-        reasoning, answer = "", self._detokenizer.flush()
+        reasoning = ""
+        answer = self._detokenizer.flush()
         if self._reasoning:
             reasoning, answer = self._reasoning.split(answer)
             answer += self._reasoning.held

@@ -325,7 +325,8 @@ class Tokenizer:
 
     def _token_bytes(self, token: int) -> bytes:
         """A token's text as it stands after another, which may be part of a character."""
-        text, piece = self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :], self._pieces.get(token, "")
+        text = self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]
+        piece = self._pieces.get(token, "")
         if "\N{REPLACEMENT CHARACTER}" in text:
             if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
                 return bytes.fromhex(byte[1])

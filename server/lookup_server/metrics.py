@@ -10,13 +10,14 @@ from importlib.metadata import version
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
 
 from lookup import Failure, Output, Status, StepReport
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.spec_decode.draft import Source
 
 # From a GPU's drafted token to a CPU's long prompt, in steps of about 1.5.
 _BOUNDS = [round(digits * 10.0**power, 6) for power in range(-4, 3) for digits in (1, 1.5, 2, 3, 5, 7)]
 _SECONDS = [bound for bound in _BOUNDS if bound >= 0.0003]
 _PHASE_SECONDS = [0.00001, 0.00003, 0.0001, *(bound for bound in _SECONDS if bound <= 100)]
-POSITIONS = 64  # of a draft; deeper tokens are in the other counters only
+POSITIONS = MAX_DRAFT_NODES  # of a draft; deeper tokens are in the other counters only
 
 
 def _without_folders(model_name: str) -> str:
@@ -30,8 +31,11 @@ class Metrics:
     def __init__(self, model_name: str, read_status: Callable[[], Status]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         model_name = _without_folders(model_name)
-        self._registry, self._model, self._read_status = CollectorRegistry(), model_name, read_status
-        histogram, counter = self._histogram, self._counter
+        self._registry = CollectorRegistry()
+        self._model = model_name
+        self._read_status = read_status
+        histogram = self._histogram
+        counter = self._counter
         self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
         self.inter_token = histogram("inter_token_latency", "Between the steps that give a choice tokens.")
         self.per_token = histogram("request_time_per_output_token", "A choice's mean time per token after the first.")
@@ -153,11 +157,13 @@ class RequestTimer:
     """Follows one request's events. `arrived` is on the clock of `time.perf_counter`."""
 
     def __init__(self, metrics: Metrics, arrived: float) -> None:
-        self._metrics, self._arrived = metrics, arrived
+        self._metrics = metrics
+        self._arrived = arrived
         self._last_output: dict[int, float] = {}
 
     def record(self, event: Output | Failure) -> None:
-        metrics, now = self._metrics, time.perf_counter()
+        metrics = self._metrics
+        now = time.perf_counter()
         if isinstance(event, Failure):
             metrics.finished["error"].inc()
             return

@@ -72,7 +72,8 @@ def prometheus(server, tmp_path_factory):
 @pytest.fixture(scope="module")
 def answers(server, prometheus):
     """Two rounds with a scrape after each, because a status's series needs two samples to have a rate."""
-    client, completions = server.client.with_options(api_key=KEY), []
+    client = server.client.with_options(api_key=KEY)
+    completions = []
     for _ in range(2):
         for mode in ("classic", "auto", "off"):
             completion = client.chat.completions.create(
@@ -118,7 +119,8 @@ def test_counters_equal_the_sums_in_the_responses(counter, key, prometheus, answ
 
 
 def test_the_headline_figures_are_those_of_the_responses(prometheus, answers):
-    accepted, drafted = total(answers, "num_accepted_draft_tokens"), total(answers, "num_draft_tokens")
+    accepted = total(answers, "num_accepted_draft_tokens")
+    drafted = total(answers, "num_draft_tokens")
     for panel, expected in {
         "serving: Healthy servers": 1,
         "serving: Tokens per step": 1 + accepted / total(answers, "num_decode_steps"),
@@ -165,5 +167,6 @@ def test_every_histogram_resolves(seconds, server, answers):
             bounds.setdefault(sample.name, []).append(float(sample.labels["le"]))
     assert bounds
     for name, edges in bounds.items():
-        below, above = max(edge for edge in edges if edge < seconds), min(edge for edge in edges if edge >= seconds)
+        below = max(edge for edge in edges if edge < seconds)
+        above = min(edge for edge in edges if edge >= seconds)
         assert above / below < 1.7, name

@@ -61,7 +61,8 @@ def qwen(dialect):
 
 
 def test_a_streamed_tool_round_trip_with_thinking(qwen):
-    fields, written = {"tools": [*TOOLS, SEARCH], "thinking": THINKING}, f"Hm.\n</think>\n\nLet me see.\n\n{CALL}"
+    fields = {"tools": [*TOOLS, SEARCH], "thinking": THINKING}
+    written = f"Hm.\n</think>\n\nLet me see.\n\n{CALL}"
     with qwen.saying(written):
         first = ask(qwen, **fields)
     thought, text, use = first.content
@@ -89,7 +90,8 @@ def test_a_model_thinks_only_when_asked_and_goes_on_from_a_last_message_of_its_o
 
 def test_stop_reasons(qwen):
     with qwen.saying("One. Two."):
-        stopped, cut = ask(qwen, stop_sequences=["x", " Tw"]), ask(qwen, max_tokens=2)
+        stopped = ask(qwen, stop_sequences=["x", " Tw"])
+        cut = ask(qwen, max_tokens=2)
     assert said(stopped) == ([{"type": "text", "text": "One."}], "stop_sequence", " Tw")
     assert said(cut) == ([{"type": "text", "text": "On"}], "max_tokens", None)
     with qwen.saying(CALL.partition("2")[0]):

@@ -29,7 +29,8 @@ def test_the_sdk_streams_the_same_answer_with_usage_and_speculation_figures(serv
     assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
 
     figures = last.metrics["speculative_decoding"]
-    accepted, steps = figures["num_accepted_draft_tokens"], figures["num_decode_steps"]
+    accepted = figures["num_accepted_draft_tokens"]
+    steps = figures["num_decode_steps"]
     assert (accepted > 0) == (mode != "off")
     assert last.usage.completion_tokens - (steps + accepted) in (0, 1)  # 0: the answer ended on a drafted token
     if accepted:

@@ -40,7 +40,9 @@ False
 
 
 def test_codex_completes_a_turn_that_runs_a_tool_and_most_of_its_second_prompt_is_cached(tmp_path):
-    codex, home, project = need("codex"), tmp_path / "home", tmp_path / "project"
+    codex = need("codex")
+    home = tmp_path / "home"
+    project = tmp_path / "project"
     home.mkdir(), project.mkdir()
     (project / "tide.txt").write_text("High water at 14:07.")
     model = save_published(tmp_path / "model", "qwen3_5_think", AutoTokenizer.from_pretrained(SMOL), **SMALL)
@@ -51,7 +53,8 @@ def test_codex_completes_a_turn_that_runs_a_tool_and_most_of_its_second_prompt_i
         environment = {"PATH": os.environ["PATH"], "HOME": str(home), "CODEX_HOME": str(home), **proxies}
         command = [codex, "exec", "--json", "--skip-git-repo-check", "When is high water?"]
         output = run(*command, cwd=project, env=environment, stdin=subprocess.DEVNULL)
-        second, text = len(server.engine.last_prompt), server.prompt
+        second = len(server.engine.last_prompt)
+        text = server.prompt
 
     *events, last = map(json.loads, output.splitlines())
     items = {event["item"]["type"]: event["item"] for event in events if event["type"] == "item.completed"}

@@ -40,7 +40,8 @@ def test_a_model_without_a_chat_template_completes_text_and_refuses_chat(base):
 
 
 def test_a_batch_of_texts_or_token_arrays_gives_each_prompts_own_choices(base):
-    prompts, fields = ["one one one", "two two"], {"n": 2, "temperature": 1, "seed": 3}
+    prompts = ["one one one", "two two"]
+    fields = {"n": 2, "temperature": 1, "seed": 3}
     arrays = [post(base, "/tokenize", prompt=prompt)["tokens"] for prompt in prompts]
     batch = complete(base, prompts, **fields)
     assert batch == complete(base, arrays, **fields) and [choice.index for choice in batch] == [0, 1, 2, 3]
@@ -51,7 +52,8 @@ def test_a_batch_of_texts_or_token_arrays_gives_each_prompts_own_choices(base):
 def test_echoed_logprobs_are_transformers_own(base, max_tokens):
     prompt = "To be, or not to be, or"
     [choice] = complete(base, prompt, echo=True, logprobs=2, max_tokens=max_tokens, extra={"return_token_ids": True})
-    ids, scores = choice.prompt_token_ids + choice.token_ids, choice.logprobs
+    ids = choice.prompt_token_ids + choice.token_ids
+    scores = choice.logprobs
     expected = reference_logits(reference_model(base.folder), ids).log_softmax(-1)[:-1]
     assert choice.text.startswith(prompt) and scores.text_offset[: len(prompt)] == list(range(len(prompt)))
     assert len(scores.tokens) == len(prompt) + max_tokens
@@ -92,7 +94,8 @@ def test_a_stream_sends_its_last_text_before_its_finish_reason(base):
 
 @pytest.fixture(scope="module")
 def sentencepiece(tmp_path_factory):
-    tokenizer, folder = sentencepiece_tokenizer(), tmp_path_factory.mktemp("sentencepiece")
+    tokenizer = sentencepiece_tokenizer()
+    folder = tmp_path_factory.mktemp("sentencepiece")
     tokenizer.add_tokens(["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<file_sep>"], special_tokens=True)
     save_tiny_model(folder, "llama", settings={"vocab_size": len(tokenizer)})
     tokenizer.save_pretrained(folder)

@@ -21,8 +21,10 @@ def gone(processes):
 
 def test_it_answers_as_one_process_does_and_a_terminals_signal_drains_both(tiny, start_engine, tmp_path):
     with serving(tiny(), *APART, "--history", tmp_path / "history") as server:
-        family, empty = psutil.Process(server.process.pid).children(), (tmp_path / "history").stat().st_size
-        [choice], engine = agreed(server, logprobs=True, top_logprobs=2), start_engine()
+        family = psutil.Process(server.process.pid).children()
+        empty = (tmp_path / "history").stat().st_size
+        [choice] = agreed(server, logprobs=True, top_logprobs=2)
+        engine = start_engine()
         assert choice["content"] == answer(engine, engine.render(user("Hi")), max_tokens=32, ignore_eos=False).text
         assert json.loads(agreed(server, extra={"guided_choice": ["1", "2"]})[0]["content"]) in (1, 2)
         with pytest.raises(openai.BadRequestError, match="grammar"):
@@ -41,7 +43,8 @@ def test_it_answers_as_one_process_does_and_a_terminals_signal_drains_both(tiny,
 
 def test_the_death_of_the_engine_fails_the_streams_and_ends_the_server(tiny):
     with serving(tiny(), *APART) as server:
-        family, stream = psutil.Process(server.process.pid).children(), create(server, "Hi", "off", **LONG)
+        family = psutil.Process(server.process.pid).children()
+        stream = create(server, "Hi", "off", **LONG)
         max(family, key=lambda each: each.memory_info().rss).kill()
         with pytest.raises(openai.APIError, match="ended with status -9"):
             list(stream)

@@ -23,7 +23,8 @@ def test_choices_differ_and_share_one_prefill(hosted):
     choices = agreed(hosted, n=3, **SEEDED)
     assert len({choice["content"] for choice in choices}) == 3 and choices[:1] == agreed(hosted, **SEEDED)
 
-    runner, nodes = hosted.engine._parts.runner, []
+    runner = hosted.engine._parts.runner
+    nodes = []
     run = runner.run
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runner, "run", lambda batch, sampling: nodes.append(len(batch.tokens)) or run(batch, sampling))
@@ -41,7 +42,8 @@ def test_logprob_tokens_join_to_the_text_and_rank_the_alternatives(server):
 
 
 def test_text_logprobs_and_usage_end_together_at_a_stop_string_inside_a_draft(hosted):
-    script, fields = "one two three, " * 2 + "one two three. More", {"stop": "ee. M", "max_tokens": 99}
+    script = "one two three, " * 2 + "one two three. More"
+    fields = {"stop": "ee. M", "max_tokens": 99}
     with hosted.saying(script):
         [choice] = agreed(hosted, logprobs=True, **fields)
         completion = create(hosted, extra={"return_token_sources": True}, **fields)
@@ -65,7 +67,8 @@ def test_a_cut_to_one_token_is_greedy(hosted, extra):
 
 
 def test_bias_min_tokens_ignore_eos_and_stop_token_ids(hosted):
-    end, x = token_of(hosted, "<|im_end|>"), token_of(hosted, "x")
+    end = token_of(hosted, "<|im_end|>")
+    x = token_of(hosted, "x")
     bias = {"logit_bias": {end: 100, x: 50}}
     assert token_ids(hosted, **bias) == [end]
     assert token_ids(hosted, extra={"min_tokens": 9}, **bias) == [x] * 9 + [end]

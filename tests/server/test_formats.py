@@ -34,7 +34,8 @@ WRITTEN = {
 
 @pytest.mark.parametrize("name", WRITTEN)
 def test_reasoning_and_content_are_apart_and_stop_strings_apply_to_the_answer(dialect, name):
-    (opener, closer, lead, _), thought = WRITTEN[name], "They wrote Q: two plus two."
+    (opener, closer, lead, _) = WRITTEN[name]
+    thought = "They wrote Q: two plus two."
     with dialect(name).saying(f"{opener}{thought}{closer}{lead}Hello.Q: More"):
         [choice] = agreed(dialect(name), stop=["Q:", "final"], max_tokens=200)
     assert (choice["reasoning"], choice["content"], choice["finish_reason"]) == (thought, "Hello.", "stop")
@@ -76,7 +77,8 @@ def test_a_call_that_breaks_off_is_not_reported_as_one_to_run(dialect):
 
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
 def test_reasoning_goes_back_with_its_call_and_an_effort_of_none_turns_it_off(dialect, field):
-    server, call = dialect("qwen3_5_think"), {"id": "1", "function": {"name": "tide", "arguments": CALLED[0][1]}}
+    server = dialect("qwen3_5_think")
+    call = {"id": "1", "function": {"name": "tide", "arguments": CALLED[0][1]}}
     messages = [
         *user("Hi"),
         {"role": "assistant", field: "Hmm.", "tool_calls": [call]},

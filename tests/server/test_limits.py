@@ -8,7 +8,8 @@ from lookup.text.matcher import LimitError
 from tests.support.asking import CHAT, user
 from tests.support.servers import wait_until
 
-COMPLETIONS, RESPONSES = "/v1/completions", "/v1/responses"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
 GOOD = {"messages": user("Hi"), "prompt": "Hi", "max_tokens": 1}
 
 
@@ -69,7 +70,8 @@ REFUSED = {
 
 @pytest.mark.parametrize("case", REFUSED)
 def test_a_400_names_the_field_and_the_cause(dialect, case):
-    server, (path, fields, param, cause) = dialect("mistral"), REFUSED[case]
+    server = dialect("mistral")
+    (path, fields, param, cause) = REFUSED[case]
     status, text = server.request("POST", path, {**GOOD, **fields, "stream": True})
     error = json.loads(text)["error"]
     assert (status, error["param"]) == (400, param) and cause in error["message"], error

@@ -9,7 +9,8 @@ from tests.support.asking import CHAT, user
 DATA = "QUJD" * 2000
 URL = f"data:image/png;base64,{DATA}"
 NOTE = "left out: this model can read only text.]"
-RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}}
 PDF = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": DATA}}
 MEDIA = [

@@ -253,7 +253,9 @@ def test_aliases_and_defaults_apply_and_a_request_overrides_them(tmp_path):
             assert status == 200, text
             return json.loads(text)
 
-        plain, aliased, warm = ask(), ask(model="TWO", speculation={"mode": "off"}), ask(temperature=2)
+        plain = ask()
+        aliased = ask(model="TWO", speculation={"mode": "off"})
+        warm = ask(temperature=2)
         assert plain["choices"] == aliased["choices"] != warm["choices"] and plain["usage"]["completion_tokens"] == 20
         assert (
             plain["usage"]["prompt_tokens"] - ask(chat_template_kwargs={"opening": ""})["usage"]["prompt_tokens"] == 5

@@ -41,8 +41,11 @@ def test_counters_grow_by_the_figures_in_the_response(server):
             "http_requests": server.metric("http_requests_total", route="/v1/chat/completions", status="200"),
         }
 
-    before, completion, after = counters(), ask(server), counters()
-    usage, figures = completion.usage, completion.metrics["speculative_decoding"]
+    before = counters()
+    completion = ask(server)
+    after = counters()
+    usage = completion.usage
+    figures = completion.metrics["speculative_decoding"]
     assert figures["num_accepted_draft_tokens"] > 0
     assert {name: after[name] - before[name] for name in after} == {
         "spec_decode_num_drafts": figures["num_spec_steps"],

@@ -31,7 +31,9 @@ class HeldValidation:
     """Each check of a grammar waits for a permit. A request is slow from its first one on."""
 
     def __init__(self, monkeypatch):
-        self.calls, self.permits, real = 0, threading.Semaphore(0), llguidance.LLMatcher
+        self.calls = 0
+        self.permits = threading.Semaphore(0)
+        real = llguidance.LLMatcher
 
         def validate(source):
             self.calls += 1
@@ -71,7 +73,9 @@ def test_preparing_has_a_budget(roomy, monkeypatch):
 
 def test_a_large_request_does_not_wait_for_the_end_of_a_batch_of_long_prompts(roomy, monkeypatch):
     """The batch is kept going for as long as the other takes."""
-    tokenizer, done, started = roomy.engine.tokenizer, threading.Event(), threading.Event()
+    tokenizer = roomy.engine.tokenizer
+    done = threading.Event()
+    started = threading.Event()
     encode = tokenizer.encode
 
     def endless(text, *arguments, **options):
@@ -92,7 +96,9 @@ def test_a_large_request_does_not_wait_for_the_end_of_a_batch_of_long_prompts(ro
 
 def test_slow_work_takes_turns_and_the_one_that_has_had_the_least_goes_first(monkeypatch):
     monkeypatch.setattr(thread_pools, "usable_cores", lambda: 2)
-    order, holding, queued = [], threading.Event(), threading.Event()
+    order = []
+    holding = threading.Event()
+    queued = threading.Event()
 
     def first():
         pace(0.1)

@@ -104,7 +104,8 @@ def custom(syntax, definition):
 
 
 def test_a_namespaces_call_has_its_namespace_and_a_hosted_tool_is_left_out(hosted):
-    written, tools = CALL.replace("weather", "goals.get"), [*TOOLS, GOALS, HOSTED]
+    written = CALL.replace("weather", "goals.get")
+    tools = [*TOOLS, GOALS, HOSTED]
     with hosted.saying(written):
         [call] = respond(hosted, tools=tools, include=["reasoning.encrypted_content"]).output
     assert (call.namespace, call.name) == ("goals", "get")
@@ -117,7 +118,8 @@ def test_a_namespaces_call_has_its_namespace_and_a_hosted_tool_is_left_out(hoste
 
 
 def test_a_custom_tool_takes_free_text_and_goes_back_as_a_call(hosted):
-    written, tools = CALL.replace('"city": "Oslo"', r'"input": "a\n\"b\""'), [{"type": "custom", "name": "weather"}]
+    written = CALL.replace('"city": "Oslo"', r'"input": "a\n\"b\""')
+    tools = [{"type": "custom", "name": "weather"}]
     with hosted.saying(written):
         [call] = respond(hosted, tools=tools).output
         events = hosted.client.responses.create(**asked(hosted, "off", input="Hi", tools=tools, stream=True))
@@ -145,7 +147,8 @@ def test_a_call_that_breaks_off_is_an_incomplete_item(hosted):
 
 
 def test_instructions_and_a_developer_message_both_reach_the_model(dialect):
-    server, developer = dialect("qwen3_5_think"), {"role": "developer", "content": "Be kind."}
+    server = dialect("qwen3_5_think")
+    developer = {"role": "developer", "content": "Be kind."}
     respond(server, instructions="Be brief.", input=[developer, *user("Hi")], max_output_tokens=1)
     assert "system\nBe brief.\n\nBe kind.<|im_end|>" in server.prompt
 
@@ -224,7 +227,8 @@ def test_the_calls_of_openais_own_tools_are_shown_as_those_of_functions(hosted):
 
 
 def test_every_input_item_of_the_sdk_is_taken_but_those_that_need_a_store(dialect):
-    server, statuses = dialect("qwen3_5_think"), {}
+    server = dialect("qwen3_5_think")
+    statuses = {}
     for item in least_objects(BetaResponseInputItemParam):
         body = {"input": [*user("Hi"), item, *user("Go on.")], "max_output_tokens": 1}
         statuses[item["type"]] = max(server.request("POST", "/v1/responses", body)[0], statuses.get(item["type"], 0))

@@ -14,7 +14,9 @@ from tests.support.models import save_tiny_model
 from tests.support.servers import serving
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", 400))
-CLIENTS, ROUNDS, REPEATS = 64, 5, 10
+CLIENTS = 64
+ROUNDS = 5
+REPEATS = 10
 PATH = "/v1/chat/completions"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"enum": ["x", "y"]}}, "required": ["a", "b"]}
 FEATURES = [
@@ -76,7 +78,9 @@ def test_answers_stay_the_same_and_nothing_leaks_under_preemption_and_hang_ups(t
 
         def client(number):
             rng = random.Random(number)
-            which, stream, mode = rng.randrange(len(questions)), rng.random() < 0.5, rng.choice(MODES)
+            which = rng.randrange(len(questions))
+            stream = rng.random() < 0.5
+            mode = rng.choice(MODES)
             body = {**questions[which], "stream": stream, "speculation": {"mode": mode}, "cache_salt": str(number % 3)}
             if number % 5 == 0:
                 hang_up(server, body, rng)

@@ -47,10 +47,12 @@ def test_json_object_gives_an_object(server):
 
 
 def test_what_the_grammar_forces_is_drafted_and_counted_by_source(dialect):
-    plain, value = dialect("plain"), "the quick brown fox jumps"
+    plain = dialect("plain")
+    value = "the quick brown fox jumps"
     before = plain.metric("spec_decode_num_accepted_tokens_total", source="grammar")
     completion = create(plain, "Hi", extra={"return_token_sources": True}, response_format=under({"const": value}))
-    [choice], figures = completion.choices, completion.metrics["speculative_decoding"]
+    [choice] = completion.choices
+    figures = completion.metrics["speculative_decoding"]
     forced = sum(token["source"] == "grammar" for token in choice.token_sources)
     assert json.loads(choice.message.content) == value and figures["num_decode_steps"] <= 3
     assert plain.metric("spec_decode_num_accepted_tokens_total", source="grammar") - before == forced > 20

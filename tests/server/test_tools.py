@@ -52,7 +52,8 @@ def test_parallel_calls_are_parsed_and_go_back_through_the_template(dialect, nam
 
 @pytest.mark.parametrize("name", DIALECTS)
 def test_a_required_or_named_call_is_enforced(dialect, name):
-    server, fields = dialect(name), {**ASKING, "temperature": 1, "seed": 1}
+    server = dialect(name)
+    fields = {**ASKING, "temperature": 1, "seed": 1}
     fields["logit_bias"] = {server.engine.encode(text)[-1]: -100 for text in ("<think>", "h")}  # It would never stop.
     [named] = agreed(server, tool_choice={"type": "function", "function": {"name": "weather"}}, **fields)
     [(called, arguments)] = named["calls"]
@@ -114,7 +115,8 @@ def test_a_strict_tool_left_to_the_model_allows_text_and_only_valid_calls(dialec
     grammar = server.service.chat_format.prepare(Chat(messages=user("Hi"), tools=tools)).grammar
 
     def allowed(text):
-        matcher, ids = server.engine._parts.grammars.compile(grammar), server.service.tokenizer.encode_fragment(text)
+        matcher = server.engine._parts.grammars.compile(grammar)
+        ids = server.service.tokenizer.encode_fragment(text)
         masks = matcher.explore(ids, range(-1, len(ids) - 1), deadline=float("inf"))
         return len(masks) == len(ids) and bool(masks[len(ids) - 1][0] >> EOS & 1)
 

@@ -134,7 +134,8 @@ class Format:
 
     def _read_reasoning(self, answer: Answer) -> Reading[None]:
         """A call inside reasoning stays text, unless the answer ends with it."""
-        answer.reasoning, closer = True, loosely(self.thinking.closer)
+        answer.reasoning = True
+        closer = loosely(self.thinking.closer)
         ending = f"{closer}|{SPACE}{END}"
         yield from answer.skip_space()
         while found := (yield from answer.until(f"{ending}|{self._opening}" if answer.tools else ending, answer.say)):

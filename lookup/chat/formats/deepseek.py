@@ -6,8 +6,11 @@ from lookup.chat.formats.base import Format
 from lookup.chat.syntax.calls import JSON, NamedCall
 from lookup.chat.syntax.tagged import TaggedArguments
 
-_BEGIN, _SEP, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
-_BEGIN_ALL, _END_ALL = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+_BEGIN = "<｜tool▁call▁begin｜>"
+_SEP = "<｜tool▁sep｜>"
+_END = "<｜tool▁call▁end｜>"
+_BEGIN_ALL = "<｜tool▁calls▁begin｜>"
+_END_ALL = "<｜tool▁calls▁end｜>"
 _DSML = "｜DSML｜"
 
 _FENCED = Format(

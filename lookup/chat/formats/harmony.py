@@ -19,7 +19,11 @@ from lookup.chat.schema import Schema
 from lookup.chat.syntax.calls import JSON, NAME, read_arguments
 from lookup.chat.syntax.ending import Ending
 
-_CHANNEL, _MESSAGE, _CONSTRAIN, _END, _START = "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|start|>"
+_CHANNEL = "<|channel|>"
+_MESSAGE = "<|message|>"
+_CONSTRAIN = "<|constrain|>"
+_END = "<|end|>"
+_START = "<|start|>"
 _NEXT = f"{_END}{_START}assistant"
 _ANALYSIS, _PREAMBLE, _FINAL = (f"{_CHANNEL}{name}{_MESSAGE}" for name in ("analysis", "commentary", "final"))
 
@@ -44,7 +48,8 @@ class _Call:
         yield from answer.match(f"{SPACE}(?:{_ENDING})")
 
     def grammar(self, lark: Lark, name: str, schema: Schema) -> str:
-        recipient, channel = lark.literal(f" to=functions.{name}"), lark.literal(f"{_CHANNEL}commentary")
+        recipient = lark.literal(f" to=functions.{name}")
+        channel = lark.literal(f"{_CHANNEL}commentary")
         kind = f'(" " ({lark.literal(_CONSTRAIN)})? "json")?'
         return f"({channel} {recipient} | {recipient} {channel}) {kind} {lark.literal(_MESSAGE)} {lark.json(schema)}"
 

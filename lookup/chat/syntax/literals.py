@@ -95,7 +95,8 @@ class GemmaArguments:
         return f'"[" {self._items(lark, schema)} "]"'
 
     def _items(self, lark: Lark, schema: Schema) -> str:
-        least, most = schema.get("minItems", int, 0), schema.get("maxItems", int)
+        least = schema.get("minItems", int, 0)
+        most = schema.get("maxItems", int)
         leading = (schema.get("prefixItems", list) or schema.get("items", list, []))[:most]
         other = schema.part(schema.node.get("additionalItems" if schema.get("items", list) else "items", True))
         more = bool(other.branches()) and (most is None or most > len(leading))

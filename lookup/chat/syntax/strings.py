@@ -103,7 +103,8 @@ class StringReader:
         return False
 
     def _closes(self, times: int = 1) -> Reading[bool]:
-        answer, quotes = self._answer, self._pattern * times
+        answer = self._answer
+        quotes = self._pattern * times
         if (yield from answer.peek(quotes + _DELIMITER)):
             return True
         if self._quote != GEMMA_QUOTE or self._ending is None:
@@ -118,7 +119,8 @@ class StringReader:
 
     def _call_goes_on(self, unopened: bool) -> Reading[bool]:
         """Whether what comes next would be right after the string's end: closing brackets, then a member or the end."""
-        answer, ending = self._answer, self._ending
+        answer = self._answer
+        ending = self._ending
         for members in reversed(self._around):
             if not (yield from answer.match(loosely(members.closer))):
                 return (yield from self._member_follows(members, unopened))

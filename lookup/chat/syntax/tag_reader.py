@@ -65,7 +65,8 @@ class TagReader:
         self._any_tag = rf"\n{{0,2}}(?:{'|'.join(map(regex.escape, markup))}|{self._open_tag}[\s>=])"
 
     def read(self) -> Reading[None]:
-        answer, given = self._answer, self._members.given
+        answer = self._answer
+        given = self._members.given
         while True:
             if opener := (yield from self._read_opener()):
                 yield from self._read_argument(opener)
@@ -95,7 +96,9 @@ class TagReader:
         return opener
 
     def _read_argument(self, opener: Match) -> Reading[None]:
-        answer, members, pad = self._answer, self._members, regex.escape(self._tags.pad)
+        answer = self._answer
+        members = self._members
+        pad = regex.escape(self._tags.pad)
         key = opener["key"].strip()
         value = _Value(padded=bool((yield from answer.match(pad)) and pad))
         if (again := (yield from answer.peek(self._opener + pad))) and again["key"] == opener["key"]:
@@ -135,7 +138,8 @@ class TagReader:
             value.several_lines |= "\n" in text
             emit(text)
 
-        answer, tags = self._answer, self._tags
+        answer = self._answer
+        tags = self._tags
         while found := (yield from answer.until(self._any_tag, keep)):
             breaks = answer.take(len(found) - len(found.lstrip("\n")))
             starts_line = bool(breaks) or value.empty or not value.padded
@@ -180,7 +184,8 @@ class TagReader:
 
     def _is_quoted(self, opener: Match) -> Reading[bool]:
         """Whether an opener is text: the value goes on after its closer, or the same parameter is given later."""
-        answer, key = self._answer, opener["key"].strip()
+        answer = self._answer
+        key = opener["key"].strip()
         answer.take(len(opener[0]))
         encloses_text = not (yield from answer.peek(self._closer))
         while (yield from answer.until("<", len)):
@@ -199,7 +204,8 @@ class TagReader:
 
     def _call_ends(self, value: _Value) -> Reading[bool]:
         """Whether the tags that end a call come next, and the value's own closer never does."""
-        answer, closers = self._answer, f"(?:{self._closer}|{self._tail})"
+        answer = self._answer
+        closers = f"(?:{self._closer}|{self._tail})"
         if value.closer_comes:
             return False
         last = yield from answer.peek(f"{closers}{{0,4}}{self._ending.last}|{closers}{{1,4}}{SPACE}{END}")

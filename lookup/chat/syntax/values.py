@@ -49,7 +49,8 @@ class ValueReader:
 
     def _read_argument(self, emit: Emit, schema: Schema) -> Reading[None]:
         """A literal of another type than the schema's is converted."""
-        answer, types = self._answer, schema.types()
+        answer = self._answer
+        types = schema.types()
         if "string" not in types and (yield from answer.peek(QUOTE)):
             parts: list[str] = []
             yield from self._read_string(parts.append, self._ending)

@@ -34,7 +34,9 @@ class Delta:
         self.tokens += later.tokens
         self.scored += later.scored
         self.prompt_logprobs += later.prompt_logprobs
-        self.finish_reason, self.stop_string, self.broke_off = later.finish_reason, later.stop_string, later.broke_off
+        self.finish_reason = later.finish_reason
+        self.stop_string = later.stop_string
+        self.broke_off = later.broke_off
         self.context_full = later.context_full
 
     @property
@@ -50,9 +52,13 @@ class ChoiceParser:
     """Turns the engine's outputs for one choice into deltas."""
 
     def __init__(self, index: int, job: Job, tokenizer: Tokenizer) -> None:
-        self._index, self._job, self._parser, self._tokenizer = index, job, job.new_parser(), tokenizer
+        self._index = index
+        self._job = job
+        self._parser = job.new_parser()
+        self._tokenizer = tokenizer
         self._hidden = frozenset() if job.markers is None else tokenizer.special_ids - job.markers
-        self._calls = self.reasoning_tokens = 0
+        self._calls = 0
+        self.reasoning_tokens = 0
         self._broke_off = False
         self._unscored: list[Scored] = []
         self._released = 0  # bytes of text that those tokens have released
@@ -63,7 +69,8 @@ class ChoiceParser:
         delta.stop_string = output.summary.stop_string if output.summary else None
         delta.context_full = bool(output.summary and output.summary.context_full)
         for token in output.tokens:
-            text, was_reasoning = token.text, self._parser.reasoning
+            text = token.text
+            was_reasoning = self._parser.reasoning
             if delta.stop_string and self._job.keeps_stop_string and token is output.tokens[-1]:
                 text += delta.stop_string
             if token.id in self._hidden:
@@ -92,10 +99,13 @@ class ChoiceParser:
 
     def _place(self, text: str) -> tuple[Scored, ...]:
         """The tokens of a piece of content. Those before it were markup, and those after it are held."""
-        unplaced_bytes, wanted = b"".join(data for _, data in self._unplaced), text.encode()
+        unplaced_bytes = b"".join(data for _, data in self._unplaced)
+        wanted = text.encode()
         start = unplaced_bytes.rfind(wanted)
         start, stop = (start, start + len(wanted)) if start >= 0 else (0, len(unplaced_bytes))
-        placed, held, offset = [], [], 0
+        placed = []
+        held = []
+        offset = 0
         for token, data in self._unplaced:
             if offset >= stop:
                 held.append((token, data))
@@ -117,5 +127,6 @@ class ChoiceParser:
         for token, data in self._unscored:
             scored.append((token, data[: self._released]))
             self._released = max(0, self._released - len(data))
-        self._unscored, self._released = [], 0
+        self._unscored = []
+        self._released = 0
         return scored

@@ -23,7 +23,8 @@ from lookup_server.http.in_flight import InFlightRequest
 from lookup_server.metrics import RequestTimer
 
 # What may be held of an answer that the client has not been sent.
-MAX_STREAM_BYTES, MAX_WHOLE_BYTES = 16 * 2**20, 256 * 2**20
+MAX_STREAM_BYTES = 16 * 2**20
+MAX_WHOLE_BYTES = 256 * 2**20
 PAUSE_SECONDS = 10.0  # Agents give up on a stream that is silent for minutes, as it is during a long prompt.
 _WRITTEN_AT_ONCE = 2**18  # bytes held, above which writing an answer would hold up the event loop
 
@@ -51,17 +52,22 @@ class Generation:
     job: Job
 
     def __init__(self, request: Request) -> None:
-        self.service, self._request, self._loop = service_of(request), request, asyncio.get_running_loop()
+        self.service = service_of(request)
+        self._request = request
+        self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Output, int] | Exception] = asyncio.Queue()
         self._ids: list[int] = []
         self._choices: list[ChoiceParser] = []
         self._summaries: dict[int, Summary] = {}
-        self._completion_tokens = self._unsent_bytes = 0
+        self._completion_tokens = 0
+        self._unsent_bytes = 0
         self._error: Exception | None = None
 
     def submit(self, job: Job, request_state: InFlightRequest) -> None:
         """Not on the event loop: a grammar is compiled here."""
-        self.job, self._request_state, service = job, request_state, self.service
+        self.job = job
+        self._request_state = request_state
+        service = self.service
         salt = tenant_salt(self._request, job.params.cache_salt)
         params = dataclasses.replace(job.params, cache_salt=salt, skip_special_tokens=job.markers == frozenset())
         if echo_bytes(job) > MAX_WHOLE_BYTES:

@@ -6,9 +6,13 @@ from lookup_server.api.job import Job
 _CHOICE = 8 * 2**10
 _PROMPT_TOKEN = 8  # in the job's array, and in the engine's
 _PREDICTED_CHARACTER = 48
-_GRAMMAR, _GRAMMAR_CHARACTER = 2**18, 200
-_BIAS, _STOP_ID = 128, 100
-_TOKEN, _LOGPROB, _ALTERNATIVE = 400, 400, 130
+_GRAMMAR = 2**18
+_GRAMMAR_CHARACTER = 200
+_BIAS = 128
+_STOP_ID = 100
+_TOKEN = 400
+_LOGPROB = 400
+_ALTERNATIVE = 130
 
 
 def job_bytes(job: Job) -> int:

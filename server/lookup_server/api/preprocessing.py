@@ -23,7 +23,8 @@ Result = TypeVar("Result")
 async def preprocess(
     request: Request, schema: type[Body], prepare: Callable[[Body, InFlightRequest], Result]
 ) -> Result:
-    service, body = service_of(request), bytearray()
+    service = service_of(request)
+    body = bytearray()
 
     def work() -> Result:
         request_state.hold(decoded_bytes(body) - len(body))

@@ -26,15 +26,16 @@ class Service:
         connections: int = LEAST_CONNECTIONS,
     ) -> None:
         """The first of `names` is the model's in answers and metrics, and the others are aliases."""
-        self.engine, self.names, self.model_name, self.tokenizer = engine, names, names[0], engine.tokenizer
+        self.engine = engine
+        self.names = names
+        self.model_name = names[0]
+        self.tokenizer = engine.tokenizer
         self.chat_format = ChatFormat(self.tokenizer, template_variables or {})
         self.max_model_len = engine.status().max_model_len
         self.max_connections = connection_cap(connections)
-        self.metrics, self.mailbox, self.thread_pools = (
-            Metrics(self.model_name, engine.status),
-            Mailbox(),
-            ThreadPools(),
-        )
+        self.metrics = Metrics(self.model_name, engine.status)
+        self.mailbox = Mailbox()
+        self.thread_pools = ThreadPools()
         self.in_flight = InFlightRequests(self.max_connections * 3 // 4)  # The rest keeps /health answering.
         self.started = int(time.time())
         self.draining = False

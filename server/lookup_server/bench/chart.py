@@ -12,7 +12,9 @@ from lookup_server.bench.results import Part, Results
 _ROOT = '<svg xmlns="http://www.w3.org/2000/svg"'
 OPENING = f'{_ROOT} class="lookup-bench"'  # by which a later run knows that it may overwrite the file
 
-_SPECULATING, _PLAIN, _PEER = "#0969da", "#80b8f5", "#afb8c1"
+_SPECULATING = "#0969da"
+_PLAIN = "#80b8f5"
+_PEER = "#afb8c1"
 
 
 def can_draw() -> bool:
@@ -30,10 +32,12 @@ def draw_chart(results: Results, rows: Sequence[Row]) -> str | None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    colours, loops = {each["name"]: _colour(each) for each in results.entrants}, loop_counts(results)
+    colours = {each["name"]: _colour(each) for each in results.entrants}
+    loops = loop_counts(results)
     model = str(results.entrants[0]["body"]["model"]).rstrip("/").rpartition("/")[2]
     caption = ["One request at a time, cold", results.settings.get("hardware"), f"ratios to {_short(results.names[0])}"]
-    heights, drawing = [len(group) for group in groups.values()], io.StringIO()
+    heights = [len(group) for group in groups.values()]
+    drawing = io.StringIO()
     style = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "text.usetex": False}
     with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")  # The viewer's fonts draw the text.
@@ -46,7 +50,8 @@ def draw_chart(results: Results, rows: Sequence[Row]) -> str | None:
             if (Part.FIRST_TURNS, name) in loops:
                 looped, _ = loops[Part.FIRST_TURNS, name]
                 count += f", without {looped} that looped"
-            speeds, fills = [row.decode_tokens_per_second for row in group], [colours[row.entrant] for row in group]
+            speeds = [row.decode_tokens_per_second for row in group]
+            fills = [colours[row.entrant] for row in group]
             panel.bar_label(panel.barh(range(len(group)), speeds, color=fills), list(map(_label, group)), padding=4)
             panel.set_title(f"{_short(name)}, {count}", loc="left", fontsize="medium", fontweight="bold")
             panel.set_yticks(range(len(group)), [_short(row.entrant) for row in group])

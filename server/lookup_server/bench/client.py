@@ -56,7 +56,8 @@ class Stream:
                 self.pieces.append((now, text))
                 self.ended = now
             if choice.get("finish_reason") and not self.finish_reason:
-                self.finish_reason, self.ended = str(choice["finish_reason"]), now
+                self.finish_reason = str(choice["finish_reason"])
+                self.ended = now
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,8 @@ class Endpoint:
         with self._open(f"{self.url}/chat/completions", {**body, "stream": True}) as response:
             response.headers["Content-Type"] = "text/event-stream"  # Some servers don't say so.
             for event in httpx2.EventSource(response):
-                now, data = time.perf_counter(), event.data.strip()
+                now = time.perf_counter()
+                data = event.data.strip()
                 if data in ("", "[DONE]"):
                     continue
                 chunk = json.loads(data)

@@ -71,7 +71,8 @@ def speedup(samples: Sequence[Sample], baseline: Sequence[Sample], measure: Meas
         work, seconds, their_work, their_seconds = map(sum, zip(*chosen, strict=True))
         return float(work / seconds / (their_work / their_seconds))
 
-    single, resample = [ratio([each]) for each in numbers], random.Random(0).choices
+    single = [ratio([each]) for each in numbers]
+    resample = random.Random(0).choices
     resampled = sorted(ratio(resample(numbers, k=len(numbers))) for _ in range(_RESAMPLES))
     interval = resampled[_RESAMPLES // 40], resampled[-1 - _RESAMPLES // 40]
     return Speedup(ratio(numbers), min(single), max(single), interval, len(numbers))

@@ -15,7 +15,8 @@ _LEAST_CHARACTERS = 80
 _LEAST_SHARE = 0.2
 _SLACK = 1.25  # An edit may add a few rows to those of its source.
 _WORD = re.compile(r"\w+")
-_LEAST_STALE_WORDS, _LEAST_STALE_SHARE = 40, 1 / 3
+_LEAST_STALE_WORDS = 40
+_LEAST_STALE_SHARE = 1 / 3
 _STALE_SLACK = 3  # An edit may add words to every row of its source.
 
 

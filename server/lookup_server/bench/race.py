@@ -75,7 +75,8 @@ class Race:
 
         All entrants get the same number, and so the same prompt, except for those that share such a cache.
         """
-        caches, tasks = {each.endpoint.url for each in entrants if each.remembers}, []
+        caches = {each.endpoint.url for each in entrants if each.remembers}
+        tasks = []
         for task in round_.tasks:
             starts = {(url, task.messages[0]["content"][:100]) for url in caches}
             seen = starts & self._asked or not self.fresh_servers or round_.part is Part.CONTEXT
@@ -123,7 +124,8 @@ class Race:
             for stream, (tokens, _), first in zip(streams, counts, firsts, strict=True)
             if (later := tokens - first_chunk_tokens(entrant, stream, tokens, self.count))
         ]
-        usages, drafts = [stream.usage for stream in streams], [stream.speculation for stream in streams]
+        usages = [stream.usage for stream in streams]
+        drafts = [stream.speculation for stream in streams]
         return Sample(
             part=part,
             group=group,

@@ -23,7 +23,8 @@ from lookup_server.bench.report import print_report, verdict
 from lookup_server.bench.results import Part, Results, Sample
 from lookup_server.cli.console import show_progress
 
-FORMAT, VERSION = "lookup bench", 1
+FORMAT = "lookup bench"
+VERSION = 1
 _SAVE_SECONDS = 5
 
 
@@ -36,7 +37,8 @@ class ResultFiles:
         if path.is_dir():
             path /= f"lookup-bench-{self._started:%Y%m%d-%H%M%S}"
         stem = path.stem if path.suffix.lower() in (".json", ".svg") else path.name
-        self.json, self.chart = path.with_name(f"{stem}.json"), path.with_name(f"{stem}.svg")
+        self.json = path.with_name(f"{stem}.json")
+        self.chart = path.with_name(f"{stem}.svg")
         with _writing(self.json):  # now, and not after an hour of measuring
             for file, opening in ((self.json, f'{{\n "format": "{FORMAT}"'), (self.chart, chart.OPENING)):
                 if file.exists() and not (file.is_file() and file.read_bytes().startswith(opening.encode())):
@@ -125,7 +127,8 @@ def interruptible() -> Iterator[None]:
 
 def run_and_report(race: Race, rounds: Sequence[Round], output: ResultFiles) -> None:
     """It saves as it goes, between rounds, so that even a killed run leaves its results."""
-    results, saved = race.results, 0.0
+    results = race.results
+    saved = 0.0
     with contextlib.suppress(KeyboardInterrupt), show_progress() as progress:
         for done, round_ in enumerate(rounds):
             progress(f"Measuring {round_.part.replace('_', ' ')}", done, len(rounds))

@@ -83,13 +83,16 @@ def _line(row: Row) -> list[str]:
 
 def verdict(results: Results, rows: Sequence[Row]) -> list[str]:
     """Speed is judged on cold first turns alone. Answers are compared everywhere, in loops too."""
-    lines, (baseline, *others), looping = [], results.names, figures.rows(results, loops=True)
+    lines = []
+    baseline, *others = results.names
+    looping = figures.rows(results, loops=True)
     for name in others:
         own = [row for row in rows if row.entrant == name]
         if first_turns := [row for row in own if row.part is Part.FIRST_TURNS]:
             lines += [f"{name} against {baseline}:", *(f"  {row.group}: {_judge(row)}." for row in first_turns)]
         own += [row for row in looping if row.entrant == name]
-        identical, compared = sum(row.identical for row in own), sum(row.compared for row in own)
+        identical = sum(row.identical for row in own)
+        compared = sum(row.compared for row in own)
         if compared and identical == compared:
             lines.append(f"The answers of {name} and {baseline} were identical in {compared} of {compared}.")
         elif compared:
@@ -98,7 +101,8 @@ def verdict(results: Results, rows: Sequence[Row]) -> list[str]:
 
 
 def _judge(row: Row) -> str:
-    decode, total = row.decode_speedup, row.total_speedup
+    decode = row.decode_speedup
+    total = row.total_speedup
     if not (decode and total):
         return "no answers that were long enough to compare"
     ratios = f"{decode.ratio:.2f}x in decoding, {total.ratio:.2f}x with the prompt's time"

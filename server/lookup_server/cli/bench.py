@@ -23,7 +23,8 @@ from lookup_server.cli.encoding import Encoding
 
 _OWN = "lookup"  # the name of the server that it starts
 _SWEEP_TOKENS = 64
-_MOST_AT_ONCE, _LONGEST_CONTEXT = 512, 2**21
+_MOST_AT_ONCE = 512
+_LONGEST_CONTEXT = 2**21
 
 Many = list[str] | None
 
@@ -55,10 +56,8 @@ def bench(
 ) -> None:
     """Does speculation pay on my prompts? With several servers: which is faster?"""
     modes = _modes(speculation)
-    levels, lengths = (
-        _numbers("concurrency", concurrency, _MOST_AT_ONCE),
-        _numbers("context", context, _LONGEST_CONTEXT),
-    )
+    levels = _numbers("concurrency", concurrency, _MOST_AT_ONCE)
+    lengths = _numbers("context", context, _LONGEST_CONTEXT)
     pool = select(load_tasks(prompts, encoding), bucket or (), max_tokens=max_tokens)
     tasks = select(pool, per_bucket=per_bucket)
     if not (tasks or levels or lengths):
@@ -72,7 +71,8 @@ def bench(
     if flags and not starts:
         raise LoadError(f"{flags[0]} applies only to a server that this command starts, not to one at --url.")
     urls = _named_urls(url or [], [_OWN] * starts)
-    bodies, keys = _bodies(body or [], [_OWN] * starts + list(urls)), _keys(api_key or [], list(urls))
+    bodies = _bodies(body or [], [_OWN] * starts + list(urls))
+    keys = _keys(api_key or [], list(urls))
     servers = [Entrant(name, Endpoint.parse(each, keys.get(name)), bodies[name]) for name, each in urls.items()]
     files = ResultFiles(output)
 
@@ -127,7 +127,8 @@ def _named_urls(texts: list[str], taken: list[str]) -> dict[str, str]:
     for text in texts:
         name, _, url = text.partition("=")
         if not url or "://" in name:
-            name, url = "", text
+            name = ""
+            url = text
         name = name.strip() or Endpoint.parse(url).url.split("/")[2]
         if name.casefold() in map(str.casefold, [*urls, *taken]):
             raise LoadError(f"Two servers are named {name!r}. Name each one, as in --url NAME=URL.")

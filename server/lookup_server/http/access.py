@@ -18,7 +18,8 @@ class RequireKey:
     """Finds a request's tenant. With no keys everyone is let in, and each key that is sent is still a tenant."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app, self._digests = app, [_digest(key.encode(errors="surrogateescape")) for key in keys]
+        self._app = app
+        self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
@@ -73,7 +74,8 @@ class RefuseForeignOrigins:
     """Bodies are read whatever their content type, so without this any web page could post to the server."""
 
     def __init__(self, app: ASGIApp, allowed: Sequence[str]) -> None:
-        self._app, self._allowed = app, allowed
+        self._app = app
+        self._allowed = allowed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope) if scope["type"] == "http" else Headers()

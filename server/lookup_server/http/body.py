@@ -66,7 +66,8 @@ Body = TypeVar("Body", bound=RequestBody)
 def decoded_bytes(body: bytes | bytearray) -> int:
     """About what a body takes once it is decoded. One wide character can make a string take four bytes for each."""
     wide = not body.isascii() or (b"\\" in body and b"\\u" in body)  # One byte is found much faster.
-    values, objects = min(_count(body, b","), MAX_VALUES), min(_count(body, b"[{"), MAX_OBJECTS)
+    values = min(_count(body, b","), MAX_VALUES)
+    objects = min(_count(body, b"[{"), MAX_OBJECTS)
     return len(body) * (4 if wide else 1) + 64 * values + 1024 * objects
 
 

@@ -41,7 +41,9 @@ class InFlightRequests:
 
 class InFlightRequest:
     def __init__(self, in_flight: InFlightRequests, request: Request) -> None:
-        self._in_flight, self._request, self.held = in_flight, request, 0
+        self._in_flight = in_flight
+        self._request = request
+        self.held = 0
         self.ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()  # with the reason
         self._watcher: asyncio.Task[None] | None = None
 

@@ -102,7 +102,8 @@ class HttpServer(_Server):
 
     def __init__(self, app: ASGIApp, service: "Service", greeting: str) -> None:
         super().__init__(app, service.max_connections)
-        self._service, self._greeting = service, greeting
+        self._service = service
+        self._greeting = greeting
         self._deadline = 0.0
         self.engine_died = False
 

@@ -24,7 +24,8 @@ class Observe:
     """Gives a request its id and its log line, and counts it by the route's pattern, so that labels stay few."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+        self._app = app
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -80,7 +80,8 @@ class JsonResponse(JSONResponse):
 def json_response(content: Any) -> Response:
     """With a length, unless it has several parts."""
     parts = json_parts(content)
-    first, second = next(parts), next(parts, None)
+    first = next(parts)
+    second = next(parts, None)
 
     async def rest() -> AsyncGenerator[bytes, None]:
         yield first + (second or b"")
@@ -98,8 +99,10 @@ class EventStream(Response):
     media_type = "text/event-stream"
 
     def __init__(self, events: AsyncGenerator[bytes, None], on_close: Callable[[], None]) -> None:
-        self._events, self._on_close = events, on_close
-        self.status_code, self.background = 200, None
+        self._events = events
+        self._on_close = on_close
+        self.status_code = 200
+        self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -29,7 +29,8 @@ def run(connection: Connection, load: Callable[..., "ServedEngine"], log_level: 
 
 class Child:
     def __init__(self, wire: Wire) -> None:
-        self._wire, self._exit_status = wire, 1
+        self._wire = wire
+        self._exit_status = 1
         self._engine: ServedEngine | None = None
         self._reports: list[StepReport] = []
         self._events: list[tuple[int, Any]] = []

@@ -34,7 +34,9 @@ class EngineProcess:
     """`load` is pickled, and called in the new process with `progress`. Raises LoadError."""
 
     def __init__(self, load: Callable[..., "ServedEngine"], progress: Progress) -> None:
-        self._progress, self._numbers, self._lock = progress, itertools.count(LOADED + 1), threading.Lock()
+        self._progress = progress
+        self._numbers = itertools.count(LOADED + 1)
+        self._lock = threading.Lock()
         loaded = Future[Any]()
         self._calls: dict[int, Future[Any]] = {LOADED: loaded}
         self._listeners: dict[int, _Listener] = {}
@@ -42,9 +44,11 @@ class EngineProcess:
         self._on_step: Callable[[StepReport], object] = lambda report: None
         self._after_events: Callable[[], object] = lambda: None
 
-        context, level = multiprocessing.get_context("spawn"), logging.getLogger("lookup").getEffectiveLevel()
+        context = multiprocessing.get_context("spawn")
+        level = logging.getLogger("lookup").getEffectiveLevel()
         ours, theirs = context.Pipe()
-        self._wire, self._process = Wire(ours), context.Process(target=child.run, args=(theirs, load, level))
+        self._wire = Wire(ours)
+        self._process = context.Process(target=child.run, args=(theirs, load, level))
         with theirs:
             self._process.start()
         self._reader = threading.Thread(target=self._read, name="lookup-events", daemon=True)
@@ -66,7 +70,8 @@ class EngineProcess:
         return self._stopped is None
 
     def start_serving(self, on_step: Callable[[StepReport], object], after_events: Callable[[], object]) -> None:
-        self._on_step, self._after_events = on_step, after_events
+        self._on_step = on_step
+        self._after_events = after_events
 
     def submit(
         self,
@@ -93,7 +98,8 @@ class EngineProcess:
         self._reader.join()
 
     def _call(self, method: str, listener: _Listener | None, *arguments: object) -> Future[Any]:
-        number, reply = next(self._numbers), Future[Any]()
+        number = next(self._numbers)
+        reply = Future[Any]()
         with self._lock:
             if self._stopped:
                 raise EngineError(self._stopped)
@@ -130,7 +136,8 @@ class EngineProcess:
         for report in reports:
             self._on_step(report)
         for number, flat in events:
-            listener, event = self._listeners[number], restore(flat)
+            listener = self._listeners[number]
+            event = restore(flat)
             listener.unfinished -= listener.unfinished if isinstance(event, Failure) else bool(event.finish_reason)
             if not listener.unfinished:
                 del self._listeners[number]

@@ -20,7 +20,8 @@ class Wire:
     """Any thread may send. What is sent to a dead process is lost, and its reader finds that out."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._lock = connection, threading.Lock()
+        self._connection = connection
+        self._lock = threading.Lock()
 
     def send(self, *message: object) -> None:
         data = pickle.dumps(message)

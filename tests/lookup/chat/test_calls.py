@@ -150,7 +150,8 @@ VALUES = st.recursive(
 @settings(max_examples=30)
 @given(value=VALUES)
 def test_any_value_comes_back_exactly(form, value):
-    text, schema = form.write([("f", {"a": value})] * 2), {"type": type_of(value)}
+    text = form.write([("f", {"a": value})] * 2)
+    schema = {"type": type_of(value)}
     pieces = parse(form, text, schema)
     assert pieces == parse(form, [text], schema) and pieces[::2] == [CALL[0]] * 2
     assert [json.loads(arguments) for _, arguments in pieces[1::2]] == [{"a": value}] * 2

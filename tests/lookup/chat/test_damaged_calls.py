@@ -226,7 +226,8 @@ def test_any_one_closing_tag_may_be_missing_or_doubled(form, data, calls, times)
     # Without its last tag, a call of GLM's can't be told from one that was cut.
     tags = [tag for tag in re.finditer("</[^<>]*>", text) if times or form.end or tag.end() < len(text)]
     tag = data.draw(st.sampled_from(tags))
-    before, after = text[: tag.start()], text[tag.end() :]
+    before = text[: tag.start()]
+    after = text[tag.end() :]
     after = after.removeprefix("\n") if before.endswith("\n") and not times else after
     assert calls_in(parse(form, before + tag[0] * times + after)) == calls
 
@@ -278,7 +279,8 @@ def test_a_call_that_a_response_template_cannot_read_keeps_its_markup():
 )
 def test_the_work_of_parsing_is_linear_in_the_answer(form, start, unit):
     def characters_read(times):
-        parser, lengths = new_parser(form), []
+        parser = new_parser(form)
+        lengths = []
         take = parser.take
         parser.take = lambda length: lengths.append(length) or take(length)
         pieces_of(parser, [start, *[unit] * times])

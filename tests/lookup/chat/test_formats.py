@@ -77,7 +77,8 @@ def rendered(name, messages, tools=TOOLS, **options):
 def generated(name, *calls):
     """What the template itself writes for calls, as a model would go on from the prompt."""
     model = published(name)
-    form, prompt = model.format.capabilities.form, model.prompt(ASKING).rstrip()
+    form = model.format.capabilities.form
+    prompt = model.prompt(ASKING).rstrip()
     text = rendered(name, [*user("When?"), calling(*calls, as_text="deepseekv3" in name)]).partition("When?")[2]
     text = text[text.index(form.write(calls)[:8]) :]
     text = re.split(r"\n?<\|(?:im_end|eot_id|tool_response|call)\|?>|<.end▁of", text)[0]
@@ -92,7 +93,8 @@ def test_the_format_is_chosen_from_the_template(name):
 
 @each_template
 def test_prompts_are_the_templates_own(name):
-    model, as_text = published(name), "deepseekv3" in name
+    model = published(name)
+    as_text = "deepseekv3" in name
     result = {"role": "tool", "tool_call_id": "abcdefgh0", "name": "tide", "content": "At noon."}
     key = "thinking" if name == "gptoss" or "lfm2" in name else "reasoning_content"
     tools = TOOLS if model.format.capabilities.tool_section else []
@@ -111,9 +113,11 @@ def test_prompts_are_the_templates_own(name):
 
 @each_template
 def test_calls_that_the_template_writes_parse_back_and_are_admitted(name):
-    model, calls = published(name), [("tide", VALUES), ("clock", {})]
+    model = published(name)
+    calls = [("tide", VALUES), ("clock", {})]
     calls = calls if model.format.capabilities.several_calls else calls[:1]
-    text, turn = generated(name, *calls), model.format.prepare(ASKING)
+    text = generated(name, *calls)
+    turn = model.format.prepare(ASKING)
     for parts in ([text], text):
         pieces = [piece for piece in pieces_of(turn.new_parser(), parts) if piece != ("reasoning", "Hm.")]
         assert [kind for kind, _ in pieces] == ["call", "arguments"] * len(calls)
@@ -123,7 +127,8 @@ def test_calls_that_the_template_writes_parse_back_and_are_admitted(name):
 
 @each_template
 def test_the_grammar_holds_a_call_to_its_schema(name):
-    least, mark = {"port": "Oslo", "days": 1}, {"at": 1}
+    least = {"port": "Oslo", "days": 1}
+    mark = {"at": 1}
     wrong = [{"port": "Rome"}, {"days": 10}, {"days": "x"}, {"other": 1}, {"marks": [{}]}, {"marks": [mark] * 3}]
     wrong = [{**least, **each} for each in wrong] + [{"port": "Oslo"}]
     wrong += [{"port": "Oslo", "digits": digits, "days": 1} for digits in ("1x", "123456")]
@@ -133,7 +138,8 @@ def test_the_grammar_holds_a_call_to_its_schema(name):
 
 @each_template
 def test_the_markup_of_a_call_is_forced_and_so_drafted(name):
-    model, text = published(name), generated(name, ("clock", {}))
+    model = published(name)
+    text = generated(name, ("clock", {}))
     matcher = model.matcher(Chat(messages=user("When?"), tools=TOOLS, required=True, parallel=False))
     for token in model.tokenizer.encode_fragment(text[: text.index("clock") + 1]):
         matcher.advance(token)
@@ -149,7 +155,8 @@ line: ("+" | "-") /(.*)/ LF -> change
 
 @each_template
 def test_free_text_follows_its_grammar_and_text_may_come_instead(name):
-    model, patch = published(name), '*** Begin\n+say("a\\n")\n-\tit\'s\n*** End\n'
+    model = published(name)
+    patch = '*** Begin\n+say("a\\n")\n-\tit\'s\n*** End\n'
     chat = Chat(messages=user("When?"), tools=[Tool.for_text("patch", "", lark_as_regex(PATCH, "patch"))])
 
     def written(text):
@@ -177,7 +184,8 @@ THOUGHTS = {
 
 @pytest.mark.parametrize("name", THOUGHTS)
 def test_reasoning_is_apart_from_content_and_may_come_before_json(name):
-    model, chat = published(name), Chat(messages=user("Hi"), constraint=Json({"const": 7}, "response_format"))
+    model = published(name)
+    chat = Chat(messages=user("Hi"), constraint=Json({"const": 7}, "response_format"))
     parser = model.format.prepare(Chat(messages=user("Hi"))).new_parser()
     assert pieces_of(parser, THOUGHTS[name] + "Hello.") == [("reasoning", "Hmm."), ("content", "Hello.")]
     assert model.admits(chat, THOUGHTS[name] + "7") and not model.admits(chat, THOUGHTS[name] + "Hello.")

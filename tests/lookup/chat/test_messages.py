@@ -81,7 +81,8 @@ def test_no_message_is_dropped_or_refused(name):
 @example(kinds=["user", "tool"], empty=set(), tools=[TOOL])
 @example(kinds=["system", "user", "assistant", "user"], empty={0, 1, 2}, tools=[])
 def test_messages_may_come_in_any_order_and_be_empty(name, kinds, empty, tools):
-    messages, latest = [], 99
+    messages = []
+    latest = 99
     for at, kind in enumerate(kinds):
         text = "" if at in empty else f"Word{at}"
         if kind == "call":
@@ -222,7 +223,8 @@ def test_the_memory_that_fitting_goes_through_is_linear_in_the_conversation(conv
             total += tracemalloc.get_traced_memory()[1]
             tracemalloc.clear_traces()
 
-        messages, capabilities = conversation(count), published("mistral").format.capabilities
+        messages = conversation(count)
+        capabilities = published("mistral").format.capabilities
         tracemalloc.start()
         sys.setprofile(add_peak)
         try:
@@ -247,7 +249,9 @@ def test_the_memory_that_fitting_goes_through_is_linear_in_the_conversation(conv
     ids=["messages", "calls", "tools", "documents", "grammar"],
 )
 def test_long_preparation_can_be_stopped_on_the_way(work):
-    capabilities, pieces, context = published("smollm2").format.capabilities, itertools.count(), contextvars.Context()
+    capabilities = published("smollm2").format.capabilities
+    pieces = itertools.count()
+    context = contextvars.Context()
 
     def pacer(seconds):
         if next(pieces) == 100:

@@ -106,7 +106,8 @@ def test_a_result_without_any_call_keeps_its_name():
 @settings(max_examples=12)
 @given(data=st.data(), sizes=st.lists(st.integers(1, 3), min_size=1, max_size=3))
 def test_under_every_template_the_nth_result_is_the_nth_calls(name, data, sizes):
-    messages, expected = [], []
+    messages = []
+    expected = []
     for turn, size in enumerate(sizes):
         calls = [(f"id{at}", 10 * turn + at) for at in range(size)]
         answered = data.draw(st.lists(st.sampled_from(calls), min_size=1, unique=True))

@@ -52,7 +52,8 @@ def record(names):
     ],
 )
 def test_annotations_and_keywords_that_constrain_nothing_are_no_reason_to_refuse(schema, good, bad):
-    model, chat = published("smollm2"), answering(schema)
+    model = published("smollm2")
+    chat = answering(schema)
     assert model.admits(chat, json.dumps(good)) and not model.admits(chat, json.dumps(bad))
 
 
@@ -102,7 +103,8 @@ def test_what_cannot_be_enforced_is_named_with_its_place_or_passed_over(name, pa
     ],
 )
 def test_schemas_hold_where_arguments_are_not_json(name, schema, good, bad):
-    model, chat = published(name), Chat(messages=user("Hi"), tools=[Tool("f", "", schema, True)], required=True)
+    model = published(name)
+    chat = Chat(messages=user("Hi"), tools=[Tool("f", "", schema, True)], required=True)
     assert model.admits(chat, model.format.capabilities.form.write([("f", good)]))
     assert bad is None or not model.admits(chat, model.format.capabilities.form.write([("f", bad)]))
 
@@ -150,7 +152,8 @@ def test_a_bad_lark_grammar_is_refused_with_the_cause(source, cause):
     ],
 )
 def test_huge_bounds_are_served_and_never_exceeded(kind, bounds, good, bad):
-    model, chat = published("smollm2"), answering({"type": kind, **bounds})
+    model = published("smollm2")
+    chat = answering({"type": kind, **bounds})
     assert [value for value in good + bad if model.admits(chat, json.dumps(value))] == good
 
 

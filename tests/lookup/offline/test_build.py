@@ -167,7 +167,8 @@ def test_bad_input_is_named_and_writes_nothing(corpus_of, tmp_path, name, conten
 
 
 def test_merging_equals_building_from_all_the_inputs_even_in_place(corpus_of, tmp_path):
-    a, b = write(tmp_path / "a.txt", "first text"), write(tmp_path / "b.txt", "second text")
+    a = write(tmp_path / "a.txt", "first text")
+    b = write(tmp_path / "b.txt", "second text")
     corpus_of(a, name="a"), corpus_of(b, name="b"), corpus_of(a, b, name="both")
     merge_corpora(tmp_path / "a", [tmp_path / "a", tmp_path / "b"])
     assert (tmp_path / "a").read_bytes() == (tmp_path / "both").read_bytes()

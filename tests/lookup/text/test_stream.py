@@ -13,7 +13,8 @@ def pieces_of(pieces, prompt=(), stops=(), reasoning=None):
     def decode(ids):
         return b"".join(vocabulary[i] for i in ids).decode(errors="replace")
 
-    stream, released = TextStream(Detokenizer(decode, range(len(prompt))), stops, reasoning), []
+    stream = TextStream(Detokenizer(decode, range(len(prompt))), stops, reasoning)
+    released = []
     for token in range(len(prompt), len(vocabulary)):
         if not stream.stopped:
             released.append(stream.push(token))

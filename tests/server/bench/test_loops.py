@@ -79,7 +79,8 @@ def test_a_prompt_on_which_one_server_loops_is_reported_apart_for_all(bench, pee
         stuck.letter = SENTENCE if body["messages"][0]["content"].endswith("prompt 1") else "a"
 
     (file := tmp_path / "prompts.jsonl").write_text(lines('{"prompt": "prompt @"}', range(3)))
-    sound, stuck = peer(), peer(on_request=choose_answer)
+    sound = peer()
+    stuck = peer(on_request=choose_answer)
     result = bench("--url", f"sound={sound.url}", "--url", f"stuck={stuck.url}", "--prompts", file, "--per-bucket", 3)
     saved = result.saved
     assert [row["prompts"] for row in saved["figures"]] == [2, 2] and len(saved["samples"]) == 6
@@ -99,7 +100,8 @@ def test_a_run_of_nothing_but_loops_has_no_verdict_on_speed_and_no_chart(bench, 
 
 
 def test_a_result_of_the_first_release_gives_the_figures_and_the_verdict_that_it_holds():
-    saved, results = json.loads(RELEASED.read_text()), read_results(RELEASED)
+    saved = json.loads(RELEASED.read_text())
+    results = read_results(RELEASED)
     assert json.loads(json.dumps([dataclasses.asdict(row) for row in rows(results)])) == saved["figures"]
     assert verdict(results, rows(results)) == saved["verdict"]
 

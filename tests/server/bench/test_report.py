@@ -70,7 +70,8 @@ def test_answers_that_differ_are_reported_unless_their_prompts_did_too():
 
 
 def test_bars_are_in_proportion_and_names_stay_text(capsys):
-    name, bucket = "<script>&[bold]$x^$", "[/x]\x1b[2J"
+    name = "<script>&[bold]$x^$"
+    bucket = "[/x]\x1b[2J"
     results = results_of(sample("off", 0, 10, group=bucket), sample(name, 0, 4, group=bucket), names=("off", name))
     root = ElementTree.fromstring(draw_chart(results, rows(results)))
     corners = [path.get("d").split() for path in root.iter(f"{SVG}path") if path.get("clip-path")]

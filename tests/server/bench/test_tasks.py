@@ -6,7 +6,8 @@ import pytest
 from lookup import LoadError
 from lookup_server.bench.tasks import Task, load_tasks, select, user
 
-SYSTEM, ANSWER = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "Yes."}
+SYSTEM = {"role": "system", "content": "Be brief."}
+ANSWER = {"role": "assistant", "content": "Yes."}
 LINES = [
     {"id": "a", "bucket": "edit", "messages": [SYSTEM, user("Größe?"), ANSWER, user("Why?"), ANSWER], "max_tokens": 7},
     {"prompt": "Two\nlines"},

@@ -71,7 +71,8 @@ class _Writer:
     """Builds the message's blocks, and says so in events. An event must be serialized before the next is taken."""
 
     def __init__(self, generation: Generation) -> None:
-        self._generation, self._id = generation, f"msg_{uuid.uuid4().hex}"
+        self._generation = generation
+        self._id = f"msg_{uuid.uuid4().hex}"
         self._blocks: list[dict[str, Any]] = []
         self._kind: str | None = None  # of the pieces that the last block takes, while it is open
         self._text: list[str] = []
@@ -123,14 +124,16 @@ class _Writer:
                 block = {"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex[:24]}", "name": piece.text, "input": {}}
             case _:
                 return
-        self._kind, self._text = "arguments" if piece.kind == "call" else piece.kind, []
+        self._kind = "arguments" if piece.kind == "call" else piece.kind
+        self._text = []
         self._blocks.append(block)
         yield self._event("start", content_block=block)
 
     def _close(self) -> Iterator[Event]:
         if self._kind is None:
             return
-        block, text = self._blocks[-1], "".join(self._text)
+        block = self._blocks[-1]
+        text = "".join(self._text)
         if self._kind == "arguments":
             block["input"] = _input(text)
         else:

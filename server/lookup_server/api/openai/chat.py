@@ -20,7 +20,9 @@ async def create_chat_completion(request: Request) -> Response:
 
 
 class _ChatCompletion(Envelope):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChatRequest, generation: Generation) -> None:
         super().__init__(body, generation)
@@ -41,12 +43,14 @@ class _ChatCompletion(Envelope):
         # The role is sent with the first token, because load generators time the first chunk. The SDK's helper
         # needs choices to start in order, and doubles the logprobs of a later choice's first chunk, so those start
         # with a bare role.
-        role, parts = {"role": "assistant"}, self._parts(delta)
+        role = {"role": "assistant"}
+        parts = self._parts(delta)
         starting = range(self._started, delta.index + 1)
         self._started += len(starting)
         choices = [{**self._choice(Delta(index)), "delta": role, "finish_reason": None} for index in starting]
         if starting and delta.index == 0:
-            choices, parts = [], {**role, **parts}
+            choices = []
+            parts = {**role, **parts}
         if starting and delta.finish_reason and not self._calls[delta.index]:
             parts.setdefault("content", "")
         if parts or delta.scored or self._token_fields(delta):

@@ -102,7 +102,9 @@ class _Offsets:
 
 
 class _Completion(Envelope):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     _body: CompletionRequest
 
     def __init__(self, body: CompletionRequest, generation: Generation) -> None:
@@ -110,7 +112,8 @@ class _Completion(Envelope):
         self._offsets: dict[int, _Offsets] = {}
 
     def chunks(self, delta: Delta) -> list[dict[str, Any]]:
-        first, choice = delta.index not in self._offsets, self.whole(delta)
+        first = delta.index not in self._offsets
+        choice = self.whole(delta)
         has_news = first or delta.pieces or delta.scored or self._token_fields(delta)
         chunks = [{**choice, "finish_reason": None}] if has_news else []
         return (
@@ -120,10 +123,14 @@ class _Completion(Envelope):
         )
 
     def whole(self, choice: Delta) -> dict[str, Any]:
-        body, text, scored = self._body, choice.text("content"), choice.scored
-        fields, first = self._token_fields(choice), choice.index not in self._offsets
+        body = self._body
+        text = choice.text("content")
+        scored = choice.scored
+        fields = self._token_fields(choice)
+        first = choice.index not in self._offsets
         offsets = self._offsets.setdefault(choice.index, _Offsets())
-        given, prompt = body.prompt[choice.index // body.n], self._generation.job.prompts[choice.index // body.n]
+        given = body.prompt[choice.index // body.n]
+        prompt = self._generation.job.prompts[choice.index // body.n]
         if first and body.return_token_ids:
             fields["prompt_token_ids"] = prompt
         if first and body.echo:
@@ -133,7 +140,8 @@ class _Completion(Envelope):
             echoed = [(token, self._tokenizer.token_bytes(token.id)) for token in tokens]
             # The tokens may start with a BOS or a space that the text lacks.
             offsets.next = len(echo) - len(b"".join(data for _, data in echoed).decode(errors="replace"))
-            text, scored = echo + text, echoed + scored
+            text = echo + text
+            scored = echoed + scored
         logprobs = None if body.logprobs is None else self._logprobs(scored, offsets)
         return {
             "index": choice.index,

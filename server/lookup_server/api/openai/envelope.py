@@ -45,7 +45,9 @@ class Envelope(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, body: ChoicesRequest, generation: Generation) -> None:
-        self._body, self._generation, self._tokenizer = body, generation, generation.service.tokenizer
+        self._body = body
+        self._generation = generation
+        self._tokenizer = generation.service.tokenizer
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -88,7 +90,8 @@ class Envelope(ABC):
         return {"usage": self._generation.usage(), "metrics": self._generation.speculation_figures()}
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        options, once = self._body.stream_options, self.once()
+        options = self._body.stream_options
+        once = self.once()
         try:
             async for delta in self._generation.deltas_and_pauses(kept=False):
                 if delta is None:

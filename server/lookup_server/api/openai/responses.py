@@ -142,7 +142,9 @@ class _Writer:
         return {**member.tool.model_dump(include={"name", *fields}), **namespace}
 
     def _open(self, piece: Piece) -> Iterator[Event]:
-        self._kind, self._text, self._scored = piece.kind, [], []
+        self._kind = piece.kind
+        self._text = []
+        self._scored = []
         if piece.kind == "call":
             self._kind = "input" if self._members[piece.text].tool.type == "custom" else "arguments"
         names = _ITEMS[self._kind]
@@ -163,7 +165,8 @@ class _Writer:
     def _close(self, status: str) -> Iterator[Event]:
         if self._kind is None:
             return
-        item, text = self._items[-1], "".join(self._text)
+        item = self._items[-1]
+        text = "".join(self._text)
         if "call_id" in item:
             item[self._kind] = text
             yield self._text_event("done", [], name=item["name"], **{self._kind: text})
@@ -171,7 +174,8 @@ class _Writer:
             item["content"] = [self._part(text)]
             yield self._text_event("done", self._scored, text=text)
             yield self._item_event("content_part.done", part=item["content"][0])
-        item["status"], self._kind = status, None
+        item["status"] = status
+        self._kind = None
         yield {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": item}
 
     def _part(self, text: str) -> dict[str, Any]:

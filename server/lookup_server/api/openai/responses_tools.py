@@ -67,7 +67,9 @@ class Member:
 
     def as_tool(self) -> Tool:
         """A template has no place for a namespace's description, so its first tool carries it."""
-        tool, form, pattern = self.tool, self.tool.format, None
+        tool = self.tool
+        form = self.tool.format
+        pattern = None
         first = self.namespace is not None and self.namespace.tools[0] is tool
         texts = [self.namespace.description if self.namespace and first else "", tool.description]
         if tool.type == "custom" and form.type == "grammar":
