@@ -19,9 +19,9 @@ from lookup import LoadError
 from lookup.host import usable_cores
 from lookup.progress import silent
 from lookup_server.bench import race, record
-from lookup_server.bench.entrant import Entrant, load_counter, meet
+from lookup_server.bench.entrant import Entrant, load_counter, probe_entrant
 from lookup_server.bench.figures import rows
-from lookup_server.bench.own_server import settle, start_server
+from lookup_server.bench.own_server import start_server, wait_for_bigram_table
 from lookup_server.bench.report import print_report
 from lookup_server.bench.results import Part
 from lookup_server.bench.tasks import Task, load_tasks, select
@@ -146,7 +146,7 @@ def run(args: argparse.Namespace) -> int:
         print_report(results := record.read_results(args.report), rows(results))
         print_summary(results)
         return record.exit_status(results)
-    tasks, output, versions = load_tasks(args.prompts), record.Output(args.output), check_peers(args)
+    tasks, output, versions = load_tasks(args.prompts), record.ResultFiles(args.output), check_peers(args)
     plan, reads = plan_rounds(args, tasks), list[float]()
     tokenizer = args.tokenizer or (None if Path(args.model).expanduser().is_file() else args.model)
     count = load_counter(tokenizer, silent) if tokenizer else None
@@ -157,10 +157,12 @@ def run(args: argparse.Namespace) -> int:
         # Ours starts alone, because it measures its step costs then.
         endpoint, pid = servers.enter_context(start_server(["--device=cpu", f"--threads={args.threads}", args.model]))
         with show_progress() as progress:
-            notes = settle(endpoint, not args.no_wait, progress) or ["The drafter's base table was full."]
+            notes = wait_for_bigram_table(endpoint, not args.no_wait, progress) or [
+                "The drafter's base table was full."
+            ]
             servers.adopt(endpoint, pid)
             with servers.awake(ours := Entrant(AUTO, endpoint)):
-                ours = meet(ours, count)
+                ours = probe_entrant(ours, count)
                 counter = race.prompt_counter(ours, tasks, count)
             if "first-token" in args.parts:
                 long = race.context_rounds(tasks, [args.prompt_tokens], 1, args.first_token_repeats, counter)
@@ -169,7 +171,7 @@ def run(args: argparse.Namespace) -> int:
             progress("Starting the peers", 0, None)
             for entrant in servers.start(peers, args.model):
                 with servers.awake(entrant):
-                    entrants.append(meet(entrant, count))
+                    entrants.append(probe_entrant(entrant, count))
 
         settings = {name: str(value) if isinstance(value, Path) else value for name, value in vars(args).items()}
         hardware, commands = f"{record.processor_name()}, {args.threads} threads", {p.name: p.command for p in peers}
