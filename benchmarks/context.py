@@ -7,7 +7,8 @@ import numpy as np
 
 from benchmarks.bandwidth import Bandwidth
 from benchmarks.suite import decode_rate, run
-from lookup import Engine, EngineOptions, SamplingParams
+from lookup import EngineOptions, SamplingParams
+from lookup.engine.engine import InternalEngine
 from lookup.engine.params import CPU_MODEL
 from lookup.host import resident_memory, usable_cores
 
@@ -19,8 +20,8 @@ def main() -> None:
     parser.add_argument("--model", default=CPU_MODEL)
     tokens = np.random.default_rng(0).integers(1000, 20000, LONG).tolist()
     params = SamplingParams(temperature=0, max_tokens=17, ignore_eos=True)
-    with Engine(parser.parse_args().model, EngineOptions(device="cpu", speculation="off")) as engine:
-        extra, memory = (LONG - SHORT) * engine._parts.runner.slot_bytes, []
+    with InternalEngine(parser.parse_args().model, EngineOptions(device="cpu", speculation="off")) as engine:
+        extra, memory = (LONG - SHORT) * engine.runner.slot_bytes, []
         for length in (SHORT, LONG):
             run(engine, tokens[:length], params)
             memory.append(resident_memory())

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from benchmarks.loops import left_out
 from benchmarks.suite import Run, print_table, run, tokens_per_step, wait_for_bigram_table
-from lookup import Engine, SamplingParams, StepReport
+from lookup import SamplingParams, StepReport
+from lookup.engine.engine import InternalEngine
 from lookup.engine.params import CPU_MODEL
 from lookup.offline.replay import Auto, Recording, modelled_costs, replay
 from lookup.offline.rival_rules import PEERS, Rule
@@ -31,9 +32,9 @@ def main() -> None:
     runs: dict[str, list[Run]] = defaultdict(list)
     steps: list[StepReport] = []
 
-    with Engine(args.model, on_step=steps.append) as engine:
+    with InternalEngine(args.model, on_step=steps.append) as engine:
         wait_for_bigram_table(engine)
-        drafting = engine._parts.loop.drafting
+        drafting = engine.drafting
         drafting.costs = costs
         for task in select(load_tasks(args.prompts)):
             prompt, earlier = engine.render(task.messages), len(steps)

@@ -21,8 +21,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.forced import force, greedy
 from benchmarks.gpu.answers import read_recordings
 from benchmarks.suite import Run, decode_rate, print_table, run, tokens_per_step
-from lookup import Engine, EngineOptions
+from lookup import EngineOptions
 from lookup.engine.builder import open_model
+from lookup.engine.engine import InternalEngine
 from lookup.host import usable_cores
 from lookup.progress import silent
 from lookup.runners.base import STATELESS, Runner, StateMove
@@ -109,7 +110,7 @@ def llama_rates(program: str, gguf: Path) -> tuple[float, float]:
 
 def peer(folder: Path, rounds: int, program: str, gguf: Path) -> None:
     ours, theirs = [], []
-    with Engine(folder, _OPTIONS) as engine:
+    with InternalEngine(folder, _OPTIONS) as engine:
         prompt = np.random.default_rng(0).integers(3, 250, PROMPT).tolist()
         run(engine, prompt[:CONTEXT], greedy(2, "off"))
         for _ in range(rounds):
@@ -131,8 +132,8 @@ def peer(folder: Path, rounds: int, program: str, gguf: Path) -> None:
 def forced(folder: Path, rounds: int, tokens: int) -> None:
     recordings = [each for each in read_recordings() if each.bucket == "edit"]
     runs: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
-    with Engine(folder, _OPTIONS) as engine:
-        runner = engine._parts.runner
+    with InternalEngine(folder, _OPTIONS) as engine:
+        runner = engine.runner
         for turn in range(rounds):
             unique = np.random.default_rng(turn).permutation(runner.vocab_size)[: 16 + min(tokens, 3 * ANSWER)].tolist()
             texts = [("edit", each.prompt, each.answer[:tokens]) for each in recordings]

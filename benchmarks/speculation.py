@@ -24,7 +24,8 @@ from benchmarks.suite import (
     tokens_per_step,
     wait_for_bigram_table,
 )
-from lookup import Engine, SamplingParams, StepReport
+from lookup import SamplingParams, StepReport
+from lookup.engine.engine import InternalEngine
 from lookup.engine.params import CPU_MODEL
 from lookup.spec_decode.ngram.history import History
 from lookup.spec_decode.proposers.lookup import LookupProposer
@@ -55,14 +56,16 @@ def fresh() -> str:
     return uuid.uuid4().hex
 
 
-def forget(engine: Engine) -> None:
+def forget(engine: InternalEngine) -> None:
     """Empty the history and the recycled logits, and keep the prefix cache."""
-    speculator = engine._parts.loop.drafting.speculator
+    speculator = engine.speculator
     speculator.proposer(LookupProposer).history = History()
     speculator.proposer(RecyclingProposer).table[:] = 0
 
 
-def race(engine: Engine, tasks: list[Task], variants: Callable[[Task], dict[str, SamplingParams]]) -> dict[str, Runs]:
+def race(
+    engine: InternalEngine, tasks: list[Task], variants: Callable[[Task], dict[str, SamplingParams]]
+) -> dict[str, Runs]:
     """By bucket, without the prompts whose answer loops."""
     runs: dict[str, Runs] = defaultdict(lambda: defaultdict(list))
     for turn, task in enumerate(tasks):
@@ -87,7 +90,7 @@ def compare(title: str, buckets: Collection[Runs], slow: str, fast: str) -> None
     print(f"{title}: {slow} {before:.1f} tokens/s, {fast} {after:.1f} ({after / before:.2f}x); {steps}", flush=True)
 
 
-def buckets(engine: Engine, tasks: list[Task]) -> None:
+def buckets(engine: InternalEngine, tasks: list[Task]) -> None:
     salt, names, rows = fresh(), ["off", "auto", *CLASSIC], []
     for bucket, own in race(engine, tasks, lambda task: {name: params(task, name, salt) for name in names}).items():
         off = decode_rate(own["off"])
@@ -96,7 +99,7 @@ def buckets(engine: Engine, tasks: list[Task]) -> None:
     print_table(["bucket", "off tokens/s", *names[1:], "auto's tokens per step"], rows)
 
 
-def sampled(engine: Engine, tasks: list[Task]) -> None:
+def sampled(engine: InternalEngine, tasks: list[Task]) -> None:
     salt = fresh()
     runs = race(
         engine, tasks, lambda t: {name: params(t, name, salt, temperature=0.7, seed=1) for name in ("off", "auto")}
@@ -105,7 +108,7 @@ def sampled(engine: Engine, tasks: list[Task]) -> None:
         compare(f"{bucket} at temperature 0.7", [own], "off", "auto")
 
 
-def nothing_to_copy(engine: Engine, tasks: list[Task]) -> None:
+def nothing_to_copy(engine: InternalEngine, tasks: list[Task]) -> None:
     """At temperature 2 the text is noise."""
     noise = {"temperature": 2, "seed": 1, "ignore_eos": True, "max_tokens": 64}
     prompts = [task for task in tasks if task.bucket in OPEN] * 2
@@ -113,7 +116,7 @@ def nothing_to_copy(engine: Engine, tasks: list[Task]) -> None:
     compare("nothing to copy", runs.values(), "off", "auto")
 
 
-def concurrent(engine: Engine, tasks: list[Task]) -> None:
+def concurrent(engine: InternalEngine, tasks: list[Task]) -> None:
     """The buckets with the least to copy, with equal lengths and their prompts already computed."""
     chosen = sorted(tasks, key=lambda task: task.bucket in EDIT)[:AT_ONCE]
     prompts, salt, length = [engine.render(task.messages) for task in chosen], fresh(), 64
@@ -137,7 +140,7 @@ def concurrent(engine: Engine, tasks: list[Task]) -> None:
     print(f"{len(prompts)} at once: off {off:.1f} tokens/s, auto {auto:.1f} ({auto / off:.2f}x)", flush=True)
 
 
-def predictions(engine: Engine, tasks: list[Task]) -> None:
+def predictions(engine: InternalEngine, tasks: list[Task]) -> None:
     def with_original(task: Task) -> dict[str, SamplingParams]:
         code = task.messages[0]["content"].split("```")[1].partition("\n")[2]
         return {"auto": params(task, "auto", fresh()), "predicted": params(task, "auto", fresh(), prediction=code)}
@@ -157,7 +160,7 @@ def predictions(engine: Engine, tasks: list[Task]) -> None:
     compare("open, every 20th predicted token altered", [runs], "off", "predicted")
 
 
-def extraction(engine: Engine, tasks: list[Task]) -> None:
+def extraction(engine: InternalEngine, tasks: list[Task]) -> None:
     """JSON from a document, under a schema."""
     fields = {name: {"type": "string"} for name in ("cargo", "port_of_loading", "port_of_discharge")}
     fields["weight_in_tonnes"] = {"type": "integer"}
@@ -190,7 +193,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     args = parser.parse_args()
     tasks, steps = select(load_tasks(args.prompts)), list[StepReport]()
-    with Engine(args.model, on_step=steps.append) as engine:
+    with InternalEngine(args.model, on_step=steps.append) as engine:
         wait_for_bigram_table(engine)
         for name in args.only:
             PARTS[name](engine, tasks)

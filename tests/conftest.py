@@ -4,8 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from lookup import Engine, EngineOptions
+from lookup import EngineOptions
 from lookup.engine import worker
+from lookup.engine.engine import InternalEngine
 from lookup.offline.replay import COST_CURVES
 from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.proposers import bigram_table
@@ -22,7 +23,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def no_bigram_table(tmp_path_factory):
-    """An engine in this process neither fills a base table nor finds one cached, unless its test asks for that.
+    """An engine in this process neither fills a bigram table nor finds one cached, unless its test asks for that.
 
     Idle work starts on a timer. It would run inside a later test, and through whatever that test has patched.
     """
@@ -34,7 +35,7 @@ def no_bigram_table(tmp_path_factory):
 
 def with_cheap_nodes(engine):
     """A fixed cost curve, so that `auto` drafts large trees, and the same ones however busy the machine is."""
-    engine._parts.loop.drafting.costs = StepCosts.from_formula(COST_CURVES["gpu"], 1024)
+    engine.drafting.costs = StepCosts.from_formula(COST_CURVES["gpu"], 1024)
     return engine
 
 
@@ -56,7 +57,7 @@ def start_engine(tiny):
 
     def start(model="llama", on_step=None, **options):
         folder = tiny(model) if isinstance(model, str) else model
-        engines.append(Engine(folder, EngineOptions(device="cpu", **options), on_step=on_step))
+        engines.append(InternalEngine(folder, EngineOptions(device="cpu", **options), on_step=on_step))
         return with_cheap_nodes(engines[-1])
 
     yield start
@@ -66,5 +67,5 @@ def start_engine(tiny):
 
 @pytest.fixture(scope="session")
 def engine(tiny):
-    with Engine(tiny(), EngineOptions(device="cpu")) as shared:
+    with InternalEngine(tiny(), EngineOptions(device="cpu")) as shared:
         yield with_cheap_nodes(shared)

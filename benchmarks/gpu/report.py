@@ -15,8 +15,9 @@ from benchmarks.gpu.serving import StepClock, report_forced, report_generate, re
 from benchmarks.gpu.steps import measure_bandwidth, report_steps, report_ties
 from benchmarks.gpu.weights import SHAPES, write_random_model
 from benchmarks.gpu.workload import FULL, SMOKE, Workload
-from lookup import Engine, EngineOptions, LoadError
+from lookup import EngineOptions, LoadError
 from lookup.engine.builder import open_model
+from lookup.engine.engine import InternalEngine
 from lookup.models.checkpoint import Checkpoint
 from lookup.progress import silent
 from lookup.runners.cuda.runner import CudaRunner
@@ -73,8 +74,8 @@ def _report_model(folder: Path, workload: Workload) -> None:
     gc.collect()
     bandwidth = measure_bandwidth(workload)
     clock = StepClock()
-    with Engine(folder, options, on_step=clock) as engine:
-        runner = engine._parts.runner
+    with InternalEngine(folder, options, on_step=clock) as engine:
+        runner = engine.runner
         assert isinstance(runner, CudaRunner)
         report_throughput(engine, runner, clock, workload)
         report_steps(runner, bandwidth, workload)

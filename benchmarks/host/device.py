@@ -10,7 +10,7 @@ import torch
 from benchmarks.host.script import Scripts
 from lookup import EngineOptions
 from lookup.engine import builder, worker
-from lookup.engine.engine import ServedEngine
+from lookup.engine.engine import InternalEngine
 from lookup.models.checkpoint import Checkpoint
 from lookup.progress import Progress
 from lookup.runners.base import ForwardBatch, KVCacheSpec, PoolSize, Runner, RunnerOptions
@@ -107,11 +107,11 @@ class SimulatedRunner(Runner):
         self._input_buffers.release(key)
 
 
-def load(model: str, options: EngineOptions, progress: Progress) -> ServedEngine:
+def load(model: str, options: EngineOptions, progress: Progress) -> InternalEngine:
     worker.QUIET_SECONDS = 1e6  # A bigram table of this device would be noise.
     torch.set_num_threads(1)
     with mock.patch.object(builder, "load_runner", SimulatedRunner):
-        return ServedEngine(model, options, progress=progress)
+        return InternalEngine(model, options, progress=progress)
 
 
 if __name__ == "__main__":

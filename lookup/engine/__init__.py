@@ -1,1 +1,1 @@
-"""Requests, the scheduler, KV slots and the decode loop."""
+"""Requests, the scheduler, the KV cache manager and the decode loop."""

@@ -1,143 +1,173 @@
-"""Who gets a seat, and who gives one up.
+"""Admission and preemption: which waiting sequence starts to run, and which running one is preempted.
 
-The party with the fewest seats goes first, and among equals the oldest. One that can't start is passed. Two kinds of
-sequence make way for it: the extra choices of a party with more seats, and, for the oldest party that has none,
-whatever arrived later. So the oldest request always advances, and nothing starves.
+The request group with the fewest running sequences goes first, and among equals the oldest. A group that can't start is
+skipped. To make room, a group may preempt the extra choices of a larger group. The oldest group with nothing running
+may also preempt any later arrival. So the oldest request always advances, and nothing starves.
 """
 
 import bisect
 import heapq
 from dataclasses import dataclass, field
 
-from lookup.engine.events import StepCounts
+from lookup.engine.events import StepStats
 from lookup.engine.kv_cache_manager import InFlightPrefix, KVCacheManager
 from lookup.engine.sequence import SequenceState
 
 
-def _age(sequence: SequenceState) -> tuple[int, int]:
+def _arrival(sequence: SequenceState) -> tuple[int, int]:
     return sequence.request.id, sequence.choice
 
 
 @dataclass(slots=True)
 class _RequestGroup:
-    """Its waiting sequences, and what the last try found out about the first, so that a long queue costs little."""
+    """A group's waiting sequences, in order of arrival."""
 
     waiting: list[SequenceState] = field(default_factory=list)
+    # The result of the first one's last prefix match. With it, a long queue needs no new matches in most steps.
     in_flight: InFlightPrefix | None = None
-    new_tokens: int = 0
+    uncached_tokens: int = 0
+
+    def forget_match(self) -> None:
+        self.in_flight = None
+        self.uncached_tokens = 0
 
 
 class Admission:
     def __init__(self, kv_manager: KVCacheManager, token_budget: int) -> None:
-        self._kv_manager, self._token_budget = kv_manager, token_budget
+        self._kv_manager = kv_manager
+        self._token_budget = token_budget
         self._groups: dict[int, _RequestGroup] = {}
         self.waiting = 0  # sequences
         self.may_admit = False  # whether anything has changed that could let one in
 
     def add(self, sequence: SequenceState) -> None:
         group = self._groups.setdefault(sequence.request.group, _RequestGroup())
-        bisect.insort(group.waiting, sequence, key=_age)
-        group.in_flight, group.new_tokens, self.waiting, self.may_admit = None, 0, self.waiting + 1, True
+        bisect.insort(group.waiting, sequence, key=_arrival)
+        group.forget_match()
+        self.waiting += 1
+        self.may_admit = True
 
     def remove(self, sequence: SequenceState) -> None:
         group = self._groups[sequence.request.group]
         group.waiting.remove(sequence)
-        group.in_flight, group.new_tokens, self.waiting = None, 0, self.waiting - 1
+        group.forget_match()
+        self.waiting -= 1
         if not group.waiting:
             del self._groups[sequence.request.group]
 
-    def awaited(self) -> dict[SequenceState, int]:
-        """The running prompts that others wait for, each with the first position that would let one start."""
-        awaited_prefixes = sorted(
-            (group.in_flight for group in self._groups.values() if group.in_flight),
-            key=lambda in_flight: -in_flight.position,
-        )
-        return {leader: position for leader, position in awaited_prefixes if leader.computed < position}
+    def awaited_prefills(self) -> dict[SequenceState, int]:
+        """The sequences whose prefill others wait for, each with the first position that would let one start."""
+        prefixes = [group.in_flight for group in self._groups.values() if group.in_flight]
+        prefixes.sort(key=lambda prefix: -prefix.position)  # In the dict, a leader's lowest position then wins.
+        return {leader: position for leader, position in prefixes if leader.computed < position}
 
-    def preempt(self, counts: StepCounts) -> None:
-        """The pool is full. The party with the most seats gives one up, and among equals the latest."""
+    def preempt(self, stats: StepStats) -> None:
+        """Preempt the newest sequence of the group with the most running sequences, because the pool is full."""
         running_by_group = self._kv_manager.running_by_group
-        self._preempt_sequence(
-            max(self._kv_manager.running, key=lambda each: (running_by_group[each.request.group], _age(each)))
-        )
-        counts.preemptions += 1
+        victim = max(self._kv_manager.running, key=lambda each: (running_by_group[each.request.group], _arrival(each)))
+        self._preempt_sequence(victim)
+        stats.preemptions += 1
 
-    def admit(self, counts: StepCounts) -> None:
-        kv_manager, self.may_admit, oldest = self._kv_manager, False, True
-        turns = [
-            (kv_manager.running_by_group[name], _age(group.waiting[0]), name) for name, group in self._groups.items()
+    def admit(self, stats: StepStats) -> None:
+        """Start as many waiting sequences as can run."""
+        kv_manager = self._kv_manager
+        running_by_group = kv_manager.running_by_group
+        self.may_admit = False
+        is_oldest = True  # until a group has been skipped for lack of room
+        queue = [
+            (running_by_group[group_id], _arrival(group.waiting[0]), group_id)
+            for group_id, group in self._groups.items()
         ]
-        heapq.heapify(turns)
-        while turns:
-            held, _, name = heapq.heappop(turns)
-            if kv_manager.full and max(kv_manager.running_by_group.values(), default=0) <= held + 1:
-                return
-            group = self._groups[name]
-            if not self._try(group, oldest and not held, counts):
-                oldest &= group.in_flight is not None
-            elif group.waiting:
-                heapq.heappush(turns, (kv_manager.running_by_group[name], _age(group.waiting[0]), name))
+        heapq.heapify(queue)
+        while queue:
+            num_running, _, group_id = heapq.heappop(queue)
+            if kv_manager.full and max(running_by_group.values(), default=0) <= num_running + 1:
+                return  # No group has an extra choice to give up.
+            group = self._groups[group_id]
+            if self._try_admit(group, may_preempt_later=is_oldest and not num_running, stats=stats):
+                if group.waiting:
+                    heapq.heappush(queue, (running_by_group[group_id], _arrival(group.waiting[0]), group_id))
+            elif group.in_flight is None:
+                is_oldest = False
 
-    def _try(self, group: _RequestGroup, oldest: bool, counts: StepCounts) -> bool:
-        kv_manager, sequence = self._kv_manager, group.waiting[0]
-        if (
-            group.in_flight
-            and group.in_flight.leader.key >= 0
-            and group.in_flight.leader.computed < group.in_flight.position
+    def _try_admit(self, group: _RequestGroup, may_preempt_later: bool, stats: StepStats) -> bool:
+        """Start the group's first waiting sequence, if possible."""
+        kv_manager = self._kv_manager
+        sequence = group.waiting[0]
+
+        # The last match may show that nothing has changed.
+        in_flight = group.in_flight
+        if in_flight and in_flight.leader.key >= 0 and in_flight.leader.computed < in_flight.position:
+            return False
+        if not may_preempt_later and (
+            self._no_token_budget(sequence, group.uncached_tokens) or self._cannot_fit(group.uncached_tokens)
         ):
             return False
-        if not oldest and (self._crowded_out(sequence, group.new_tokens) or self._hopeless(group.new_tokens)):
+
+        match = kv_manager.match_prefix(sequence)
+        group.forget_match()
+        if isinstance(match, InFlightPrefix):
+            group.in_flight = match
             return False
-        start = group.in_flight = kv_manager.match_prefix(sequence)  # type: ignore[assignment]
-        if isinstance(start, InFlightPrefix):
-            group.new_tokens = 0
+        group.uncached_tokens = sequence.length - len(match.slots)
+        if self._no_token_budget(sequence, group.uncached_tokens):
             return False
-        group.in_flight, group.new_tokens = None, sequence.length - len(start.prefix)
-        if self._crowded_out(sequence, group.new_tokens):
-            return False
-        if (lacking := kv_manager.shortfall(sequence, start.prefix)) > 0 or kv_manager.full:
-            if not self._make_way(sequence, lacking, oldest, counts):
+
+        missing_slots = kv_manager.missing_slots(sequence, match.slots)
+        if missing_slots > 0 or kv_manager.full:
+            if not self._preempt_for(sequence, missing_slots, may_preempt_later, stats):
                 return False
-            group.new_tokens = 0
-            return self._try(group, oldest, counts)
+            group.forget_match()  # Preemption has changed the prefix cache.
+            return self._try_admit(group, may_preempt_later, stats)
 
         if sequence.admitted_at is None:
-            sequence.cached_tokens = len(start.prefix)
-            if kv_manager.caches(sequence) and sequence.choice == 0:
-                counts.prefix_queries += sequence.length
-                counts.prefix_hits += len(start.prefix)
+            sequence.cached_tokens = len(match.slots)
+            if kv_manager.uses_prefix_cache(sequence) and sequence.choice == 0:
+                stats.prefix_queries += sequence.length
+                stats.prefix_hits += len(match.slots)
         self.remove(sequence)
-        kv_manager.allocate(sequence, start)
+        kv_manager.allocate(sequence, match)
         return True
 
-    def _crowded_out(self, sequence: SequenceState, new_tokens: int) -> bool:
-        """Whether the step would have nothing for it. It would then only hold slots that others could use."""
-        prompts = [other for other in self._kv_manager.running if not other.decoding]
-        shorter = sum(other.pending for other in prompts if other.pending <= new_tokens)
-        return shorter >= self._token_budget and any(_age(other) < _age(sequence) for other in prompts)
+    def _no_token_budget(self, sequence: SequenceState, uncached_tokens: int) -> bool:
+        """Whether other prefills would take the whole step. The sequence would then only tie up slots."""
+        prefills = [other for other in self._kv_manager.running if not other.decoding]
+        shorter = sum(other.pending for other in prefills if other.pending <= uncached_tokens)
+        return shorter >= self._token_budget and any(_arrival(other) < _arrival(sequence) for other in prefills)
 
-    def _hopeless(self, new_tokens: int) -> bool:
-        return new_tokens > self._kv_manager.pool.available and len(self._kv_manager.running_by_group) == len(
-            self._kv_manager.running
-        )
+    def _cannot_fit(self, uncached_tokens: int) -> bool:
+        """Whether slots are missing, and no group has an extra choice to preempt."""
+        kv_manager = self._kv_manager
+        if uncached_tokens <= kv_manager.pool.available:
+            return False
+        return len(kv_manager.running_by_group) == len(kv_manager.running)
 
-    def _make_way(self, sequence: SequenceState, lacking: int, oldest: bool, counts: StepCounts) -> bool:
-        """Set others aside, if that frees a seat and the slots that are lacking."""
-        kv_manager, chosen, needs_slots = self._kv_manager, list[SequenceState](), lacking > 0
-        running_by_group, held = kv_manager.running_by_group.copy(), kv_manager.running_by_group[sequence.request.group]
+    def _preempt_for(
+        self, sequence: SequenceState, missing_slots: int, may_preempt_later: bool, stats: StepStats
+    ) -> bool:
+        """Preempt at least one sequence, and enough to free the missing slots. If that is impossible, preempt none."""
+        kv_manager = self._kv_manager
+        needs_slots = missing_slots > 0
+        running_by_group = kv_manager.running_by_group.copy()
+        num_running = running_by_group[sequence.request.group]
         candidates = [other for other in kv_manager.running if other.request.group != sequence.request.group]
-        while lacking > 0 or not chosen:
-            extra = [other for other in candidates if running_by_group[other.request.group] > held + 1]
-            later = [other for other in candidates if oldest and needs_slots and _age(other) > _age(sequence)]
-            if not (extra or later):
+        victims: list[SequenceState] = []
+        while missing_slots > 0 or not victims:
+            eligible = [other for other in candidates if running_by_group[other.request.group] > num_running + 1]
+            if not eligible and may_preempt_later and needs_slots:
+                eligible = [other for other in candidates if _arrival(other) > _arrival(sequence)]
+            if not eligible:
                 return False
-            chosen.append(max(extra or later, key=lambda each: (running_by_group[each.request.group], _age(each))))
-            candidates.remove(chosen[-1])
-            running_by_group[chosen[-1].request.group] -= 1
-            lacking -= 1 + kv_manager.pool.held_once(chosen[-1].slots[: chosen[-1].held])
-        for other in chosen:
-            self._preempt_sequence(other)
-        counts.preemptions += len(chosen) * needs_slots
+            victim = max(eligible, key=lambda each: (running_by_group[each.request.group], _arrival(each)))
+            victims.append(victim)
+            candidates.remove(victim)
+            running_by_group[victim.request.group] -= 1
+            # It frees the slots that it shares with nobody, and needs none for its next token.
+            missing_slots -= kv_manager.pool.count_unshared(victim.slots[: victim.allocated]) + 1
+        for victim in victims:
+            self._preempt_sequence(victim)
+        if needs_slots:  # The metric counts only preemptions for lack of memory.
+            stats.preemptions += len(victims)
         return True
 
     def _preempt_sequence(self, sequence: SequenceState) -> None:

@@ -15,7 +15,7 @@ from lookup.engine.generation_config import read_settings
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
 from lookup.engine.scheduler import Scheduler
-from lookup.engine.warm_up import probe, warm_up_loop
+from lookup.engine.warm_up import warm_up
 from lookup.errors import LoadError
 from lookup.host import usable_cores
 from lookup.kv_cache.slots import SlotPool
@@ -39,11 +39,11 @@ from lookup.text.vocabulary import fingerprint
 
 logger = logging.getLogger(__name__)
 
-PROMPT_ROOM = 32  # of the token budget, however many sequences are decoding
+MIN_PREFILL_BUDGET = 32  # tokens of each step that are left for prefill, however many sequences are decoding
 
 
 @dataclass(frozen=True)
-class Parts:
+class EngineParts:
     model: str
     max_model_len: int
     speculation: Mode
@@ -76,7 +76,7 @@ def open_model(model: str | None, options: EngineOptions, progress: Progress) ->
 
 def build_engine(
     model: str | None, options: EngineOptions, progress: Progress, on_step: Callable[[StepReport], object] | None
-) -> Parts:
+) -> EngineParts:
     checkpoint, runner_options = open_model(model, options, progress)
     settings = read_settings(checkpoint, options)
     tokenizer = Tokenizer(checkpoint.name, checkpoint.path, runner_options.max_model_len, options.chat_template)
@@ -90,36 +90,45 @@ def build_engine(
         logger.warning("Speculation and the prefix cache are off: this model's cache can't roll back.")
         speculation = "off"
     pool = SlotPool(runner.pool_size, options.prefix_cache and runner.supports_rollback)
-    progress("Compiling and warming up", 0, None)
-    probe(runner, pool)
-
-    budget = max(runner.token_budget, options.max_num_seqs + PROMPT_ROOM)
-    scheduler = Scheduler(pool, runner, budget, options.max_num_seqs)
     eos_ids = {*checkpoint.eos_ids, *tokenizer.eos_ids}
     # An answer's text usually leaves special tokens out, so a stop string that is one must match by its id.
     eos_ids |= _special_ids(tokenizer, settings.stop_strings)
     defaults = ModelDefaults(settings, eos_ids, runner.vocab_size, context, speculation)
-    grammars = Grammars(tokenizer.to_json, runner.vocab_size, defaults.eos_ids)
-    costs = StepCosts(np.ones(budget + 1), learns=False)
-    if runner.supports_rollback:
-        costs = measure_costs(runner, budget, context, np.array(tokenizer.encode_fragment(SAMPLE_TEXT), np.int32))
+
+    progress("Compiling and warming up", 0, None)
     speculator = default_speculator(runner.vocab_size, history, corpus, tokenizer)
-    drafting = Drafting(speculator, costs, runner.supports_trees)
-    drafting.warm_up()
-    warm_up_loop(defaults, tokenizer)
-    lead_in, bigram_table = tokenizer.encode_fragment(LEAD_IN), None
+    warm_up(runner, pool, speculator, defaults, tokenizer)
+
+    token_budget = max(runner.token_budget, options.max_num_seqs + MIN_PREFILL_BUDGET)
+    costs = StepCosts(np.ones(token_budget + 1), learns=False)
+    if runner.supports_rollback:
+        sample_tokens = np.array(tokenizer.encode_fragment(SAMPLE_TEXT), np.int32)
+        costs = measure_costs(runner, token_budget, context, sample_tokens)
+
+    lead_in = tokenizer.encode_fragment(LEAD_IN)
+    bigram_table = None
     if speculation == "auto" and len(lead_in) < min(context, pool.nodes_available):
         bigram_table = BigramTable(
-            speculator.proposer(RecyclingProposer).bigrams,
-            cache_file(checkpoint),
-            lead_in,
-            runner,
-            pool,
-            options.bigram_table,
+            rows=speculator.proposer(RecyclingProposer).bigrams,
+            file=cache_file(checkpoint),
+            lead_in=lead_in,
+            runner=runner,
+            pool=pool,
+            fills=options.bigram_table,
         )
-    loop = DecodeLoop(runner, scheduler, drafting, on_step)
-    return Parts(
-        checkpoint.name, context, speculation, tokenizer, defaults, grammars, runner, loop, bigram_table, history_file
+    scheduler = Scheduler(pool, runner, token_budget, options.max_num_seqs)
+    drafting = Drafting(speculator, costs, runner.supports_trees)
+    return EngineParts(
+        model=checkpoint.name,
+        max_model_len=context,
+        speculation=speculation,
+        tokenizer=tokenizer,
+        defaults=defaults,
+        grammars=Grammars(tokenizer.to_json, runner.vocab_size, defaults.eos_ids),
+        runner=runner,
+        loop=DecodeLoop(runner, scheduler, drafting, on_step),
+        bigram_table=bigram_table,
+        history_file=history_file,
     )
 
 

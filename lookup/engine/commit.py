@@ -1,110 +1,84 @@
-"""Verifies a step's drafts against its draws, and gives each sequence its new tokens.
+"""Appends a verified step's new tokens to their sequences.
 
-An answer takes the model's draws and nothing else, so it has the model's distribution exactly. A draft only decides how
-many of them are at hand.
+An accepted draft node has already written its keys and values, so its sequence takes over its slot and nothing is
+copied. The bonus token has no slot yet: the next step computes it.
 """
 
 import numpy as np
 
-from lookup.engine.scheduler_output import BROKEN, ENDINGS, GOES_ON, LENGTH, STOP, InputBatch, SchedulerOutput
-from lookup.engine.sequence import NUMBERS
-from lookup.jit import array_at, entry_point_with_gil, kernel
-from lookup.runners.sampling import NOT_A_NUMBER
-from lookup.spec_decode.draft import PARENT, SOURCE, TOKEN, Source
+from lookup.engine.scheduler_output import InputBatch, NewTokens, SchedulerOutput
+from lookup.engine.sequence import SEQUENCE_RECORD
+from lookup.jit import array_at, entry_point_with_gil
+from lookup.spec_decode.draft import SOURCE, Source
 
 _PREDICTION = Source.PREDICTION.value
 
 
-def verify(scheduled: SchedulerOutput) -> None:
-    """Find each sequence's new tokens. A stop inside an accepted draft ends the answer where it would without one."""
-    scheduled.new = np.empty((4, len(scheduled.draws.tokens)), np.int32)
-    _verify(scheduled.inputs, scheduled.drafts, scheduled.draws.tokens, scheduled.new)
-    for index, sequence in enumerate(scheduled.sequences):
-        if (
-            sequence.detokenizes_in_step
-            and scheduled.inputs.draws[index]
-            and (ending := scheduled.inputs.ending[index]) != BROKEN
-        ):
-            scheduled.texts[index], reason = sequence.detokenize(
-                scheduled.new_of(index)[0].tolist(), sequence.length, ENDINGS[ending]
-            )
-            scheduled.inputs.new[index], scheduled.inputs.ending[index] = (
-                len(scheduled.texts[index]),
-                ENDINGS.index(reason),
-            )
-
-
 def commit(scheduled: SchedulerOutput) -> np.ndarray:
-    """Advance the sequences. Accepted nodes pass their slots to them, and the other nodes' slots are returned."""
-    slots, scheduled.new_tokens = scheduled.draft_slots.copy(), np.empty(scheduled.new.shape[1], np.int32)
-    return slots[: _commit(scheduled.inputs, scheduled.drafts, scheduled.new, slots, scheduled.new_tokens)]
+    """Advance the sequences. Returns the slots of the rejected draft nodes, for the caller to free."""
+    scheduled.packed_tokens = np.empty(len(scheduled.new.tokens), np.int32)
+    rejected_slots = np.empty(len(scheduled.draft_slots), np.int32)
+    num_rejected = _commit_batch(
+        scheduled.inputs,
+        scheduled.drafts,
+        scheduled.draft_slots,
+        scheduled.new,
+        scheduled.packed_tokens,
+        rejected_slots,
+    )
+    return rejected_slots[:num_rejected]
 
 
 @entry_point_with_gil
-def _verify(inputs: InputBatch, drafts: np.ndarray, draws: np.ndarray, new: np.ndarray) -> None:
-    for i, address in enumerate(inputs.address):
-        record, root, draft = array_at(address, 1, NUMBERS)[0], inputs.root[i], drafts[i]
-        ending_ids = array_at(record["ending_ids_at"], record["ending_count"], np.int32)
-        room, count, node, ending = record["max_length"] - record["length"], 0, -1, GOES_ON
-        if inputs.draws[i] and not room:
-            ending = LENGTH
-        if _holds(draws[inputs.row[i] : root], NOT_A_NUMBER):
-            ending = BROKEN
-        while inputs.draws[i] and ending == GOES_ON and (node >= 0 or not count):
-            row = root + 1 + node
-            token = draws[row]
-            node = _child(draft, inputs.drafted[i], node, token)
-            new[0, root + count], new[1, root + count], new[2, root + count] = token, row, node
-            new[3, root + count] = draft[SOURCE, node] if node >= 0 else -1
-            count += 1
-            ending = STOP if _holds(ending_ids, token) else LENGTH if count == room else GOES_ON
-            if token == NOT_A_NUMBER:
-                count, ending = 0, BROKEN
-        inputs.new[i], inputs.ending[i] = count, ending
-
-
-@kernel
-def _holds(tokens: np.ndarray, token: int) -> bool:
-    found = False
-    for other in tokens:
-        found |= other == token
-    return found
-
-
-@kernel
-def _child(draft: np.ndarray, size: int, parent: int, token: int) -> int:
-    for node in range(parent + 1, size):
-        if draft[PARENT, node] == parent and draft[TOKEN, node] == token:
-            return node
-    return -1
-
-
-@entry_point_with_gil
-def _commit(
-    inputs: InputBatch, drafts: np.ndarray, new: np.ndarray, draft_slots: np.ndarray, packed: np.ndarray
+def _commit_batch(
+    inputs: InputBatch,
+    drafts: np.ndarray,  # [sequence, field, draft node]
+    draft_slots: np.ndarray,  # of all the drafts, end to end
+    new: NewTokens,
+    packed_tokens: np.ndarray,
+    rejected_slots: np.ndarray,
 ) -> int:
-    """Moves the rejected nodes' slots to the front, and returns their number. `packed` gets the new tokens."""
-    first = rejected = gained = 0
+    """Fill the last two arrays from the front. Returns the number of rejected slots."""
+    num_packed = 0
+    num_rejected = 0
+    next_draft_slot = 0
     for i, address in enumerate(inputs.address):
-        record, root, drafted = array_at(address, 1, NUMBERS)[0], inputs.root[i], inputs.drafted[i]
-        tokens = array_at(record["tokens_at"], record["max_length"], np.int32)
-        slots = array_at(record["slots_at"], record["max_length"], np.int32)
-        record["computed"] += inputs.trunk[i]
-        record["unscored"] += root - inputs.row[i]
-        record["decode_steps"] += inputs.draws[i] and record["length"] > record["prompt_length"]
-        for place in range(root, root + inputs.new[i]):
-            tokens[record["length"]] = packed[gained] = new[0, place]
-            record["length"], gained, node = record["length"] + 1, gained + 1, new[2, place]
-            if node >= 0:
-                slots[record["held"]], draft_slots[first + node] = draft_slots[first + node], -1
-                record["computed"] = record["held"] = record["held"] + 1
-                record["accepted_tokens"] += 1
-                record["accepted_prediction_tokens"] += new[3, place] == _PREDICTION
-        record["spec_steps"] += drafted > 0
-        record["draft_tokens"] += drafted
-        for node in range(drafted):
-            record["predicted_tokens"] += drafts[i, SOURCE, node] == _PREDICTION
-            if draft_slots[first + node] >= 0:
-                draft_slots[rejected], rejected = draft_slots[first + node], rejected + 1
-        first += drafted
-    return rejected
+        sequence = array_at(address, 1, SEQUENCE_RECORD)[0]
+        tokens = array_at(sequence["tokens_at"], sequence["max_length"], np.int32)
+        slots = array_at(sequence["slots_at"], sequence["max_length"], np.int32)
+        draft_size = inputs.draft_size[i]
+        first_entry = inputs.root_row[i]  # in `new`
+        end_entry = first_entry + inputs.num_new[i]
+
+        sequence["computed"] += inputs.trunk[i]
+        sequence["first_unscored"] += inputs.root_row[i] - inputs.first_row[i]
+        if inputs.samples[i] and sequence["length"] > sequence["prompt_length"]:
+            sequence["decode_steps"] += 1
+        if draft_size:
+            sequence["spec_steps"] += 1
+            sequence["draft_tokens"] += draft_size
+
+        for token in new.tokens[first_entry:end_entry]:
+            tokens[sequence["length"]] = token
+            sequence["length"] += 1
+            packed_tokens[num_packed] = token
+            num_packed += 1
+
+        # Parents come before their children, so one pass over the draft meets the accepted nodes in order.
+        entry = first_entry
+        for node in range(draft_size):
+            slot = draft_slots[next_draft_slot]
+            next_draft_slot += 1
+            is_prediction = drafts[i, SOURCE, node] == _PREDICTION
+            sequence["predicted_tokens"] += is_prediction
+            if entry < end_entry and new.nodes[entry] == node:
+                entry += 1
+                slots[sequence["allocated"]] = slot
+                sequence["allocated"] += 1
+                sequence["computed"] = sequence["allocated"]
+                sequence["accepted_tokens"] += 1
+                sequence["accepted_prediction_tokens"] += is_prediction
+            else:
+                rejected_slots[num_rejected] = slot
+                num_rejected += 1
+    return num_rejected

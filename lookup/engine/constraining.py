@@ -1,7 +1,7 @@
-"""Applies grammars to a step, within a time budget, so that a costly one holds up only its own request.
+"""Applies grammars to a step, within a time budget, so that a costly one delays only its own request.
 
 Masks are computed on the engine's thread while that is quick. The rest go to a background thread, and their
-sequences sit out the steps until they are done.
+sequences are not scheduled until the mask is ready.
 """
 
 import logging
@@ -26,22 +26,22 @@ def constrain(scheduled: SchedulerOutput) -> None:
     """Prune what each sequence's grammar forbids from its draft, and set the masks for the nodes that are left."""
     deadline = 0.0
     for index, sequence in enumerate(scheduled.sequences):
-        if (matcher := sequence.matcher) and scheduled.inputs.draws[index]:
+        if (matcher := sequence.matcher) and scheduled.inputs.samples[index]:
             deadline = deadline or time.thread_time() + DRAFT_MASK_SECONDS
             draft = scheduled.draft(index)
             allowed = matcher.explore(draft.tokens.tolist(), draft.parents.tolist(), deadline)
             scheduled.set_draft(index, draft.keep(sorted(allowed)))
-            scheduled.inputs.mask[index] = 1 + len(scheduled.masks)
+            scheduled.inputs.root_mask[index] = len(scheduled.masks)
             scheduled.masks += [matcher.mask(), *(allowed[node] for node in sorted(allowed))]
 
 
 def must_step(sequence: SequenceState) -> bool:
-    """Whether it can't sit out a step: a runner folds accepted nodes into a recurrent state only in the next one."""
+    """Whether it can't skip a step: a runner folds accepted nodes into a recurrent state only in the next one."""
     return bool(sequence.state and sequence.state.move.accepted)
 
 
 class GrammarMasks:
-    """Has the next mask computed for each sequence with a grammar."""
+    """Computes the next token's mask for each sequence with a grammar."""
 
     def __init__(self) -> None:
         self.sequences: dict[SequenceState, None] = {}  # a set, in the order of arrival
@@ -81,7 +81,7 @@ class GrammarMasks:
         return [sequence for sequence in self.sequences if sequence.awaits_mask]
 
     def wait(self) -> None:
-        """Until another mask is done, but only for a moment."""
+        """Wait briefly for another mask to be ready."""
         self._progress.wait(_WAIT_SECONDS)
 
     def close(self) -> None:

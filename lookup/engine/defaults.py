@@ -19,7 +19,9 @@ class ModelDefaults:
         self, settings: GenerationSettings, eos_ids: Iterable[int], vocab_size: int, context: int, mode: Mode
     ) -> None:
         self._settings = settings
-        self._vocab_size, self._context, self._mode = vocab_size, context, mode
+        self._vocab_size = vocab_size
+        self._context = context
+        self._mode = mode
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
         self._biases = {token: bias for token, bias in settings.biases.items() if token < vocab_size}
         self._suppression = None

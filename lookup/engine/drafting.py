@@ -1,7 +1,5 @@
 """The decode loop's side of speculation: it gives a step's sequences their drafts, and reports back what happened."""
 
-import numpy as np
-
 from lookup.engine.scheduler_output import SchedulerOutput
 from lookup.engine.sequence import SequenceState
 from lookup.limits import MAX_DRAFT_NODES
@@ -22,21 +20,13 @@ class Drafting:
         self.costs = costs
         self._supports_trees = supports_trees
 
-    def warm_up(self) -> None:
-        """Compile or load everything that a request will call."""
-        self.speculator.warm_up()
-        costs = StepCosts(np.ones(3))
-        budget = Budget(costs, nodes=1, context=0, pairs=0, room=1)
-        budget.count(np.array([budget.min_probability()]))
-        costs.observe(nodes=1, context=0, pairs=0, seconds=1)
-
     def draft(self, scheduled: SchedulerOutput, room: int) -> None:
         """Set each decoding sequence's draft, with at most `room` nodes in all."""
         classic_drafts = {}
         automatic = False
         nodes = scheduled.trunk_nodes
         pairs = scheduled.pairs
-        for index, sequence in enumerate(scheduled.sequences[: scheduled.decoding]):
+        for index, sequence in enumerate(scheduled.sequences[: scheduled.num_decodes]):
             if sequence.draft_state:
                 automatic = True
                 for state in sequence.draft_state.refreshed_every_step:
@@ -53,10 +43,10 @@ class Drafting:
 
     def open_states(self, scheduled: SchedulerOutput) -> None:
         """Index the text of each sequence that is about to sample its first token since it was admitted."""
-        for index in range(len(scheduled.sequences)):
-            sequence = scheduled.sequences[index]
+        inputs = scheduled.inputs
+        for index, sequence in enumerate(scheduled.sequences):
             request = sequence.request
-            if sequence.draft_state or request.resolved.speculation.mode != "auto" or not scheduled.inputs.draws[index]:
+            if sequence.draft_state or request.resolved.speculation.mode != "auto" or not inputs.samples[index]:
                 continue
             sequence.draft_state = DraftState(
                 self.speculator,
@@ -70,40 +60,40 @@ class Drafting:
                 temperature=request.resolved.temperature,
             )
             sequence.draft_state_at = sequence.draft_state.address
-            scheduled.inputs.draft_state[index] = sequence.draft_state_at
+            inputs.draft_state[index] = sequence.draft_state_at
         scheduled.draft_states = [sequence.draft_state for sequence in scheduled.sequences]
 
     def observe(self, scheduled: SchedulerOutput) -> None:
         """Show the speculator the step's new tokens. The next drafts need this."""
         inputs = scheduled.inputs
-        for index in self.speculator.observe(inputs.draft_state, inputs.new, scheduled.new_tokens):
+        for index in self.speculator.observe(inputs.draft_state, inputs.num_new, scheduled.packed_tokens):
             state = scheduled.draft_states[index]
             assert state
             state.refresh()
 
     def learn(self, scheduled: SchedulerOutput) -> None:
-        """What the next drafts can do without, and so may overlap the next step. Its sequences may have moved on."""
+        """Update the proposers and the step costs. This overlaps the next step, so the sequences may have moved on."""
         inputs = scheduled.inputs
-        output = scheduled.draws
-        if scheduled.top and output.top_tokens is not None and output.top_logprobs is not None:
+        output = scheduled.output
+        if scheduled.top_tokens_wanted and output.top_tokens is not None and output.top_logprobs is not None:
             step = VerifiedStep(
-                recent=scheduled.known,
-                root_rows=inputs.root,
-                draft_sizes=inputs.drafted,
+                recent=scheduled.recent_tokens,
+                root_rows=inputs.root_row,
+                draft_sizes=inputs.draft_size,
                 drafts=scheduled.drafts,
                 top_tokens=output.top_tokens,
                 top_logprobs=output.top_logprobs,
             )
             self.speculator.learn(step, scheduled.draft_states)
-        for state in scheduled.finished:
+        for state in scheduled.finished_draft_states:
             state.finish()
         batch = scheduled.batch
         if len(batch.outputs) == len(batch.tokens):  # Prefill needs no logits, and would make nodes look cheaper.
             self.costs.observe(
                 nodes=len(batch.tokens),
                 context=scheduled.context,
-                pairs=scheduled.pairs + inputs.drafted @ inputs.context,
-                seconds=sum(scheduled.counts.seconds.values()),
+                pairs=scheduled.pairs + inputs.draft_size @ inputs.context,
+                seconds=sum(scheduled.stats.seconds.values()),
             )
 
     def _draft_trees(self, scheduled: SchedulerOutput, budget: Budget) -> None:
@@ -115,8 +105,8 @@ class Drafting:
         )
         trees = self.speculator.build_trees(inputs.draft_state, inputs.max_depth, limits)
         scheduled.drafts = trees.nodes
-        inputs.drafted[:] = budget.divide(trees.probabilities, trees.sizes, inputs.context)
-        scheduled.top = self.speculator.top_tokens_wanted(limits.min_probability)
+        inputs.draft_size[:] = budget.divide(trees.probabilities, trees.sizes, inputs.context)
+        scheduled.top_tokens_wanted = self.speculator.top_tokens_wanted(limits.min_probability)
 
 
 def _classic_draft(sequence: SequenceState, room: int) -> Draft:

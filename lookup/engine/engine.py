@@ -1,4 +1,4 @@
-"""The engine's public face."""
+"""The public `Engine`, and the subclass that this project itself uses."""
 
 import atexit
 import contextlib
@@ -13,17 +13,24 @@ from typing import Any, Self
 import numpy as np
 
 from lookup.engine.builder import build_engine
+from lookup.engine.drafting import Drafting
 from lookup.engine.events import Event, Failure, Output, Status, StepReport
+from lookup.engine.kv_cache_manager import KVCacheManager
 from lookup.engine.params import EngineOptions, SamplingParams
 from lookup.engine.request import Request
 from lookup.engine.sequence import SequenceState
 from lookup.engine.worker import Worker
 from lookup.errors import EngineError, RequestError
 from lookup.progress import Progress, silent
+from lookup.runners.base import Runner
 from lookup.spec_decode.ngram.index import index_of
+from lookup.spec_decode.proposers.bigram_table import BigramTable
+from lookup.spec_decode.speculator import Speculator
+from lookup.text.grammar import Grammars
 from lookup.text.tokenizer import Tokenizer
 
-_DEFAULT_OPTIONS, _DEFAULT_PARAMS = EngineOptions(), SamplingParams()
+_DEFAULT_OPTIONS = EngineOptions()
+_DEFAULT_PARAMS = SamplingParams()
 
 
 class Engine:
@@ -71,14 +78,15 @@ class Engine:
         """Start a request and return its id. Raises RequestError, QueueFullError, or EngineError once closed.
 
         A grammar is compiled and a prediction tokenized here, while the caller waits. A request `beside` an earlier
-        one's id shares that one's turn at the seats, as its choices do.
+        one's id joins that one's request group, which counts as one request for fair scheduling.
 
         `on_event` is called on the engine's thread, so it should only hand the event on. Events end when every
         choice has had an Output with a `finish_reason`, or with a Failure.
         """
-        parts, prediction = self._parts, None
+        parts = self._parts
         tokens = parts.defaults.prompt(prompt)
         resolved = parts.defaults.resolve(params, len(tokens))
+        prediction = None
         if params.prediction and resolved.speculation.mode == "auto":
             guess = params.prediction.encode(errors="replace").decode()  # A guess need not be valid Unicode.
             prediction = index_of(np.array(parts.tokenizer.encode_fragment(guess), np.int32))
@@ -87,8 +95,17 @@ class Engine:
             parts.tokenizer.stream, tokens, resolved.stop_strings, params.skip_special_tokens, params.reasoning_markers
         )
         request_id = next(self._ids)
-        group, deliver = request_id if beside is None else beside, functools.partial(self._worker.deliver, request_id)
-        request = Request(request_id, group, tokens, params, resolved, deliver, new_text, matcher, prediction)
+        request = Request(
+            id=request_id,
+            group=request_id if beside is None else beside,
+            prompt=tokens,
+            params=params,
+            resolved=resolved,
+            on_event=functools.partial(self._worker.deliver, request_id),
+            new_text=new_text,
+            matcher=matcher,
+            prediction=prediction,
+        )
         self._worker.submit([SequenceState(request, choice) for choice in range(params.n)], on_event)
         return request_id
 
@@ -101,7 +118,8 @@ class Engine:
     ) -> Generator[Output, None, None]:
         """`submit` as an iterator, which raises EngineError for a Failure. Closing it cancels the request."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        request_id, unfinished = self.submit(prompt, params, events.put), params.n
+        request_id = self.submit(prompt, params, events.put)
+        unfinished = params.n
         try:
             while unfinished:
                 event = events.get()
@@ -115,8 +133,11 @@ class Engine:
 
     def status(self) -> Status:
         """What is loaded, and how busy it is now."""
-        parts, runner, scheduler = self._parts, self._parts.runner, self._parts.loop.scheduler
-        windows, states = scheduler.pool.windows, scheduler.pool.states
+        parts = self._parts
+        runner = self._parts.runner
+        scheduler = self._parts.loop.scheduler
+        windows = scheduler.pool.windows
+        states = scheduler.pool.states
         return Status(
             model=parts.model,
             device=str(runner.device),
@@ -132,7 +153,7 @@ class Engine:
             waiting=scheduler.admission.waiting,
             kv_slots_used=scheduler.pool.used,
             device_memory_bytes=runner.memory_used(),
-            base_table_filled=self._worker.base_table_filled,
+            base_table_filled=self._worker.bigram_table_filled,
             window_slots=runner.pool_size.window_slots,
             window_slots_used=windows.used if windows else 0,
             states=runner.pool_size.states,
@@ -157,12 +178,39 @@ class Engine:
         self.close()
 
 
-class ServedEngine(Engine):
-    """For the server, which needs more than the public interface promises."""
+class InternalEngine(Engine):
+    """An engine whose parts are in reach, for the server, the benchmarks and the tests. It is not public API.
+
+    Only `tokenizer` and `grammars` are for any thread. Use the other parts from `on_step`, or while the engine is idle.
+    """
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self._parts.tokenizer
+
+    @property
+    def grammars(self) -> Grammars:
+        return self._parts.grammars
+
+    @property
+    def runner(self) -> Runner:
+        return self._parts.runner
+
+    @property
+    def kv_manager(self) -> KVCacheManager:
+        return self._parts.loop.scheduler.kv_manager
+
+    @property
+    def drafting(self) -> Drafting:
+        return self._parts.loop.drafting
+
+    @property
+    def speculator(self) -> Speculator:
+        return self._parts.loop.drafting.speculator
+
+    @property
+    def bigram_table(self) -> BigramTable | None:
+        return self._parts.bigram_table
 
     @property
     def alive(self) -> bool:
@@ -172,12 +220,13 @@ class ServedEngine(Engine):
         self._worker.stop()
 
     def wait(self) -> None:
-        """Until it has been stopped, or has died."""
+        """Block until the engine has been stopped, or has died."""
         self._worker.join()
 
     def start_serving(self, on_step: Callable[[StepReport], object], after_events: Callable[[], object]) -> None:
         """`after_events` is called on the engine's thread once each step's events are all out."""
-        self._parts.loop.on_step, self._parts.loop.after_events = on_step, after_events
-        # The first grammar indexes the vocabulary under the interpreter's lock, which would pause the streams.
+        self._parts.loop.on_step = on_step
+        self._parts.loop.after_events = after_events
+        # The first grammar indexes the vocabulary under the GIL, which would pause the streams.
         with contextlib.suppress(RequestError):  # A request with a grammar is told why there are none.
             self._parts.grammars.compile('start: "a"')

@@ -96,18 +96,20 @@ class Status:
     alive: bool
     running: int  # choices
     waiting: int
-    kv_slots_used: int  # by running choices; the prefix cache gives way to them
+    kv_slots_used: int  # by running choices; the prefix cache is not counted
     device_memory_bytes: int  # on a CPU, the process's resident memory
-    base_table_filled: float  # 0 to 1. Below 1, the engine computes it when idle.
+    base_table_filled: float  # of the bigram table, 0 to 1. The engine computes the rest when idle.
     window_slots: int = 0  # for the layers with a sliding window, if the model has any
     window_slots_used: int = 0
     states: int = 0  # for the recurrent layers, if it has any
     states_used: int = 0
-    state_snapshots: int = 0  # states that only the prefix cache holds
+    state_snapshots: int = 0  # states that are only in the prefix cache
 
 
 @dataclass(slots=True)
-class StepCounts:
+class StepStats:
+    """A StepReport while its step is still under way."""
+
     seconds: dict[str, float] = field(default_factory=dict)
     prompt_tokens: int = 0
     generated_tokens: int = 0
@@ -119,12 +121,13 @@ class StepCounts:
     prefix_queries: int = 0
     prefix_hits: int = 0
     device_seconds: float = 0.0
-    mark: float = field(default_factory=time.perf_counter)  # Every moment since belongs to some phase.
+    mark: float = field(default_factory=time.perf_counter)  # the end of the last lap
 
     def lap(self, phase: str) -> None:
         """Charge the time since the last lap to `phase`."""
         now = time.perf_counter()
-        self.seconds[phase], self.mark = self.seconds.get(phase, 0.0) + now - self.mark, now
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + now - self.mark
+        self.mark = now
 
     def report(self) -> StepReport:
         return StepReport(

@@ -1,4 +1,7 @@
-"""The sequences that run, and the slots, windows, states and tallies that they hold."""
+"""The KV cache manager: matches prefixes, and allocates and frees what a running sequence needs.
+
+That is slots, a row of token counts if it has penalties, and window slots and a recurrent state if the model has them.
+"""
 
 import heapq
 import itertools
@@ -18,119 +21,172 @@ from lookup.runners.sampling import NO_ROW
 
 
 class PrefixHit(NamedTuple):
-    """Where a waiting sequence could start."""
+    """A computed prefix that a waiting sequence can start from. It may be empty."""
 
-    prefix: np.ndarray  # slots that are computed already
-    seen: int  # how far its tokens agree with those of any earlier sequence
+    slots: np.ndarray
+    # Where its tokens diverge from those of every earlier sequence. This lies beyond `slots` if a window or a state
+    # that it would need to resume there is gone.
+    fork: int
 
 
 class InFlightPrefix(NamedTuple):
-    """Another sequence is computing a waiting one's tokens, up to a position."""
+    """A running sequence is prefilling a waiting one's tokens, up to a position. Waiting saves computing them twice."""
 
     leader: SequenceState
     position: int
 
 
 class KVCacheManager:
-    def __init__(self, pool: SlotPool, runner: Runner, count: int) -> None:
-        self.pool, self.count, self._runner = pool, count, runner
+    def __init__(self, pool: SlotPool, runner: Runner, max_running: int) -> None:
+        self.pool = pool
         self.running: list[SequenceState] = []
         self.running_by_group: Counter[int] = Counter()
-        self._keys, self._free_counts_rows = itertools.count(), list(range(count))
+        self._max_running = max_running
+        self._runner = runner
+        self._keys = itertools.count()
+        self._free_counts_rows = list(range(max_running))  # a heap
 
     @property
     def full(self) -> bool:
-        return len(self.running) >= self.count or bool(self.pool.states and not self.pool.states.available)
+        """Whether no more sequences can run, however many slots are free."""
+        return len(self.running) >= self._max_running or bool(self.pool.states and not self.pool.states.available)
 
-    def caches(self, sequence: SequenceState) -> bool:
-        """Whether it reads and fills the prefix cache. If not, it shares slots only with its request's choices."""
-        return self.pool.caches and sequence.request.params.cache_prompt
+    def uses_prefix_cache(self, sequence: SequenceState) -> bool:
+        """If not, the sequence shares slots only with its request's other choices."""
+        return self.pool.has_prefix_cache and sequence.request.params.cache_prompt
 
     def match_prefix(self, sequence: SequenceState) -> PrefixHit | InFlightPrefix:
-        pool, request, salt = self.pool, sequence.request, sequence.request.params.cache_salt
+        """The longest prefix that a waiting sequence can reuse, either now or once another has computed it."""
+        pool = self.pool
+        request = sequence.request
+
+        # A request's choices share one prefill, with or without the prefix cache.
         sibling = next((other for other in self.running if other.request is request), None)
         if sibling and sibling.computed < sibling.prompt_length:
-            return InFlightPrefix(sibling, sibling.prompt_length)
-        # The last token is always computed, for its logits.
-        tokens = sequence.known_tokens()[: len(request.prompt_logprobs) if request.scoring_prompt else -1]
-        shared = {}  # with each prompt that is being computed
-        caches = self.caches(sequence)
-        for other in self.running if caches else ():
-            if not other.decoding and self.caches(other) and other.request.params.cache_salt == salt:
+            return InFlightPrefix(leader=sibling, position=sibling.prompt_length)
+        if not self.uses_prefix_cache(sequence):
+            if sibling and self._runner.supports_rollback:
+                return PrefixHit(slots=pool.resumable(sibling.slots[: sequence.prompt_length - 1]), fork=0)
+            return PrefixHit(slots=NONE, fork=0)
+
+        # A token whose logits are needed can't come from the cache: the last one, and any whose successor is unscored.
+        reusable = len(request.prompt_logprobs) if request.scoring_prompt else sequence.length - 1
+        tokens = sequence.known_tokens()[:reusable]
+        salt = request.params.cache_salt
+
+        # Cache what the running prefills have computed so far, and note how many tokens each has in common with these.
+        shared_lengths: dict[SequenceState, int] = {}
+        for other in self.running:
+            if not other.decoding and self.uses_prefix_cache(other) and other.request.params.cache_salt == salt:
                 self.insert_prefix(other)
-                shared[other] = shared_length(tokens, other.tokens[: other.length])
-        cached = pool.match_prefix(salt, tokens) if caches else NONE
-        prefix = pool.resumable(cached)
-        if sibling and self._runner.supports_rollback and not caches:
-            prefix = pool.resumable(sibling.slots[: sequence.prompt_length - 1])
-        for other, fork in sorted(shared.items(), key=lambda each: -each[1]):
-            if other.state:
-                other.state.expect_fork(fork)
-                fork = other.state.last_snapshot(len(prefix), fork)
-            if fork > other.computed and fork - len(prefix) > (0 if other.state else SLACK // 2):
-                return InFlightPrefix(other, fork)
-        return PrefixHit(prefix, max([len(cached), *shared.values()]))
+                shared_lengths[other] = shared_length(tokens, other.tokens[: other.length])
 
-    def shortfall(self, sequence: SequenceState, prefix: np.ndarray) -> int:
-        """Slots that it lacks. Each running sequence is left its next, or the newcomer would be preempted at once."""
-        pool, new, margin = self.pool, sequence.length - len(prefix), len(self.running)
-        lacking = new + pool.unheld(prefix) + margin - pool.available
+        cached_slots = pool.match_prefix(salt, tokens)
+        hit_slots = pool.resumable(cached_slots)
+        if in_flight := self._prefill_to_wait_for(shared_lengths, hit_length=len(hit_slots)):
+            return in_flight
+        return PrefixHit(slots=hit_slots, fork=max([len(cached_slots), *shared_lengths.values()]))
+
+    @staticmethod
+    def _prefill_to_wait_for(shared_lengths: dict[SequenceState, int], hit_length: int) -> InFlightPrefix | None:
+        """Of the prefills that will soon give a longer hit, the one with the most tokens in common."""
+        for leader in sorted(shared_lengths, key=lambda each: -shared_lengths[each]):
+            position = shared_lengths[leader]
+            min_gain = SLACK // 2  # A few tokens are quicker to compute again than to wait for.
+            if leader.state:  # A recurrent model can resume only from a snapshot.
+                leader.state.expect_fork(position)
+                position = leader.state.last_planned_snapshot(after=hit_length, until=position)
+                min_gain = 0
+            if position > leader.computed and position - hit_length > min_gain:
+                return InFlightPrefix(leader=leader, position=position)
+        return None
+
+    def missing_slots(self, sequence: SequenceState, hit_slots: np.ndarray) -> int:
+        """How many more slots or window slots it would take to admit the sequence. Zero or less if it fits."""
+        pool = self.pool
+        uncached = sequence.length - len(hit_slots)
+        # Each running sequence needs a slot for its next token. Without those, this one would be preempted at once.
+        watermark = len(self.running)
+        missing = uncached + pool.count_unreferenced(hit_slots) + watermark - pool.available
         if pool.windows and self.running:
-            seen = pool.windows.of_slot[prefix[max(0, len(prefix) + 1 - pool.window) :]]
-            lacking = max(lacking, pool.windows.unheld(seen) + min(new, pool.window) + margin - pool.windows.available)
-        return lacking
+            window_start = max(0, len(hit_slots) + 1 - pool.window)
+            hit_window = pool.windows.of_slot[hit_slots[window_start:]]
+            needed = pool.windows.count_unreferenced(hit_window) + min(uncached, pool.window) + watermark
+            missing = max(missing, needed - pool.windows.available)
+        return missing
 
-    def allocate(self, sequence: SequenceState, start: PrefixHit) -> None:
-        pool, computed, prompt = self.pool, len(start.prefix), sequence.prompt_length
+    def allocate(self, sequence: SequenceState, hit: PrefixHit) -> None:
+        """Make the sequence run from `hit`, with slots for all its known tokens."""
+        pool = self.pool
+        computed = len(hit.slots)
         sequence.start_running()
-        pool.share(start.prefix)
-        sequence.key, sequence.computed, sequence.slots[:computed] = next(self._keys), computed, start.prefix
-        caches = self.caches(sequence)
-        forks = [start.seen, prompt, sequence.length] if caches else []
-        choices = [prompt - 1] if sequence.request.params.n > 1 and prompt - 1 > computed else []
+        pool.share(hit.slots)  # first, so that no allocation below evicts them
+        sequence.key = next(self._keys)
+        sequence.computed = computed
+        sequence.slots[:computed] = hit.slots
+
+        # The positions from which a later request, or another choice of this one, is likely to resume.
+        uses_prefix_cache = self.uses_prefix_cache(sequence)
+        forks = [hit.fork, sequence.prompt_length, sequence.length] if uses_prefix_cache else []
+        choices_fork = sequence.prompt_length - 1
+        choices_forks = [choices_fork] if sequence.request.params.n > 1 and choices_fork > computed else []
         if pool.windows:
-            sequence.window = WindowCacheManager(pool.windows, pool.window, sequence.slots, computed, forks + choices)
-            sequence.window.reserve(1)  # One that was set aside may decode in this very step.
+            sequence.window = WindowCacheManager(
+                pool.windows, window=pool.window, slots=sequence.slots, computed=computed, forks=forks + choices_forks
+            )
+            sequence.window.reserve(1)  # A sequence that was preempted may decode in this very step.
         if pool.states:
-            stops = snapshot_positions(computed, forks) + choices
-            sequence.state = StateCacheManager(pool.states, sequence.slots, computed, stops, keeps_checkpoints=caches)
+            sequence.state = StateCacheManager(
+                pool.states,
+                slots=sequence.slots,
+                computed=computed,
+                planned=snapshot_positions(computed, forks) + choices_forks,
+                takes_checkpoints=uses_prefix_cache,
+            )
+
         sequence.slots[computed : sequence.length] = pool.allocate(sequence.length - computed)
-        sequence.held = sequence.length
-        if sequence.adjusted:
-            sequence.counts_row, sequence.counted_length = heapq.heappop(self._free_counts_rows), 0
+        sequence.allocated = sequence.length
+        if sequence.needs_token_counts:
+            sequence.counts_row = heapq.heappop(self._free_counts_rows)
+            sequence.counted_length = 0
         self.running.append(sequence)
         self.running_by_group[sequence.request.group] += 1
 
     def free(self, sequence: SequenceState) -> None:
-        """What it computed stays in the prefix cache, if it uses that."""
+        """What the sequence computed stays in the prefix cache, if it uses that."""
+        group = sequence.request.group
         self.running.remove(sequence)
-        self.running_by_group[group := sequence.request.group] -= 1
+        self.running_by_group[group] -= 1
         if not self.running_by_group[group]:
             del self.running_by_group[group]
-        for hold in (sequence.window, sequence.state):
-            if hold:
-                hold.release()
+        if sequence.window:
+            sequence.window.release()
+        if sequence.state:
+            sequence.state.release()
         self.insert_prefix(sequence)
-        self.pool.release(sequence.slots[: sequence.held])
+        self.pool.release(sequence.slots[: sequence.allocated])
         self._runner.release(sequence.key)
         if sequence.counts_row != NO_ROW:
             heapq.heappush(self._free_counts_rows, sequence.counts_row)
         sequence.stop_running()
 
     def insert_prefix(self, sequence: SequenceState) -> None:
-        if not self.caches(sequence):
+        """Put a running sequence's computed tokens in the prefix cache."""
+        if not self.uses_prefix_cache(sequence):
             return
-        computed, salt = sequence.computed, sequence.request.params.cache_salt
-        if self.pool.insert_prefix(salt, sequence.tokens[:computed], sequence.slots[:computed]):
-            self._runner.release(sequence.key)  # Its context has other slots now.
+        computed = sequence.computed
+        salt = sequence.request.params.cache_salt
+        slots_changed = self.pool.insert_prefix(salt, sequence.tokens[:computed], sequence.slots[:computed])
+        if slots_changed:  # The runner may keep a copy of the old ones under the old key.
+            self._runner.release(sequence.key)
             sequence.key = next(self._keys)
 
     def audit(self) -> None:
         """Assert, between two steps, that nothing has leaked."""
-        self.pool.audit([sequence.slots[: sequence.held] for sequence in self.running])
+        self.pool.audit([sequence.slots[: sequence.allocated] for sequence in self.running])
         if self.pool.windows:
-            self.pool.windows.audit([sequence.window.held for sequence in self.running if sequence.window])
+            self.pool.windows.audit([sequence.window.referenced for sequence in self.running if sequence.window])
         if self.pool.states:
-            self.pool.states.audit([sequence.state.held for sequence in self.running if sequence.state])
-        token_counts = [sequence.counts_row for sequence in self.running if sequence.counts_row != NO_ROW]
-        assert sorted(token_counts + self._free_counts_rows) == list(range(self.count))
+            self.pool.states.audit([sequence.state.referenced for sequence in self.running if sequence.state])
+        counts_rows = [sequence.counts_row for sequence in self.running if sequence.counts_row != NO_ROW]
+        assert sorted(counts_rows + self._free_counts_rows) == list(range(self._max_running))

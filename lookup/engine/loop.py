@@ -1,6 +1,6 @@
 """The decode loop: schedule, draft, forward, verify, commit. One thread calls everything here.
 
-Only what the next step needs stands between two steps. The rest is done while the device runs:
+Between two forward passes, the host does only what the next one needs. The rest overlaps the device:
 
     host     | schedule draft launch | publish the last step |      | verify commit | schedule draft launch | ...
     device                           | forward                      |                                       | ...
@@ -15,16 +15,17 @@ from collections.abc import Callable
 import numpy as np
 
 from lookup.engine.batching import build_batch
-from lookup.engine.commit import commit, verify
+from lookup.engine.commit import commit
 from lookup.engine.constraining import GrammarMasks, constrain, must_step
 from lookup.engine.drafting import Drafting
-from lookup.engine.events import Event, Failure, Output, StepCounts, StepReport
-from lookup.engine.outputs import outputs_of, score_prompts
+from lookup.engine.events import Event, Failure, Output, StepReport, StepStats
+from lookup.engine.outputs import build_outputs, record_prompt_logprobs
 from lookup.engine.request import Request
 from lookup.engine.scheduler import Scheduler
-from lookup.engine.scheduler_output import BROKEN, ENDINGS, SchedulerOutput
+from lookup.engine.scheduler_output import FINISH_REASONS, NAN_LOGITS, SchedulerOutput
 from lookup.engine.sequence import SequenceState
-from lookup.engine.warm_up import probe
+from lookup.engine.verify import verify
+from lookup.engine.warm_up import run_one_token
 from lookup.errors import first_line
 from lookup.runners.base import Runner
 
@@ -44,13 +45,16 @@ class DecodeLoop:
         drafting: Drafting,
         on_step: Callable[[StepReport], object] | None = None,
     ) -> None:
-        self.scheduler, self.drafting, self.on_step = scheduler, drafting, on_step
+        self.scheduler = scheduler
+        self.drafting = drafting
+        self.on_step = on_step
         self.after_events: Callable[[], object] = lambda: None  # once for all the events of a step
-        self._runner, self._counts = runner, StepCounts()
+        self._runner = runner
+        self._stats = StepStats()
         self._live: dict[int, list[SequenceState]] = {}  # each request's unfinished choices
         self._masks = GrammarMasks()
         self._unpublished: SchedulerOutput | None = None
-        self._endings: list[tuple[Request, Event | SequenceState]] = []  # failures, and aborted sequences
+        self._early_endings: list[tuple[Request, Event | SequenceState]] = []  # failures, and aborted sequences
 
     @property
     def idle(self) -> bool:
@@ -58,56 +62,61 @@ class DecodeLoop:
 
     def step(self) -> None:
         """Run one step. An error in it fails its requests, and is raised only if the runner no longer works."""
-        counts = self._counts
+        stats = self._stats
         if self._masks.sequences:
             self._update_masks()
-        scheduled = self.scheduler.schedule(counts)
-        counts.lap("schedule")
+        scheduled = self.scheduler.schedule(stats)
+        stats.lap("schedule")
         if not scheduled.sequences:
             self.publish()
             self._masks.wait()
-            counts.seconds.clear()
-            counts.mark = time.perf_counter()
+            stats.seconds.clear()
+            stats.mark = time.perf_counter()
             return
         if not self._attempt(self._launch, scheduled):
             return
         self.publish()
         if not self._attempt(self._collect, scheduled):
             return
-        self.scheduler.advance(scheduled, commit(scheduled))
+        rejected_slots = commit(scheduled)
+        self.scheduler.advance(scheduled, rejected_slots)
         self.drafting.observe(scheduled)
-        self._settle(scheduled)
-        counts.lap("commit")
+        self._postprocess(scheduled)
+        stats.lap("commit")
 
-        self._unpublished, self._counts = scheduled, StepCounts(mark=counts.mark)
-        self._publish_unless_hidden()
-        self._counts.lap("commit")
+        self._unpublished = scheduled
+        self._stats = StepStats(mark=stats.mark)
+        self._publish_unless_overlapped()
+        self._stats.lap("commit")
 
     def _launch(self, scheduled: SchedulerOutput) -> None:
         self.drafting.draft(scheduled, self.scheduler.draft_room(scheduled))
         constrain(scheduled)
-        self.scheduler.reserve_drafts(scheduled)
-        scheduled.counts.lap("draft")
+        self.scheduler.allocate_draft_slots(scheduled)
+        scheduled.stats.lap("draft")
         scheduled.batch, sampling = build_batch(scheduled, self._runner.vocab_size)
         self._runner.launch(scheduled.batch, sampling)
 
     def _collect(self, scheduled: SchedulerOutput) -> None:
         self.drafting.open_states(scheduled)
-        scheduled.draws, scheduled.counts.device_seconds = self._runner.collect(), self._runner.busy_seconds
-        scheduled.counts.lap("forward")
+        scheduled.output = self._runner.collect()
+        scheduled.stats.device_seconds = self._runner.busy_seconds
+        scheduled.stats.lap("forward")
         verify(scheduled)
-        scheduled.counts.lap("verify")
+        scheduled.stats.lap("verify")
 
     def publish(self) -> None:
         """Learn from the last step, and tell the callers of it and of whatever has ended since."""
-        scheduled, self._unpublished = self._unpublished, None
+        scheduled = self._unpublished
+        self._unpublished = None
         events: list[tuple[Request, Event | SequenceState]] = []
         if scheduled:
-            events += outputs_of(scheduled, self.drafting.speculator.source_labels)
+            events += build_outputs(scheduled, self.drafting.speculator.source_labels)
             self.drafting.learn(scheduled)
-            if self.on_step:  # Figures go out first, so that they are complete by the time a caller has its answer.
-                self.on_step(scheduled.counts.report())
-        events, self._endings = events + self._endings, []
+            if self.on_step:  # Stats go out first, so that they are complete by the time a caller has its answer.
+                self.on_step(scheduled.stats.report())
+        events += self._early_endings
+        self._early_endings = []
         for request, event in events:
             if isinstance(event, SequenceState):
                 event = Output(choice=event.choice, tokens=(), finish_reason="abort", summary=event.summary())
@@ -117,36 +126,41 @@ class DecodeLoop:
 
     def add(self, choices: list[SequenceState]) -> None:
         if self.idle:
-            self._counts = StepCounts()
+            self._stats = StepStats()
         self._live[choices[0].request.id] = choices
         self.scheduler.add(choices)
         self._masks.add(choices)
 
     def cancel(self, request_id: int) -> None:
-        self._endings += [(sequence.request, sequence) for sequence in self._withdraw(request_id)]
-        self._publish_unless_hidden()
+        self._early_endings += [(sequence.request, sequence) for sequence in self._remove_request(request_id)]
+        self._publish_unless_overlapped()
 
     def close(self) -> None:
         self.publish()
         self._masks.close()
 
-    def _settle(self, scheduled: SchedulerOutput) -> None:
-        """Retire what has ended, and offer the prompts that are now whole to the prefix cache."""
-        inputs, sequences = scheduled.inputs, scheduled.sequences
-        score_prompts(scheduled)
-        for index in range(scheduled.decoding, len(sequences)):
-            if inputs.draws[index]:
-                sequences[index].first_token_at = sequences[index].first_token_at or time.perf_counter()
-                self.scheduler.insert_prefix(sequences[index])
-        broken = []
-        for index in np.flatnonzero(inputs.ending).tolist():
-            if (ending := inputs.ending[index]) == BROKEN:
-                broken.append(sequences[index].request.id)
+    def _postprocess(self, scheduled: SchedulerOutput) -> None:
+        """Insert completed prefills into the prefix cache, and remove the sequences that have finished."""
+        inputs = scheduled.inputs
+        sequences = scheduled.sequences
+        record_prompt_logprobs(scheduled)
+        for index in range(scheduled.num_decodes, len(sequences)):
+            if inputs.samples[index]:
+                sequence = sequences[index]
+                sequence.first_token_at = sequence.first_token_at or time.perf_counter()
+                self.scheduler.kv_manager.insert_prefix(sequence)
+        failed_requests = []
+        for index in np.flatnonzero(inputs.finish).tolist():
+            sequence = sequences[index]
+            finish = inputs.finish[index]
+            if finish == NAN_LOGITS:
+                failed_requests.append(sequence.request.id)
                 continue
-            sequences[index].finish_reason = ENDINGS[ending]
-            scheduled.finished += filter(None, [sequences[index].draft_state if inputs.new[index] else None])
-            self._retire(sequences[index])
-        for request_id in broken:
+            sequence.finish_reason = FINISH_REASONS[finish]
+            if sequence.draft_state and inputs.num_new[index]:
+                scheduled.finished_draft_states.append(sequence.draft_state)
+            self._remove_sequence(sequence)
+        for request_id in failed_requests:
             self._fail(request_id, _NOT_A_NUMBER)
 
     def _update_masks(self) -> None:
@@ -158,11 +172,13 @@ class DecodeLoop:
                 self.scheduler.remove(sequence)
                 self.scheduler.add([sequence])
 
-    def _publish_unless_hidden(self) -> None:
+    def _publish_unless_overlapped(self) -> None:
+        """Publish now, unless that can overlap the next forward pass."""
         if self.idle or not self._runner.overlaps:
             self.publish()
 
     def _attempt(self, phases: Callable[[SchedulerOutput], None], scheduled: SchedulerOutput) -> bool:
+        """If `phases` raises, fail the step's requests and return False."""
         try:
             phases(scheduled)
             return True
@@ -172,21 +188,21 @@ class DecodeLoop:
             for sequence in scheduled.sequences:
                 self._fail(sequence.request.id, f"The model failed on this request: {first_line(error)}")
         self.publish()
-        self._counts = StepCounts()
-        probe(self._runner, self.scheduler.pool)
+        self._stats = StepStats()
+        run_one_token(self._runner, self.scheduler.pool)  # If this raises too, the engine dies.
         return False
 
     def _fail(self, request_id: int, message: str, param: str | None = None) -> None:
-        if choices := self._withdraw(request_id):
-            self._endings.append((choices[0].request, Failure(message=message, param=param)))
+        if choices := self._remove_request(request_id):
+            self._early_endings.append((choices[0].request, Failure(message=message, param=param)))
 
-    def _withdraw(self, request_id: int) -> list[SequenceState]:
+    def _remove_request(self, request_id: int) -> list[SequenceState]:
         choices = list(self._live.get(request_id, ()))
         for sequence in choices:
-            self._retire(sequence)
+            self._remove_sequence(sequence)
         return choices
 
-    def _retire(self, sequence: SequenceState) -> None:
+    def _remove_sequence(self, sequence: SequenceState) -> None:
         self.scheduler.remove(sequence)
         self._masks.remove(sequence)
         choices = self._live[sequence.request.id]

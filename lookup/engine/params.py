@@ -17,7 +17,8 @@ DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 QuantizationName = Literal["q8_0", "q4_0"]
 GenerationConfigName = Literal["auto", "vllm"]
 
-CPU_MODEL, GPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 WHOLE_CONTEXT = -1  # as `repeat_last_n`
 REPEAT_WINDOW = 64  # llama-server's default
@@ -162,7 +163,7 @@ class EngineOptions:
     kv_cache_dtype: DtypeName = "auto"
     revision: str | None = None  # a branch, tag or commit on the hub
     gpu_memory_utilization: float | None = None  # the share of a GPU's memory to stay within; `kv_cache_gib` wins
-    bigram_table: bool = True  # whether idle time goes into computing the drafter's base table
+    bigram_table: bool = True  # whether idle time goes into computing the bigram table
     generation_config: GenerationConfigName = "auto"  # "vllm" ignores the model's sampling defaults
     # In place of the model's generation config: the keys of NEUTRAL_SAMPLING, and max_new_tokens.
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)

@@ -1,4 +1,4 @@
-"""A request, before and apart from its choices."""
+"""A request: what all its choices have in common."""
 
 import time
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class Penalties:
 
 @dataclass(frozen=True, slots=True)
 class ResolvedParams:
-    """The fields of SamplingParams that depend on the model, settled."""
+    """The fields of SamplingParams that depend on the model, with the model's defaults applied."""
 
     max_tokens: int
     limited_by_context: bool  # whether `max_tokens` would be higher in a longer context
@@ -48,21 +48,21 @@ class ResolvedParams:
 
 @dataclass(eq=False)
 class Request:
-    """What its choices share. They copy nothing of it until they run."""
+    """Its choices copy nothing of it until they run."""
 
     id: int  # rises with arrival
-    group: int  # Requests of one party, such as the prompts of a batch, get one share of the seats between them.
+    group: int  # Requests of one group, such as the prompts of a batch, count as one for fair scheduling.
     prompt: np.ndarray
     params: SamplingParams
     resolved: ResolvedParams
     on_event: Callable[[Event], object]
     new_text: Callable[[], TextStream]
     matcher: Matcher | None = None  # at the grammar's start
-    prediction: np.ndarray | None = None  # as an index
+    prediction: np.ndarray | None = None  # as an n-gram index
     arrived: float = field(default_factory=time.perf_counter)
     prompt_logprobs: list[Token] = field(default_factory=list)
 
     @property
     def scoring_prompt(self) -> bool:
-        """Whether logprobs of the prompt are still owed. No part of it can be taken from a cache until then."""
+        """Whether some prompt logprobs are still missing. Their tokens can't be taken from the prefix cache."""
         return self.params.prompt_logprobs and len(self.prompt_logprobs) < len(self.prompt) - 1

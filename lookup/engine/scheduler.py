@@ -1,23 +1,28 @@
-"""Decides which tokens each step computes. There are no phases: a sequence just has tokens not yet computed."""
+"""Continuous batching with chunked prefill: decides which tokens each step computes.
+
+Prefill and decode share a batch, and are the same operation: a sequence has known tokens that are not yet computed.
+"""
 
 import numpy as np
 
 from lookup.engine.admission import Admission
-from lookup.engine.events import StepCounts
+from lookup.engine.events import StepStats
 from lookup.engine.kv_cache_manager import KVCacheManager
-from lookup.engine.scheduler_output import SchedulerOutput
+from lookup.engine.scheduler_output import UNFINISHED, SchedulerOutput
 from lookup.engine.sequence import SequenceState
 from lookup.kv_cache.slots import SlotPool
 from lookup.runners.base import Runner
 
-SCORED_CHUNK = 256  # a prompt whose logprobs are wanted needs a row of logits for every token
+SCORED_CHUNK = 256  # the largest prefill chunk with prompt logprobs, which need a row of logits for every token
 
 
 class Scheduler:
     def __init__(self, pool: SlotPool, runner: Runner, token_budget: int, max_running: int) -> None:
-        self.pool, self.token_budget, self._runner = pool, token_budget, runner
+        self.pool = pool
+        self.token_budget = token_budget
         self.kv_manager = KVCacheManager(pool, runner, max_running)
         self.admission = Admission(self.kv_manager, token_budget)
+        self._runner = runner
         self._draft_budget = runner.draft_budget if runner.supports_rollback else 0
 
     def add(self, choices: list[SequenceState]) -> None:
@@ -26,33 +31,34 @@ class Scheduler:
 
     def remove(self, sequence: SequenceState) -> None:
         """Take a sequence out, running or waiting."""
-        (self.kv_manager.free if sequence.key >= 0 else self.admission.remove)(sequence)
+        if sequence.key >= 0:
+            self.kv_manager.free(sequence)
+        else:
+            self.admission.remove(sequence)
         self.admission.may_admit = True
 
-    def insert_prefix(self, sequence: SequenceState) -> None:
-        self.kv_manager.insert_prefix(sequence)
-
-    def schedule(self, counts: StepCounts) -> SchedulerOutput:
-        """Every decoding sequence gets its token, and prompts share what is left of the budget."""
-        self._reserve_next_slots(counts)
-        if self.admission.may_admit and self.admission.waiting and not counts.preemptions:
-            self.admission.admit(counts)
-        decoding, prompts = list[SequenceState](), list[SequenceState]()
+    def schedule(self, stats: StepStats) -> SchedulerOutput:
+        """Every decode gets its one token, and the prefills share what is left of the token budget."""
+        self._allocate_next_slots(stats)
+        if self.admission.may_admit and self.admission.waiting and not stats.preemptions:
+            self.admission.admit(stats)
+        decodes: list[SequenceState] = []
+        prefills: list[SequenceState] = []
         for sequence in self.kv_manager.running:
-            sequence.count = 1
+            sequence.num_scheduled = 1
             if not sequence.awaits_mask:
-                (decoding if sequence.decoding else prompts).append(sequence)
-        if prompts:
-            self.admission.may_admit = True
-            prompts = self._share(prompts, self.token_budget - len(decoding))
-        return SchedulerOutput(decoding + prompts, len(decoding), counts)
+                (decodes if sequence.decoding else prefills).append(sequence)
+        if prefills:
+            self.admission.may_admit = True  # A waiting sequence may depend on their progress.
+            prefills = self._chunk_prefills(prefills, self.token_budget - len(decodes))
+        return SchedulerOutput(decodes + prefills, num_decodes=len(decodes), stats=stats)
 
     def draft_room(self, scheduled: SchedulerOutput) -> int:
         """Drafts get the budget that is left, and never cause a preemption."""
         return min(self.token_budget - scheduled.trunk_nodes, self._draft_budget, self.pool.nodes_available)
 
-    def reserve_drafts(self, scheduled: SchedulerOutput) -> None:
-        sizes = scheduled.inputs.drafted.tolist()
+    def allocate_draft_slots(self, scheduled: SchedulerOutput) -> None:
+        sizes = scheduled.inputs.draft_size.tolist()
         if total := sum(sizes):
             scheduled.draft_slots = self.pool.allocate(total)
         if self.pool.windows:
@@ -60,58 +66,68 @@ class Scheduler:
                 assert sequence.window
                 sequence.window.reserve_draft(size)
 
-    def advance(self, scheduled: SchedulerOutput, rejected: np.ndarray) -> None:
-        """Take back the slots of a committed plan's rejected nodes, and bring windows and states up to date."""
-        if len(rejected):
-            self.pool.return_fresh(rejected)
-        for index, sequence in enumerate(scheduled.sequences if self.pool.attached else ()):
-            segment, path = (
-                scheduled.batch.segments[index],
-                [node for node in scheduled.new_of(index)[2].tolist() if node >= 0],
-            )
+    def advance(self, scheduled: SchedulerOutput, rejected_slots: np.ndarray) -> None:
+        """After the commit: free the rejected draft nodes' slots, and bring windows and states up to date."""
+        if len(rejected_slots):
+            self.pool.release_fresh(rejected_slots)
+        if not self.pool.attached:
+            return
+        for index, sequence in enumerate(scheduled.sequences):
+            accepted_path = [node for node in scheduled.new.nodes[scheduled.new_range(index)].tolist() if node >= 0]
             if sequence.window:
-                sequence.window.advance(path)
+                sequence.window.advance(accepted_path)
             if sequence.state:
-                accepted = tuple(segment.start + segment.trunk + node for node in path)
+                segment = scheduled.batch.segments[index]
+                draft_start = segment.start + segment.trunk
                 sequence.state.advance(
-                    len(segment.context) + segment.trunk, accepted, not scheduled.inputs.ending[index]
+                    position=len(segment.context) + segment.trunk,
+                    accepted=tuple(draft_start + node for node in accepted_path),
+                    finished=scheduled.inputs.finish[index] != UNFINISHED,
                 )
 
     def abandon(self, scheduled: SchedulerOutput) -> None:
-        """The step has failed, perhaps halfway through writing its states."""
-        self.pool.return_fresh(scheduled.draft_slots)
+        """Clean up after a failed step, which may have written only a part of its states."""
+        self.pool.release_fresh(scheduled.draft_slots)
         for sequence in scheduled.sequences:
             if sequence.state:
                 sequence.state.invalidate()
 
-    def _reserve_next_slots(self, counts: StepCounts) -> None:
-        """Give each sequence room for its next token. With the pool full, one is set aside."""
-        pool, running = self.pool, self.kv_manager.running
+    def _allocate_next_slots(self, stats: StepStats) -> None:
+        """Give each running sequence a slot for its next token. While the pool has too few, preempt."""
+        pool = self.pool
+        running = self.kv_manager.running
         while True:
-            lacking = [sequence for sequence in running if sequence.held < sequence.length]
-            windows = not pool.windows or all(sequence.window and sequence.window.reserve(1) for sequence in running)
-            if windows and len(lacking) <= pool.available:
+            need_slot = [sequence for sequence in running if sequence.allocated < sequence.length]
+            windows_fit = not pool.windows or all(each.window and each.window.reserve(1) for each in running)
+            if windows_fit and len(need_slot) <= pool.available:
                 break
-            self.admission.preempt(counts)
-        for sequence, slot in zip(lacking, pool.take(len(lacking)), strict=True):
-            sequence.slots[sequence.held] = slot
-            sequence.held += 1
+            self.admission.preempt(stats)
+        for sequence, slot in zip(need_slot, pool.allocate_list(len(need_slot)), strict=True):
+            sequence.slots[sequence.allocated] = slot
+            sequence.allocated += 1
 
-    def _share(self, prompts: list[SequenceState], room: int) -> list[SequenceState]:
-        """The oldest is sure of half the room. The rest goes to those nearest to an end, or to being of use."""
-        awaited, oldest = self.admission.awaited(), min(prompts, key=lambda sequence: sequence.request.id)
-        wants = {sequence: self._wants(sequence) for sequence in prompts}
-        counts = dict.fromkeys(prompts, 0)
-        counts[oldest] = min(wants[oldest], (room + 1) // 2)
-        room -= counts[oldest]
-        for sequence in sorted(prompts, key=lambda each: awaited.get(each, each.length) - each.computed):
-            more = min(wants[sequence] - counts[sequence], room)
-            counts[sequence], room = counts[sequence] + more, room - more
-        for sequence, count in counts.items():
-            sequence.count = sequence.window.reserve(count) if sequence.window and count else count
-        return [sequence for sequence in prompts if sequence.count]
+    def _chunk_prefills(self, prefills: list[SequenceState], budget: int) -> list[SequenceState]:
+        """Divide `budget` tokens into chunks, and return the sequences that got one.
 
-    def _wants(self, sequence: SequenceState) -> int:
-        count = min(sequence.pending, self._runner.prompt_budget(sequence.computed))
-        count = min(count, SCORED_CHUNK) if sequence.request.scoring_prompt else count
-        return sequence.state.limit(count) if sequence.state else count
+        The oldest is sure of half, so that it can't starve. The rest goes by shortest remaining work: to the end of
+        the prompt, or to the position that a waiting sequence needs.
+        """
+        awaited = self.admission.awaited_prefills()
+        oldest = min(prefills, key=lambda sequence: sequence.request.id)
+        max_chunks = {sequence: self._max_chunk(sequence) for sequence in prefills}
+        chunks = dict.fromkeys(prefills, 0)
+        chunks[oldest] = min(max_chunks[oldest], (budget + 1) // 2)
+        budget -= chunks[oldest]
+        for sequence in sorted(prefills, key=lambda each: awaited.get(each, each.length) - each.computed):
+            more = min(max_chunks[sequence] - chunks[sequence], budget)
+            chunks[sequence] += more
+            budget -= more
+        for sequence, chunk in chunks.items():
+            sequence.num_scheduled = sequence.window.reserve(chunk) if sequence.window and chunk else chunk
+        return [sequence for sequence in prefills if sequence.num_scheduled]
+
+    def _max_chunk(self, sequence: SequenceState) -> int:
+        chunk = min(sequence.pending, self._runner.prompt_budget(sequence.computed))
+        if sequence.request.scoring_prompt:
+            chunk = min(chunk, SCORED_CHUNK)
+        return sequence.state.limit_chunk(chunk) if sequence.state else chunk

@@ -1,4 +1,4 @@
-"""One choice of a request. Its numbers lie in a C structure, so that one compiled call can advance a whole batch."""
+"""One choice of a request. Its counters lie in a C struct, so that one compiled call can advance a whole batch."""
 
 import ctypes
 import hashlib
@@ -17,34 +17,34 @@ from lookup.text.matcher import Matcher
 from lookup.text.stream import TextStream
 
 
-class _Numbers(ctypes.Structure):
+class _Record(ctypes.Structure):
     """Three cursors point into a sequence's tokens:
 
-    tokens   | prompt            | answer    |
-             0         computed ^     held ^ ^ length
-    slots    | keys and values are in | reserved |
+    tokens   | the prompt, and the answer so far                   |
+    slots    | with keys and values | still to be written |
+             0             computed ^           allocated ^ length ^
     """
 
     length: int
     computed: int
-    held: int
-    count: int  # known tokens that the next step computes
+    allocated: int
+    num_scheduled: int  # known tokens that the next step computes
     prompt_length: int
     min_length: int  # before which stop tokens are a last resort
     max_length: int
-    unscored: int  # the first token of the prompt whose logprob is owed, or the prompt's length
-    counts_row: int
-    counted_length: int  # tokens that the runner's tally has counted
-    penalty_window: int  # how many of the last of those it keeps, or 0 for all
+    first_unscored: int  # the first token of the prompt whose logprob is still wanted, or the prompt's length
+    counts_row: int  # in the runner's token counts, or NO_ROW
+    counted_length: int  # tokens that the runner has counted
+    penalty_window: int  # how many of the last of those the penalties see, or 0 for all
 
-    # Addresses, and what goes with them.
+    # Addresses of its arrays, for compiled code.
     tokens_at: int
     slots_at: int
-    ending_ids_at: int
-    ending_count: int
+    stop_ids_at: int
+    num_stop_ids: int
     draft_state_at: int  # or 0
 
-    randomness: int
+    seed: int
     temperature: float
     top_p: float
     min_p: float
@@ -63,46 +63,48 @@ class _Numbers(ctypes.Structure):
 
 
 _KINDS: dict[type, type[ctypes.c_int64 | ctypes.c_double]] = {int: ctypes.c_int64, float: ctypes.c_double}
-_Numbers._fields_ = [(name, _KINDS[kind]) for name, kind in _Numbers.__annotations__.items()]
-NUMBERS = np.dtype(_Numbers)
+_Record._fields_ = [(name, _KINDS[kind]) for name, kind in _Record.__annotations__.items()]
+SEQUENCE_RECORD = np.dtype(_Record)
 
 
-class SequenceState(_Numbers):
-    """While it waits, it holds only its answer so far."""
+class SequenceState(_Record):
+    """While it waits, it keeps only its answer so far."""
 
     __hash__ = object.__hash__
     text: TextStream  # from its first admission on
 
     def __init__(self, request: Request, choice: int) -> None:
-        self.request, self.choice, self.address = request, choice, ctypes.addressof(self)
-        params, resolved = request.params, request.resolved
+        self.request = request
+        self.choice = choice
+        self.address = ctypes.addressof(self)
+        params = request.params
+        resolved = request.resolved
         self.prompt_length = self.length = len(request.prompt)
         self.max_length = self.length + resolved.max_tokens
         self.min_length = self.length + resolved.min_tokens
-        self.counts_row, self.logprobs = NO_ROW, -1 if params.logprobs is None else params.logprobs
-        self.temperature, self.top_p, self.top_k, self.min_p = (
-            resolved.temperature,
-            resolved.top_p,
-            resolved.top_k,
-            resolved.min_p,
-        )
+        self.counts_row = NO_ROW
+        self.logprobs = -1 if params.logprobs is None else params.logprobs
+        self.temperature = resolved.temperature
+        self.top_p = resolved.top_p
+        self.top_k = resolved.top_k
+        self.min_p = resolved.min_p
         self.repetition = resolved.penalties.repetition
         self.frequency = resolved.penalties.frequency
         self.presence = resolved.penalties.presence
         self.penalty_window = resolved.penalties.window if resolved.penalties.active else 0
         digest = hashlib.blake2b(f"{resolved.seed} {choice}".encode(), digest_size=8).digest()
-        self.randomness = int.from_bytes(digest, "little", signed=True)
-        self.adjusted = bool(resolved.penalties.active or resolved.min_tokens or len(resolved.bias_ids))
-        # Its text decides whether it goes on, or with which tokens. So it can't wait until the next step is under way.
+        self.seed = int.from_bytes(digest, "little", signed=True)
+        self.needs_token_counts = bool(resolved.penalties.active or resolved.min_tokens or len(resolved.bias_ids))
+        # Stop strings and grammars decide what the next step does, so detokenizing can't overlap that step.
         self.detokenizes_in_step = bool(request.matcher or resolved.stop_strings)
 
         self.tokens = self.slots = self._answer = NONE
         self.matcher: Matcher | None = None
-        self.awaits_mask = False  # It then sits out the steps.
+        self.awaits_mask = False  # It is not scheduled until its grammar mask is ready.
         self.window: WindowCacheManager | None = None  # these two, while it runs on a model that has them
         self.state: StateCacheManager | None = None
         self.draft_state: DraftState | None = None  # under `auto`, while it runs
-        self.key = -1  # for the runner, while it runs
+        self.key = -1  # `Segment.key` while it runs, and -1 otherwise
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = 0
         self.admitted_at: float | None = None
@@ -126,53 +128,59 @@ class SequenceState(_Numbers):
         return self.computed + 1 == self.length > self.prompt_length
 
     def known_tokens(self) -> np.ndarray:
-        """Of a waiting sequence."""
+        """The prompt and the answer so far, of a waiting sequence."""
         return np.concatenate([self.request.prompt, self._answer]) if len(self._answer) else self.request.prompt
 
     def start_running(self) -> None:
-        """Get ready to run."""
         request = self.request
         if self.admitted_at is None:
-            self.admitted_at, self.text = time.perf_counter(), request.new_text()
+            self.admitted_at = time.perf_counter()
+            self.text = request.new_text()
             self.matcher = request.matcher and request.matcher.copy()
-            ending_ids = request.resolved.stop_ids | (self.matcher.end_ids if self.matcher else frozenset())
-            self._ending_ids = np.array(sorted(ending_ids), np.int32)
-            self.ending_ids_at, self.ending_count = self._ending_ids.ctypes.data, len(ending_ids)
+            stop_ids = request.resolved.stop_ids | (self.matcher.end_ids if self.matcher else frozenset())
+            self._stop_ids = np.array(sorted(stop_ids), np.int32)
+            self.stop_ids_at = self._stop_ids.ctypes.data
+            self.num_stop_ids = len(stop_ids)
         self.tokens, self.slots = np.empty((2, self.max_length), np.int32)
-        self.tokens[: self.length], self._answer = self.known_tokens(), NONE
-        self.tokens_at, self.slots_at = self.tokens.ctypes.data, self.slots.ctypes.data
-        self.unscored = len(request.prompt_logprobs) + 1 if request.scoring_prompt else self.prompt_length
+        self.tokens[: self.length] = self.known_tokens()
+        self._answer = NONE
+        self.tokens_at = self.tokens.ctypes.data
+        self.slots_at = self.slots.ctypes.data
+        self.first_unscored = len(request.prompt_logprobs) + 1 if request.scoring_prompt else self.prompt_length
 
     def stop_running(self) -> None:
         self._answer = self.tokens[self.prompt_length : self.length].copy()
         self.tokens = self.slots = NONE
         self.window = self.state = self.draft_state = None
-        self.computed = self.held = self.tokens_at = self.slots_at = self.draft_state_at = 0
-        self.key, self.counts_row = -1, NO_ROW
+        self.computed = self.allocated = self.tokens_at = self.slots_at = self.draft_state_at = 0
+        self.key = -1
+        self.counts_row = NO_ROW
 
     def detokenize(
-        self, tokens: list[int], length: int, ending: FinishReason | None
+        self, tokens: list[int], length: int, finish_reason: FinishReason | None
     ) -> tuple[list[str], FinishReason | None]:
         """The text that each new token releases, and why the answer ends. A stop string leaves the later tokens out.
 
-        The tokens follow `length` others. `ending` is what their ids and their number say.
+        The tokens follow `length` others. `finish_reason` is what verification found from their ids and number.
         """
-        text, texts = self.text, list[str]()
-        for token in tokens[:-1] if ending == "stop" else tokens:
+        text = self.text
+        texts: list[str] = []
+        for token in tokens[:-1] if finish_reason == "stop" else tokens:
             if self.matcher:
                 self.matcher.advance(token)
             texts.append(text.push(token, length + len(texts) + 1 >= self.min_length))
             if text.stop_string is not None:
                 return texts, "stop"
-        if ending == "stop":
+        if finish_reason == "stop":
             texts.append("")
-        if ending and texts:
+        if finish_reason and texts:
             texts[-1] += text.flush()
-        return texts, ending if text.stop_string is None else "stop"
+        return texts, finish_reason if text.stop_string is None else "stop"
 
     def summary(self) -> Summary:
         now = time.perf_counter()
-        admitted, first_token = self.admitted_at or now, self.first_token_at or now
+        admitted = self.admitted_at or now
+        first_token = self.first_token_at or now
         stop_string = self.text.stop_string if self.admitted_at else None
         return Summary(
             prompt_tokens=self.prompt_length,

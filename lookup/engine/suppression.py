@@ -1,6 +1,6 @@
-"""Keeps a model's suppressed tokens out of every draw.
+"""Keeps a model's suppressed tokens from being sampled.
 
-It uses the masks that grammars use. One mask serves all of a step's other rows, so a greedy request needs no tally.
+It uses the masks that grammars use. All rows without a grammar share one, so they need no token counts.
 """
 
 from collections.abc import Collection, Sequence
@@ -20,23 +20,23 @@ class Suppression:
         return bool(self._first.any())
 
     def apply(
-        self, numbers: np.ndarray, grammar_masks: Sequence[np.ndarray], first_rows: list[int]
+        self, row_masks: np.ndarray, grammar_masks: Sequence[np.ndarray], first_token_rows: list[int]
     ) -> list[np.ndarray]:
-        """Returns the step's masks, and updates `numbers`, which has each row's mask or NO_ROW.
+        """Returns the step's masks, and updates `row_masks`, which has each row's mask index or NO_ROW.
 
-        `first_rows` draw an answer's first token. Where a grammar allows only suppressed tokens, the grammar wins.
+        `first_token_rows` sample an answer's first token. A grammar that allows only suppressed tokens wins.
         """
-        first = np.zeros(len(numbers), bool)
-        first[first_rows] = True
-        free = numbers == NO_ROW
+        first = np.zeros(len(row_masks), bool)
+        first[first_token_rows] = True
+        no_grammar = row_masks == NO_ROW
         masks = [mask[: len(self._later)] for mask in grammar_masks]
-        for row in np.flatnonzero(~free):
-            narrowed = masks[numbers[row]] & (self._first if first[row] else self._later)
+        for row in np.flatnonzero(~no_grammar):
+            narrowed = masks[row_masks[row]] & (self._first if first[row] else self._later)
             if narrowed.any():
-                masks[numbers[row]] = narrowed
-        for rows, mask in ((free & first, self._first), (free & ~first, self._later)):
+                masks[row_masks[row]] = narrowed
+        for rows, mask in ((no_grammar & first, self._first), (no_grammar & ~first, self._later)):
             if rows.any():
-                numbers[rows] = len(masks)
+                row_masks[rows] = len(masks)
                 masks.append(mask)
         return masks
 

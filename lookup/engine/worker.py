@@ -37,19 +37,21 @@ class Worker:
         self, loop: DecodeLoop, runner: Runner, bigram_table: BigramTable | None, max_requests: int | None
     ) -> None:
         self._bigram_table = bigram_table
-        self._loop, self._runner, self._max_requests = loop, runner, max_requests
+        self._loop = loop
+        self._runner = runner
+        self._max_requests = max_requests
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._listeners: dict[int, _Listener] = {}
         self._stopped: str | None = None  # why it takes no more requests
-        self._thread = start_deep_thread(self._run, "lookup-engine")  # It follows grammars.
+        self._thread = start_deep_thread(self._run, "lookup-engine")  # Grammars need a deep stack.
 
     @property
     def alive(self) -> bool:
         return self._stopped is None
 
     @property
-    def base_table_filled(self) -> float:
+    def bigram_table_filled(self) -> float:
         table = self._bigram_table
         return table.filled if table else 1.0
 
@@ -74,7 +76,10 @@ class Worker:
 
     def deliver(self, request_id: int, event: Event) -> None:
         listener = self._listeners[request_id]
-        listener.unfinished -= listener.unfinished if isinstance(event, Failure) else event.finish_reason is not None
+        if isinstance(event, Failure):
+            listener.unfinished = 0
+        elif event.finish_reason is not None:
+            listener.unfinished -= 1
         if not listener.unfinished:
             with self._lock:
                 del self._listeners[request_id]
@@ -119,7 +124,7 @@ class Worker:
         return True
 
     def _next_command(self) -> Command:
-        """Wait for a message, and use any long wait to fill the base table."""
+        """Wait for a message, and use any long wait to fill the bigram table."""
         if self._bigram_table and self._bigram_table.has_work:
             with contextlib.suppress(queue.Empty):
                 return self._inbox.get(timeout=QUIET_SECONDS)
@@ -132,6 +137,6 @@ class Worker:
                     if not self._inbox.empty():
                         break
             except Exception:  # Serving goes on without it.
-                logger.exception("The drafter's base table could not be computed")
+                logger.exception("The bigram table could not be computed")
                 self._bigram_table = None
         return self._inbox.get()

@@ -1,1 +1,1 @@
-"""Who holds the runner's memory of past tokens: running sequences, and the prefix cache."""
+"""The bookkeeping of the KV cache: allocators, the prefix cache, sliding windows and recurrent states."""

@@ -1,8 +1,11 @@
-"""Where a later request is likely to leave a sequence's tokens. Memory to resume from is kept near those points."""
+"""A fork is a position where a later request is likely to diverge from a sequence's tokens.
+
+The window slots and states that such a request needs to resume are kept near forks.
+"""
 
 import numpy as np
 
-SLACK = 64  # tokens before such a point that the later request may have to compute again
+SLACK = 64  # tokens before a fork that the later request may have to compute again
 
 
 def shared_length(one: np.ndarray, other: np.ndarray) -> int:

@@ -1,4 +1,4 @@
-"""Who holds each slot of the KV pool."""
+"""The allocator of the KV cache's slots, with the prefix cache behind it."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from lookup.runners.base import PoolSize
 
 
 class SlotPool(Allocator):
-    """Its cache is the prefix cache. `windows` and `states` are None for a model that has none."""
+    """`windows` and `states` are None for a model that has none."""
 
     def __init__(self, size: PoolSize, prefix_cache: bool) -> None:
         super().__init__(size.slots)
@@ -20,7 +20,7 @@ class SlotPool(Allocator):
         self._cache = PrefixCache() if prefix_cache else None
 
     @property
-    def caches(self) -> bool:
+    def has_prefix_cache(self) -> bool:
         return self._cache is not None
 
     @property
@@ -33,37 +33,39 @@ class SlotPool(Allocator):
         return self._cache.match(salt, tokens) if self._cache else NONE
 
     def resumable(self, slots: np.ndarray) -> np.ndarray:
-        """The longest start of a computed prefix that has its last window and its state, and so can be continued."""
+        """Cut a cached prefix back to the longest that can be resumed, which needs its last window and its state."""
         if not self.attached:
             return slots
-        whole = np.ones(len(slots) + 1, bool)  # by length
+        can_resume = np.ones(len(slots) + 1, bool)  # by length
         if self.states:
-            whole[1:] = self.states.of_slot[slots] >= 0
+            can_resume[1:] = self.states.of_slot[slots] >= 0
         if self.windows:
-            missing = np.concatenate([[0], np.cumsum(self.windows.of_slot[slots] < 0)])
-            whole &= missing == missing[np.maximum(np.arange(len(whole)) + 1 - self.window, 0)]
-        return slots[: np.flatnonzero(whole)[-1]]
+            missing = np.concatenate([[0], np.cumsum(self.windows.of_slot[slots] < 0)])  # before each position
+            window_starts = np.maximum(np.arange(len(can_resume)) + 1 - self.window, 0)
+            can_resume &= missing == missing[window_starts]
+        return slots[: np.flatnonzero(can_resume)[-1]]
 
     def insert_prefix(self, salt: str, tokens: np.ndarray, slots: np.ndarray) -> bool:
-        """Offer computed tokens, whose slots the caller holds, to the prefix cache.
+        """Insert computed tokens, whose slots the caller references, into the prefix cache.
 
-        Where the cache has computed them too, the caller gets its slots instead, in `slots`. Returns whether any did.
+        Where the cache has them already, its slots replace the caller's in `slots`. Returns whether any did.
         """
         if not self._cache:
             return False
-        known = self._cache.insert(salt, tokens, slots)
-        self._cached[slots[len(known) :]] = True
-        if not len(again := np.flatnonzero(known != slots[: len(known)])):
+        cached_slots = self._cache.insert(salt, tokens, slots)
+        self._cached[slots[len(cached_slots) :]] = True
+        duplicates = np.flatnonzero(cached_slots != slots[: len(cached_slots)])
+        if not len(duplicates):
             return False
         for pool in self.attached:
-            pool.hand_over(slots[again], known[again])
-        self.share(known[again])
-        self.release(slots[again])
-        slots[again] = known[again]
+            pool.transfer(slots[duplicates], cached_slots[duplicates])
+        self.share(cached_slots[duplicates])
+        self.release(slots[duplicates])
+        slots[duplicates] = cached_slots[duplicates]
         return True
 
-    def audit(self, held: list[np.ndarray]) -> None:
-        super().audit(held)
+    def audit(self, referenced: list[np.ndarray]) -> None:
+        super().audit(referenced)
         assert all((pool.of_slot[self._free[: self._free_count]] < 0).all() for pool in self.attached)
 
     def _evict(self, count: int) -> None:
@@ -73,7 +75,7 @@ class SlotPool(Allocator):
     def _cache_contents(self) -> np.ndarray:
         return self._cache.slots() if self._cache else NONE
 
-    def _push(self, numbers: np.ndarray) -> None:
-        super()._push(numbers)
+    def _push(self, ids: np.ndarray) -> None:
+        super()._push(ids)
         for pool in self.attached:
-            pool.detach(numbers)
+            pool.detach(ids)

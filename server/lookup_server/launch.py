@@ -19,7 +19,7 @@ from lookup_server.http.listen import HttpServer, banner, listen, starting
 from lookup_server.process.proxy import EngineProcess
 
 if TYPE_CHECKING:
-    from lookup.engine.engine import ServedEngine
+    from lookup.engine.engine import InternalEngine
 
 logger = logging.getLogger(__name__)
 
@@ -39,17 +39,17 @@ class ServerConfig:
     own_process: bool | None = None  # for the engine. None: unless it runs on the CPU, whose kernels free the GIL
 
 
-def load_engine(model: str | None, options: EngineOptions, progress: Progress) -> "ServedEngine":
-    from lookup.engine.engine import ServedEngine
+def load_engine(model: str | None, options: EngineOptions, progress: Progress) -> "InternalEngine":
+    from lookup.engine.engine import InternalEngine
 
-    return ServedEngine(model, options, progress=progress)
+    return InternalEngine(model, options, progress=progress)
 
 
 def launch(
     model: str | None,
     options: EngineOptions,
     config: ServerConfig,
-    load: Callable[..., "ServedEngine"] = load_engine,
+    load: Callable[..., "InternalEngine"] = load_engine,
 ) -> None:
     # The socket comes first, so that a taken port is reported before minutes of loading. The imports load torch.
     with listen(config.host, config.port) as listener, contextlib.ExitStack() as closing:

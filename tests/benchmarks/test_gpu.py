@@ -59,5 +59,5 @@ def test_the_gpu_benchmark_checks_and_reports_with_no_network_and_no_web_package
 @pytest.mark.parametrize("mode", MODES)
 def test_a_forced_answer_comes_out_of_the_real_loop_and_is_drafted(start_engine, mode):
     engine = start_engine()
-    result = force(engine, engine._parts.runner, REPETITIVE, REPETITIVE, params(mode, max_tokens=30))
+    result = force(engine, engine.runner, REPETITIVE, REPETITIVE, params(mode, max_tokens=30))
     assert result.tokens == REPETITIVE and (result.decode_steps < 15) == (mode != "off")

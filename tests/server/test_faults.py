@@ -26,7 +26,7 @@ import lookup_server.app
 def breaking(service, *others):
     def run(*arguments):
         raise RuntimeError("The device is gone")
-    service.engine._parts.runner.run = run
+    service.engine.runner.run = run
     return create_app(service, *others)
 
 lookup_server.app.create_app = breaking
@@ -36,7 +36,7 @@ main()
 
 def test_a_full_queue_answers_429_with_retry_after(tiny, monkeypatch):
     with hosting(tiny(), max_num_seqs=1, max_queue=1) as server:
-        gate = Gate(monkeypatch, server.engine._parts.runner, "run")
+        gate = Gate(monkeypatch, server.engine.runner, "run")
         admitted = [create(server, "Hi", stream=True) for _ in range(2)]
         with pytest.raises(openai.RateLimitError) as raised:
             create(server, "Hi", stream=True)
@@ -48,12 +48,13 @@ def test_a_full_queue_answers_429_with_retry_after(tiny, monkeypatch):
 
 @pytest.mark.parametrize("work", ["tokenizing", "compiling"])
 def test_preparing_one_request_delays_no_stream(hosted, monkeypatch, work):
-    parts = hosted.engine._parts
+    engine = hosted.engine
     expected = create(hosted, "Hi").choices[0].message.content
-    steps = Gate(monkeypatch, parts.runner, "run")
+    steps = Gate(monkeypatch, engine.runner, "run")
     bystander = create(hosted, "Hi", stream=True)
     gate = Gate(
-        monkeypatch, *{"tokenizing": (parts.tokenizer, "render_marked"), "compiling": (parts.grammars, "compile")}[work]
+        monkeypatch,
+        *{"tokenizing": (engine.tokenizer, "render_marked"), "compiling": (engine.grammars, "compile")}[work],
     )
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(create, hosted, "Hi", response_format={"type": "json_object"})

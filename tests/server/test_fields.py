@@ -23,7 +23,7 @@ def test_choices_differ_and_share_one_prefill(hosted):
     choices = agreed(hosted, n=3, **SEEDED)
     assert len({choice["content"] for choice in choices}) == 3 and choices[:1] == agreed(hosted, **SEEDED)
 
-    runner = hosted.engine._parts.runner
+    runner = hosted.engine.runner
     nodes = []
     run = runner.run
     with pytest.MonkeyPatch.context() as patch:

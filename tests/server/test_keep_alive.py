@@ -17,7 +17,7 @@ def impatient(hosted, monkeypatch):
 
 @pytest.mark.parametrize(("path", "body"), [(CHAT, {"messages": user("Hi")}), ("/v1/completions", {"prompt": "Hi"})])
 def test_comments_come_before_the_first_token(impatient, monkeypatch, path, body):
-    gate = Gate(monkeypatch, impatient.engine._parts.runner, "run")
+    gate = Gate(monkeypatch, impatient.engine.runner, "run")
     with impatient.saying("Hello"), impatient.connect() as connection:
         connection.request("POST", path, json.dumps({**body, "stream": True}))
         response = connection.getresponse()

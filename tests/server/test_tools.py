@@ -115,7 +115,7 @@ def test_a_strict_tool_left_to_the_model_allows_text_and_only_valid_calls(dialec
     grammar = server.service.chat_format.prepare(Chat(messages=user("Hi"), tools=tools)).grammar
 
     def allowed(text):
-        matcher = server.engine._parts.grammars.compile(grammar)
+        matcher = server.engine.grammars.compile(grammar)
         ids = server.service.tokenizer.encode_fragment(text)
         masks = matcher.explore(ids, range(-1, len(ids) - 1), deadline=float("inf"))
         return len(masks) == len(ids) and bool(masks[len(ids) - 1][0] >> EOS & 1)

@@ -102,7 +102,7 @@ def test_the_drain_answers_503_to_what_is_still_being_prepared_and_does_not_wait
 
 def test_queued_choices_and_prompts_are_counted_and_the_next_large_request_gets_a_429(roomy, monkeypatch):
     monkeypatch.setattr("lookup_server.http.in_flight.BUDGET_BYTES", 2**24)
-    gate = Gate(monkeypatch, roomy.engine._parts.runner, "run")
+    gate = Gate(monkeypatch, roomy.engine.runner, "run")
     body = {"prompt": "a" * 100_000, "n": 128}
     with contextlib.ExitStack() as clients:
         statuses = []
@@ -127,7 +127,7 @@ def bytes_kept():
 
 
 def test_a_queued_request_takes_no_more_than_is_counted(roomy, monkeypatch):
-    gate = Gate(monkeypatch, roomy.engine._parts.runner, "run")
+    gate = Gate(monkeypatch, roomy.engine.runner, "run")
     prompt = [5] * 100_000
     params = SamplingParams(n=128)
     ids = [roomy.engine.submit([5], SamplingParams(), lambda event: None)]
@@ -169,7 +169,7 @@ def test_headers_that_never_end_lose_their_socket(roomy, monkeypatch):
 
 def test_beyond_the_cap_idle_sockets_go_and_health_and_streams_stay(tiny, monkeypatch):
     with hosting(tiny(), connections=32) as server, contextlib.ExitStack() as sockets:
-        gate = Gate(monkeypatch, server.engine._parts.runner, "run")
+        gate = Gate(monkeypatch, server.engine.runner, "run")
         stream = create(server, "Hi", stream=True)
         for _ in range(200):
             sockets.enter_context(unfinished_headers(server))

@@ -5,7 +5,7 @@ import dataclasses
 import threading
 
 from lookup import EngineOptions
-from lookup.engine.engine import ServedEngine
+from lookup.engine.engine import InternalEngine
 from lookup_server.api.service import Service
 from lookup_server.app import create_app
 from lookup_server.http.listen import HttpServer, listen
@@ -13,7 +13,7 @@ from tests.conftest import with_cheap_nodes
 from tests.support.servers import Endpoint, wait_until
 
 
-class DictatedEngine(ServedEngine):
+class DictatedEngine(InternalEngine):
     """Makes a random model say `script`, by a grammar, in answer to a request that has no grammar of its own.
 
     A list of scripts is said in turn.
@@ -31,8 +31,8 @@ class DictatedEngine(ServedEngine):
 
 
 def fail_every_step(monkeypatch, server):
-    """All but the engine's probe, so that it lives on."""
-    runner = server.engine._parts.runner
+    """All but the engine's one-token health check, so that it lives on."""
+    runner = server.engine.runner
     run = runner.run
 
     def failing(batch, sampling):

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.requests import Request
 
 from lookup.chat.conversation import ChatFormat
-from lookup.engine.engine import ServedEngine
+from lookup.engine.engine import InternalEngine
 from lookup_server.api.mailbox import Mailbox
 from lookup_server.api.thread_pools import ThreadPools
 from lookup_server.http.connections import LEAST_CONNECTIONS, connection_cap
@@ -20,7 +20,7 @@ from lookup_server.process.proxy import EngineProcess
 class Service:
     def __init__(
         self,
-        engine: ServedEngine | EngineProcess,
+        engine: InternalEngine | EngineProcess,
         names: Sequence[str],
         template_variables: Mapping[str, Any] | None = None,
         connections: int = LEAST_CONNECTIONS,

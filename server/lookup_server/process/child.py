@@ -15,12 +15,12 @@ from lookup_server.cli.console import configure_logging
 from lookup_server.process.wire import LOADED, Wire, flatten
 
 if TYPE_CHECKING:
-    from lookup.engine.engine import ServedEngine
+    from lookup.engine.engine import InternalEngine
 
 logger = logging.getLogger(__name__)
 
 
-def run(connection: Connection, load: Callable[..., "ServedEngine"], log_level: int) -> NoReturn:
+def run(connection: Connection, load: Callable[..., "InternalEngine"], log_level: int) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):  # A terminal signals both processes, and the server drains.
         signal.signal(number, signal.SIG_IGN)
     configure_logging(log_level)
@@ -31,11 +31,11 @@ class Child:
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
         self._exit_status = 1
-        self._engine: ServedEngine | None = None
+        self._engine: InternalEngine | None = None
         self._reports: list[StepReport] = []
         self._events: list[tuple[int, Any]] = []
 
-    def run(self, load: Callable[..., "ServedEngine"]) -> NoReturn:
+    def run(self, load: Callable[..., "InternalEngine"]) -> NoReturn:
         threading.Thread(target=self._listen, name="lookup-commands", daemon=True).start()
         try:
             engine = load(progress=lambda *stage: self._wire.send("progress", *stage))

@@ -17,7 +17,7 @@ from lookup_server.process import child
 from lookup_server.process.wire import LOADED, Wire, restore
 
 if TYPE_CHECKING:
-    from lookup.engine.engine import ServedEngine
+    from lookup.engine.engine import InternalEngine
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class _Listener:
 class EngineProcess:
     """`load` is pickled, and called in the new process with `progress`. Raises LoadError."""
 
-    def __init__(self, load: Callable[..., "ServedEngine"], progress: Progress) -> None:
+    def __init__(self, load: Callable[..., "InternalEngine"], progress: Progress) -> None:
         self._progress = progress
         self._numbers = itertools.count(LOADED + 1)
         self._lock = threading.Lock()

@@ -13,15 +13,14 @@ def long_context(tmp_path_factory):
 
 @pytest.fixture
 def start_ledger(start_engine, long_context, monkeypatch):
-    """Starts engines on a LedgerRunner, whose pool is given, or sized from a footprint. No step may break its rules."""
+    """Starts engines on a LedgerRunner, whose pool is given, or sized from a KV cache spec, and checks their steps."""
     runners = []
 
     def start(pool=None, kv_cache_spec=None, **options):
         def load(name, checkpoint, runner_options, progress):
-            runners.append(
-                LedgerRunner(**pool) if pool else LedgerRunner(0, size=size_pool(kv_cache_spec, runner_options))
-            )
-            return runners[-1]
+            runner = LedgerRunner(**pool) if pool else LedgerRunner(0, size=size_pool(kv_cache_spec, runner_options))
+            runners.append(runner)
+            return runner
 
         with monkeypatch.context() as patch:
             patch.setattr(builder, "load_runner", load)

@@ -70,7 +70,8 @@ def test_an_earlier_answer_is_drafted_only_within_its_salt(start_engine, use_his
 
 
 def test_recycled_logits_draft_what_no_text_holds(start_engine):
-    engine, settings = start_engine(use_history=False), {"max_tokens": 300, "temperature": 0.5, "seed": 0}
+    engine = start_engine(use_history=False)
+    settings = {"max_tokens": 300, "temperature": 0.5, "seed": 0}
     result = answer(engine, PROMPT, "auto", **settings)
     assert result.ids == answer(engine, PROMPT, "off", **settings).ids and drafted_by(result, "recycled") > 0
 
@@ -124,16 +125,16 @@ def test_contradictory_or_unusable_history_options_are_refused(start_engine, tmp
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2"])
-def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, monkeypatch, tmp_path, model):
+def test_the_bigram_table_is_computed_while_idle_and_cached(start_engine, tiny, monkeypatch, tmp_path, model):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(bigram_table, "cache_folder", cache_folder)
     monkeypatch.setattr(worker, "QUIET_SECONDS", 0)
     monkeypatch.setattr(worker, "REST_SECONDS", 0)
     with start_engine(model, max_model_len=100, max_num_seqs=1) as engine:
         plain = ask(engine, "off")
-        wait_until(lambda: engine._parts.bigram_table.complete)
+        wait_until(lambda: engine.bigram_table.complete)
         assert ask(engine).ids == plain.ids  # from the prefix cache, beside the slots that were borrowed
-        rows = engine._parts.loop.drafting.speculator.proposer(RecyclingProposer).bigrams
+        rows = engine.speculator.proposer(RecyclingProposer).bigrams
         expected = (
             reference_logits(reference_model(tiny(model)), [*engine.encode(LEAD_IN), 258])[-1].softmax(-1).topk(8)
         )
@@ -141,8 +142,8 @@ def test_the_base_table_is_computed_while_idle_and_cached(start_engine, tiny, mo
         np.testing.assert_allclose(rows[258]["shares"], expected.values, rtol=1e-3)
 
     monkeypatch.setattr(worker, "QUIET_SECONDS", None)
-    assert np.array_equal(start_engine(model)._parts.loop.drafting.speculator.proposer(RecyclingProposer).bigrams, rows)
+    assert np.array_equal(start_engine(model).speculator.proposer(RecyclingProposer).bigrams, rows)
     [cached] = (tmp_path / "cache").rglob("*.npy")
     for damaged in (cached.read_bytes()[:-9], cached.read_bytes().replace(b"]", b"[", 1), b"PK\3\4"):
         cached.write_bytes(damaged)
-        assert not start_engine(model)._parts.bigram_table.complete
+        assert not start_engine(model).bigram_table.complete

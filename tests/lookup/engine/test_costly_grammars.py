@@ -8,8 +8,9 @@ import threading
 import llguidance
 import pytest
 
-from lookup import Engine, EngineError, EngineOptions, RequestError
+from lookup import EngineError, EngineOptions, RequestError
 from lookup.engine import constraining
+from lookup.engine.engine import InternalEngine
 from lookup.text import matcher
 from tests.conftest import with_cheap_nodes
 from tests.support.answers import MODES, Pending, answer, exact, params
@@ -21,7 +22,8 @@ LETTERS = "start: /[a-c]{40}/"
 @pytest.fixture
 def llguidance_calls(monkeypatch):
     """The names of the parsers' methods that are called."""
-    calls, real = [], llguidance.LLMatcher
+    calls = []
+    real = llguidance.LLMatcher
 
     class Counted:
         def __init__(self, *arguments, parser=None, **options):
@@ -57,7 +59,7 @@ def test_a_long_run_in_mid_answer_is_followed(engine, mode):
 def test_a_grammar_that_spends_the_lexer_gives_one_answer_in_every_mode():
     sentence = "It is a cat on a mat "
     fields = {"grammar": r"start: /(\w{1,30}\s?){1,300}/", "prediction": sentence * 20, "max_tokens": 24}
-    with Engine(SMOL, EngineOptions(device="cpu", max_model_len=512)) as engine:
+    with InternalEngine(SMOL, EngineOptions(device="cpu", max_model_len=512)) as engine:
         prompt = with_cheap_nodes(engine).encode((sentence * 4).strip())
         plain, drafted = (answer(engine, prompt, mode, **fields) for mode in ("off", "auto"))
     assert exact(plain) == exact(drafted) and len(plain.ids) == 24
@@ -66,7 +68,8 @@ def test_a_grammar_that_spends_the_lexer_gives_one_answer_in_every_mode():
 @pytest.mark.parametrize("model", ["llama", "qwen3.5", "gemma3"])
 @pytest.mark.parametrize("mode", MODES)
 def test_choices_go_on_as_before_from_a_limit_at_any_point(start_engine, monkeypatch, model, mode):
-    engine, compute = start_engine(model), matcher.compute_allowed
+    engine = start_engine(model)
+    compute = matcher.compute_allowed
     prompt = engine.encode("abcabcabcaaabbbccc")
     request = params(mode, grammar=LETTERS, n=3, temperature=0.5, seed=3, logprobs=1, cache_salt="a")
     expected = [exact(choice) for choice in Pending(engine, prompt, request).choices()]
@@ -79,7 +82,7 @@ def test_choices_go_on_as_before_from_a_limit_at_any_point(start_engine, monkeyp
 
         monkeypatch.setattr(matcher, "compute_allowed", limited)
         assert [exact(choice) for choice in Pending(engine, prompt, request).choices()] == expected
-    engine._parts.loop.scheduler.kv_manager.audit()
+    engine.kv_manager.audit()
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -100,9 +103,11 @@ def test_a_long_constant_is_tokenized_once_for_all_choices_and_drafts(engine, ll
     assert mode != "auto" or choices[0].summary.accepted_tokens > 5
 
 
-def test_a_slow_mask_holds_up_no_other_request(engine, monkeypatch):
-    expected, compute = answer(engine, [5], grammar=LETTERS), matcher.compute_allowed
-    reached, released = threading.Event(), threading.Event()
+def test_a_slow_mask_delays_no_other_request(engine, monkeypatch):
+    expected = answer(engine, [5], grammar=LETTERS)
+    compute = matcher.compute_allowed
+    reached = threading.Event()
+    released = threading.Event()
 
     def slow(parser):
         if threading.current_thread().name != "lookup-engine":

@@ -16,16 +16,18 @@ PROMPT = [10, 11, 12, 10, 10, 12, 11, 11, 10, 12, 12, 11]  # every token has a c
 
 @pytest.fixture(scope="module")
 def true_distribution(tiny):
-    """The chance of every possible answer, from transformers."""
-    reference, chances = reference_model(tiny()), np.empty((len(ALPHABET),) * LENGTH)
+    """The probability of every possible answer, from transformers."""
+    reference = reference_model(tiny())
+    probabilities = np.empty((len(ALPHABET),) * LENGTH)
     for choice in itertools.product(range(len(ALPHABET)), repeat=LENGTH):
         logits = reference_logits(reference, PROMPT + [ALPHABET[i] for i in choice])[-LENGTH - 1 : -1, ALPHABET]
-        chances[choice] = (logits / TEMPERATURE).softmax(-1)[range(LENGTH), choice].prod()
-    return chances
+        probabilities[choice] = (logits / TEMPERATURE).softmax(-1)[range(LENGTH), choice].prod()
+    return probabilities
 
 
 def sample_answers(engine, mode="classic"):
-    counts, summaries = np.zeros((len(ALPHABET),) * LENGTH), []
+    counts = np.zeros((len(ALPHABET),) * LENGTH)
+    summaries = []
     only = dict.fromkeys(ALPHABET, 100)
     for seed in range(30):
         request = params(mode, n=100, max_tokens=LENGTH, temperature=TEMPERATURE, seed=seed, logit_bias=only)
@@ -41,14 +43,15 @@ def test_answers_sampled_through_drafts_have_the_models_distribution(start_engin
     assert p_value(sample_answers(start_engine(max_num_seqs=32), mode), true_distribution) > SIGNIFICANCE
 
 
-def test_the_same_test_catches_a_verifier_that_favours_drafts(start_engine, true_distribution, monkeypatch):
-    honest, calls = loop.verify, itertools.count()
+def test_the_same_test_catches_a_verifier_biased_towards_drafts(start_engine, true_distribution, monkeypatch):
+    honest = loop.verify
+    calls = itertools.count()
 
-    def lenient(plan):
-        for index, root in enumerate(plan.columns.root):
-            if len(draft := plan.draft(index)) and next(calls) % 6 == 0:
-                plan.draws.tokens[root] = draft.tokens[0]
-        honest(plan)
+    def lenient(scheduled):
+        for index, root_row in enumerate(scheduled.inputs.root_row):
+            if len(draft := scheduled.draft(index)) and next(calls) % 6 == 0:
+                scheduled.output.tokens[root_row] = draft.tokens[0]
+        honest(scheduled)
 
     monkeypatch.setattr(loop, "verify", lenient)
     assert p_value(sample_answers(start_engine(max_num_seqs=32)), true_distribution) < SIGNIFICANCE

@@ -17,7 +17,8 @@ class Gate:
     """An `on_step` that lets a test run the engine a step at a time."""
 
     def __init__(self):
-        self.steps, self._passes = [], threading.Semaphore(0)
+        self.steps = []
+        self._passes = threading.Semaphore(0)
 
     def __call__(self, step):
         self.steps.append(step)
@@ -28,7 +29,7 @@ class Gate:
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_long_prompt_is_chunked_and_does_not_stall_a_stream(start_engine, mode):
+def test_a_chunked_prefill_does_not_stall_a_stream(start_engine, mode):
     gate = Gate()
     engine = start_engine(on_step=gate)
     stream = Pending(engine, REPETITIVE, params(mode, max_tokens=300))
@@ -135,7 +136,8 @@ def test_cancelling_ends_running_and_waiting_requests_and_a_full_queue_refuses(s
 
 
 def test_a_callback_that_raises_cancels_only_its_request(start_engine):
-    engine, calls = start_engine(), []
+    engine = start_engine()
+    calls = []
     engine.submit(REPETITIVE, params(max_tokens=400), lambda event: calls.append(event) or 1 / 0)
     assert len(answer(engine, REPETITIVE).ids) == 40
     assert len(calls) == 1 and engine.status().running == 0
@@ -143,7 +145,8 @@ def test_a_callback_that_raises_cancels_only_its_request(start_engine):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(start_engine, monkeypatch, mode):
-    engine, compute = start_engine(), CpuRunner.logits
+    engine = start_engine()
+    compute = CpuRunner.logits
     expected = answer(engine, REPETITIVE).ids
 
     def failing(runner, batch):
@@ -196,6 +199,7 @@ def test_a_bad_request_is_refused_by_name(engine, prompt, fields, message):
 
 
 def test_a_request_overrides_the_engines_speculation(start_engine):
-    engine, repeat = start_engine(speculation="off"), {"logit_bias": {10: 100}}
+    engine = start_engine(speculation="off")
+    repeat = {"logit_bias": {10: 100}}
     assert answer(engine, REPETITIVE, speculation=Speculation(), **repeat).summary.draft_tokens == 0
     assert answer(engine, REPETITIVE, "classic", **repeat).summary.draft_tokens > 0

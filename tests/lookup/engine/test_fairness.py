@@ -4,12 +4,9 @@ import random
 import threading
 from collections import defaultdict
 
-import numpy as np
 import pytest
 
 from lookup import Failure
-from lookup.kv_cache.slots import SlotPool
-from lookup.runners.base import KVCacheSpec, PoolSize
 from tests.support.answers import Pending, params
 from tests.support.ledger import LedgerRunner, expected_answer
 
@@ -20,12 +17,19 @@ def text(length, seed=0):
     return random.Random(seed).choices(range(1, 13), k=length)
 
 
-class Story:
-    """Runs `script(story, step)` on the engine's thread after each step, so that a test goes the same way each time."""
+class Scenario:
+    """Runs `script(scenario, step)` on the engine's thread after each step, so that every run is the same."""
 
     def __init__(self, start, mode, script, **options):
-        self.mode, self.step, self.asked, self.first, self.last = mode, 0, {}, {}, {}
-        self._prompts, self._tokens, self._open, self._done = {}, defaultdict(list), 0, threading.Event()
+        self.mode = mode
+        self.step = 0
+        self.asked = {}
+        self.first = {}
+        self.last = {}
+        self._prompts = {}
+        self._tokens = defaultdict(list)
+        self._open = 0
+        self._done = threading.Event()
 
         def on_step(report):
             self.step += 1
@@ -44,11 +48,14 @@ class Story:
             self.first.setdefault(name, self.step)
             self._tokens[name, event.choice] += [token.id for token in event.tokens]
             if event.finish_reason:
-                self.last[name], self._open = self.step, self._open - 1
+                self.last[name] = self.step
+                self._open = self._open - 1
                 if not self._open:
                     self._done.set()
 
-        self._prompts[name], self.asked[name], self._open = prompt, self.step, self._open + n
+        self._prompts[name] = prompt
+        self.asked[name] = self.step
+        self._open = self._open + n
         return self.engine.submit(prompt, params(self.mode, max_tokens=max_tokens, n=n), on_event, beside=beside)
 
     def waited(self, name):
@@ -56,83 +63,72 @@ class Story:
 
 
 @pytest.fixture(params=["off", "auto", "auto, overlapped"])
-def tell(request, start_ledger, monkeypatch):
+def play(request, start_ledger, monkeypatch):
     monkeypatch.setattr(LedgerRunner, "overlaps", "overlapped" in request.param)
-    return lambda script, **pool: Story(start_ledger, request.param.partition(",")[0], script, pool=pool)
+    return lambda script, **pool: Scenario(start_ledger, request.param.partition(",")[0], script, pool=pool)
 
 
-def batch(story):
-    first = story.ask("large", text(20), 100)
+def batch(scenario):
+    first = scenario.ask("large", text(20), 100)
     for number in range(99):
-        story.ask(f"large {number}", text(20, number), 100, beside=first)
+        scenario.ask(f"large {number}", text(20, number), 100, beside=first)
 
 
 LARGE = {
-    "a long prompt": lambda story: story.ask("large", text(9000)),
-    "128 choices": lambda story: story.ask("large", SHORT, 100, n=128),
+    "a long prompt": lambda scenario: scenario.ask("large", text(9000)),
+    "128 choices": lambda scenario: scenario.ask("large", SHORT, 100, n=128),
     "a batch of prompts": batch,
-    "a prompt that does not fit yet": lambda story: (
-        story.ask("holder", text(3000, 1), 300),
-        story.ask("large", text(9000)),
+    "a prompt that does not fit yet": lambda scenario: (
+        scenario.ask("running", text(3000, 1), 300),
+        scenario.ask("large", text(9000)),
     ),
 }
 
 
 @pytest.mark.parametrize("kind", LARGE)
-def test_short_requests_get_their_first_token_within_3_steps_and_the_large_one_still_ends(tell, kind):
-    def script(story, step):
+def test_short_requests_get_their_first_token_within_3_steps_and_the_large_one_still_ends(play, kind):
+    def script(scenario, step):
         if step == 1:
-            LARGE[kind](story)
-        elif 5 < step < 2000 and "large" not in story.last:
-            story.ask(step, text(3, step), 3)
+            LARGE[kind](scenario)
+        elif 5 < step < 2000 and "large" not in scenario.last:
+            scenario.ask(step, text(3, step), 3)
 
-    story = tell(script, slots=10_000)
-    waits = [story.waited(name) for name in story.asked if isinstance(name, int)]
-    assert len(waits) > 10 and max(waits) <= 3 and story.last["large"] < 1000
+    scenario = play(script, slots=10_000)
+    waits = [scenario.waited(name) for name in scenario.asked if isinstance(name, int)]
+    assert len(waits) > 10 and max(waits) <= 3 and scenario.last["large"] < 1000
 
 
-def test_a_prompt_that_needs_the_whole_pool_is_not_starved_by_those_that_pass_it(tell):
-    def script(story, step):
+def test_a_prompt_that_needs_the_whole_pool_is_not_starved_by_those_that_overtake_it(play):
+    def script(scenario, step):
         if step == 20:
-            story.ask("large", text(980))
-        if step < 500 and step % 3 == 1 and "large" not in story.last:
-            story.ask(step, text(30, step), 30)
+            scenario.ask("large", text(980))
+        if step < 500 and step % 3 == 1 and "large" not in scenario.last:
+            scenario.ask(step, text(30, step), 30)
 
-    assert tell(script, slots=1000).waited("large") < 60
+    assert play(script, slots=1000).waited("large") < 60
 
 
 @pytest.mark.parametrize(("pool", "again"), [({}, 1), ({"states": 12}, 65), ({"window": 9, "window_slots": 900}, 1)])
-def test_a_prompt_that_four_requests_bring_at_once_is_computed_once(tell, pool, again):
-    def script(story, step):
+def test_a_prompt_that_four_requests_bring_at_once_is_prefilled_once(play, pool, again):
+    def script(scenario, step):
         for number in range(4 if step == 1 else 0):
-            story.ask(number, text(3000))
+            scenario.ask(number, text(3000))
 
-    runner = tell(script, slots=16_000, **pool).engine._parts.runner
+    runner = play(script, slots=16_000, **pool).engine.runner
     assert 3000 < runner.trunk_tokens <= len(SHORT) + 1 + 3000 + 3 * again
-
-
-def test_eviction_leaves_a_running_prefix_cached_and_looks_at_it_once(monkeypatch):
-    pool, live, old = SlotPool(PoolSize(KVCacheSpec(1), 4000), True), np.array(text(3000)), np.array(text(1000, 1)) + 20
-    pool.insert_prefix("", live, held := pool.allocate(3000))
-    pool.insert_prefix("", old, slots := pool.allocate(1000))
-    pool.release(slots)
-    evict, freed = pool._cache.evict, []
-    monkeypatch.setattr(pool._cache, "evict", lambda *both: freed.append(len(slots := evict(*both))) or slots)
-    taken = [pool.allocate(1) for _ in range(500)]
-    assert freed.count(0) == 1 and 500 <= sum(freed) <= 1000
-    assert pool.match_prefix("", live).tolist() == held.tolist()
-    pool.audit([held, *taken])
 
 
 @pytest.mark.parametrize("mode", ["off", "auto"])
 def test_logits_that_are_not_numbers_fail_their_request_alone(start_ledger, monkeypatch, mode):
-    engine, logits = start_ledger({"slots": 1000}), LedgerRunner.logits
+    engine = start_ledger({"slots": 1000})
+    logits = LedgerRunner.logits
 
-    def spoiled(runner, batch):
+    def with_nan(runner, batch):
         result = logits(runner, batch)
         result[batch.positions[batch.outputs] >= 105, 7] = float("nan")
         return result
 
-    monkeypatch.setattr(LedgerRunner, "logits", spoiled)
-    bad, good = Pending(engine, text(100), params(mode)), Pending(engine, SHORT, params(mode))
+    monkeypatch.setattr(LedgerRunner, "logits", with_nan)
+    bad = Pending(engine, text(100), params(mode))
+    good = Pending(engine, SHORT, params(mode))
     assert "NaN" in bad.choices().message and good.choices()[0].ids == expected_answer(SHORT, 40)

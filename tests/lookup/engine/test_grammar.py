@@ -21,7 +21,7 @@ EXAMPLE = '{"colour":"red","count":7} {"colour":"blue"}'
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 1.5, "seed": 1}, {"min_tokens": 50}])
-def test_an_answer_follows_its_grammar_and_is_the_same_with_any_drafter(engine, settings):
+def test_an_answer_follows_its_grammar_and_is_the_same_in_every_mode(engine, settings):
     results = [answer(engine, engine.encode(EXAMPLE), m, grammar=JSON, max_tokens=60, **settings) for m in MODES]
     assert len({tuple(result.ids) for result in results}) == 1 and results[0].finish_reason == "stop"
     assert json.loads(results[0].text)["colour"] in ("red", "green")
@@ -42,7 +42,9 @@ def test_each_choice_has_its_own_place_in_the_grammar(engine):
 
 @pytest.mark.parametrize("mode", ["classic", "auto"])
 def test_forbidden_drafts_never_reach_the_model(start_engine, monkeypatch, mode):
-    engine, compute, decoded = start_engine(), CpuRunner.logits, []
+    engine = start_engine()
+    compute = CpuRunner.logits
+    decoded = []
     prompt = engine.encode("aaXbbXabXbaX")
 
     def recording(runner, batch):

@@ -21,7 +21,7 @@ def test_the_log_says_what_the_idle_engine_computes_and_how_to_stop_it(start_eng
     assert caplog.text.count("--no-bigram-table") == 1
 
 
-def test_with_the_base_table_off_an_idle_engine_computes_nothing(start_engine, monkeypatch):
+def test_with_the_bigram_table_off_an_idle_engine_computes_nothing(start_engine, monkeypatch):
     fills = []
     monkeypatch.setattr(BigramTable, "fill", lambda table: fills.append(table) or iter(()))
     with start_engine(bigram_table=False) as engine:

@@ -29,11 +29,13 @@ def slots_gib(count):
 
 def record_logits(engine, seen):
     """From now on, every row of logits that this engine computes goes into `seen`, under the tokens that lead to it."""
-    runner = engine._parts.runner
-    token_in, compute = {}, runner.logits
+    runner = engine.runner
+    token_in = {}
+    compute = runner.logits
 
     def recording(batch):
-        logits, paths = compute(batch), []
+        logits = compute(batch)
+        paths = []
         token_in.update(zip(batch.slots.tolist(), batch.tokens.tolist(), strict=True))
         for segment in batch.segments:
             context = tuple(token_in[slot] for slot in segment.context.tolist())
@@ -52,7 +54,8 @@ def test_logits_are_bit_identical_with_drafts_in_a_batch_chunked_and_cached(star
     seen = {}
     whole = record_logits(start_engine(max_num_seqs=512), seen)  # Its budget takes the whole prompt.
     engine, shared = (record_logits(start_engine(), seen) for _ in range(2))
-    ids, request = answer(whole, PROMPT, logit_bias=NARROW).ids, (PROMPT, params("classic", logit_bias=NARROW))
+    ids = answer(whole, PROMPT, logit_bias=NARROW).ids
+    request = (PROMPT, params("classic", logit_bias=NARROW))
     assert answer(engine, PROMPT, "classic", logit_bias=NARROW).summary.accepted_tokens > 0
     assert answer(engine, PROMPT, "auto", logit_bias=NARROW).summary.cached_tokens == len(PROMPT) - 1
     answers_together(shared, [(REPETITIVE, params("classic")), request, (random_tokens(300, 5), params())])
@@ -63,7 +66,7 @@ def test_logits_are_bit_identical_with_drafts_in_a_batch_chunked_and_cached(star
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-def test_every_drafter_gives_the_same_tokens_and_logprobs(engine, settings):
+def test_every_speculation_mode_gives_the_same_tokens_and_logprobs(engine, settings):
     plain = answer(engine, PROMPT, logprobs=3, **settings)
     assert plain.summary.draft_tokens == 0
     for prediction in (None, plain.text):
@@ -82,12 +85,13 @@ def test_a_branching_draft_gives_the_same_answer(start_engine, monkeypatch, sett
     engine = start_engine()
     plain = answer(engine, PROMPT, logprobs=3, **settings)
 
-    def decoys_then_truth(drafter, plan, room):
-        for index, sequence in enumerate(plan.sequences):
+    def decoys_then_truth(drafting, scheduled, room):
+        for index, sequence in enumerate(scheduled.sequences):
             if sequence.decoding and (truth := plain.ids[sequence.generated : -1][:4]):
                 tokens = [token for right in truth for token in ((right + 1) % VOCAB_SIZE, right)]
                 depths = np.arange(len(tokens), dtype=np.int32) // 2 + 1
-                plan.set_draft(index, Draft(np.array(tokens), 2 * depths - 3, depths, np.zeros_like(depths)))
+                draft = Draft(np.array(tokens), parents=2 * depths - 3, depths=depths, sources=np.zeros_like(depths))
+                scheduled.set_draft(index, draft)
 
     monkeypatch.setattr(Drafting, "draft", decoys_then_truth)
     drafted = answer(engine, PROMPT, "classic", logprobs=3, **settings)

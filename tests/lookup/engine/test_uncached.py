@@ -19,7 +19,7 @@ def test_only_its_own_choices_share_its_prompt(start_ledger, pool, mode):
     choices = Pending(engine, PROMPT, params(mode, n=3, max_tokens=150, cache_prompt=False)).choices()
     assert [each.summary.cached_tokens for each in choices] == [0, 299, 299]
     assert all(each.ids == expected_answer(PROMPT, 150) for each in choices)
-    slots = engine._parts.loop.scheduler.pool
+    slots = engine.kv_manager.pool
     assert [each.only_cached for each in (slots, *slots.attached)] == [0] * (1 + len(slots.attached))
     assert not any(step.prefix_queries for step in steps)
 
@@ -29,7 +29,7 @@ def test_only_its_own_choices_share_its_prompt(start_ledger, pool, mode):
 
 
 @pytest.mark.parametrize("order", [(False, True), (True, False), (False, False)], ids=str)
-def test_a_prompt_that_is_being_computed_is_not_shared(start_ledger, order):
+def test_an_in_flight_prefix_is_not_shared(start_ledger, order):
     second = []
 
     def submit_after_the_first_chunk(step):
@@ -48,14 +48,14 @@ def test_it_survives_preemption_and_leaves_nothing_then(start_ledger):
     requests = [(p, params(MODES[i % 3], max_tokens=120, cache_prompt=False)) for i, p in enumerate(prompts)]
     assert [each.ids for each in answers_together(engine, requests)] == [expected_answer(p, 120) for p in prompts]
     assert sum(step.preemptions for step in steps) > 0
-    assert engine._parts.loop.scheduler.pool.only_cached == 0
+    assert engine.kv_manager.pool.only_cached == 0
 
 
 @pytest.mark.parametrize("source", ["history", "recycled"])
 def test_no_later_request_drafts_from_its_answer_or_its_logits(start_engine, source):
     engine = start_engine()
     if source == "recycled":
-        engine._parts.loop.drafting.speculator.proposer(LookupProposer).history.add = lambda tenant, answer: None
+        engine.speculator.proposer(LookupProposer).history.add = lambda tenant, answer: None
 
     def sources(**fields):
         """No token repeats, so the answer can't be drafted from itself."""

@@ -35,20 +35,23 @@ def test_three_tenths_of_the_bytes_serve_sixteen_windows(start_ledger, mode, max
 @pytest.mark.parametrize("share", [0.5, 1])
 def test_a_turn_that_diverges_two_windows_back_computes_nothing_again(start_ledger, mode, share):
     engine = start_ledger(kv_cache_spec=FIVE_TO_ONE, kv_cache_gib=share * FULL_GIB, max_model_len=CONTEXT)
-    prompt, fork = random_tokens(CONTEXT - 40), CONTEXT - 2 * WINDOW
+    prompt = random_tokens(CONTEXT - 40)
+    fork = CONTEXT - 2 * WINDOW
     cached(engine, prompt, mode)
     assert cached(engine, [*prompt[:fork], 1, 1], mode) == fork
 
 
-def test_a_long_prompt_washes_out_its_own_middle_and_not_the_ends_of_other_conversations(start_ledger):
-    engine, turn = start_ledger({"slots": 9000, "window": WINDOW, "window_slots": 6 * WINDOW}), random_tokens(700)
+def test_the_middle_of_a_long_prompt_is_evicted_before_the_ends_of_other_conversations(start_ledger):
+    engine = start_ledger({"slots": 9000, "window": WINDOW, "window_slots": 6 * WINDOW})
+    turn = random_tokens(700)
     cached(engine, turn)
     cached(engine, random_tokens(5000, seed=1))
     assert cached(engine, [*turn[:-10], 1, 1]) == 690
 
 
 def test_a_prefix_whose_window_is_gone_is_computed_again_once(start_ledger):
-    engine, system = start_ledger({"slots": 9000, "window": WINDOW, "window_slots": 8 * WINDOW}), random_tokens(500)
+    engine = start_ledger({"slots": 9000, "window": WINDOW, "window_slots": 8 * WINDOW})
+    system = random_tokens(500)
     assert [cached(engine, [*system, n, *random_tokens(1500, n)]) for n in (1, 2, 3)] == [0, 0, 500]
     assert cached(engine, [*system, 4], cache_salt="other") == 0
 
@@ -61,7 +64,8 @@ def test_choices_share_a_prompt_that_is_longer_than_the_window(start_ledger, pre
 
 
 def test_a_pool_of_exactly_one_window_serves_any_length(start_ledger):
-    engine, prompt = start_ledger({"slots": 500, "window": 16, "window_slots": 16}), random_tokens(100)
+    engine = start_ledger({"slots": 500, "window": 16, "window_slots": 16})
+    prompt = random_tokens(100)
     assert answer(engine, prompt, "auto").ids == expected_answer(prompt, 40)
 
 
@@ -74,11 +78,13 @@ def test_the_refusal_of_a_context_names_a_size_that_serves_it(start_ledger):
 
 
 def test_a_gemma_of_five_sliding_layers_to_one_gives_the_same_answers_in_three_tenths(start_engine, tmp_path):
-    window, layers = 32, ["sliding_attention"] * 5 + ["full_attention"]
+    window = 32
+    layers = ["sliding_attention"] * 5 + ["full_attention"]
     settings = {"num_hidden_layers": 6, "layer_types": layers, "sliding_window": window}
-    model, prompt = save_tiny_model(tmp_path, "gemma3-text", settings=settings), random_tokens(16 * window - 40)
+    model = save_tiny_model(tmp_path, "gemma3-text", settings=settings)
+    prompt = random_tokens(16 * window - 40)
     roomy = start_engine(model, max_model_len=16 * window)
-    full_gib = 16 * window * roomy._parts.runner.slot_bytes / 2**30
+    full_gib = 16 * window * roomy.runner.slot_bytes / 2**30
     tight = start_engine(model, max_model_len=16 * window, kv_cache_gib=0.3 * full_gib)
     assert exact(answer(tight, prompt, "auto", logprobs=1)) == exact(answer(roomy, prompt, logprobs=1))
 

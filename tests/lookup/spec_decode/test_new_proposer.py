@@ -43,7 +43,7 @@ def ask(start_engine):
         steps = []
         engine = start_engine(on_step=steps.append)
         if script:
-            speculator = engine._parts.loop.drafting.speculator
+            speculator = engine.speculator
             speculator.set_proposers([*speculator.proposers, Scripted(PROMPT + script)])
         return answer(engine, PROMPT, mode, temperature=2, seed=1, max_tokens=LENGTH_OF_ANSWER), steps
 

@@ -85,7 +85,7 @@ def test_an_added_token_that_the_model_lacks_is_text_in_a_chat_and_is_named_in_a
 def test_once_the_context_has_shrunk_every_error_names_the_true_maximum(start_engine):
     engine = start_engine(kv_cache_gib=2**-14)
     context = engine.status().max_model_len
-    fitted = engine._parts.tokenizer
+    fitted = engine.tokenizer
     assert context < 512
     for tokenizer in (fitted, Tokenizer(**fitted.constructor_arguments)):
         for length in (context, 600, 10**5):

@@ -2,7 +2,8 @@ import importlib.util
 
 import pytest
 
-from lookup import Engine, EngineOptions
+from lookup import EngineOptions
+from lookup.engine.engine import InternalEngine
 from lookup.offline.replay import COST_CURVES
 from lookup.spec_decode.costs import StepCosts
 from tests.support.batches import open_runner
@@ -47,7 +48,7 @@ def start(tiny, settings, unchecked, monkeypatch):
     monkeypatch.setattr("lookup.engine.builder.measure_costs", lambda *arguments: costs)
 
     def engine(model="llama", on_step=None):
-        return Engine(tiny(model), EngineOptions(runner="cuda", speculation="off", **settings), on_step=on_step)
+        return InternalEngine(tiny(model), EngineOptions(runner="cuda", speculation="off", **settings), on_step=on_step)
 
     return engine
 

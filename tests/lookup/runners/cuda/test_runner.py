@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from lookup import Engine, EngineOptions, Failure
+from lookup import EngineOptions, Failure
+from lookup.engine.engine import InternalEngine
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import NO_STATE, KVCacheSpec, StateMove
 from lookup.runners.cuda.buffers import StagingBuffer
@@ -171,7 +172,7 @@ def test_a_token_outside_the_vocabulary_is_refused(runner):
 
 def test_a_closed_engine_holds_no_device_memory(start):
     with start() as engine:
-        pool = weakref.ref(engine._parts.runner.step.pools.tensors()[0])
+        pool = weakref.ref(engine.runner.step.pools.tensors()[0])
     gc.collect()
     assert pool() is None and not engine.status().alive
 
@@ -195,8 +196,8 @@ def test_auto_measures_costs_and_fills_its_bigram_table(tiny, engine, settings, 
     monkeypatch.setattr("lookup.engine.builder.measure_costs", recorded_costs)
     monkeypatch.setattr("lookup.engine.worker.QUIET_SECONDS", 0)
     options = EngineOptions(runner="cuda", **{**settings, "max_num_seqs": 1, "max_model_len": 48})
-    with Engine(tiny(), options) as ours:
-        drafter, deadline = ours._parts.loop.drafting, time.monotonic() + 300
+    with InternalEngine(tiny(), options) as ours:
+        drafter, deadline = ours.drafting, time.monotonic() + 300
         while (
             not drafter.speculator.proposer(RecyclingProposer).bigrams["reports"].all() and time.monotonic() < deadline
         ):
@@ -222,7 +223,7 @@ def test_autos_largest_trees_are_verified(start, engine):
     fields = {"max_tokens": 70, "logit_bias": {10: 100}, "logprobs": 0}
     reports = []
     with start(on_step=reports.append) as ours:
-        ours._parts.loop.drafting.costs = FREE_NODES
+        ours.drafting.costs = FREE_NODES
         reply = answer(ours, prompt, "auto", **fields)
     expected = [token.logprob for token in answer(engine, prompt, **fields).tokens]
     assert [token.logprob for token in reply.tokens] == pytest.approx(expected, abs=NEAR[ours.status().device])

@@ -1,15 +1,15 @@
+"""Random submits, cancellations and preemptions leak nothing from the KV cache."""
+
 import itertools
 import random
 import threading
 from functools import partial
 
-import numpy as np
 import pytest
 
 from lookup import Failure
-from lookup.kv_cache.slots import SlotPool
 from lookup.runners import memory
-from lookup.runners.base import KVCacheSpec, PoolSize
+from lookup.runners.base import PoolSize
 from tests.support.answers import MODES, params
 from tests.support.ledger import expected_answer
 from tests.support.servers import wait_until
@@ -17,51 +17,15 @@ from tests.support.servers import wait_until
 NARROW = {10: 9, 11: 9, 12: 9, 13: 5}
 
 
-def ids(*tokens):
-    return np.array(tokens, np.int32)
-
-
-def pool_of(slots):
-    return SlotPool(PoolSize(KVCacheSpec(1), slots), prefix_cache=True)
-
-
-def cache(pool, tokens, salt=""):
-    slots = pool.allocate(len(tokens))
-    pool.insert_prefix(salt, tokens, slots)
-    pool.release(slots)
-    return slots.tolist()
-
-
-def test_the_longest_cached_prefix_is_found_within_its_salt_only():
-    pool = pool_of(20)
-    first, second = cache(pool, ids(1, 2, 3, 4)), cache(pool, ids(1, 2, 9))
-    assert pool.match_prefix("", ids(1, 2, 3, 7)).tolist() == first[:3]
-    assert pool.match_prefix("", ids(1, 2, 9, 9)).tolist() == first[:2] + second[2:]
-    assert pool.match_prefix("other", ids(1, 2, 3)).tolist() == []
-    pool.audit([])
-
-
-def test_eviction_takes_the_end_of_the_least_recently_used_prefix():
-    pool = pool_of(8)
-    old, new = ids(1, 2, 3, 4), ids(5, 6, 7, 8)
-    cache(pool, old), cache(pool, new)
-    pool.match_prefix("", old)
-    held = pool.allocate(3)
-    assert len(pool.match_prefix("", old)) == 4 and len(pool.match_prefix("", new)) == 1
-    pool.audit([held])
-
-
-def test_the_audit_notices_a_leak():
-    pool = pool_of(8)
-    pool.allocate(1)
-    with pytest.raises(AssertionError):
-        pool.audit([])
-
-
 def churn(start, seed, /, longest=40, **fields):
     """Submits and cancels at random, with an audit after every step. Returns each choice's prompt and tokens."""
-    rng, done = random.Random(seed), threading.Event()
-    unfinished, endings, preemptions, quota, answers = {}, [], [], iter(range(150)), []
+    rng = random.Random(seed)
+    done = threading.Event()
+    unfinished = {}
+    endings = []
+    preemptions = []
+    quota = iter(range(150))
+    answers = []
 
     def submit():
         prompt = [rng.choice([10, 11, 12]) for _ in range(rng.randint(1, longest))]
@@ -92,7 +56,7 @@ def churn(start, seed, /, longest=40, **fields):
 
     # Everything happens on the engine's thread, between steps, so that a seed always gives the same run.
     def on_step(step):
-        engine._parts.loop.scheduler.kv_manager.audit()
+        engine.kv_manager.audit()
         preemptions.append(step.preemptions)
         if unfinished and rng.random() < 0.15:
             engine.cancel(rng.choice(list(unfinished)[-12:]))
@@ -105,7 +69,7 @@ def churn(start, seed, /, longest=40, **fields):
     assert done.is_set() and set(endings) == {"stop", "length", "abort"} and sum(preemptions) > 0
     status = engine.status()
     assert status.kv_slots_used == status.window_slots_used == status.states_used == 0
-    engine._parts.loop.scheduler.kv_manager.audit()
+    engine.kv_manager.audit()
     return answers
 
 

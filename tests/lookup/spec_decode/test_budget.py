@@ -32,7 +32,8 @@ def counts(costs, *probabilities, context=0, room=64):
     st.integers(0, 12),
 )
 def test_the_budget_is_the_best_of_all_divisions_and_its_floor_loses_nothing(increments, probabilities, room):
-    curve, sequences = 1 + np.cumsum(increments), len(probabilities)
+    curve = 1 + np.cumsum(increments)
+    sequences = len(probabilities)
 
     def rate(division):
         accepted = sum(sum(each[:count]) for each, count in zip(probabilities, division, strict=True))
@@ -50,7 +51,8 @@ def test_nothing_is_drafted_where_every_node_costs_a_step():
 
 
 def test_load_and_long_contexts_shrink_the_drafts():
-    costs, probabilities = fixed(np.maximum(NODES / 6, 1), per_pair=1e-4), 0.6 ** np.arange(1, 20)
+    costs = fixed(np.maximum(NODES / 6, 1), per_pair=1e-4)
+    probabilities = 0.6 ** np.arange(1, 20)
     assert counts(costs, probabilities) == [5]
     assert counts(costs, *[probabilities] * 16) == [0] * 16
     assert counts(costs, probabilities, context=10_000)[0] < 3
@@ -58,8 +60,11 @@ def test_load_and_long_contexts_shrink_the_drafts():
 
 @pytest.mark.parametrize("first", [1 + NODES / 100, 0.02 * (1 + NODES)], ids=["slow and flat", "steep"])
 def test_a_wrong_first_curve_is_corrected_by_the_steps_that_it_chooses_despite_stalls(first):
-    truth, rng, probabilities = 0.02 * np.maximum(NODES / 6, 1), np.random.default_rng(0), 0.8 ** np.arange(1, 60)
-    costs, chosen = StepCosts(first), []
+    truth = 0.02 * np.maximum(NODES / 6, 1)
+    rng = np.random.default_rng(0)
+    probabilities = 0.8 ** np.arange(1, 60)
+    costs = StepCosts(first)
+    chosen = []
     assert counts(costs, probabilities) != [5]
     for _ in range(1500):
         chosen += counts(costs, probabilities)
@@ -70,7 +75,8 @@ def test_a_wrong_first_curve_is_corrected_by_the_steps_that_it_chooses_despite_s
 
 def measured(monkeypatch, seconds):
     """The first costs of a runner whose steps take `seconds(tokens, context)`, and the time spent on finding them."""
-    runner, clock = LedgerRunner(8192), [0.0]
+    runner = LedgerRunner(8192)
+    clock = [0.0]
 
     def run(batch, sampling):
         clock[0] += seconds(batch.tokens, len(batch.segments[0].context))
@@ -90,7 +96,7 @@ def test_measuring_finds_the_curve_and_the_cost_of_context(monkeypatch):
 
 
 def with_experts(nodes):
-    """Each node wakes 8 of 32 experts."""
+    """Each node activates 8 of 32 experts."""
     return 0.01 + 0.12 * (1 - 0.75**nodes) + 0.004 * nodes
 
 
@@ -107,5 +113,5 @@ def test_the_curve_of_a_slow_model_with_experts_is_timed_on_text_and_up_to_where
 def test_on_a_concave_curve_a_long_copy_is_drafted_whole_and_a_guess_is_not_drafted():
     costs = fixed(with_experts(NODES))
     assert counts(costs, 0.4 * 0.6 ** np.arange(30)) == [0]
-    # The first node alone would not pay for the experts that it wakes.
+    # The first node alone would not pay for the experts that it activates.
     assert counts(costs, [0.55]) == [0] and counts(costs, 0.55 * 0.98 ** np.arange(64))[0] > 25
