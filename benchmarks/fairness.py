@@ -19,7 +19,7 @@ from lookup_server.bench.client import Endpoint
 from lookup_server.bench.own_server import start_server
 
 LAYERS = 2  # The last layer passes over most of a prompt's tokens.
-# The pool holds one context. With speculation off by default, no base table is computed in the pauses.
+# The pool holds one context. With speculation off by default, no bigram table is computed in the pauses.
 FLAGS = ["--device=cpu", "--threads=1", "--speculation=off", "--max-model-len=65536", f"--kv-cache-gib={2**-5}"]
 _REFUSED_BYTES = 10**6
 _CLIENT = httpx2.Client(timeout=600, trust_env=False)

@@ -52,7 +52,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # that of the recorded answer
 DRAFTS = {"none": [], "chain of 7": list(range(-1, 6)), "tree of 7": bushy_draft(7)}
 CONTEXT, PROMPT, ANSWER = 100, 1000, 32
 _STEPS_A_ROUND = 4
-# With speculation off by default there is no base table, which random weights would only fill with noise.
+# With speculation off by default there is no bigram table, which random weights would only fill with noise.
 _OPTIONS = EngineOptions(device="cpu", runner="cpu", speculation="off", prefix_cache=False, max_model_len=2048)
 
 

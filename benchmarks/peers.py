@@ -69,7 +69,7 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespac
     add("--concurrency-bucket", help="else the last bucket")
     add("--concurrency-tokens", type=int, default=64, help="of every concurrent answer")
     add("--concurrency-repeats", type=int, default=2, help="waves; one is over too soon to be trusted")
-    add("--no-wait", action="store_true", help="don't wait for the drafter's base table; only for trying things out")
+    add("--no-wait", action="store_true", help="don't wait for the bigram table; only for trying things out")
     add("--output", type=Path, help="the JSON file; the chart goes beside it")
     add("--report", type=Path, help="print the tables of an earlier run's JSON file, and race nothing")
     return parser.parse_args(arguments)
@@ -158,7 +158,7 @@ def run(args: argparse.Namespace) -> int:
         endpoint, pid = servers.enter_context(start_server(["--device=cpu", f"--threads={args.threads}", args.model]))
         with show_progress() as progress:
             notes = wait_for_bigram_table(endpoint, not args.no_wait, progress) or [
-                "The drafter's base table was full."
+                "The bigram table was full."
             ]
             servers.adopt(endpoint, pid)
             with servers.awake(ours := Entrant(AUTO, endpoint)):

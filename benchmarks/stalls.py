@@ -84,7 +84,7 @@ CASES: dict[str, tuple[Load, Callable[[], bytes], float]] = {
     "64 stop strings of 1,024 characters, nearly matched": (near_stops, short, _PAUSE_SECONDS),
     "16 prompts of 400 KB, truncated": (truncated_prompts, short, _PAUSE_SECONDS),
     "The same, and the timed request is padded to 1.1 MB": (truncated_prompts, large, _PAUSE_SECONDS),
-    "A first start, which fills the base table": (first_start, short, 3.0),
+    "A first start, which fills the bigram table": (first_start, short, 3.0),
 }
 
 

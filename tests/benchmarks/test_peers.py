@@ -59,7 +59,7 @@ def test_every_setting_races_on_the_same_file(program, gguf, tiny, tmp_path, mon
         ("2 at once, auto", "llama-server batching"),
     }
     assert {row["prompts"] for row in saved["figures"] if row["part"] == "first_turns"} == {2}
-    assert "Left out as loops: 1 of 3 prompts" in shown and "base table was full" in shown
+    assert "Left out as loops: 1 of 3 prompts" in shown and "bigram table was full" in shown
     resident = saved["settings"]["resident_bytes"]
     assert len(resident) == 6 and resident[AUTO]["most"] > resident["llama-server mod"]["most"] > 0
 
