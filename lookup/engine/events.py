@@ -36,6 +36,7 @@ class Summary:
     decode_seconds: float
     stop_string: str | None = None  # the one of the request's that ended the answer
     context_full: bool = False  # whether the context cut the answer short of its `max_tokens`
+    accepted_drafter_tokens: int = 0  # of `accepted_tokens`, those credited to the trained drafter
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,6 +81,8 @@ class StepReport:
     prefix_queries: int  # prompt tokens looked up in the prefix cache
     prefix_hits: int
     device_seconds: float = 0.0  # for which the device worked on it
+    drafter_seconds: float = 0.0  # the part of the draft phase that the trained drafter took
+    drafter_passes: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -104,6 +107,8 @@ class Status:
     states: int = 0  # for the recurrent layers, if it has any
     states_used: int = 0
     state_snapshots: int = 0  # states that are only in the prefix cache
+    drafter: str | None = None  # the name of the trained drafter that is loaded
+    drafter_kind: str | None = None
 
 
 @dataclass(slots=True)
@@ -121,6 +126,8 @@ class StepStats:
     prefix_queries: int = 0
     prefix_hits: int = 0
     device_seconds: float = 0.0
+    drafter_seconds: float = 0.0
+    drafter_passes: int = 0
     mark: float = field(default_factory=time.perf_counter)  # the end of the last lap
 
     def lap(self, phase: str) -> None:
@@ -143,4 +150,6 @@ class StepStats:
             prefix_queries=self.prefix_queries,
             prefix_hits=self.prefix_hits,
             device_seconds=self.device_seconds,
+            drafter_seconds=self.drafter_seconds,
+            drafter_passes=self.drafter_passes,
         )

@@ -11,7 +11,8 @@ from lookup.errors import LoadError, RequestError
 from lookup.limits import MAX_DRAFT_NODES, MAX_TOP
 from lookup.spec_decode.classic import Match
 
-Mode = Literal["auto", "classic", "off"]
+Mode = Literal["auto", "lookup", "drafter", "classic", "off"]
+TREE_MODES = ("auto", "lookup", "drafter")  # The last two are `auto` without the trained drafter, and with only that.
 RunnerName = Literal["auto", "cpu", "cuda", "transformers"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 QuantizationName = Literal["q8_0", "q4_0"]
@@ -163,6 +164,8 @@ class EngineOptions:
     kv_cache_dtype: DtypeName = "auto"
     revision: str | None = None  # a branch, tag or commit on the hub
     gpu_memory_utilization: float | None = None  # the share of a GPU's memory to stay within; `kv_cache_gib` wins
+    draft_model: str | PathLike[str] | None = None  # a trained drafter. None: the model's own, if it has one
+    use_drafter: bool = True  # whether any trained drafter is loaded
     bigram_table: bool = True  # whether idle time goes into computing the bigram table
     generation_config: GenerationConfigName = "auto"  # "vllm" ignores the model's sampling defaults
     # In place of the model's generation config: the keys of NEUTRAL_SAMPLING, and max_new_tokens.
@@ -192,5 +195,7 @@ class EngineOptions:
                 SamplingParams(**{name: self.sampling_defaults[name]})
         except RequestError as error:
             raise LoadError(str(error)) from None
+        if self.draft_model and not self.use_drafter:
+            raise LoadError("--draft-model and --no-drafter contradict each other. Pass only one.")
         if self.history and not self.use_history:
             raise LoadError("--history and --no-history contradict each other. Pass only one.")

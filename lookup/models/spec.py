@@ -96,6 +96,12 @@ class Attention:
     growth: QueryGrowth | None = None
     sinks: torch.Tensor | None = None  # [head]: a score that takes its share of the softmax, and has no value
     gate: Linear | None = None  # its sigmoid multiplies what `output` reads
+    narrower_window: int | None = None  # if it sees fewer positions than `kv.window`
+    causal: bool = True  # Otherwise a node sees every node of its segment, and the context within its window.
+
+    @property
+    def window(self) -> int | None:
+        return self.narrower_window or self.kv.window
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,7 +242,8 @@ class Model:
 
     @property
     def hidden(self) -> int:
-        return self.embedding.columns
+        """The residual's width."""
+        return len(self.norm.weight)
 
     def find(self, kind: type[Kind]) -> list[Kind]:
         """Every distinct object of this class in the model, in the order of the layers."""

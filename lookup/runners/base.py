@@ -5,7 +5,7 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ import torch
 from lookup.host import resident_memory
 from lookup.runners.sampler import TokenCounts, sample
 from lookup.runners.sampling import SamplingMetadata, StepOutput
+
+if TYPE_CHECKING:
+    from lookup.runners.drafter import DrafterRunner
 
 MIN_SEGMENTS = 64  # A batch may hold this many segments, however low `max_num_seqs` is
 _FULL_CHUNKS_UP_TO = 2**15  # tokens of context
@@ -76,6 +79,10 @@ class ForwardBatch:
     segments: tuple[Segment, ...]
     outputs: np.ndarray  # the nodes to sample from, in rising order
     window_slots: np.ndarray | None = None  # as `slots`, for the layers that use window slots. None: the same numbers
+    rope_positions: np.ndarray | None = None  # [node]. None: the same as `positions`
+    # For a trained drafter's head: the slots whose hidden states the nodes read, and those that the outputs write.
+    hidden_slots: np.ndarray | None = None  # [node]
+    output_slots: np.ndarray | None = None  # [output]
 
     def own_slots(self, windowed: bool) -> np.ndarray:
         """The slot mapping of the layers that use window slots, or of the others."""
@@ -134,6 +141,7 @@ class Runner(ABC):
     quantization: str | None = None  # of most weights, if they stay packed
     vocab_size: int
     pool_size: PoolSize
+    drafter: "DrafterRunner | None" = None  # With a head, every forward pass also writes its nodes' hidden states.
     supports_trees = True  # whether a draft may be a tree, and not only a chain
     # Whether all its past lies in slots and numbered states. Speculation and the prefix cache both need that.
     supports_rollback = True

@@ -19,6 +19,7 @@ class Source(enum.IntEnum):
     CORPUS = 3
     RECYCLED = 4
     GRAMMAR = 5
+    DRAFTER = 6
 
     @property
     def label(self) -> str:

@@ -1,0 +1,1 @@
+"""Trained drafters: finding their files, and describing each kind."""
