@@ -8,6 +8,8 @@ import torch
 from lookup.errors import LoadError
 from lookup.host import available_memory
 from lookup.models.checkpoint import Checkpoint
+from lookup.models.drafters.spec import Drafter
+from lookup.models.matrix import Matrix
 from lookup.models.spec import KeyValues, Model
 from lookup.runners.base import KVCacheSpec, PoolSize, RunnerOptions
 
@@ -30,7 +32,9 @@ def free_memory(device: torch.device) -> int:
     return int(backend.mem_get_info(device)[0])
 
 
-def require_room(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, dequantized: bool = False) -> None:
+def require_room(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, dequantized: bool = False, drafter_bytes: int = 0
+) -> None:
     needed = checkpoint.weight_bytes(dtype, dequantized)
     free = free_memory(device)
     if needed > free:
@@ -40,6 +44,39 @@ def require_room(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
             f"{checkpoint.name} doesn't fit: its weights need {needed / GIB:.1f} GiB, and {device} has "
             f"{free / GIB:.1f} GiB free. Choose a smaller model{narrower}, or free some memory."
         )
+    if needed + drafter_bytes > free:
+        raise LoadError(
+            f"The drafter doesn't fit beside {checkpoint.name}: it needs {drafter_bytes / GIB:.2f} GiB, and {device} "
+            f"has {(free - needed) / GIB:.2f} GiB left. Choose a smaller drafter, or free some memory."
+        )
+
+
+def drafter_weight_bytes(drafter: Drafter, target: Model, dtype: torch.dtype) -> int:
+    """Of the matrices that it doesn't share with its target, with floats as `dtype`."""
+    matrices = set(drafter.model.find(Matrix))
+    linears = [drafter.taps.projection] if drafter.taps else []
+    if drafter.fusion:
+        linears += [drafter.fusion.projection, drafter.fusion.feedback]
+    if drafter.block and (markov := drafter.block.markov):
+        matrices.add(markov.embedding)
+        linears += [markov.output, markov.gate]
+    matrices |= {linear.matrix for linear in linears if linear}
+    return sum(matrix.bytes(dtype) for matrix in matrices - {target.embedding, target.head})
+
+
+def hidden_state_width(drafter: Drafter, target: Model) -> int:
+    """Of the hidden state that each slot keeps for a head. 0 for a draft model."""
+    if drafter.taps is None:
+        return 0
+    return drafter.taps.projection.matrix.rows if drafter.taps.projection else target.hidden
+
+
+def drafter_slot_bytes(
+    drafter: Drafter, target: Model, slot_bytes: Callable[[KeyValues], int], hidden_bytes: int
+) -> int:
+    """What a drafter adds to `KVCacheSpec.slot_bytes`: its own keys and values, and `hidden_bytes` of hidden state."""
+    borrowed = target.find(KeyValues)
+    return hidden_bytes + sum(slot_bytes(kv) for kv in drafter.model.find(KeyValues) if kv not in borrowed)
 
 
 def uses_window_slots(kv: KeyValues, options: RunnerOptions) -> bool:
