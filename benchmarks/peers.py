@@ -1,4 +1,4 @@
-"""Races lookup against llama-server and transformers on a CPU, with the same weights and threads.
+"""Races lookup against llama-server, ik_llama.cpp and transformers on a CPU, with the same weights and threads.
 
 See docs/dev/benchmarks.md.
 """
@@ -11,10 +11,22 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.bandwidth import Bandwidth, bytes_per_token
-from benchmarks.peer_ratios import AUTO, OFF, print_summary, ratios
-from benchmarks.peer_servers import GENERATE_SERVER, Peer, Servers, environment, llama_peers, transformers_peers
+from benchmarks.peer_ratios import AUTO, MODES, OFF, print_summary, ratios
+from benchmarks.peer_servers import (
+    GENERATE_SERVER,
+    IK,
+    LLAMA,
+    GgufSetup,
+    Peer,
+    Servers,
+    environment,
+    ik_peers,
+    llama_peers,
+    transformers_peers,
+)
 from lookup import LoadError
 from lookup.host import usable_cores
 from lookup.progress import silent
@@ -28,7 +40,10 @@ from lookup_server.bench.tasks import Task, load_tasks, select
 from lookup_server.cli.console import show_progress
 
 PARTS = ("decode", "first-token", "concurrency", "bandwidth")
-LLAMA_PEERS, TRANSFORMERS_PEERS = tuple(llama_peers("", "", 1, {}, 1)), tuple(transformers_peers("", "", ""))
+LLAMA_PEERS = llama_peers("", GgufSetup())
+IK_PEERS = ik_peers("", GgufSetup())
+TRANSFORMERS_PEERS = transformers_peers("", "", "")
+PEERS = LLAMA_PEERS | IK_PEERS | TRANSFORMERS_PEERS
 _BANDWIDTH_READINGS = 2
 
 RoundsByPart = dict[str, list[race.Round]]  # by part
@@ -52,9 +67,12 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespac
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for lookup: a hub name, folder or GGUF file")
     add("--llama-server", default="llama-server", help="the path of that program")
-    add("--gguf", help="the file for llama-server; else --model")
+    add("--ik-server", help="the path of ik_llama.cpp's llama-server, which then races too")
+    add("--gguf", help="the file for those two; else --model")
+    add("--draft-model", help="a trained drafter for lookup; the peers that use it need a GGUF file")
+    add("--temperature", type=float, default=0.0, help="of every request, with a fixed seed and no other sampler")
     add("--tokenizer", help="a model whose tokenizer sizes the long prompt; else --model, or for a file an estimate")
-    add("--peers", nargs="*", choices=LLAMA_PEERS + TRANSFORMERS_PEERS, default=LLAMA_PEERS, help="who races")
+    add("--peers", nargs="*", choices=list(PEERS), help="who races; else all that can of llama and ik")
     add("--python", default=sys.executable, help="the Python that has transformers installed")
     add("--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="for transformers; auto tries both")
     add("--threads", type=int, default=usable_cores(), help="of every server")
@@ -85,16 +103,41 @@ def output_of(command: Sequence[str], flag: str, threads: int) -> subprocess.Com
     return done
 
 
+def settle_peers(args: argparse.Namespace) -> None:
+    """Fills in `args.peers`, and refuses the settings that lack their program or their draft model."""
+    if args.peers is None:
+        known = LLAMA_PEERS | (IK_PEERS if args.ik_server else {})
+        args.peers = [key for key, peer in known.items() if args.draft_model or not peer.needs_draft_model]
+    for key in args.peers:
+        if key in IK_PEERS and not args.ik_server:
+            raise LoadError(f"The peer {key} needs --ik-server.")
+        if PEERS[key].needs_draft_model:
+            args.draft_model = str(Path(args.draft_model or "").expanduser())
+            if not Path(args.draft_model).is_file():
+                raise LoadError(
+                    f"The peer {key} needs a GGUF file in --draft-model. Name one, or choose other --peers."
+                )
+
+
 def check_peers(args: argparse.Namespace) -> list[str]:
-    """Their versions. It settles `args.gguf` and `args.dtype`, and refuses what can't race."""
+    """Their versions. It settles `args.peers`, `args.gguf` and `args.dtype`, and refuses what can't race."""
+    if not 0 <= args.temperature <= 2:
+        raise LoadError(f"--temperature must be from 0 to 2, not {args.temperature}.")
+    settle_peers(args)
     versions = []
-    if set(args.peers) & set(LLAMA_PEERS):
-        args.gguf = str(Path(args.gguf or args.model).expanduser())
-        if not Path(args.gguf).is_file():
-            raise LoadError(f"llama-server needs a GGUF file in --gguf or --model, and {args.gguf} is no file.")
-        done = output_of([args.llama_server, "--version"], "--llama-server", args.threads)
-        versions += [f"llama-server {line}" for line in (done.stdout + done.stderr).splitlines() if "version" in line]
+    for name, keys, flag, program in (
+        (LLAMA, LLAMA_PEERS, "--llama-server", args.llama_server),
+        (IK, IK_PEERS, "--ik-server", args.ik_server),
+    ):
+        if set(args.peers) & set(keys):
+            args.gguf = str(Path(args.gguf or args.model).expanduser())
+            if not Path(args.gguf).is_file():
+                raise LoadError(f"{name} needs a GGUF file in --gguf or --model, and {args.gguf} is no file.")
+            done = output_of([program, "--version"], flag, args.threads)
+            versions += [f"{name} {line}" for line in (done.stdout + done.stderr).splitlines() if "version" in line]
     if set(args.peers) & set(TRANSFORMERS_PEERS):
+        if args.temperature:
+            raise LoadError("transformers races only at --temperature 0. Leave it out of --peers.")
         if Path(args.model).expanduser().is_file():
             raise LoadError("transformers needs a hub name or a folder in --model. Leave it out of --peers.")
         listing = "import importlib.metadata as m; print(*(f'{n}=={m.version(n)}' for n in ('transformers', 'torch')))"
@@ -104,6 +147,13 @@ def check_peers(args: argparse.Namespace) -> list[str]:
             args.dtype = faster.stdout.split()[-1]
         versions.append(f"transformers in {args.dtype}")
     return versions
+
+
+def sampling_fields(temperature: float) -> dict[str, Any]:
+    """Each server has its own defaults for the other samplers. With the seed, all our modes give the same answer."""
+    if not temperature:
+        return {}
+    return {"temperature": temperature, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 1}
 
 
 def plan_rounds(args: argparse.Namespace, tasks: list[Task]) -> RoundsByPart:
@@ -127,15 +177,30 @@ def choose_peers(args: argparse.Namespace, plan: RoundsByPart, prompt_tokens: Ca
         return 256 * math.ceil((1.5 * prompt + task.max_tokens) / 256)
 
     context = {part: max(room(task) for each in rounds for task in each.tasks) for part, rounds in plan.items()}
-    peers = llama_peers(args.llama_server, args.gguf, args.threads, context, max(args.at_once))
+    setup = GgufSetup(
+        gguf=args.gguf,
+        draft_model=args.draft_model,
+        threads=args.threads,
+        context=context,
+        at_once=max(args.at_once),
+    )
+    peers = llama_peers(args.llama_server, setup) | ik_peers(args.ik_server, setup)
     peers |= transformers_peers(args.python, args.model, args.dtype)
     return [peer for key, peer in peers.items() if key in args.peers and set(peer.parts) & set(plan)]
 
 
-def assign(plan: RoundsByPart, peers: list[Peer]) -> Iterator[race.Round]:
-    """Names each round's entrants. The first token is the same work in both of our modes."""
+def our_entrants(has_drafter: bool, part: str = "decode") -> list[str]:
+    """Without a drafter, the first token is the same work in every mode."""
+    if part == "first-token":
+        return [OFF, AUTO] if has_drafter else [AUTO]
+    return list(MODES) if has_drafter else [OFF, AUTO]
+
+
+def assign(plan: RoundsByPart, peers: list[Peer], has_drafter: bool) -> Iterator[race.Round]:
+    """Names each round's entrants."""
     for part, rounds in plan.items():
-        ours, largest = [AUTO] if part == "first-token" else [OFF, AUTO], max(len(each.tasks) for each in rounds)
+        ours = our_entrants(has_drafter, part)
+        largest = max(len(each.tasks) for each in rounds)
         for each in rounds:
             theirs = [peer.name for peer in peers if part in peer.parts and len(each.tasks) == largest]
             yield dataclasses.replace(each, only=ours + theirs)
@@ -152,24 +217,28 @@ def run(args: argparse.Namespace) -> int:
     count = load_counter(tokenizer, silent) if tokenizer else None
     size = bytes_per_token(args.model) if {"decode", "bandwidth"} <= set(args.parts) else None
     bandwidth = Bandwidth(size, args.threads) if size else None
+    sampling = sampling_fields(args.temperature)
+    flags = ["--device=cpu", f"--threads={args.threads}"]
+    if args.draft_model:
+        flags.append(f"--draft-model={args.draft_model}")
 
     with record.interruptible(), Servers(args.threads) as servers:
         # Ours starts alone, because it measures its step costs then.
-        endpoint, pid = servers.enter_context(start_server(["--device=cpu", f"--threads={args.threads}", args.model]))
+        endpoint, pid = servers.enter_context(start_server([*flags, args.model]))
         with show_progress() as progress:
-            notes = wait_for_bigram_table(endpoint, not args.no_wait, progress) or [
-                "The bigram table was full."
-            ]
+            notes = wait_for_bigram_table(endpoint, not args.no_wait, progress) or ["The bigram table was full."]
             servers.adopt(endpoint, pid)
-            with servers.awake(ours := Entrant(AUTO, endpoint)):
+            with servers.awake(ours := Entrant(AUTO, endpoint, sampling)):
                 ours = probe_entrant(ours, count)
                 counter = race.prompt_counter(ours, tasks, count)
             if "first-token" in args.parts:
                 long = race.context_rounds(tasks, [args.prompt_tokens], 1, args.first_token_repeats, counter)
                 plan["first-token"] = long
-            entrants, peers = [ours.in_mode("off", OFF), ours.in_mode("auto", AUTO)], choose_peers(args, plan, counter)
+            has_drafter = ours.drafter is not None
+            entrants = [ours.in_mode(MODES[name], name) for name in our_entrants(has_drafter)]
+            peers = choose_peers(args, plan, counter)
             progress("Starting the peers", 0, None)
-            for entrant in servers.start(peers, args.model):
+            for entrant in servers.start(peers, args.model, sampling):
                 with servers.awake(entrant):
                     entrants.append(probe_entrant(entrant, count))
 
@@ -186,7 +255,8 @@ def run(args: argparse.Namespace) -> int:
             with servers.awake(entrant):
                 yield
             resident = {name: {"started": each[0], "most": max(each)} for name, each in servers.resident.items()}
-            resident.pop(OFF, None)  # It is the same process as `auto`.
+            for name in MODES.keys() - {AUTO}:  # They are the same process as `auto`.
+                resident.pop(name, None)
             results.settings["resident_bytes"] = resident
 
         contest = PeerRace(
@@ -198,7 +268,7 @@ def run(args: argparse.Namespace) -> int:
             stops_at_loops=True,
             per_bucket=args.per_bucket,
         )
-        record.run_and_report(contest, list(assign(plan, peers)), output)
+        record.run_and_report(contest, list(assign(plan, peers, has_drafter)), output)
 
     print_summary(results)
     found = [dataclasses.asdict(each) for each in ratios(results)]
