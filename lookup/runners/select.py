@@ -4,15 +4,21 @@ import gc
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.checkpoint import Checkpoint
-from lookup.models.spec import Model
+from lookup.models.drafters.spec import Drafter
+from lookup.models.spec import Convolution, Model
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
+
+if TYPE_CHECKING:
+    from lookup.models.drafters.discovery import DrafterFiles
 
 logger = logging.getLogger(__name__)
 
@@ -55,16 +61,25 @@ def _driver_advice() -> str:
     return ""
 
 
-def load_runner(name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress) -> Runner:
+def load_runner(
+    name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress, drafter: "DrafterFiles | None" = None
+) -> Runner:
     """Imports are late, so that a start pays only for the runner that it uses."""
     device = options.device.type
     interpreted = name == "cuda" and device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if name not in ("auto", "transformers", device) and not interpreted:
         raise LoadError(f"The {name} runner can't run on the device {options.device}. Try --runner auto.")
     try:
-        if runner := _load_native(name, checkpoint, options, progress):
+        if runner := _load_native(name, checkpoint, options, progress, drafter):
             runner.quantization = checkpoint.quantization
             return runner
+        if drafter and drafter.named:
+            raise LoadError(
+                f"The drafter {drafter.name} needs the cpu or the cuda runner, and {checkpoint.name} would run on the "
+                "transformers runner. Leave out --draft-model."
+            )
+        if drafter:
+            logger.warning("Not using the drafter %s: the transformers runner can't run one.", drafter.name)
         gc.collect()  # A native runner that gave up may still hold its weights.
         from lookup.runners.transformers.load import load_transformers_runner
 
@@ -85,12 +100,15 @@ def load_runner(name: str, checkpoint: Checkpoint, options: RunnerOptions, progr
         ) from error
 
 
-def _load_native(name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress) -> Runner | None:
+def _load_native(
+    name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress, files: "DrafterFiles | None"
+) -> Runner | None:
     """None leaves the model to transformers. A runner that was asked for by name raises instead."""
     if (load := NATIVE.get(options.device.type if name == "auto" else name)) is None:
         return None
     try:
-        return load(checkpoint, checkpoint.describe(), options, progress)
+        model = checkpoint.describe()
+        return _load_with_drafter(lambda drafter: load(checkpoint, model, options, progress, drafter), model, files)
     except UnsupportedError as error:
         if name != "auto":
             raise LoadError(f"The {name} runner does not implement {error}. Try --runner transformers.") from error
@@ -102,17 +120,47 @@ def _load_native(name: str, checkpoint: Checkpoint, options: RunnerOptions, prog
     return None
 
 
-def _load_cpu(checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> Runner:
+def _load_with_drafter(load: Callable[[Drafter | None], Runner], model: Model, files: "DrafterFiles | None") -> Runner:
+    """A drafter that the user didn't name never stops a start."""
+    if files is None:
+        return load(None)
+    try:
+        return load(_describe_drafter(files, model))
+    except (LoadError, UnsupportedError, _SelfCheckError, MemoryError, torch.OutOfMemoryError) as error:
+        if files.named:
+            raise
+        reason = str(error) or type(error).__name__
+    gc.collect()
+    runner = load(None)  # If this fails too, the drafter was not the cause.
+    logger.warning("Not using the drafter %s: %s", files.name, reason)
+    return runner
+
+
+def _describe_drafter(files: "DrafterFiles", model: Model) -> Drafter:
+    try:
+        drafter = files.describe(model)
+    except UnsupportedError as error:
+        raise LoadError(f"The drafter {files.name} has {error}, which no runner implements for a drafter.") from error
+    if drafter.model.find(Convolution):
+        raise LoadError(f"The drafter {files.name} has recurrent layers. Choose one that has only attention.")
+    return drafter
+
+
+def _load_cpu(
+    checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress, drafter: Drafter | None
+) -> Runner:
     from lookup.runners.cpu.runner import CpuRunner
 
-    return CpuRunner(checkpoint, model, options, progress)
+    return CpuRunner(checkpoint, model, options, progress, drafter)
 
 
-def _load_cuda(checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> Runner:
+def _load_cuda(
+    checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress, drafter: Drafter | None
+) -> Runner:
     try:
         from lookup.runners.cuda.runner import CudaRunner
 
-        return CudaRunner(checkpoint, model, options, progress)
+        return CudaRunner(checkpoint, model, options, progress, drafter)
     except (LoadError, UnsupportedError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Triton, its C compiler and CUDA raise many types.

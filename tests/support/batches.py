@@ -43,7 +43,7 @@ class Driver:
         self._drafted = {}  # the last step's draft nodes by slot: (state, path)
         self._keys = itertools.count()
 
-    def step(self, *parts, in_place=False):
+    def step(self, *parts, in_place=False, outputs=True):
         """Each part is (context, tokens) for a chain, (context, tokens, parents) for a tree, or (context, tokens,
         parents, trunk) where the draft starts as a chain. Returns each part's logits and slots.
 
@@ -67,7 +67,7 @@ class Driver:
             context = np.array(context[:known], np.int32)
             segments.append(Segment(next(self._keys), context, start, len(tokens), trunk, state=move))
         arrays = (np.array(values, np.int32) for values in (tokens, positions, slots, parents))
-        batch = ForwardBatch(*arrays, tuple(segments), np.arange(len(tokens), dtype=np.int32))
+        batch = ForwardBatch(*arrays, tuple(segments), np.arange(len(tokens) * outputs, dtype=np.int32))
         if len(self._window_slots):
             batch = with_window_slots(batch, self._window_slot_of, self.runner.pool_size.kv_cache_spec.window)
         with torch.inference_mode():

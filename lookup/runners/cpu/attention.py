@@ -58,6 +58,7 @@ class AttentionPlan(NamedTuple):
     group: int  # query heads to a KV head
     head_dim: int
     window: int
+    causal: int  # Otherwise a segment is all trunk, and each of its nodes sees all the others.
     positions: Array
     parents: Array
     tables: Array  # for each segment, its context's slots and then its nodes', as offsets into the pool
@@ -178,9 +179,12 @@ def attend(op: Attend, task: int) -> None:
     known = context + trunk
     last_node = (first + count - 1) // group
     begin = high
-    end = min(context + last_node + 1, high if high <= known else known + MAX_TASK_KEYS)
+    seen = context + last_node + 1 if plan.causal else known
+    end = min(seen, high if high <= known else known + MAX_TASK_KEYS)
+    windowed = known if plan.causal else context  # A key before this place is masked if it lies outside the window.
     for node in range(first // group, last_node + 1):
-        begin = max(low, min(begin, positions[node] - window + 1) // LANES * LANES)
+        oldest = positions[node] - window + 1
+        begin = max(low, min(begin, oldest if plan.causal else min(oldest, context)) // LANES * LANES)
     length = max(end - begin, 0)
     table = plan.tables[segment["table"] + begin :]
     keys = kv[head * PAGE]
@@ -215,10 +219,10 @@ def attend(op: Attend, task: int) -> None:
         scores = op.scores[row]
         node = (first + row) // group
         window_start = max(low, positions[node] - window + 1)
-        for key in range(min(window_start, known, end) - begin):
+        for key in range(min(window_start, windowed, end) - begin):
             scores[key] = -np.inf
         # The tree mask hides every node but the ancestors. From the trunk up, all earlier nodes are ancestors.
-        other = last_node if end > context else -1
+        other = last_node if plan.causal and end > context else -1
         while other >= trunk or other > node:
             if (other != node or not window_start <= positions[other] < high) and begin <= context + other < end:
                 scores[context + other - begin] = -np.inf

@@ -26,6 +26,8 @@ class _Store:
 
 
 class AttentionLayers:
+    """`target` is given for a drafter. It may read the target's keys and values, and its own use no window slots."""
+
     def __init__(
         self,
         builder: Builder,
@@ -34,16 +36,20 @@ class AttentionLayers:
         size: PoolSize,
         options: RunnerOptions,
         dtype: torch.dtype,
+        target: "AttentionLayers | None" = None,
     ) -> None:
         self._builder = builder
         self._parents = parents
         self._nodes = parents.rows
         self._positions = builder.space.buffer(self._nodes, dtype=np.int32)
         self._rotations: dict[spec.Rope, Buffer] = {}
-        self._plans: dict[tuple[_Store, int, int], attention.AttentionPlan] = {}
+        self._plans: dict[tuple[_Store, int, int, bool], attention.AttentionPlan] = {}
+        self._projected: set[spec.Attention] = set()  # the layers of `add_projection`
+        self._borrowed: list[_Store] = target._stores if target else []
         shapes = collections.defaultdict(list)
         for kv in model.find(spec.KeyValues):
-            shapes[uses_window_slots(kv, options), kv.heads, kv.head_dim].append(kv)
+            if not any(kv in store.pool.rows_of for store in self._borrowed):
+                shapes[not target and uses_window_slots(kv, options), kv.heads, kv.head_dim].append(kv)
         self._stores: list[_Store] = []
         for (sliding, _, _), layers in shapes.items():
             pool = KVPool(size.window_slots if sliding else size.slots, layers, dtype)
@@ -52,23 +58,36 @@ class AttentionLayers:
     def set_inputs(self, batch: ForwardBatch) -> None:
         space = self._builder.space
         space.fill(self._positions, batch.positions)
-        for rope, buffer in self._rotations.items():
-            space.fill(buffer, rope.rotations(batch.positions))
+        self._set_rotations(batch.positions if batch.rope_positions is None else batch.rope_positions)
         for store in self._stores:
             space.fill(store.slots, store.pool.row_of_slot[batch.own_slots(store.sliding)])
-        for (store, group, window), plan in self._plans.items():
+        for (store, group, window, _), plan in self._plans.items():
             tasks = attention.plan_tasks(batch, group, window, store.sliding)
             space.fill(plan.tables, store.pool.offset_of_slot[tasks.tables])
             space.fill(plan.segments, tasks.segments)
             space.set(plan.softmax.rows, plan.kv_heads * tasks.tasks)
             space.set(plan.partial.rows, plan.kv_heads * tasks.sums)
 
+    def set_projection_inputs(self, slots: np.ndarray, positions: np.ndarray) -> None:
+        """For a run of only what `add_projection` added."""
+        self._set_rotations(positions)
+        for store in self._stores:
+            self._builder.space.fill(store.slots, store.pool.row_of_slot[slots])
+
+    def add_projection(self, a: spec.Attention, x: Buffer) -> None:
+        """Write a layer's keys and values from x, and attend to nothing. A later `add` shares the packed weights."""
+        self._projected.add(a)
+        results = self._builder.linears("keys and values", x, [each for each in (a.key, a.value) if each])
+        self._store_kv(a, self._store_of(a), keys=results[0], values=results[-1])
+
     def add(self, a: spec.Attention, x: Buffer) -> Buffer:
         """Returns the input of the output projection, `a.output`."""
         builder = self._builder
         width = a.heads * a.kv.head_dim
-        store = next(store for store in self._stores if a.kv in store.pool.rows_of)
-        linears = [each for each in (a.query, a.key, a.value, a.gate) if each]
+        store = self._store_of(a)
+        projected = a in self._projected
+        wanted = (a.query, a.gate) if projected else (a.query, a.key, a.value, a.gate)
+        linears = [each for each in wanted if each]
         results = dict(zip(linears, builder.linears("heads", x, linears), strict=True))
         queries = self._rotate(builder.norm("queries", results[a.query], a.query_norm, a.heads), a.heads, a)
         if a.growth:
@@ -76,7 +95,9 @@ class AttentionLayers:
                 heads.scale_queries,
                 heads.ScaleQueries(queries, self._positions, width, float(a.growth.rate), a.growth.period),
             )
-        if a.key:
+        if projected:
+            self.add_projection(a, x)
+        elif a.key:
             self._store_kv(a, store, results[a.key], results[a.value or a.key])
 
         plan = self._plan(a, store)
@@ -97,6 +118,13 @@ class AttentionLayers:
             attention.merge, attention.Merge(plan, out, sinks, Scratch((pool.width,))), plan.softmax.rows
         )
         return builder.pair("attended", rows.gate_each, out, results[a.gate], width) if a.gate else out
+
+    def _set_rotations(self, positions: np.ndarray) -> None:
+        for rope, buffer in self._rotations.items():
+            self._builder.space.fill(buffer, rope.rotations(positions))
+
+    def _store_of(self, a: spec.Attention) -> _Store:
+        return next(store for store in self._stores + self._borrowed if a.kv in store.pool.rows_of)
 
     def _store_kv(self, a: spec.Attention, store: _Store, keys: Buffer, values: Buffer) -> None:
         builder = self._builder
@@ -128,14 +156,16 @@ class AttentionLayers:
 
     def _plan(self, a: spec.Attention, store: _Store) -> attention.AttentionPlan:
         group = a.heads // a.kv.heads
-        window = a.kv.window or _NO_WINDOW
+        window = a.window or _NO_WINDOW
         space = self._builder.space
-        if (store, group, window) not in self._plans:
-            self._plans[store, group, window] = attention.AttentionPlan(
+        key = (store, group, window, a.causal)
+        if key not in self._plans:
+            self._plans[key] = attention.AttentionPlan(
                 kv_heads=a.kv.heads,
                 group=group,
                 head_dim=a.kv.head_dim,
                 window=window,
+                causal=a.causal,
                 positions=self._positions,
                 parents=self._parents,
                 tables=space.buffer(space.count(), dtype=np.int64),
@@ -143,4 +173,4 @@ class AttentionLayers:
                 partial=space.buffer(space.count(), store.pool.width),
                 softmax=space.buffer(space.count(), 2, attention.QUERIES),
             )
-        return self._plans[store, group, window]
+        return self._plans[key]

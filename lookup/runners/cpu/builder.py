@@ -45,12 +45,14 @@ def constant(values: torch.Tensor) -> np.ndarray:
 class Builder:
     """Layers share a buffer that has the same name and shape. So two results in use at once need different names."""
 
-    def __init__(self, dtype: torch.dtype | None) -> None:
+    def __init__(self, dtype: torch.dtype | None, beside: "Builder | None" = None) -> None:
+        """It shares the embeddings and heads that `beside` has packed."""
         self.program = Program()
         self._dtype = dtype
         self.space = self.program.space
         self._buffers: dict[tuple[Any, ...], Buffer] = {}
-        self._tables: dict[Matrix, Packed] = {}
+        self._tables: dict[Matrix, Packed] = dict(beside._tables) if beside else {}
+        self._weights: dict[tuple[spec.Linear, ...], list[Packed]] = {}
         self._whole: dict[Count, Groups] = {}
 
     def set_rows(self, count: Count, size: int) -> None:
@@ -73,11 +75,16 @@ class Builder:
         self.program.add_by_row(run, operation, result.rows)
         return result
 
+    def table(self, matrix: Matrix, bias: torch.Tensor | None = None) -> Packed:
+        """Pack a matrix with a row for each token. Later lookups and matmuls all use this one copy."""
+        if matrix not in self._tables:
+            self._tables[matrix] = pack(matrix, layout_of(matrix.format, self._dtype), bias)
+        return self._tables[matrix]
+
     def embed(self, name: str, tokens: Buffer, table: Matrix, scale: float) -> Buffer:
         assert table.order is None
-        self._tables[table] = pack(table, layout_of(table.format, self._dtype))
         out = self.buffer(name, tokens.rows, table.columns)
-        return self.by_row(products.embed, products.Embed(out, tokens, self._tables[table], float(scale)))
+        return self.by_row(products.embed, products.Embed(out, tokens, self.table(table), float(scale)))
 
     def linear(self, name: str, x: Buffer, linear: spec.Linear, groups: Groups | None = None) -> Buffer:
         return self.linears(name, x, [linear], groups)[0]
@@ -86,7 +93,9 @@ class Builder:
         """A result for each linear. Neighbours of one format are fused into a single matmul."""
         groups = groups or self._all_of(x.rows)
         fused = fuse_linears(linears, experts=groups.matrices)
-        weights = [self._pack(each, groups.matrices) for each in fused]
+        if (key := tuple(linears)) not in self._weights:
+            self._weights[key] = [self._pack(each, groups.matrices) for each in fused]
+        weights = self._weights[key]
         # Prepare all inputs before the first matmul, so that their row operations share one phase.
         prepared: dict[object, Buffer] = {}
         inputs = [
@@ -138,8 +147,16 @@ class Builder:
         )
         return self.by_row(rows.activate, operation)
 
-    def gather(self, x: Buffer, sources: Buffer, size: int) -> Buffer:
+    def gather(self, x: Buffer | np.ndarray, sources: Buffer, size: int) -> Buffer:
         return self.by_row(rows.gather_rows, rows.Gather(self.buffer("gathered", sources.rows, size), x, sources, size))
+
+    def logits(self, x: Buffer, model: spec.Model, head: Matrix) -> Buffer:
+        """`head` is the model's head, or some of its rows."""
+        self.table(head)
+        logits = self.scale(self.linear("logits", x, spec.Linear(head)), head.rows, model.logit_scale)
+        if model.logit_cap:
+            self.by_row(rows.cap, rows.Cap(logits, float(model.logit_cap), head.rows))
+        return logits
 
     def _all_of(self, count: Count) -> Groups:
         if count not in self._whole:
@@ -148,7 +165,7 @@ class Builder:
         return self._whole[count]
 
     def _pack(self, fused: FusedLinear, count: int) -> Packed:
-        if fused.matrix in self._tables:  # a tied head
+        if fused.matrix in self._tables:
             return self._tables[fused.matrix]
         return pack(fused.matrix, layout_of(fused.matrix.format, self._dtype), fused.bias, count)
 

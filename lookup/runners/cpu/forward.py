@@ -6,147 +6,53 @@ import torch
 from lookup.models import spec
 from lookup.progress import Progress
 from lookup.runners.base import ForwardBatch, PoolSize, RunnerOptions
-from lookup.runners.cpu import experts, rows
-from lookup.runners.cpu.attention_layers import AttentionLayers
-from lookup.runners.cpu.buffers import Buffer, Count, Scratch
-from lookup.runners.cpu.builder import Builder, Groups, constant
-from lookup.runners.cpu.products import GROUP
+from lookup.runners.cpu.builder import Builder
+from lookup.runners.cpu.hidden_states import HiddenStates
+from lookup.runners.cpu.layers import Layers
 from lookup.runners.cpu.program import Interpreter
-from lookup.runners.cpu.recurrent_layers import RecurrentLayers
 
 
 class Forward:
-    def __init__(
-        self, model: spec.Model, size: PoolSize, options: RunnerOptions, kv_dtype: torch.dtype, progress: Progress
-    ) -> None:
-        builder = self._builder = Builder(options.dtype)
-        self._model = model
-        self._nodes = builder.space.count()
-        self._once = builder.space.count(1)
-        self._tokens = builder.space.buffer(self._nodes, dtype=np.int32)
-        self._parents = builder.space.buffer(self._nodes, dtype=np.int32)
-        self._outputs = builder.space.buffer(builder.space.count(), dtype=np.int32)
-        self._attention = AttentionLayers(builder, self._parents, model, size, options, kv_dtype)
-        self._recurrent = RecurrentLayers(builder, self._parents, size.states)
-        self._pairs: dict[int, Count] = {}  # the count of (row, expert) pairs, by the router's top k
+    """If there are `hidden_states`, it writes each node's to that node's slot."""
 
-        self._residual = builder.embed("residual", self._tokens, model.embedding, model.embedding_scale)
-        if model.layer_embeddings:
-            self._entries = self._layer_embeddings(model.layer_embeddings)
-        for done, layer in enumerate(model.layers, 1):
-            for block in layer.blocks:
-                self._block(block)
-            builder.scale(self._residual, model.hidden, layer.scale)
-            progress("Loading weights", done, len(model.layers))
-        last = builder.norm("normed", builder.gather(self._residual, self._outputs, model.hidden), model.norm)
-        logits = builder.linear("logits", last, spec.Linear(model.head))
-        self._logits = builder.scale(logits, model.vocab_size, model.logit_scale)
-        if model.logit_cap:
-            builder.by_row(rows.cap, rows.Cap(logits, float(model.logit_cap), model.vocab_size))
-        self._interpreter = Interpreter(builder.program, options.threads)
+    def __init__(
+        self,
+        model: spec.Model,
+        size: PoolSize,
+        options: RunnerOptions,
+        kv_dtype: torch.dtype,
+        progress: Progress,
+        hidden_states: HiddenStates | None = None,
+    ) -> None:
+        builder = self.builder = Builder(options.dtype)
+        self.model = model
+        self.hidden_states = hidden_states
+        self.layers = Layers(builder, model, size, options, kv_dtype)
+        self._slots = builder.space.buffer(self.layers.nodes, dtype=np.int32)
+        self._outputs = builder.space.buffer(builder.space.count(), dtype=np.int32)
+
+        residual = self.layers.embed()
+        for done in self.layers.add(residual):
+            if hidden_states:
+                hidden_states.add_taps(builder, residual, done, self._slots)
+            if done:
+                progress("Loading weights", done, len(model.layers))
+        last = builder.norm("normed", builder.gather(residual, self._outputs, model.hidden), model.norm)
+        self._logits = builder.logits(last, model, model.head)
+        self.interpreter = Interpreter(builder.program, options.threads)
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
         """The logits, with some padding after each row."""
-        builder = self._builder
-        space = self._builder.space
-        builder.set_rows(self._nodes, len(batch.tokens))
+        builder = self.builder
+        space = builder.space
+        self.layers.set_inputs(batch)
         builder.set_rows(self._outputs.rows, len(batch.outputs))
-        space.fill(self._tokens, batch.tokens)
-        space.fill(self._parents, batch.parents)
         space.fill(self._outputs, batch.outputs)
-        for top, pairs in self._pairs.items():
-            space.set(pairs, top * len(batch.tokens))
-        self._attention.set_inputs(batch)
-        self._recurrent.set_inputs(batch)
-        # A prefill chunk with no outputs can stop after the last write to the KV cache or a recurrent state.
-        self._interpreter.run(only_persistent=not len(batch.outputs))
+        if self.hidden_states:
+            space.fill(self._slots, batch.slots)
+        # A prefill chunk with no outputs can stop after the last write of keys, values or a state.
+        self.interpreter.run(stop=None if len(batch.outputs) else builder.program.persistent)
         return space.read(self._logits)
 
     def close(self) -> None:
-        self._interpreter.close()
-
-    def _block(self, block: spec.Block) -> None:
-        builder = self._builder
-        residual = self._residual
-        size = self._model.hidden
-        adds_directly = len(block.branches) == 1 and block.multiplier == 1 and not block.post_norm
-        for number, branch in enumerate(block.branches):
-            result, output = self._part(branch.part, builder.norm("normed", residual, branch.norm))
-            if output and adds_directly and not branch.post_norm:
-                builder.add_linear(residual, result, output)
-                return
-            result = builder.linear("result", result, output) if output else result
-            result = builder.norm("normed result", result, branch.post_norm)
-            if len(block.branches) > 1:
-                total = builder.buffer("branches", self._nodes, size)
-                result = builder.add(total, result, total if number else result, size, scales=(1, number > 0))
-        result = builder.norm("normed", result, block.post_norm)
-        builder.add(residual, residual, result, size, scales=(1, block.multiplier))
-
-    def _part(self, part: spec.Part, x: Buffer) -> tuple[Buffer, spec.Linear | None]:
-        """The part's result before its output projection, and that projection, into which the residual add can fuse."""
-        builder = self._builder
-        match part:
-            case spec.Attention():
-                return self._attention.add(part, x), part.output
-            case spec.ShortConvolution():
-                return self._recurrent.add_short_convolution(part, x), part.output
-            case spec.GatedDeltaNet():
-                return self._recurrent.add_gated_delta_net(part, x), part.output
-            case spec.MoE():
-                return self._moe(part, x), None
-            case spec.LayerEmbedding():
-                size = part.gate.matrix.rows
-                gate = builder.linear("gates", x, part.gate)
-                entry = self._entries.from_column(part.index * size)
-                return builder.activate(gate, entry, size, part.activation), part.down
-            case spec.MLP():
-                linears = [each for each in (part.gate, part.up, part.share) if each]
-                results = dict(zip(linears, builder.linears("gates", x, linears), strict=True))
-                inner = builder.activate(results[part.gate], results[part.up], part.gate.matrix.rows, part.activation)
-                if not part.share:
-                    return inner, part.down
-                result = builder.linear("result", inner, part.down)
-                return builder.pair("shared", rows.gate_all, result, results[part.share], self._model.hidden), None
-
-    def _moe(self, e: spec.MoE, x: Buffer) -> Buffer:
-        builder = self._builder
-        space = self._builder.space
-        size = self._model.hidden
-        routed = builder.norm("routed", self._residual, e.router_norm) if e.router_norm else x
-        scores = builder.linear("scores", routed, e.router)
-        scales = torch.ones(e.count) if e.scales is None else e.scales
-        chosen, pairs = (builder.exact(name, self._nodes, e.top, dtype=np.int32) for name in ("chosen", "pairs"))
-        weights = builder.exact("weights", self._nodes, e.top)
-        builder.by_row(experts.route, experts.Route(chosen, weights, scores, constant(scales), e.normalized))
-
-        if e.top not in self._pairs:
-            self._pairs[e.top] = space.count()
-        sources = builder.exact("sources", self._pairs[e.top], dtype=np.int32)
-        # The count is this layer's own, since a slow thread may still be reading an earlier layer's.
-        groups = Groups(space.buffer(space.count(e.count), dtype=GROUP), space.count(), e.count)
-        sort = experts.Sort(
-            groups=groups.table,
-            active=groups.count,
-            rows=sources,
-            pairs=pairs,
-            chosen=chosen,
-            cursors=Scratch((e.count,), np.int64),
-        )
-        builder.program.add(experts.sort, sort, self._once)
-
-        gate, up = builder.linears("gates", builder.gather(x, sources, size), [e.experts.gate, e.experts.up], groups)
-        inner = builder.activate(gate, up, e.experts.gate.matrix.rows // e.count, e.experts.activation)
-        results = builder.linear("result", inner, e.experts.down, groups)
-        out = builder.buffer("combined", self._nodes, size)
-        return builder.by_row(experts.combine, experts.Combine(out, results, pairs, weights, size))
-
-    def _layer_embeddings(self, each: spec.LayerEmbeddings) -> Buffer:
-        builder = self._builder
-        size = each.table.columns
-        projected = builder.scale(
-            builder.linear("projected", self._residual, each.projection), size, each.projection_scale
-        )
-        entries = builder.norm("entries", projected, each.norm, len(self._model.layers))
-        looked_up = builder.embed("looked up", self._tokens, each.table, each.table_scale)
-        return builder.add(entries, entries, looked_up, size, scales=(each.scale, each.scale))
+        self.interpreter.close()

@@ -60,9 +60,15 @@ class Program:
         """The latest operation writes something that later steps read."""
         self.persistent = len(self.phases)
 
+    def end_section(self) -> int:
+        """The number of the next operation's phase, at which a run may start or stop."""
+        self._open_rows = None
+        return len(self.phases)
+
 
 class Interpreter:
-    def __init__(self, program: Program, threads: int) -> None:
+    def __init__(self, program: Program, threads: int, beside: "Interpreter | None" = None) -> None:
+        """It uses the worker threads of `beside`, if that is given. The two must not run at once."""
         self._program = program
         operations = program.operations
         self._phases = np.array(program.phases, _PHASE)
@@ -70,12 +76,15 @@ class Interpreter:
         for row, each in zip(self._words, operations, strict=True):
             row[: 1 + len(each.words)] = [each.address, *each.words]
         self._scratch = [zeros((max(each.scratch_bytes for each in operations),), np.uint8) for _ in range(threads)]
-        self._workers = ThreadPoolExecutor(max(1, threads - 1), "lookup-cpu")
+        self._workers: ThreadPoolExecutor = (
+            beside._workers if beside else ThreadPoolExecutor(max(1, threads - 1), "lookup-cpu")
+        )
 
-    def run(self, only_persistent: bool = False) -> None:
+    def run(self, start: int = 0, stop: int | None = None) -> None:
+        """Run the phases `start` to `stop`."""
         space = self._program.space
         threads = len(self._scratch)
-        table = self._phases[: self._program.persistent] if only_persistent else self._phases
+        table = self._phases[start:stop]
         # A thread that outlives its step must not see the next one's counts.
         counts = space.counts.copy()
         addresses = space.addresses

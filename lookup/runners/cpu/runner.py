@@ -1,20 +1,33 @@
 """The runner for CPUs. It is batch-invariant: its logits are the same, bit for bit, whatever the batch."""
 
+import dataclasses
+
 import numpy as np
 import torch
 
 from lookup.errors import LoadError
 from lookup.models.checkpoint import Checkpoint
+from lookup.models.drafters.spec import Drafter
 from lookup.models.spec import KeyValues, Model
 from lookup.progress import Progress
 from lookup.runners.base import ForwardBatch, KVCacheSpec, Runner, RunnerOptions
+from lookup.runners.cpu.drafter import CpuDrafter, scratch_slot_count
 from lookup.runners.cpu.forward import Forward
+from lookup.runners.cpu.hidden_states import HiddenStates, hidden_state_bytes
 from lookup.runners.cpu.pool import slot_bytes
 from lookup.runners.cpu.ranking import rank
 from lookup.runners.cpu.recurrent_layers import state_bytes
 from lookup.runners.cpu.sampling import new_scratch, sample_tokens
+from lookup.runners.cpu.shortlist import shortlist_bytes
 from lookup.runners.cpu.simd import READS_FP16
-from lookup.runners.memory import compute_kv_cache_spec, require_room, size_pool, uses_window_slots
+from lookup.runners.memory import (
+    compute_kv_cache_spec,
+    drafter_slot_bytes,
+    drafter_weight_bytes,
+    require_room,
+    size_pool,
+    uses_window_slots,
+)
 from lookup.runners.sampler import token_salts, with_logprobs
 from lookup.runners.sampling import SamplingMetadata, StepOutput
 
@@ -24,17 +37,35 @@ _NO_MASKS = np.empty((0, 0), np.int32)
 class CpuRunner(Runner):
     name = "cpu"
 
-    def __init__(self, checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Model,
+        options: RunnerOptions,
+        progress: Progress,
+        drafter: Drafter | None = None,
+    ) -> None:
         self.device = options.device
         self.dtype = options.dtype or checkpoint.dtype
         self.vocab_size = model.vocab_size
         kv_dtype = _kv_dtype(checkpoint, options)
-        require_room(checkpoint, self.dtype, self.device)
-        self.pool_size = size_pool(
-            kv_cache_spec(checkpoint, model, options), options, checkpoint.weight_bytes(self.dtype)
-        )
+        spec = kv_cache_spec(checkpoint, model, options)
+        drafter_bytes = 0
+        if drafter:
+            hidden_bytes = hidden_state_bytes(drafter, model)
+            added = drafter_slot_bytes(drafter, model, lambda kv: slot_bytes(kv, kv_dtype), hidden_bytes)
+            spec = dataclasses.replace(spec, slot_bytes=spec.slot_bytes + added)
+            drafter_bytes = drafter_weight_bytes(drafter, model, self.dtype) + shortlist_bytes(drafter, model)
+            drafter_bytes += scratch_slot_count(options) * added
+        require_room(checkpoint, self.dtype, self.device, drafter_bytes=drafter_bytes)
+        self.pool_size = size_pool(spec, options, checkpoint.weight_bytes(self.dtype) + drafter_bytes)
         torch.set_num_threads(options.threads)
-        self._forward = Forward(model, self.pool_size, options, kv_dtype, progress)
+        hidden_states = None
+        if drafter and drafter.taps:
+            hidden_states = HiddenStates(drafter, model, self.capacity + scratch_slot_count(options))
+        self._forward = Forward(model, self.pool_size, options, kv_dtype, progress, hidden_states)
+        if drafter:
+            self.drafter = CpuDrafter(drafter, self._forward, self.capacity, options, kv_dtype, progress)
         self._salts = token_salts(self.vocab_size, self.device).numpy()
         self._scratch = new_scratch(self.vocab_size)
         self._counts_table = self.token_counts.table.numpy()

@@ -1,0 +1,157 @@
+"""Adds a model's layers to a program, for a target or for a drafter."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from lookup.models import spec
+from lookup.runners.base import ForwardBatch, PoolSize, RunnerOptions
+from lookup.runners.cpu import experts, rows
+from lookup.runners.cpu.attention_layers import AttentionLayers
+from lookup.runners.cpu.buffers import Buffer, Count, Scratch
+from lookup.runners.cpu.builder import Builder, Groups, constant
+from lookup.runners.cpu.products import GROUP
+from lookup.runners.cpu.recurrent_layers import RecurrentLayers
+
+
+class Layers:
+    """`target` is given for a drafter, whose attention may read the target's keys and values."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        model: spec.Model,
+        size: PoolSize,
+        options: RunnerOptions,
+        kv_dtype: torch.dtype,
+        target: "Layers | None" = None,
+    ) -> None:
+        self._builder = builder
+        self._model = model
+        self.nodes = builder.space.count()
+        self._once = builder.space.count(1)
+        self.tokens = builder.space.buffer(self.nodes, dtype=np.int32)
+        self._parents = builder.space.buffer(self.nodes, dtype=np.int32)
+        self.attention: AttentionLayers = AttentionLayers(
+            builder, self._parents, model, size, options, kv_dtype, target.attention if target else None
+        )
+        self._recurrent = RecurrentLayers(builder, self._parents, size.states)
+        self._pairs: dict[int, Count] = {}  # the count of (row, expert) pairs, by the router's top k
+
+    def set_inputs(self, batch: ForwardBatch) -> None:
+        space = self._builder.space
+        self._builder.set_rows(self.nodes, len(batch.tokens))
+        space.fill(self.tokens, batch.tokens)
+        space.fill(self._parents, batch.parents)
+        for top, pairs in self._pairs.items():
+            space.set(pairs, top * len(batch.tokens))
+        self.attention.set_inputs(batch)
+        self._recurrent.set_inputs(batch)
+
+    def embed(self) -> Buffer:
+        return self._builder.embed("embedded", self.tokens, self._model.embedding, self._model.embedding_scale)
+
+    def add(self, residual: Buffer, first_input: Buffer | None = None) -> Iterator[int]:
+        """Add the layers, which update `residual` in place. Yields the number added so far, starting with 0.
+
+        The first block reads `first_input` in place of the residual, if there is one.
+        """
+        model = self._model
+        self._residual = residual
+        if model.layer_embeddings:
+            self._entries = self._layer_embeddings(model.layer_embeddings)
+        inputs = itertools.chain([first_input or residual], itertools.repeat(residual))
+        yield 0
+        for done, layer in enumerate(model.layers, 1):
+            for block in layer.blocks:
+                self._block(block, next(inputs))
+            self._builder.scale(residual, model.hidden, layer.scale)
+            yield done
+
+    def _block(self, block: spec.Block, x: Buffer) -> None:
+        builder = self._builder
+        residual = self._residual
+        size = self._model.hidden
+        adds_directly = len(block.branches) == 1 and block.multiplier == 1 and not block.post_norm
+        for number, branch in enumerate(block.branches):
+            result, output = self._part(branch.part, builder.norm("normed", x, branch.norm))
+            if output and adds_directly and not branch.post_norm:
+                builder.add_linear(residual, result, output)
+                return
+            result = builder.linear("result", result, output) if output else result
+            result = builder.norm("normed result", result, branch.post_norm)
+            if len(block.branches) > 1:
+                total = builder.buffer("branches", self.nodes, size)
+                result = builder.add(total, result, total if number else result, size, scales=(1, number > 0))
+        result = builder.norm("normed", result, block.post_norm)
+        builder.add(residual, residual, result, size, scales=(1, block.multiplier))
+
+    def _part(self, part: spec.Part, x: Buffer) -> tuple[Buffer, spec.Linear | None]:
+        """The part's result before its output projection, and that projection, into which the residual add can fuse."""
+        builder = self._builder
+        match part:
+            case spec.Attention():
+                return self.attention.add(part, x), part.output
+            case spec.ShortConvolution():
+                return self._recurrent.add_short_convolution(part, x), part.output
+            case spec.GatedDeltaNet():
+                return self._recurrent.add_gated_delta_net(part, x), part.output
+            case spec.MoE():
+                return self._moe(part, x), None
+            case spec.LayerEmbedding():
+                size = part.gate.matrix.rows
+                gate = builder.linear("gates", x, part.gate)
+                entry = self._entries.from_column(part.index * size)
+                return builder.activate(gate, entry, size, part.activation), part.down
+            case spec.MLP():
+                linears = [each for each in (part.gate, part.up, part.share) if each]
+                results = dict(zip(linears, builder.linears("gates", x, linears), strict=True))
+                inner = builder.activate(results[part.gate], results[part.up], part.gate.matrix.rows, part.activation)
+                if not part.share:
+                    return inner, part.down
+                result = builder.linear("result", inner, part.down)
+                return builder.pair("shared", rows.gate_all, result, results[part.share], self._model.hidden), None
+
+    def _moe(self, e: spec.MoE, x: Buffer) -> Buffer:
+        builder = self._builder
+        space = self._builder.space
+        size = self._model.hidden
+        routed = builder.norm("routed", self._residual, e.router_norm) if e.router_norm else x
+        scores = builder.linear("scores", routed, e.router)
+        scales = torch.ones(e.count) if e.scales is None else e.scales
+        chosen, pairs = (builder.exact(name, self.nodes, e.top, dtype=np.int32) for name in ("chosen", "pairs"))
+        weights = builder.exact("weights", self.nodes, e.top)
+        builder.by_row(experts.route, experts.Route(chosen, weights, scores, constant(scales), e.normalized))
+
+        if e.top not in self._pairs:
+            self._pairs[e.top] = space.count()
+        sources = builder.exact("sources", self._pairs[e.top], dtype=np.int32)
+        # The count is this layer's own, since a slow thread may still be reading an earlier layer's.
+        groups = Groups(space.buffer(space.count(e.count), dtype=GROUP), space.count(), e.count)
+        sort = experts.Sort(
+            groups=groups.table,
+            active=groups.count,
+            rows=sources,
+            pairs=pairs,
+            chosen=chosen,
+            cursors=Scratch((e.count,), np.int64),
+        )
+        builder.program.add(experts.sort, sort, self._once)
+
+        gate, up = builder.linears("gates", builder.gather(x, sources, size), [e.experts.gate, e.experts.up], groups)
+        inner = builder.activate(gate, up, e.experts.gate.matrix.rows // e.count, e.experts.activation)
+        results = builder.linear("result", inner, e.experts.down, groups)
+        out = builder.buffer("combined", self.nodes, size)
+        return builder.by_row(experts.combine, experts.Combine(out, results, pairs, weights, size))
+
+    def _layer_embeddings(self, each: spec.LayerEmbeddings) -> Buffer:
+        builder = self._builder
+        size = each.table.columns
+        projected = builder.scale(
+            builder.linear("projected", self._residual, each.projection), size, each.projection_scale
+        )
+        entries = builder.norm("entries", projected, each.norm, len(self._model.layers))
+        looked_up = builder.embed("looked up", self.tokens, each.table, each.table_scale)
+        return builder.add(entries, entries, looked_up, size, scales=(each.scale, each.scale))
