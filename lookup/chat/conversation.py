@@ -13,6 +13,7 @@ from lookup.chat.effort import Efforts
 from lookup.chat.formats.base import AnswerSpec, AnswerStart
 from lookup.chat.lark import Lark
 from lookup.chat.messages import fit, written_calls
+from lookup.chat.outline import call_outline
 from lookup.chat.reply import Parser
 from lookup.chat.results import RESULT_MARKERS
 from lookup.chat.template_parser import TemplateParser
@@ -37,6 +38,7 @@ class PreparedChat:
 
     prompt: list[int]
     grammar: str | None
+    outline: str | None
     new_parser: Callable[[], Parser]
     markers: frozenset[int] | None  # the special tokens that the parser must see; None is all of them
     stop_ids: list[int]
@@ -87,11 +89,16 @@ class ChatFormat:
         return PreparedChat(
             prompt=prompt,
             grammar=grammar,
+            outline=self.outline(chat),
             new_parser=new_parser,
             markers=markers,
             stop_ids=tokenizer.marker_ids(form.stops),
             reasoning_markers=form.reasoning_markers(start),
         )
+
+    def outline(self, chat: Chat) -> str | None:
+        """A call to each tool, with blanks for its values."""
+        return None if self._has_unknown_call_format else call_outline(chat.tools, self.capabilities.form)
 
     def written(self, message: Message) -> str:
         """A message's content and its calls, as the model would generate them."""

@@ -8,7 +8,7 @@ from os import PathLike
 from typing import Any, Literal, get_args
 
 from lookup.errors import LoadError, RequestError
-from lookup.limits import MAX_DRAFT_NODES, MAX_TOP
+from lookup.limits import MAX_DRAFT_NODES, MAX_OUTLINE_LENGTH, MAX_TOP
 from lookup.spec_decode.classic import Match
 
 Mode = Literal["auto", "lookup", "drafter", "classic", "off"]
@@ -105,6 +105,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     grammar: str | None = None  # in llguidance's Lark syntax, which embeds a JSON schema as `%json {...}`
     prediction: str | None = None  # text that the answer is likely to repeat, for `auto` to draft from
+    outline: str | None = None  # the same for fixed text around values, as in a tool call, with 0 in place of each
     speculation: Speculation = Speculation()
     cache_salt: str = ""  # requests with different salts share nothing
     cache_prompt: bool = True  # if not, later requests can neither reuse nor draft from this one's text
@@ -130,6 +131,8 @@ class SamplingParams:
             _require("logit_bias", bias, -100, 100)
         if len(self.prediction or "") > MAX_PREDICTION_LENGTH:
             raise RequestError(f"prediction may have at most {MAX_PREDICTION_LENGTH} characters.", "prediction")
+        if len(self.outline or "") > MAX_OUTLINE_LENGTH:
+            raise RequestError(f"outline may have at most {MAX_OUTLINE_LENGTH} characters.", "outline")
         if self.reasoning_markers and not self.reasoning_markers[1]:
             raise RequestError("The second of reasoning_markers must not be empty.", "reasoning_markers")
         if len(self.stop_strings) > MAX_STOPS:

@@ -59,6 +59,7 @@ class Request:
     new_text: Callable[[], TextStream]
     matcher: Matcher | None = None  # at the grammar's start
     prediction: np.ndarray | None = None  # as an n-gram index
+    outline: np.ndarray | None = None  # likewise
     arrived: float = field(default_factory=time.perf_counter)
     prompt_logprobs: list[Token] = field(default_factory=list)
 

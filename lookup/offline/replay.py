@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from lookup.offline.rival_rules import Rule
 from lookup.spec_decode.budget import Budget
 from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.draft import Draft
+from lookup.spec_decode.ngram.texts.outline import index_outline
 from lookup.spec_decode.speculator import DraftState, Speculator
 from lookup.text.tokenizer import Tokenizer
 
@@ -34,6 +35,7 @@ class Recording:
     bucket: str
     prompt: list[int]
     answer: list[int]
+    outline: np.ndarray | None = field(default=None, compare=False)  # an n-gram index
 
 
 @dataclass
@@ -53,9 +55,13 @@ class Auto(Rule):
     def __init__(self, speculator: Speculator, costs: StepCosts) -> None:
         self._speculator = speculator
         self._budget = Budget(costs, nodes=1, context=0, pairs=0, room=MAX_DRAFT_NODES)
+        self._outline: np.ndarray | None = None
+
+    def expect(self, outline: np.ndarray | None) -> None:
+        self._outline = outline
 
     def start(self, prompt: list[int]) -> None:
-        self._state = DraftState(self._speculator, np.array(prompt, np.int32))
+        self._state = DraftState(self._speculator, np.array(prompt, np.int32), outline=self._outline)
 
     def accept(self, tokens: list[int]) -> None:
         self._state.accept(np.array(tokens, np.int32))
@@ -78,13 +84,15 @@ def read_recordings(path: Path, tokenizer: Tokenizer, encoding: str = "utf-8") -
         turns = [turn for turn, message in enumerate(chat.messages) if turn and message["role"] == "assistant"]
         if not turns:
             raise LoadError(f"{path}, line {chat.line}: there is no answer. Add an assistant message, or `answer`.")
+        outline = chat_format.outline(Chat(messages=chat.messages, tools=chat.tools))
+        outline_index = index_outline(outline, tokenizer) if outline else None
         for turn in turns:
             try:
                 prompt = _prompt(_before_turn(chat, turn), chat_format, tokenizer)
             except RequestError as error:
                 raise LoadError(f"{path}, line {chat.line}: {error}") from error
             answer = tokenizer.encode_fragment(chat_format.written(chat.messages[turn]))
-            recordings.append(Recording(chat.bucket, prompt, answer))
+            recordings.append(Recording(chat.bucket, prompt, answer, outline_index))
     if not any(len(recording.answer) > 1 for recording in recordings):
         raise LoadError(f"{path} has no answer of two tokens or more, so there is nothing to draft.")
     return recordings
@@ -129,6 +137,7 @@ def replay(rule: Rule, recordings: Iterable[Recording], costs: StepCosts) -> dic
     for recording in recordings:
         answer = recording.answer
         done = 1
+        rule.expect(recording.outline)
         rule.start(recording.prompt)
         rule.accept(recording.answer[:1])
         while done < len(answer):

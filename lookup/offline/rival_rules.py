@@ -19,6 +19,9 @@ class Rule(ABC):
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
 
+    def expect(self, outline: np.ndarray | None) -> None:  # noqa: B027
+        """The index of the next answer's outline. Other systems have none."""
+
     def accept(self, tokens: list[int]) -> None:
         self.tokens += tokens
 

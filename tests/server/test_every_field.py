@@ -186,3 +186,15 @@ def test_a_field_that_a_route_takes_changes_its_job(hosted, schema):
     taken = ASKING.keys() & schema.model_fields.keys()
     assert [name for name in taken if job(**{name: ASKING[name]}) == plain] == []
     assert SamplingRequest.model_fields.keys() - taken == {"model", "stream_options", "truncation_side"}
+
+
+def test_a_chat_with_tools_gives_the_engine_their_outline(hosted):
+    def outline(**fields):
+        body = json.dumps({"messages": user("Hi"), **fields}).encode()
+        return chat_job(hosted.service, parse(body, ChatRequest)).params.outline
+
+    function = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
+    assert '{"name": "weather", "arguments": {"city": "0"}}' in outline(
+        tools=[{"type": "function", "function": function}]
+    )
+    assert outline() is None

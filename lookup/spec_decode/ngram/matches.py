@@ -25,9 +25,12 @@ TEXT = np.dtype(
         ("followed", "i8"),
         ("owned", "i8"),
         ("answer_start", "i8"),  # the position from which it is the answer itself
+        ("original", "i8"),  # that text's row, or NO_ORIGINAL
+        ("muted", "i8"),  # whether the answer follows another spelling of it
     ]
 )
 NO_CURSOR = -(2**30)
+NO_ORIGINAL = -1
 
 # A text's features. ALIGNED, RESUMED and NEAR also say how a match lies to the cursor, and FAR that it is elsewhere.
 PROPOSED, LOG_LENGTH, LONG, LONGEST, LOG_COUNT, SHARE, IN_ANSWER, ALIGNED, RESUMED, NEAR, REST_LOG_LENGTH = range(11)
@@ -171,3 +174,27 @@ def move_cursor(text: np.void, matches: np.ndarray, sampled: int, context_length
     if best_merit >= _CONVINCING:
         text["cursor"] = best_position + 1
         text["cursor_time"] = context_length + 1
+
+
+@kernel
+def keep_answer_matches(matches: np.ndarray, found: int, text: np.void) -> int:
+    """For a muted text. Only the answer's own part of it is spelled as the answer is. Returns the new count."""
+    kept = 0
+    for number in range(found):
+        if matches[number]["position"] >= text["answer_start"] and matches[number]["length"]:
+            matches[kept] = matches[number]
+            matches[kept]["relation"] = FAR
+            kept += 1
+    return kept
+
+
+@kernel
+def choose_spelling(text: np.void, original: np.void, context_length: int) -> None:
+    """After the cursors have moved: a token that only one of two spellings foresaw shows which the answer follows."""
+    text_moved = text["cursor_time"] > context_length
+    original_moved = original["cursor_time"] > context_length and original["cursor"] <= original["answer_start"]
+    if text_moved != original_moved:
+        text["muted"] = original_moved
+        original["muted"] = text_moved
+    elif context_length - text["cursor_time"] > _MAX_GAP:
+        original["muted"] = False

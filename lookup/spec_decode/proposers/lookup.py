@@ -1,6 +1,6 @@
 """Prompt lookup: where the latest tokens occur in a text, what follows them there is a candidate.
 
-The texts are the context, the prediction, the history and the corpus. `ngram/texts` lists them.
+The texts are the context, the prediction, the outline, the history and the corpus. `ngram/texts` lists them.
 """
 
 import mmap
@@ -15,11 +15,14 @@ from lookup.spec_decode.ngram.matches import (
     MATCH,
     MAX_MATCHES,
     NO_CURSOR,
+    NO_ORIGINAL,
     TEXT,
     TEXT_FEATURES,
     add_matches,
+    choose_spelling,
     find,
     find_near,
+    keep_answer_matches,
     move_cursor,
     prefetch_heads,
 )
@@ -79,7 +82,8 @@ class LookupProposer(Proposer):
         query = query_at(query_address)
         matches = array_at(state["matches_at"], MAX_MATCHES, MATCH)
         length = query.context[LENGTH]
-        for number, text in enumerate(array_at(state["texts_at"], state["text_count"], TEXT)):
+        texts = array_at(state["texts_at"], state["text_count"], TEXT)
+        for number, text in enumerate(texts):
             index = array_at(text["index_at"], ANY_LENGTH, np.int32)
             if not index[LENGTH]:
                 continue
@@ -89,9 +93,13 @@ class LookupProposer(Proposer):
                 found = find_near(matches, index, query.tail, text["cursor"], gap)
             owners = array_at(state["owners_at"], ANY_LENGTH * text["owned"], np.int64)
             found = find(matches, found, index, query.tail, owners, state["tenant"] * text["owned"])
-            add_matches(query.candidates, matches[:found], text, number * TEXT_FEATURES, query.vocab_size)
             if text["followed"] and query.sampled >= 0:
                 move_cursor(text, matches[:found], query.sampled, length)
+                if text["original"] != NO_ORIGINAL:
+                    choose_spelling(text, texts[text["original"]], length)
+            if text["muted"]:
+                found = keep_answer_matches(matches, found, text)
+            add_matches(query.candidates, matches[:found], text, number * TEXT_FEATURES, query.vocab_size)
         triggers = array_at(state["triggers_at"], query.vocab_size, np.int32)
         if 0 <= query.sampled < len(triggers) and triggers[query.sampled]:
             state["triggered"] |= triggers[query.sampled]
@@ -112,6 +120,7 @@ class _LookupState(ProposerState):
         self._sources = TextSources(
             context=sequence.context,
             prediction=NO_TEXT if sequence.prediction is None else sequence.prediction,
+            outline=NO_TEXT if sequence.outline is None else sequence.outline,
             history=proposer.history.index,
             corpus=proposer.corpus,
             codec=proposer.codec,
@@ -124,6 +133,7 @@ class _LookupState(ProposerState):
             row["followed"] = text.followed
             row["owned"] = text.owned
             row["answer_start"] = sequence.prompt_length if text is Context else _NO_ANSWER
+            row["original"] = TEXTS.index(text.original) if text.original else NO_ORIGINAL
 
         self._record = np.zeros(1, _STATE)
         self._record["texts_at"] = self._table.ctypes.data
@@ -144,6 +154,17 @@ class _LookupState(ProposerState):
             for number, text in enumerate(self._texts)
         ]
         self._table["index_at"] = [index.ctypes.data for index in self._indexes]
+        for number, text in enumerate(self._texts):
+            if (cursor := text.take_cursor()) is not None:
+                self._hand_over(self._table[number], cursor)
+
+    def _hand_over(self, row: np.void, cursor: int) -> None:
+        """The answer goes on in this text."""
+        row["cursor"] = cursor
+        row["cursor_time"] = self._sequence.context[LENGTH]
+        row["muted"] = False
+        if row["original"] != NO_ORIGINAL:
+            self._table["muted"][row["original"]] = True
 
     def finish(self) -> None:
         """Add the answer to the tenant's history."""

@@ -198,7 +198,11 @@ class ConversationRequest(SamplingRequest, ReasoningFields):
         return Job(
             prompts=[self.truncated(prepared.prompt, service.max_model_len)],
             params=self.sampling_params(
-                prepared.stop_ids, grammar=prepared.grammar, reasoning_markers=prepared.reasoning_markers, **sampling
+                prepared.stop_ids,
+                grammar=prepared.grammar,
+                outline=prepared.outline,
+                reasoning_markers=prepared.reasoning_markers,
+                **sampling,
             ),
             stream=self.stream,
             new_parser=prepared.new_parser,

@@ -19,6 +19,7 @@ def job_bytes(job: Job) -> int:
     """While it is queued. What running choices take beyond that is bounded by --max-num-seqs."""
     params = job.params
     each = params.n * _CHOICE + len(params.prediction or "") * _PREDICTED_CHARACTER
+    each += len(params.outline or "") * _PREDICTED_CHARACTER
     each += len(params.logit_bias) * _BIAS + len(params.stop_token_ids) * _STOP_ID
     each += _GRAMMAR + len(params.grammar) * _GRAMMAR_CHARACTER if params.grammar else 0
     return len(job.prompts) * each + sum(map(len, job.prompts)) * _PROMPT_TOKEN + echo_bytes(job)

@@ -68,7 +68,8 @@ class Child:
                 self._wire.send("reply", call, self._engine.status())
             else:
                 prompt, params, beside = arguments
-                if params.grammar or params.prediction:  # Compiling or tokenizing them would hold up other commands.
+                # Compiling or tokenizing these would hold up other commands.
+                if params.grammar or params.prediction or params.outline:
                     threading.Thread(target=self._submit, args=(call, prompt, params, beside), daemon=True).start()
                 else:
                     self._submit(call, prompt, params, beside)

@@ -1,8 +1,9 @@
 """The texts that are searched for the latest tokens. A file describes one, and a line here registers it."""
 
-from lookup.spec_decode.ngram.texts import escaped, plain
+from lookup.spec_decode.ngram.texts import escaped, outline, plain
 from lookup.spec_decode.ngram.texts.base import Text
 
+# A text comes after its `original`.
 TEXTS: tuple[type[Text], ...] = (
     plain.Context,
     plain.Prediction,
@@ -10,4 +11,5 @@ TEXTS: tuple[type[Text], ...] = (
     escaped.EscapedPrediction,
     plain.EarlierAnswers,
     plain.CorpusText,
+    outline.Outline,
 )

@@ -29,6 +29,7 @@ class TextSources:
 
     context: np.ndarray  # the prompt and the answer so far
     prediction: np.ndarray
+    outline: np.ndarray
     history: np.ndarray
     corpus: np.ndarray
     codec: Codec | None
@@ -46,7 +47,13 @@ class Text(ABC):
     owned: ClassVar[bool] = False  # Its positions belong to tenants, as the history's do.
     # It is asked for its index again only after a token with this character, so other answers don't pay for it.
     trigger: ClassVar[str] = ""
+    # The text of which it is another spelling. While the answer follows one of the two, the other is muted.
+    original: ClassVar[type["Text"] | None] = None
 
     @abstractmethod
     def index(self, sources: TextSources, triggered: bool) -> np.ndarray:
         """A text may grow, and move to a larger index, but its tokens must keep their positions."""
+
+    def take_cursor(self) -> int | None:
+        """The position that the answer has reached in it, if the last call of `index` has found a new one."""
+        return None
