@@ -28,6 +28,7 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False
 
 def kernel(function: Function) -> Function:
     """Compile a function that only other compiled functions call."""
+    source_digest(Path(function.__code__.co_filename))  # It is read now, since an upgrade may change the files later.
     return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 

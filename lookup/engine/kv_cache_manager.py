@@ -56,7 +56,10 @@ class KVCacheManager:
         return self.pool.has_prefix_cache and sequence.request.params.cache_prompt
 
     def match_prefix(self, sequence: SequenceState) -> PrefixHit | InFlightPrefix:
-        """The longest prefix that a waiting sequence can reuse, either now or once another has computed it."""
+        """The longest prefix that a waiting sequence can reuse, either now or once another has computed it.
+
+        It also puts the running prefills in the prefix cache, and may plan a snapshot in one of them.
+        """
         pool = self.pool
         request = sequence.request
 
@@ -69,7 +72,7 @@ class KVCacheManager:
                 return PrefixHit(slots=pool.resumable(sibling.slots[: sequence.prompt_length - 1]), fork=0)
             return PrefixHit(slots=NONE, fork=0)
 
-        # A token whose logits are needed can't come from the cache: the last one, and any whose successor is unscored.
+        # A token whose logits are needed can't come from the cache: the last one, and any for prompt logprobs.
         reusable = len(request.prompt_logprobs) if request.scoring_prompt else sequence.length - 1
         tokens = sequence.known_tokens()[:reusable]
         salt = request.params.cache_salt

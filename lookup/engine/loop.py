@@ -5,7 +5,7 @@ Between two forward passes, the host does only what the next one needs. The rest
     host     | schedule draft launch | publish the last step |      | verify commit | schedule draft launch | ...
     device                           | forward                      |                                       | ...
 
-Each phase is one compiled call for the whole batch, with Python only around what is rare, such as a grammar.
+The per-token loops are compiled, each for the whole batch. Python schedules, and handles grammars and the like.
 """
 
 import logging
@@ -171,6 +171,7 @@ class DecodeLoop:
             elif must_step(sequence):  # It is preempted, and resumes from its last snapshot.
                 self.scheduler.remove(sequence)
                 self.scheduler.add([sequence])
+                self._stats.preemptions += 1
 
     def _publish_unless_overlapped(self) -> None:
         """Publish now, unless that can overlap the next forward pass."""

@@ -21,7 +21,7 @@ INTERVAL = 2048  # the most tokens between two high-priority snapshots
 # get a low-priority checkpoint every SLACK tokens. The pool keeps this many of the newest, or two for each sequence if
 # that is more, but gives them at most a quarter of its states.
 _RECENT_CHECKPOINTS = INTERVAL // SLACK
-# The most tokens from one checkpoint to the next: the slack, and one step that accepts a whole draft.
+# A loose upper bound on the tokens from one checkpoint to the next: the slack, and a step that accepts a whole draft.
 _MAX_CHECKPOINT_GAP = SLACK + MAX_DRAFT_NODES + 1
 
 
@@ -105,7 +105,7 @@ class StateCacheManager:
                 self._planned.popleft()
                 self._snapshot(high_priority=True)
         elif self._takes_checkpoints and not finished:
-            # The next chance comes only after the accepted nodes, so act now if that would be too late.
+            # Checkpoint now if the next step would end more than SLACK tokens past the last snapshot.
             next_position = position + len(accepted)
             if next_position - self._last_snapshot_at >= SLACK:
                 self._checkpoint()

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import llguidance
 import pytest
 
+from lookup import QueueFullError
 from lookup.text.pacing import pace
 from lookup_server.api import thread_pools
 from tests.support.asking import CHAT, create, user
@@ -127,3 +128,17 @@ def test_a_request_that_can_never_fit_in_memory_is_not_told_to_try_again(roomy, 
     monkeypatch.setattr("lookup_server.http.in_flight.BUDGET_BYTES", 2**21)
     status, text = roomy.request("POST", "/v1/completions", {"prompt": ["a" * 100_000] * 4})
     assert status == 413 and "MiB" in text and "again" not in text
+
+
+def test_a_worker_that_cannot_start_gives_its_place_back(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    async def main():
+        pools, only_one_at_once = thread_pools.ThreadPools(), 2**21
+        with monkeypatch.context() as patch, pytest.raises(QueueFullError):
+            patch.setattr(threading.Thread, "start", refuse)
+            await pools.run(only_one_at_once, lambda: 1, lambda: None)
+        return await asyncio.wait_for(pools.run(only_one_at_once, lambda: 2, lambda: None), 60)
+
+    assert asyncio.run(main()) == 2

@@ -45,7 +45,8 @@ class BigramTable:
         self._runner = runner
         self._pool = pool
         self._lead_in = np.array(lead_in, np.int32)
-        self._load()
+        cached = self._cached_rows()
+        rows[: len(cached)] = cached
         self._saved = self._done = int(np.count_nonzero(rows["reports"]))
 
     @property
@@ -96,7 +97,8 @@ class BigramTable:
             np.save(contents, self._rows[: self._done])
             try:
                 with files.locked(self._file):
-                    files.replace(self._file, [contents.getbuffer()])
+                    if len(self._cached_rows()) < self._done:  # Another server may have got further.
+                        files.replace(self._file, [contents.getbuffer()])
             except OSError as error:
                 logger.warning("The bigram table will be computed again at the next start: %s", error)
 
@@ -125,12 +127,12 @@ class BigramTable:
         rows["reports"] = 1
         self._done += len(nodes)
 
-    def _load(self) -> None:
+    def _cached_rows(self) -> np.ndarray:
         """A cache that is missing or damaged is just computed again."""
         try:
             rows = np.load(self._file, allow_pickle=False)
         except Exception:  # numpy raises many types for a damaged header.
-            return
+            return self._rows[:0]
         if (
             isinstance(rows, np.ndarray)
             and rows.dtype == self._rows.dtype
@@ -140,4 +142,5 @@ class BigramTable:
             tokens = rows["tokens"]
             shares = rows["shares"]
             if ((tokens >= 0) & (tokens < len(self._rows)) & (shares >= 0) & (shares <= 1)).all():
-                self._rows[: len(rows)] = rows
+                return rows
+        return self._rows[:0]

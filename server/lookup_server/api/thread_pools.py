@@ -22,6 +22,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
+from lookup import QueueFullError
 from lookup.host import usable_cores
 from lookup.text.pacing import PACER
 from lookup_server.http.errors import ApiError
@@ -57,11 +58,15 @@ class ThreadPools:
         """Run `work` on a worker. If this call is cancelled, the worker goes on until its next `pace`."""
         size_pool = next(pool for limit, pool in self.size_pools.items() if body_bytes < limit)
         await size_pool.acquire()
-        self.num_workers += 1
         worker = _Worker(self, size_pool, body_bytes, check_cancelled)
         outcome = Future[Result]()
         outcome.set_running_or_notify_cancel()
-        threading.Thread(target=worker.run, args=(work, outcome), name="lookup-preprocess", daemon=True).start()
+        try:
+            threading.Thread(target=worker.run, args=(work, outcome), name="lookup-preprocess", daemon=True).start()
+        except RuntimeError:  # The process has reached its limit of threads.
+            size_pool.release()
+            raise QueueFullError("The server can't start another thread now. Try again.") from None
+        self.num_workers += 1
         try:
             return await asyncio.wrap_future(outcome)
         finally:

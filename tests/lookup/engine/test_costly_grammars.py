@@ -121,3 +121,47 @@ def test_a_slow_mask_delays_no_other_request(engine, monkeypatch):
     assert reached.wait(60) and len(answer(engine, [6], "auto").ids) == 40
     released.set()
     assert held.choices()[0].ids == expected.ids
+
+
+def test_a_cheap_mask_beyond_the_budget_does_not_wait_for_a_costly_one(engine, monkeypatch):
+    expected, compute = answer(engine, [5], grammar=LETTERS), matcher.compute_allowed
+    reached, released = threading.Event(), threading.Event()
+
+    def blocked(self):
+        reached.set()
+        assert released.wait(60)
+        return compute
+
+    costly = engine.grammars.compile("start: /[x-z]{40}/")
+    costly.grammar.costly = True
+    monkeypatch.setattr(costly.grammar, "parser", type("Parser", (), {"deep_copy": blocked})())
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.grammars, "compile", lambda source: costly)
+        held = Pending(engine, [5], params(grammar="any"))
+    monkeypatch.setattr(constraining, "MASK_SECONDS", -1)
+    monkeypatch.setattr(matcher, "COSTLY_SECONDS", 60)
+    assert reached.wait(60) and answer(engine, [5], grammar=LETTERS).ids == expected.ids
+    engine.cancel(held.id)
+    released.set()
+
+
+def test_a_thread_that_cannot_start_fails_only_the_request_that_needs_it(start_engine, monkeypatch):
+    def refuse(*arguments):
+        raise RuntimeError("can't start new thread")
+
+    engine = start_engine()
+    monkeypatch.setattr(constraining, "MASK_SECONDS", -1)
+    monkeypatch.setattr(constraining, "start_deep_thread", refuse)
+    with pytest.raises(EngineError, match="can't start new thread"):
+        answer(engine, [5], grammar=LETTERS)
+    assert len(answer(engine, [5]).ids) == 40
+
+
+def test_a_costly_grammar_does_not_have_a_recurrent_model_preempted_at_each_forced_run(start_engine, monkeypatch):
+    steps = []
+    engine = start_engine("qwen3.5", on_step=steps.append)
+    grammar = 'start: (/[a-c]{2}/ "a forced run") {4}'
+    expected = answer(engine, [5], grammar=grammar, max_tokens=50)
+    monkeypatch.setattr(matcher, "COSTLY_SECONDS", -1)
+    assert answer(engine, [5], "auto", grammar=grammar, max_tokens=50).ids == expected.ids
+    assert sum(step.preemptions for step in steps) <= 1

@@ -1,10 +1,13 @@
+import itertools
 import logging
 import threading
 
+import numpy as np
 import pytest
 
 from lookup.engine import neighbours, worker
 from lookup.spec_decode.proposers.bigram_table import BigramTable
+from lookup.spec_decode.proposers.recycling import RecyclingProposer
 from tests.support.answers import answer
 from tests.support.servers import wait_until
 
@@ -46,3 +49,18 @@ def test_other_programs_need_the_cores_once_they_use_more_than_are_spare(monkeyp
         patch.setattr(neighbours, "_others_seconds", lambda cpus, readings=iter([0, 10 * others]): next(readings))  # noqa: B008
         patch.setattr(neighbours, "time", type("Clock", (), {"monotonic": iter([0, 10]).__next__}))
         assert neighbours.Neighbours().need_the_cores() == needed
+
+
+def test_a_server_that_has_computed_less_leaves_a_longer_cached_table_alone(start_engine, monkeypatch, tmp_path):
+    monkeypatch.setattr(worker, "QUIET_SECONDS", None)
+    engine = start_engine()
+
+    def table():
+        rows = np.zeros_like(engine.speculator.proposer(RecyclingProposer).bigrams)
+        return BigramTable(rows, tmp_path / "table.npy", [5], engine.runner, engine.kv_manager.pool)
+
+    slow, quick = table(), table()
+    list(itertools.islice(slow.fill(), 2))
+    list(quick.fill())
+    slow.save()
+    assert 0 < slow.filled < 1 and table().complete
