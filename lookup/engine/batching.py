@@ -16,6 +16,7 @@ from lookup.engine.scheduler_output import InputBatch, SchedulerOutput
 from lookup.engine.sequence import SEQUENCE_RECORD, SequenceState
 from lookup.jit import array_at, entry_point_with_gil, kernel
 from lookup.runners.base import STATELESS, ForwardBatch, Segment
+from lookup.runners.noise import position_key
 from lookup.runners.sampling import MAX_COUNTED, NO_ROW, ROW_PARAMS, SamplingMetadata, new_token_counts
 from lookup.spec_decode.draft import DEPTH, PARENT, TOKEN
 
@@ -242,10 +243,4 @@ def _set_row_params(params: np.void, sequence: np.void, position: int) -> None:
     params["mask"] = NO_ROW
     params["scored"] = -1
     params["leaving"] = -1
-    # SplitMix64's output number `position`. It depends on nothing else, so no draft can change a seeded answer.
-    bits = np.uint64(sequence["seed"]) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> np.uint64(31)
-    params["key_low"] = np.int32(bits)
-    params["key_high"] = np.int32(bits >> np.uint64(32))
+    params["key_low"], params["key_high"] = position_key(sequence["seed"], position)

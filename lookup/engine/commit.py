@@ -12,6 +12,7 @@ from lookup.jit import array_at, entry_point_with_gil
 from lookup.spec_decode.draft import SOURCE, Source
 
 _PREDICTION = Source.PREDICTION.value
+_DRAFTER = Source.DRAFTER.value
 
 
 def commit(scheduled: SchedulerOutput) -> np.ndarray:
@@ -51,7 +52,8 @@ def _commit_batch(
         end_entry = first_entry + inputs.num_new[i]
 
         sequence["computed"] += inputs.trunk[i]
-        sequence["first_unscored"] += inputs.root_row[i] - inputs.first_row[i]
+        scored_prompt_tokens = inputs.root_row[i] - inputs.first_row[i]
+        sequence["first_unscored"] += scored_prompt_tokens
         if inputs.samples[i] and sequence["length"] > sequence["prompt_length"]:
             sequence["decode_steps"] += 1
         if draft_size:
@@ -69,15 +71,16 @@ def _commit_batch(
         for node in range(draft_size):
             slot = draft_slots[next_draft_slot]
             next_draft_slot += 1
-            is_prediction = drafts[i, SOURCE, node] == _PREDICTION
-            sequence["predicted_tokens"] += is_prediction
+            from_predicted_output = drafts[i, SOURCE, node] == _PREDICTION
+            sequence["predicted_tokens"] += from_predicted_output
             if entry < end_entry and new.nodes[entry] == node:
                 entry += 1
                 slots[sequence["allocated"]] = slot
                 sequence["allocated"] += 1
                 sequence["computed"] = sequence["allocated"]
                 sequence["accepted_tokens"] += 1
-                sequence["accepted_prediction_tokens"] += is_prediction
+                sequence["accepted_prediction_tokens"] += from_predicted_output
+                sequence["accepted_drafter_tokens"] += drafts[i, SOURCE, node] == _DRAFTER
             else:
                 rejected_slots[num_rejected] = slot
                 num_rejected += 1

@@ -1,5 +1,6 @@
 """The decode loop's side of speculation: it gives a step's sequences their drafts, and reports back what happened."""
 
+from lookup.engine.params import TREE_MODES
 from lookup.engine.scheduler_output import SchedulerOutput
 from lookup.engine.sequence import SequenceState
 from lookup.limits import MAX_DRAFT_NODES
@@ -7,7 +8,8 @@ from lookup.spec_decode.budget import Budget
 from lookup.spec_decode.classic import PromptLookup
 from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.draft import Draft, Source
-from lookup.spec_decode.proposer import VerifiedStep
+from lookup.spec_decode.proposer import CostlyProposer, VerifiedStep
+from lookup.spec_decode.rounds import Rounds, StepTrees
 from lookup.spec_decode.speculator import DraftState, Speculator
 from lookup.spec_decode.tree import TreeLimits
 
@@ -19,6 +21,8 @@ class Drafting:
         self.speculator = speculator
         self.costs = costs
         self._supports_trees = supports_trees
+        costly = next((each for each in speculator.proposers if isinstance(each, CostlyProposer)), None)
+        self.rounds = Rounds(speculator, costly) if costly else None
 
     def draft(self, scheduled: SchedulerOutput, room: int) -> None:
         """Set each decoding sequence's draft, with at most `room` nodes in all."""
@@ -46,7 +50,9 @@ class Drafting:
         inputs = scheduled.inputs
         for index, sequence in enumerate(scheduled.sequences):
             request = sequence.request
-            if sequence.draft_state or request.resolved.speculation.mode != "auto" or not inputs.samples[index]:
+            if sequence.draft_state or (mode := request.resolved.speculation.mode) not in TREE_MODES:
+                continue
+            if not inputs.samples[index]:
                 continue
             sequence.draft_state = DraftState(
                 self.speculator,
@@ -55,9 +61,12 @@ class Drafting:
                 salt=request.params.cache_salt,
                 private=not request.params.cache_prompt,
                 prediction=request.prediction,
+                outline=request.outline,
                 forced_tokens=sequence.matcher.forced if sequence.matcher else None,
                 stop_ids=request.resolved.stop_ids,
                 temperature=request.resolved.temperature,
+                running=sequence,
+                costly=None if mode == "auto" else mode == "drafter",
             )
             sequence.draft_state_at = sequence.draft_state.address
             inputs.draft_state[index] = sequence.draft_state_at
@@ -93,7 +102,7 @@ class Drafting:
                 nodes=len(batch.tokens),
                 context=scheduled.context,
                 pairs=scheduled.pairs + inputs.draft_size @ inputs.context,
-                seconds=sum(scheduled.stats.seconds.values()),
+                seconds=sum(scheduled.stats.seconds.values()) - scheduled.stats.drafter_seconds,
             )
 
     def _draft_trees(self, scheduled: SchedulerOutput, budget: Budget) -> None:
@@ -103,9 +112,17 @@ class Drafting:
             min_probability=budget.min_probability(),
             branches=self._supports_trees,
         )
-        trees = self.speculator.build_trees(inputs.draft_state, inputs.max_depth, limits)
+        if self.rounds:
+            step = StepTrees(inputs.draft_state, max_depths=inputs.max_depth, contexts=inputs.context, limits=limits)
+            states = [sequence.draft_state for sequence in scheduled.sequences]
+            trees, division = self.rounds.improve(step, states, budget)
+            scheduled.stats.drafter_seconds = self.rounds.seconds
+            scheduled.stats.drafter_passes = self.rounds.passes
+        else:
+            trees = self.speculator.build_trees(inputs.draft_state, inputs.max_depth, limits)
+            division = budget.divide(trees.probabilities, trees.sizes, inputs.context)
         scheduled.drafts = trees.nodes
-        inputs.draft_size[:] = budget.divide(trees.probabilities, trees.sizes, inputs.context)
+        inputs.draft_size[:] = division.counts
         scheduled.top_tokens_wanted = self.speculator.top_tokens_wanted(limits.min_probability)
 
 

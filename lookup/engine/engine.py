@@ -16,14 +16,16 @@ from lookup.engine.builder import build_engine
 from lookup.engine.drafting import Drafting
 from lookup.engine.events import Event, Failure, Output, Status, StepReport
 from lookup.engine.kv_cache_manager import KVCacheManager
-from lookup.engine.params import EngineOptions, SamplingParams
+from lookup.engine.params import TREE_MODES, EngineOptions, SamplingParams
 from lookup.engine.request import Request
+from lookup.engine.scheduler import Scheduler
 from lookup.engine.sequence import SequenceState
 from lookup.engine.worker import Worker
 from lookup.errors import EngineError, RequestError
 from lookup.progress import Progress, silent
 from lookup.runners.base import Runner
 from lookup.spec_decode.ngram.index import index_of
+from lookup.spec_decode.ngram.texts.outline import index_outline
 from lookup.spec_decode.proposers.bigram_table import BigramTable
 from lookup.spec_decode.speculator import Speculator
 from lookup.text.grammar import Grammars
@@ -87,9 +89,14 @@ class Engine:
         tokens = parts.defaults.prompt(prompt)
         resolved = parts.defaults.resolve(params, len(tokens))
         prediction = None
-        if params.prediction and resolved.speculation.mode == "auto":
+        if params.prediction and resolved.speculation.mode in TREE_MODES:
             guess = params.prediction.encode(errors="replace").decode()  # A guess need not be valid Unicode.
             prediction = index_of(np.array(parts.tokenizer.encode_fragment(guess), np.int32))
+        outline = None
+        if params.outline and resolved.speculation.mode in TREE_MODES:
+            outline = index_outline(params.outline, parts.tokenizer)
+        if resolved.speculation.mode == "drafter" and not parts.runner.drafter:
+            raise RequestError("No trained drafter is loaded. Start the server with --draft-model.", "speculation.mode")
         matcher = None if params.grammar is None else parts.grammars.compile(params.grammar)
         new_text = functools.partial(
             parts.tokenizer.stream, tokens, resolved.stop_strings, params.skip_special_tokens, params.reasoning_markers
@@ -105,6 +112,7 @@ class Engine:
             new_text=new_text,
             matcher=matcher,
             prediction=prediction,
+            outline=outline,
         )
         self._worker.submit([SequenceState(request, choice) for choice in range(params.n)], on_event)
         return request_id
@@ -159,6 +167,8 @@ class Engine:
             states=runner.pool_size.states,
             states_used=states.used if states else 0,
             state_snapshots=states.only_cached if states else 0,
+            drafter=runner.drafter.drafter.name if runner.drafter else None,
+            drafter_kind=runner.drafter.drafter.kind if runner.drafter else None,
         )
 
     def close(self) -> None:
@@ -195,6 +205,10 @@ class InternalEngine(Engine):
     @property
     def runner(self) -> Runner:
         return self._parts.runner
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._parts.loop.scheduler
 
     @property
     def kv_manager(self) -> KVCacheManager:

@@ -60,6 +60,7 @@ class _Record(ctypes.Structure):
     accepted_tokens: int
     predicted_tokens: int
     accepted_prediction_tokens: int
+    accepted_drafter_tokens: int
 
 
 _KINDS: dict[type, type[ctypes.c_int64 | ctypes.c_double]] = {int: ctypes.c_int64, float: ctypes.c_double}
@@ -192,6 +193,7 @@ class SequenceState(_Record):
             accepted_tokens=self.accepted_tokens,
             accepted_prediction_tokens=self.accepted_prediction_tokens,
             rejected_prediction_tokens=self.predicted_tokens - self.accepted_prediction_tokens,
+            accepted_drafter_tokens=self.accepted_drafter_tokens,
             queue_seconds=admitted - self.request.arrived,
             prefill_seconds=first_token - admitted,
             decode_seconds=now - first_token,

@@ -22,6 +22,16 @@ class _Terms(NamedTuple):
     tokens: float  # what the step is worth with no draft, in accepted nodes
 
 
+class Division(NamedTuple):
+    counts: np.ndarray  # [sequence]: draft nodes
+    tokens: float  # that the step is then expected to be worth
+    seconds: float
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+
 class Budget:
     """One step's choice. Without drafts it has `nodes` nodes, each worth a token, and this `context` and `pairs`."""
 
@@ -33,6 +43,19 @@ class Budget:
             tokens=nodes / (1 - CROWD_DISCOUNT * (1 - 1 / nodes)),
         )
         self.room = len(self._terms.curve) - 1
+        self._costs = costs
+
+    @property
+    def slowdown(self) -> float:
+        """Real seconds for each of those that it reckons in."""
+        return self._costs.slowdown
+
+    def spend(self, real_seconds: float) -> None:
+        """The step has taken this much longer, whatever it now verifies."""
+        self._terms = self._terms._replace(fixed_seconds=self._terms.fixed_seconds + real_seconds / self.slowdown)
+
+    def cheapest_node(self) -> float:
+        return _cheapest_node(self._terms.curve)
 
     def min_probability(self) -> float:
         """No node that is less likely can pay, so the tree need not build it."""
@@ -40,21 +63,21 @@ class Budget:
             return 1.0
         terms = self._terms
         tokens_per_second = terms.tokens / (terms.curve.item(0) + terms.fixed_seconds)
-        return max(_cheapest_node(terms.curve) * tokens_per_second, MIN_PROBABILITY)
+        return max(self.cheapest_node() * tokens_per_second, MIN_PROBABILITY)
 
     def count(self, probabilities: np.ndarray) -> int:
         """`divide`, for one sequence with no context."""
         sizes = np.array([len(probabilities)], np.int64)
-        return int(self.divide(np.array([probabilities], np.float64), sizes, contexts=np.zeros(1, np.int64))[0])
+        return int(self.divide(np.array([probabilities], np.float64), sizes, contexts=np.zeros(1, np.int64)).counts[0])
 
-    def divide(self, probabilities: np.ndarray, sizes: np.ndarray, contexts: np.ndarray) -> np.ndarray:
+    def divide(self, probabilities: np.ndarray, sizes: np.ndarray, contexts: np.ndarray) -> Division:
         """How many nodes each sequence gets. Zero is a valid answer.
 
         A sequence's row of `probabilities` has `sizes` of them, in falling order.
         """
         counts = np.zeros(len(sizes), np.int64)
-        _divide(self._terms, probabilities, sizes, contexts, counts, np.empty(self.room, np.int64))
-        return counts
+        tokens, seconds = _divide(self._terms, probabilities, sizes, contexts, counts, np.empty(self.room, np.int64))
+        return Division(counts, tokens, seconds)
 
 
 @entry_point_with_gil
@@ -74,14 +97,15 @@ def _divide(
     contexts: np.ndarray,
     counts: np.ndarray,
     owners: np.ndarray,
-) -> None:
+) -> tuple[float, float]:
     """Add nodes greedily, likeliest first, and then go back to the total with the best rate.
 
     Every total is tried, because the curve has steps: a node that doesn't pay may open the way for several that do.
     `owners` is scratch space, for the sequence of each node that is added.
     """
     best_total = 0
-    best_rate = terms.tokens / (terms.curve[0] + terms.fixed_seconds)
+    best_tokens = terms.tokens
+    best_seconds = terms.curve[0] + terms.fixed_seconds
     total = 0
     tokens = terms.tokens
     pairs = 0
@@ -99,9 +123,11 @@ def _divide(
         total += 1
         tokens += probability
         pairs += contexts[owner]
-        rate = tokens / (terms.curve[total] + terms.fixed_seconds + terms.pair_seconds * pairs)
-        if rate > best_rate:
+        seconds = terms.curve[total] + terms.fixed_seconds + terms.pair_seconds * pairs
+        if tokens / seconds > best_tokens / best_seconds:
             best_total = total
-            best_rate = rate
+            best_tokens = tokens
+            best_seconds = seconds
     for owner in owners[best_total:total]:
         counts[owner] -= 1
+    return best_tokens, best_seconds

@@ -69,7 +69,7 @@ def candidate_memory(most: int) -> np.ndarray:
     return memory
 
 
-def new_miss_bias(temperature: float) -> np.ndarray:
+def new_rest_bias(temperature: float) -> np.ndarray:
     """Above a temperature of 1, the vocabulary's long tail soon takes most samples."""
     return np.array([3 * max(temperature - 1, 0), _FIRST_PRECISION], np.float32)
 
@@ -93,7 +93,6 @@ def clear(candidates: Candidates) -> None:
     header["evidence_count"] = 0
     header["first_feature"] = 0
     header["certain_token"] = NO_TOKEN
-    candidates.entries[REST]["score"] = 0
     add_evidence(candidates, REST, _REST_FEATURE, 1.0)
 
 
@@ -111,7 +110,6 @@ def add_candidate(candidates: Candidates, token: int, source: int, claim: float)
         new["token"] = token
         new["cell"] = cell
         new["claim"] = -1
-        new["score"] = 0
     entry = candidates.entries[cells[cell]]
     if claim > entry["claim"]:
         entry["source"] = source
@@ -138,12 +136,14 @@ def set_certain(candidates: Candidates, token: int, source: int) -> None:
 
 
 @kernel
-def score_candidates(candidates: Candidates, weights: np.ndarray, miss_bias: np.ndarray) -> None:
+def score_candidates(candidates: Candidates, weights: np.ndarray, rest_bias: np.ndarray) -> None:
     """Leave each candidate's probability in its `score`."""
     entries = candidates.entries[: candidates.header[0]["count"]]
+    for entry in entries:
+        entry["score"] = 0
     for piece in candidates.evidence[: candidates.header[0]["evidence_count"]]:
         entries[piece["candidate"]]["score"] += weights[piece["feature"]] * piece["value"]
-    entries[REST]["score"] += miss_bias[_BIAS]
+    entries[REST]["score"] += rest_bias[_BIAS]
     rest = entries[REST]["score"]
     total = np.float32(0)
     for entry in entries:
@@ -154,7 +154,7 @@ def score_candidates(candidates: Candidates, weights: np.ndarray, miss_bias: np.
 
 
 @kernel
-def update_weights(candidates: Candidates, weights: np.ndarray, miss_bias: np.ndarray, sampled: int) -> None:
+def update_weights(candidates: Candidates, weights: np.ndarray, rest_bias: np.ndarray, sampled: int) -> None:
     """One step of gradient descent, on scored candidates. Every candidate teaches, whether it was drafted or not."""
     entries = candidates.entries
     winner = REST
@@ -163,8 +163,8 @@ def update_weights(candidates: Candidates, weights: np.ndarray, miss_bias: np.nd
             winner = number
     # The bias must settle within one answer, so it takes a step of Newton's method.
     rest = entries[REST]["score"]
-    miss_bias[_PRECISION] = max(miss_bias[_PRECISION] * _PRECISION_DECAY, _FIRST_PRECISION) + rest * (1 - rest)
-    miss_bias[_BIAS] = miss_bias[_BIAS] * _BIAS_DECAY + ((winner == REST) - rest) / miss_bias[_PRECISION]
+    rest_bias[_PRECISION] = max(rest_bias[_PRECISION] * _PRECISION_DECAY, _FIRST_PRECISION) + rest * (1 - rest)
+    rest_bias[_BIAS] = rest_bias[_BIAS] * _BIAS_DECAY + ((winner == REST) - rest) / rest_bias[_PRECISION]
     for piece in candidates.evidence[: candidates.header[0]["evidence_count"]]:
         error = (piece["candidate"] == winner) - entries[piece["candidate"]]["score"]
         weights[piece["feature"]] += LEARNING_RATE * error * piece["value"]

@@ -42,6 +42,14 @@ class StepCosts:
     def from_formula(cls, seconds: Callable[[np.ndarray], np.ndarray], max_nodes: int) -> "StepCosts":
         return cls(seconds(np.arange(max_nodes + 1)), learns=False)
 
+    @property
+    def slowdown(self) -> float:
+        """Real seconds for each of the curve's. It matters only where two things' costs are compared."""
+        return math.exp(self._state.item(_SPEED))
+
+    def seconds(self, nodes: int, context: int, pairs: int) -> float:
+        return self.slowdown * (self.curve.item(nodes) + self.per_context * context + self.per_pair * pairs)
+
     def observe(self, nodes: int, context: int, pairs: int, seconds: float) -> None:
         if not self._learns:
             return
@@ -63,7 +71,7 @@ class StepCosts:
             self._sample_curve()
 
     def _sample_curve(self) -> None:
-        """The machine's speed is left out: it changes no choice."""
+        """The machine's speed is left out, and is in `slowdown`."""
         variances = self._covariance.diagonal()
         self._covariance += np.diag(np.where(variances < _FIRST_VARIANCES, _STEPS_PER_SAMPLE * _DRIFT, 0))
         sampled = self._state + np.linalg.cholesky(self._covariance) @ self._random.standard_normal(len(variances))

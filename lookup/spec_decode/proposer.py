@@ -7,7 +7,7 @@ The rest is Python, and runs once for a sequence or a step.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -67,6 +67,21 @@ def request_refresh(query_address: int) -> None:
     array_at(query_address, 1, QUERY)[0]["needs_refresh"] = 1
 
 
+class RunningSequence(Protocol):
+    """The engine's own record of a sequence, which changes from step to step. Proposers only read it."""
+
+    tokens: np.ndarray
+    slots: np.ndarray  # of the target's KV cache, by position
+    window: Any  # its WindowCacheManager, or None
+    key: int  # `Segment.key`
+    length: int
+    prompt_length: int
+    max_length: int
+    decode_steps: int
+    seed: int
+    temperature: float
+
+
 @dataclass(slots=True, kw_only=True)
 class SequenceInfo:
     """What a proposer may know of a sequence."""
@@ -75,8 +90,10 @@ class SequenceInfo:
     prompt_length: int
     tenant: int
     private: bool  # whether it must leave nothing that a later request could draft from
-    prediction: np.ndarray | None  # an n-gram index
-    forced_tokens: Callable[[int], list[int]] | None  # gives up to so many tokens that its grammar forces next
+    prediction: np.ndarray | None = None  # an n-gram index
+    outline: np.ndarray | None = None  # an n-gram index
+    forced_tokens: Callable[[int], list[int]] | None = None  # gives up to so many tokens that its grammar forces next
+    running: RunningSequence | None = None  # None in a replay, which has no model
 
 
 class ProposerState:
@@ -131,3 +148,50 @@ class Proposer(ABC):
 
     def learn(self, step: VerifiedStep, states: Sequence[ProposerState | None]) -> None:  # noqa: B027
         """Take in those tokens. A device may already be running the next step."""
+
+
+class Trees(NamedTuple):
+    """A tree for each sequence, with its likeliest node first."""
+
+    nodes: np.ndarray  # [sequence, field, node]
+    probabilities: np.ndarray  # [sequence, node]: that the node's whole path is accepted
+    sizes: np.ndarray  # [sequence]
+
+
+class Price(NamedTuple):
+    """What a round must earn in this step."""
+
+    tokens_per_second: float  # of the step as it stands
+    min_probability: float  # at which a draft node just pays
+    gain_per_exposure: float  # in tokens. `rounds.py` explains it.
+
+    def net_gain(self, exposure: float, seconds: float) -> float:
+        return self.gain_per_exposure * exposure - self.tokens_per_second * seconds
+
+
+class PlannedRound(Protocol):
+    exposure: float
+    seconds: float
+
+    def run(self) -> None: ...
+
+
+class CostlyProposer(Proposer):
+    """It has candidates only at the nodes that it has run on, in rounds that take time. An engine has at most one.
+
+    Where it has spoken, the others' evidence counts for less, so those nodes have a calibration of their own.
+    """
+
+    @property
+    @abstractmethod
+    def passes(self) -> int:
+        """The forward passes that it has run in this step."""
+
+    @abstractmethod
+    def begin_step(self) -> None: ...
+
+    @abstractmethod
+    def plan_round(
+        self, states: Sequence[ProposerState | None], trees: Trees, max_depths: np.ndarray, price: Price
+    ) -> PlannedRound | None:
+        """The best round that it could run on these trees."""

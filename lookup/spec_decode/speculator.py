@@ -11,16 +11,32 @@ import numpy as np
 
 from lookup.jit import callback
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.spec_decode.calibration import SHARED_PRIORS, candidate_memory, new_miss_bias
+from lookup.spec_decode.calibration import SHARED_PRIORS, candidate_memory, new_rest_bias
 from lookup.spec_decode.draft import NODE_FIELDS, Draft, Source
 from lookup.spec_decode.frontier import MAX_SOURCES
 from lookup.spec_decode.ngram.index import CAPACITY, LENGTH, index_of, with_room
-from lookup.spec_decode.proposer import QUERY, RECENT, TAIL, Hook, Proposer, SequenceInfo, VerifiedStep
-from lookup.spec_decode.tree import DRAFT_STATE, PROPOSER, TreeBuilder, TreeLimits, Trees, build_trees, observe_tokens
+from lookup.spec_decode.proposer import (
+    QUERY,
+    RECENT,
+    TAIL,
+    CostlyProposer,
+    Hook,
+    Proposer,
+    RunningSequence,
+    SequenceInfo,
+    Trees,
+    VerifiedStep,
+)
+from lookup.spec_decode.tree import DRAFT_STATE, PROPOSER, TreeBuilder, TreeLimits, build_trees, observe_tokens
 
 _SPARE_TOKENS = 512  # that a context's index has room for
 _MAX_STOP_IDS = 16  # that the tree leaves out. Any others only waste a node.
-_CALIBRATIONS = 2  # greedy, and sampled: sampling makes every guess less likely
+# The rows of the calibration's weights. Each has another after it for sampled answers, whose guesses are less likely.
+_WITHOUT_COSTLY = 0
+_WITH_COSTLY = 2
+_ONLY_COSTLY = 4
+_CALIBRATIONS = 6
+_BESIDE_COSTLY = 0.5  # what the other evidence is first taken to be worth there
 
 Kind = TypeVar("Kind", bound=Proposer)
 
@@ -51,13 +67,16 @@ class Speculator:
         assert len(self.source_labels) <= MAX_SOURCES
 
         priors = list(SHARED_PRIORS)
+        discounts = [_BESIDE_COSTLY] * len(priors)
         table = np.zeros(len(self.proposers), PROPOSER)
         for row, proposer in zip(table, self.proposers, strict=True):
             row["propose_at"] = _compiled(proposer.propose).address
             row["prefetch_at"] = _compiled(proposer.prefetch).address if proposer.prefetch else 0
             row["first_feature"] = len(priors)
             row["source"] = self.source_labels.index(proposer.source)
+            row["costly"] = costly = isinstance(proposer, CostlyProposer)
             priors += proposer.priors
+            discounts += [1.0 if costly else _BESIDE_COSTLY] * len(proposer.priors)
 
         max_candidates = 1 + sum(proposer.max_candidates for proposer in self.proposers)
         self._candidates = candidate_memory(max_candidates)
@@ -65,6 +84,7 @@ class Speculator:
         query["candidates_at"] = self._candidates.ctypes.data
         query["vocab_size"] = self.vocab_size
         self.weights = np.array([priors] * _CALIBRATIONS, np.float32)
+        self.weights[_WITH_COSTLY:] *= discounts
         self._builder = TreeBuilder(
             proposers=table,
             weights=self.weights,
@@ -125,6 +145,8 @@ class Proposal:
 class DraftState:
     """What the speculator keeps of one sequence while it runs. `tokens` are its prompt and its answer so far.
 
+    `costly` limits it to the costly proposer, or to the others.
+
     The engine passes a whole batch's addresses to the speculator. The last three methods do that for one.
     """
 
@@ -137,9 +159,12 @@ class DraftState:
         salt: str = "",
         private: bool = False,
         prediction: np.ndarray | None = None,
+        outline: np.ndarray | None = None,
         forced_tokens: Callable[[int], list[int]] | None = None,
         stop_ids: Iterable[int] = (),
         temperature: float = 0.0,
+        running: RunningSequence | None = None,
+        costly: bool | None = None,
     ) -> None:
         self._speculator = speculator
         self._sequence = SequenceInfo(
@@ -148,23 +173,29 @@ class DraftState:
             tenant=tenant_id(salt),
             private=private,
             prediction=prediction,
+            outline=outline,
             forced_tokens=forced_tokens,
+            running=running,
         )
-        self.proposer_states = [proposer.open(self._sequence) for proposer in speculator.proposers]
+        self.proposer_states = [
+            proposer.open(self._sequence) if costly in (None, isinstance(proposer, CostlyProposer)) else None
+            for proposer in speculator.proposers
+        ]
         self._open_states = [state for state in self.proposer_states if state]
         self.refreshed_every_step = [state for state in self._open_states if state.changes_every_step]
 
         # Compiled code reads these arrays through the record, so they must live as long as it does.
         self._state_addresses = np.array([state.address if state else 0 for state in self.proposer_states], np.int64)
-        self._miss_bias = new_miss_bias(temperature)
+        self._rest_biases = np.stack([new_rest_bias(temperature)] * 2)
         self._stop_ids = np.array(sorted(stop_ids)[:_MAX_STOP_IDS], np.int32)
         self._record = np.zeros(1, DRAFT_STATE)
         self._record["context_at"] = self._sequence.context.ctypes.data
         self._record["proposer_states_at"] = self._state_addresses.ctypes.data
-        self._record["miss_bias_at"] = self._miss_bias.ctypes.data
+        self._record["rest_biases_at"] = self._rest_biases.ctypes.data
         self._record["stop_ids_at"] = self._stop_ids.ctypes.data
         self._record["stop_count"] = len(self._stop_ids)
-        self._record["calibration"] = temperature > 0
+        sampled = 1 if temperature > 0 else 0
+        self._record["calibrations"] = _WITHOUT_COSTLY + sampled, (_ONLY_COSTLY if costly else _WITH_COSTLY) + sampled
         self.address: int = self._record.ctypes.data
 
     def refresh(self) -> None:

@@ -22,17 +22,20 @@ from lookup.spec_decode.calibration import (
 from lookup.spec_decode.draft import DEPTH, PARENT, SOURCE, TOKEN
 from lookup.spec_decode.frontier import pack, pop, push, unpack
 from lookup.spec_decode.ngram.index import CAPACITY, LENGTH, TOKENS, append, has_token
-from lookup.spec_decode.proposer import ANY_LENGTH, TAIL
+from lookup.spec_decode.proposer import ANY_LENGTH, TAIL, Trees
 
-PROPOSER = np.dtype([("propose_at", "i8"), ("prefetch_at", "i8"), ("first_feature", "i8"), ("source", "i8")])
+PROPOSER = np.dtype(
+    [("propose_at", "i8"), ("prefetch_at", "i8"), ("first_feature", "i8"), ("source", "i8"), ("costly", "i8")]
+)
 DRAFT_STATE = np.dtype(
     [
         ("context_at", "i8"),  # an n-gram index
         ("proposer_states_at", "i8"),  # int64 [proposer]: each one's `ProposerState.address`, or 0
-        ("miss_bias_at", "i8"),
+        ("rest_biases_at", "i8"),  # float32 [2, 2]: for each of the two calibrations
         ("stop_ids_at", "i8"),
         ("stop_count", "i8"),
-        ("calibration", "i8"),  # its row of `TreeBuilder.weights`
+        # Its rows of `TreeBuilder.weights`: for the nodes where no costly proposer has spoken, and for the others.
+        ("calibrations", "i8", 2),
     ]
 )
 _NOT_SAMPLED: int = np.int64(-1)  # type: ignore[assignment]  # A literal would compile its callee a second time.
@@ -52,14 +55,6 @@ class TreeLimits(NamedTuple):
     max_nodes: int
     min_probability: float
     branches: bool  # Otherwise each draft is a chain.
-
-
-class Trees(NamedTuple):
-    """A tree for each sequence, with its likeliest node first."""
-
-    nodes: np.ndarray  # [sequence, field, node]
-    probabilities: np.ndarray  # [sequence, node]: that the node's whole path is accepted
-    sizes: np.ndarray  # [sequence]
 
 
 @entry_point_with_gil
@@ -163,12 +158,10 @@ def observe_tokens(
             continue
         state = array_at(address, 1, DRAFT_STATE)[0]
         context = array_at(state["context_at"], ANY_LENGTH, np.int32)
-        miss_bias = array_at(state["miss_bias_at"], 2, np.float32)
         query["needs_refresh"] = 0
         for token in tokens[start:stop]:
             _read_tail(tail, context)
-            candidates = _gather_candidates(builder, state, tail, 0, np.int64(token))  # type: ignore[arg-type]
-            update_weights(candidates, builder.weights[state["calibration"]], miss_bias, token)
+            _gather_candidates(builder, state, tail, 0, np.int64(token))  # type: ignore[arg-type]
             append(context, token, 0)
         if query["needs_refresh"] or context[CAPACITY] - context[LENGTH] <= MAX_DRAFT_NODES:
             needs_refresh[sequence] = True
@@ -178,7 +171,7 @@ def observe_tokens(
 
 @kernel
 def _gather_candidates(builder: TreeBuilder, state: np.void, tail: np.ndarray, depth: int, sampled: int) -> Candidates:
-    """Ask each proposer what comes after `tail`, and score what they add."""
+    """Ask each proposer what comes after `tail`, and score what they add. With a `sampled` token, learn from it."""
     query = builder.query[0]
     query_address = np.int64(builder.query.ctypes.data)
     query["tail_at"] = tail.ctypes.data
@@ -192,23 +185,32 @@ def _gather_candidates(builder: TreeBuilder, state: np.void, tail: np.ndarray, d
 
     candidates = candidates_at(query["candidates_at"])
     header = candidates.header[0]
-    clear(candidates)
-    for number, proposer in enumerate(builder.proposers):
-        if proposer_states[number]:
-            header["first_feature"] = proposer["first_feature"]
-            query["source"] = proposer["source"]
-            call_at(proposer["propose_at"], proposer_states[number], query_address)
-            if header["certain_token"] != NO_TOKEN and sampled < 0:
-                return candidates
-
-    # Whoever proposed it, a token that is already in the context is likelier to come.
-    header["first_feature"] = 0
     context = array_at(state["context_at"], ANY_LENGTH, np.int32)
-    for number in range(1, header["count"]):
-        if has_token(context, candidates.entries[number]["token"]):
-            add_evidence(candidates, number, IN_CONTEXT_FEATURE, 1.0)
-    miss_bias = array_at(state["miss_bias_at"], 2, np.float32)
-    score_candidates(candidates, builder.weights[state["calibration"]], miss_bias)
+    rest_biases = array_at(state["rest_biases_at"], (2, 2), np.float32)
+    clear(candidates)
+    # First without the costly proposer, and then with it. Both calibrations learn, since the first decides if it runs.
+    for costly in range(2):
+        old_count = header["count"]
+        old_evidence = header["evidence_count"]
+        for number, proposer in enumerate(builder.proposers):
+            if proposer_states[number] and proposer["costly"] == costly:
+                header["first_feature"] = proposer["first_feature"]
+                query["source"] = proposer["source"]
+                call_at(proposer["propose_at"], proposer_states[number], query_address)
+                if header["certain_token"] != NO_TOKEN and sampled < 0:
+                    return candidates
+        if costly and header["evidence_count"] == old_evidence:
+            break
+
+        # Whoever proposed it, a token that is already in the context is likelier to come.
+        header["first_feature"] = 0
+        for number in range(old_count, header["count"]):
+            if has_token(context, candidates.entries[number]["token"]):
+                add_evidence(candidates, number, IN_CONTEXT_FEATURE, 1.0)
+        weights = builder.weights[state["calibrations"][costly]]
+        score_candidates(candidates, weights, rest_biases[costly])
+        if sampled >= 0 and header["certain_token"] != sampled:  # A forced token says nothing about guessing.
+            update_weights(candidates, weights, rest_biases[costly], sampled)
     return candidates
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lookup.jit import entry_point, kernel, typed_once
 from lookup.runners.cpu.simd import LANES, exp, lane_max, lane_sum, load, maximum, splat, store
-from lookup.runners.sampler import MIXERS
+from lookup.runners.noise import uniform_noise
 from lookup.runners.sampling import GREEDY_BELOW, IS_STOP, LAST_RESORT, NO_ROW, NOT_A_NUMBER, ONCE_IN_ANSWER
 
 _F = np.float32
@@ -144,10 +144,7 @@ def _sample_row(
     for token in range(0, size, LANES):
         store(weights, token, exp(load(weights, token)))
     for token in range(size):
-        bits = np.int32((salts[token] ^ low) * MIXERS[0])
-        bits = np.int32(((bits ^ bits >> 15) + high) * MIXERS[1])
-        bits = np.int32((bits ^ bits >> 14) * MIXERS[2] & 2**31 - 1)
-        uniforms[token] = min((_F(bits) + _F(0.5)) * _F(2.0**-31), _F(1 - 2.0**-24))
+        uniforms[token] = uniform_noise(salts[token], low, high)
 
     floor = _kth_highest(scores, heap[: params["top_k"]]) if 0 < params["top_k"] < size else _F(-np.inf)
     nucleus = params["top_p"] * _mass(scores, weights, floor) if params["top_p"] < 1 else 0.0

@@ -1,0 +1,58 @@
+"""When a drafter that lags far behind a sequence computes what it has missed, such as the prompt or a long copy.
+
+That can cost as much as many steps, and a copy or a short answer would never earn it back. So this is the ski-rental
+problem: the drafter waits until the time that it could have saved is a good part of the cost. It also waits if the
+rest of the answer looks too short.
+"""
+
+import time
+
+from lookup.spec_decode.trained.passes import Passes
+from lookup.spec_decode.trained.state import DrafterState
+
+SMALL_LAG = 12  # tokens that simply join the next pass
+_PATIENCE = 0.4  # the part of the cost
+_RATE_DECAY = 0.9  # a step
+_LEAST_HORIZON = 64  # An answer is expected to go on for as many tokens again as it has, and at least this many.
+_SMOOTHING = 0.2
+
+
+class CatchUp:
+    def __init__(self, passes: Passes, seconds_a_token: float, learns: bool = True) -> None:
+        self._passes = passes
+        self.seconds_a_token = seconds_a_token
+        self._learns = learns
+
+    def lag(self, state: DrafterState) -> int:
+        return state.sequence.length - 1 - state.written() if self._passes.keeps_past else 0
+
+    def is_worth_it(self, state: DrafterState, saved_seconds: float) -> bool:
+        """Had it caught up already, it would save that much in this step."""
+        sequence = state.sequence
+        state.forgone_seconds += saved_seconds
+        state.forgone_rate *= _RATE_DECAY ** (sequence.decode_steps - state.rate_step)
+        state.forgone_rate += (1 - _RATE_DECAY) * saved_seconds
+        state.rate_step = sequence.decode_steps
+
+        cost = self.lag(state) * self.seconds_a_token
+        generated = sequence.length - sequence.prompt_length
+        tokens_left = min(sequence.max_length - sequence.length, max(generated, _LEAST_HORIZON))
+        steps_left = tokens_left * (sequence.decode_steps + 1) / generated
+        state.catching_up |= state.forgone_seconds >= _PATIENCE * cost and state.forgone_rate * steps_left >= cost
+        return state.catching_up
+
+    def run(self, state: DrafterState, max_tokens: int) -> int:
+        """Compute up to so many tokens, and return how many."""
+        root = state.sequence.length - 1
+        first = state.written()
+        stop = min(root, first + max_tokens)
+        start_time = time.perf_counter()
+        for position in range(first, stop, self._passes.runner.max_nodes):
+            self._passes.catch_up(state, min(position + self._passes.runner.max_nodes, stop))
+        if self._learns and stop - first > SMALL_LAG:
+            measured = (time.perf_counter() - start_time) / (stop - first)
+            self.seconds_a_token += _SMOOTHING * (min(measured, 2 * self.seconds_a_token) - self.seconds_a_token)
+        if root - stop <= SMALL_LAG:
+            state.catching_up = False
+            state.forgone_seconds = 0.0
+        return stop - first
