@@ -10,6 +10,7 @@ from lookup.models.config_files import blaming_config
 from lookup.models.context import fit_context
 from lookup.models.dequantize import Recorder
 from lookup.models.folder import FolderModel
+from lookup.models.gguf.header import Header
 from lookup.models.gguf.model import GgufModel
 from lookup.models.matrix import Matrix
 from lookup.models.quantize import QUANTIZERS, QuantizingSource
@@ -56,6 +57,10 @@ class Checkpoint:
     def all_tensors(self) -> dict[str, StoredTensor]:
         """With those of other towers, and by the names that the files have."""
         return self._stored.all_tensors if isinstance(self._stored, FolderModel) else {}
+
+    @property
+    def header(self) -> Header | None:
+        return self._stored.header if isinstance(self._stored, GgufModel) else None
 
     @property
     def quantized(self) -> bool:

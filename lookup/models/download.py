@@ -13,7 +13,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationE
 from huggingface_hub.file_download import repo_folder_name
 
 from lookup.errors import LoadError, first_line
-from lookup.models.gguf.choice import choose_file, model_files
+from lookup.models.gguf.choice import choose_file, drafter_beside, model_files
 from lookup.models.gguf.header import parts_of
 from lookup.models.weight_files import USUAL_NAMES, weight_files
 from lookup.progress import Progress
@@ -32,7 +32,7 @@ def fetch(model: str, progress: Progress, *, weights: bool = True, revision: str
     path = Path(model).expanduser()
     if path.is_file():
         return path
-    place, wanted = (found[1], found[2]) if (found := re.fullmatch(r"(..+):([^:]*)", model)) else (model, None)
+    place, wanted = split_name(model)
     if path.is_dir():
         place = model
         wanted = None
@@ -54,8 +54,38 @@ def fetch(model: str, progress: Progress, *, weights: bool = True, revision: str
             raise
 
 
+def fetch_drafter_beside(model: str, file: Path, progress: Progress, revision: str | None = None) -> Path | None:
+    """The drafter's GGUF file that is published with `file`, which `fetch` gave for `model`."""
+    repo = split_name(model)[0]
+    snapshot = next((folder for folder in file.parents if folder.parent.name == "snapshots"), None)
+    if snapshot is None or any(Path(place).expanduser().exists() for place in (model, repo)):
+        chosen = drafter_beside(file.name, _files_under(file.parent, "*"))
+        return file.parent / chosen if chosen else None
+    own = file.relative_to(snapshot).as_posix()
+    try:
+        if (chosen := drafter_beside(own, _hub_files(repo, revision))) is None:
+            return None
+        progress(f"Fetching {chosen}", 0, None)
+        paths = [hf_hub_download(repo, part, revision=revision) for part in parts_of(chosen)]
+        return Path(paths[0])
+    except Exception as error:  # The hub's client has many types for a failed download.
+        if cached := drafter_beside(own, _files_under(snapshot, "**/*")):
+            return snapshot / cached
+        logger.warning("Can't fetch a drafter from %s, if it has one: %s", repo, first_line(error))
+        return None
+
+
+def split_name(model: str) -> tuple[str, str | None]:
+    """The folder or the repo, and what follows its colon."""
+    return (found[1], found[2]) if (found := re.fullmatch(r"(..+):([^:]*)", model)) else (model, None)
+
+
+def _hub_files(repo: str, revision: str | None) -> list[str]:
+    return [file.rfilename for file in model_info(repo, revision=revision, timeout=10).siblings or ()]
+
+
 def _from_hub(repo: str, wanted: str | None, weights: bool, revision: str | None) -> Path:
-    names = [file.rfilename for file in model_info(repo, revision=revision, timeout=10).siblings or ()]
+    names = _hub_files(repo, revision)
     has_folder = fnmatch.filter(names, "tokenizer*") if not weights else set(USUAL_NAMES).intersection(names)
     if wanted is None and (has_folder or not model_files(names)):
         small = snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=_OTHER_FORMATS)

@@ -1,6 +1,6 @@
 """A folder in transformers' format as a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,8 @@ class FolderModel:
             self.text_config.tie_word_embeddings = any(tied)
         self.all_tensors = list_tensors(name, (file for file in self._weight_files if file.suffix == ".safetensors"))
         self.tensors = text_tensors(self.all_tensors)
-        self._scheme = self._read_scheme(folder)
+        stated = (getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
+        self._scheme = read_scheme(name, folder, stated)
         self._source = SafetensorSource(name, self.tensors, self._scheme)
         self.quantization = self._scheme.name if self._scheme else None
         self.unread = self._scheme.unread if self._scheme else None  # why the weights are left to transformers
@@ -77,13 +78,6 @@ class FolderModel:
         kinds = set(matrices.values())
         return FLOAT_TYPES.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
 
-    def _read_scheme(self, folder: Path) -> Scheme | None:
-        stated = (getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
-        settings = next(filter(None, stated), None) or read_object(self._name, folder / "hf_quant_config.json")
-        if not isinstance(settings, dict):
-            raise wrong_value(self._name, CONFIG, "quantization_config", settings, "a JSON object")
-        return Scheme(settings) if settings else None
-
     def _refuse_what_is_no_model(self, folder: Path) -> None:
         name = self._name
         has_config = (folder / CONFIG).is_file()
@@ -108,3 +102,11 @@ class FolderModel:
             raise LoadError(
                 f"{name} lacks {missing[0].name}, which its index lists. If a download stopped early, run it again."
             )
+
+
+def read_scheme(model: str, folder: Path, stated: Iterable[object]) -> Scheme | None:
+    """`stated` has the `quantization_config` of the config, and that of its text model."""
+    settings = next(filter(None, stated), None) or read_object(model, folder / "hf_quant_config.json")
+    if not isinstance(settings, dict):
+        raise wrong_value(model, CONFIG, "quantization_config", settings, "a JSON object")
+    return Scheme(settings) if settings else None

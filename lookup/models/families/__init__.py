@@ -70,6 +70,11 @@ def describe(config: Config, tensors: Tensors) -> Model:
     """
     require_family(config)
     model = FAMILIES[config.model_type](config, tensors)
+    check_numbers(model)
+    return model
+
+
+def check_numbers(model: Model) -> None:
     for experts in model.find(MoE):
         if not 1 <= experts.top <= experts.count:
             raise ValueError(f"a token can't go to {experts.top} of {experts.count} experts")
@@ -78,4 +83,3 @@ def describe(config: Config, tensors: Tensors) -> Model:
             raise ValueError(f"a sliding window can't hold {attention.kv.window} tokens")
         if attention.rope and not all(map(math.isfinite, attention.rope.frequencies)):
             raise ValueError("RoPE's frequencies are not finite")
-    return model

@@ -52,23 +52,10 @@ def describe(config: Config, tensors: Tensors) -> Model:
         shares = index >= first_sharing
         if shares and kind not in latest:
             raise UnsupportedError("layers that read another model's keys and values")
-        attention = _attention(
-            config.per_layer_config[index], weights / "self_attn", index, latest[kind] if shares else None
-        )
-        latest[kind] = attention.kv
-        mixer = Branch(parts.norm(config, weights, "input_layernorm"), attention)
-        blocks = [
-            Block((mixer,), parts.norm(config, weights, "post_attention_layernorm")),
-            _feed_forward(config, weights, shares),
-        ]
-        if size := _entry_size(config):
-            hidden = config.hidden_size
-            function = parts.activation(config.hidden_activation)
-            gate = weights.linear("per_layer_input_gate", size, hidden)
-            down = weights.linear("per_layer_projection", hidden, size)
-            branch = Branch(None, LayerEmbedding(index, gate, down, function))
-            blocks.append(Block((branch,), parts.norm(config, weights, "post_per_layer_input_norm")))
-        return Layer(tuple(blocks), float(weights.floats("layer_scalar", 1)))
+        if not shares:
+            own = config.per_layer_config[index]
+            latest[kind] = KeyValues(own.num_key_value_heads, own.head_dim, parts.window_of(config, index))
+        return describe_layer(config, weights, index, latest[kind], shares)
 
     return dataclasses.replace(
         parts.decoder(config, tensors, layer, varying=("head_dim", "num_key_value_heads")),
@@ -78,17 +65,37 @@ def describe(config: Config, tensors: Tensors) -> Model:
     )
 
 
+def describe_layer(
+    config: Config, weights: Tensors, index: int, kv: KeyValues, shares: bool, narrower_window: int | None = None
+) -> Layer:
+    """A layer that `shares` only reads `kv`."""
+    attention = _attention(config.per_layer_config[index], weights / "self_attn", index, kv, shares)
+    attention = dataclasses.replace(attention, narrower_window=narrower_window)
+    mixer = Branch(parts.norm(config, weights, "input_layernorm"), attention)
+    blocks = [
+        Block((mixer,), parts.norm(config, weights, "post_attention_layernorm")),
+        _feed_forward(config, weights, shares),
+    ]
+    if size := _entry_size(config):
+        hidden = config.hidden_size
+        function = parts.activation(config.hidden_activation)
+        gate = weights.linear("per_layer_input_gate", size, hidden)
+        down = weights.linear("per_layer_projection", hidden, size)
+        branch = Branch(None, LayerEmbedding(index, gate, down, function))
+        blocks.append(Block((branch,), parts.norm(config, weights, "post_per_layer_input_norm")))
+    return Layer(tuple(blocks), float(weights.floats("layer_scalar", 1)))
+
+
 def _entry_size(config: Config) -> int:
     return getattr(config, "hidden_size_per_layer_input", None) or 0
 
 
-def _attention(config: Config, weights: Tensors, layer: int, shared: KeyValues | None) -> Attention:
+def _attention(config: Config, weights: Tensors, layer: int, kv: KeyValues, shares: bool) -> Attention:
     """`config` is the layer's own."""
     heads = config.num_attention_heads
     hidden = config.hidden_size
     size = config.head_dim
     biased = config.attention_bias
-    kv = shared or KeyValues(config.num_key_value_heads, size, parts.window_of(config, layer))
     reader = Attention(
         heads=heads,
         kv=kv,
@@ -100,7 +107,7 @@ def _attention(config: Config, weights: Tensors, layer: int, shared: KeyValues |
         rope=parts.rope(config, config.layer_types[layer]),
         query_norm=parts.norm(config, weights, "q_norm", size),
     )
-    if shared:
+    if shares:
         return reader
     keys_are_values = config.attention_k_eq_v and kv.window is None
     return dataclasses.replace(

@@ -105,18 +105,21 @@ def attention(
     biased: bool = False,
     output_biased: bool | None = None,
     output: str = "o_proj",
+    inputs: int | None = None,
 ) -> Attention:
+    """`inputs` is the width of what it reads, if that is not the residual's."""
     heads = config.num_attention_heads
     hidden = config.hidden_size
     size = head_dim(config)
+    inputs = inputs or hidden
     kv = KeyValues(config.num_key_value_heads, size, window)
     return Attention(
         heads=heads,
         kv=kv,
         scale=size**-0.5,
-        query=tensors.linear("q_proj", heads * size, hidden, biased),
-        key=tensors.linear("k_proj", kv.heads * size, hidden, biased),
-        value=tensors.linear("v_proj", kv.heads * size, hidden, biased),
+        query=tensors.linear("q_proj", heads * size, inputs, biased),
+        key=tensors.linear("k_proj", kv.heads * size, inputs, biased),
+        value=tensors.linear("v_proj", kv.heads * size, inputs, biased),
         output=tensors.linear(output, hidden, heads * size, biased if output_biased is None else output_biased),
         rope=rope,
     )
@@ -187,9 +190,9 @@ def _embedding_and_head(config: Config, tensors: Tensors) -> tuple[Matrix, Matri
     if tied:
         names = [name for name in names if tensors.has(name)] or names
     embedding, head = (tensors.matrix(name, config.vocab_size, config.hidden_size) for name in (names[0], names[-1]))
-    return embedding, embedding if tied and (len(names) == 1 or _equal(embedding, head)) else head
+    return embedding, embedding if tied and (len(names) == 1 or equal(embedding, head)) else head
 
 
-def _equal(one: Matrix, other: Matrix) -> bool:
+def equal(one: Matrix, other: Matrix) -> bool:
     pairs = zip(one.chunks(), other.chunks(), strict=True)
     return one.stacks_with(other) and all(torch.equal(a.float(), b.float()) for (_, a), (_, b) in pairs)

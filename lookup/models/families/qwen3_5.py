@@ -45,24 +45,27 @@ _GGUF_NAMES = {
 
 def describe(config: Config, tensors: Tensors) -> Model:
     def layer(index: int, weights: Tensors) -> Layer:
-        kind = config.layer_types[index]
-        if kind not in ("linear_attention", "full_attention"):
-            raise UnsupportedError(f"layers of type {kind}")
-        mixer = (
-            _attention(config, weights / "self_attn")
-            if kind == "full_attention"
-            else _gated_delta_net(config, weights / "linear_attn")
-        )
-        sparse = "moe" in config.model_type
-        second_norm = _norm(config, weights, "post_attention_layernorm")
-        feed_forward = _moe(config, weights / "mlp") if sparse else (parts.gated_mlp(config, weights / "mlp"),)
-        first = Block((Branch(_norm(config, weights, "input_layernorm"), mixer),))
-        return Layer((first, Block(tuple(Branch(second_norm, part) for part in feed_forward))))
+        return describe_layer(config, weights, config.layer_types[index])
 
-    return parts.decoder(config, tensors, layer, _norm(config, tensors, "model.norm"))
+    return parts.decoder(config, tensors, layer, norm(config, tensors, "model.norm"))
 
 
-def _norm(config: Config, weights: Tensors, module: str, size: int | None = None) -> Norm:
+def describe_layer(config: Config, weights: Tensors, kind: str) -> Layer:
+    if kind not in ("linear_attention", "full_attention"):
+        raise UnsupportedError(f"layers of type {kind}")
+    mixer = (
+        _attention(config, weights / "self_attn")
+        if kind == "full_attention"
+        else _gated_delta_net(config, weights / "linear_attn")
+    )
+    sparse = "moe" in config.model_type
+    second_norm = norm(config, weights, "post_attention_layernorm")
+    feed_forward = _moe(config, weights / "mlp") if sparse else (parts.gated_mlp(config, weights / "mlp"),)
+    first = Block((Branch(norm(config, weights, "input_layernorm"), mixer),))
+    return Layer((first, Block(tuple(Branch(second_norm, part) for part in feed_forward))))
+
+
+def norm(config: Config, weights: Tensors, module: str, size: int | None = None) -> Norm:
     return parts.norm(config, weights, module, size, plus=1.0)
 
 
@@ -85,8 +88,8 @@ def _attention(config: Config, weights: Tensors) -> Attention:
         value=weights.linear("v_proj", kv.heads * size, hidden, biased),
         output=weights.linear("o_proj", hidden, heads * size, biased),
         rope=parts.rope(config, partial=True),
-        query_norm=_norm(config, weights, "q_norm", size),
-        key_norm=_norm(config, weights, "k_norm", size),
+        query_norm=norm(config, weights, "q_norm", size),
+        key_norm=norm(config, weights, "k_norm", size),
         gate=gate,
     )
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.families import GGUF_FAMILIES, describe
 from lookup.models.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
-from lookup.models.gguf.header import read_header
+from lookup.models.gguf.header import Header, read_header
 from lookup.models.gguf.source import GgufSource, block_of
 from lookup.models.gguf.translation import largest
 from lookup.models.gguf.vocabulary import generation_config
@@ -41,13 +41,14 @@ class GgufModel:
 
     def __init__(self, name: str, file: Path) -> None:
         self._name = name
-        self._header = read_header(file)
-        self.files = list(self._header.files)
+        self.header = read_header(file)
+        self.files = list(self.header.files)
         self._refuse_what_is_no_model()
         try:
-            self._check_sizes()
-            self._translation = GGUF_FAMILIES[self._header.architecture](self._header)
-            self.generation_config = generation_config(self._header)
+            self.header.tensor("token_embd.weight")
+            check_sizes(self.header, most_blocks=len(self.header.tensors))
+            self._translation = GGUF_FAMILIES[self.header.architecture](self.header)
+            self.generation_config = generation_config(self.header)
             no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
             self.config: Any = AutoConfig.for_model(
                 self._translation.model_type, **self._translation.settings, **no_tokens
@@ -61,7 +62,7 @@ class GgufModel:
         self.text_config = self.config
         self.eos_ids: list[int] = self.generation_config["eos_token_id"]
         self._weights = Counter[str]()  # by their type
-        for tensor in self._header.tensors.values():
+        for tensor in self.header.tensors.values():
             self._weights[tensor.type] += tensor.rows * tensor.shape[-1]
         types = [kind for kind, _ in self._weights.most_common()]
         self.quantization = next((kind for kind in types if kind not in FLOAT_TYPES), None)
@@ -71,7 +72,7 @@ class GgufModel:
         self._log_requantizing()
 
     def describe(self, wrap: Callable[[TensorSource], TensorSource]) -> Model:
-        source = GgufSource(self._header, self._translation)
+        source = GgufSource(self.header, self._translation)
         try:
             model = describe(self.config, Tensors(wrap(source)))
         except UnsupportedError as error:
@@ -92,13 +93,18 @@ class GgufModel:
         return self._weights.total() * dtype.itemsize
 
     def _refuse_what_is_no_model(self) -> None:
-        header = self._header
+        header = self.header
         kind = "mmproj" if header.architecture == "clip" else str(header.metadata.get("general.type"))
         if kind in _NO_MODELS:
             remedy = (
                 "Merge it into its base model with llama-export-lora." if kind == "adapter" else "Name the model's."
             )
             raise LoadError(f"{self._name} is the file of {_NO_MODELS[kind]}, not of a whole model. {remedy}")
+        if is_only_head(header):
+            raise LoadError(
+                f"{self._name} is the file of a drafter, not of a whole model. Name the model that it was trained "
+                "for, and give this file as --draft-model."
+            )
         if not header.get("attention.causal", True):
             raise LoadError(
                 f"{self._name} has attention that is not causal. It is an encoder, which embeds or classifies text, "
@@ -109,16 +115,6 @@ class GgufModel:
                 f"{self._name} has the architecture {header.architecture!r:.40}, and GGUF files are read only for "
                 f"{', '.join(GGUF_FAMILIES)}. Serve the original model, in transformers' format."
             )
-
-    def _check_sizes(self) -> None:
-        """A family makes tables of these sizes before it has compared them with any tensor's shape."""
-        header = self._header
-        header.tensor("token_embd.weight")
-        longest = max(max(tensor.shape) for tensor in header.tensors.values())
-        for keys in _SIZES:
-            most = len(header.tensors) if keys == ("block_count",) else longest
-            if (size := math.prod(int(largest(header.get(key, 1))) for key in keys)) > most:
-                raise ValueError(f"{' times '.join(keys)} is {size:,}, which is more than its tensors allow")
 
     def _invalid_metadata(self, error: Exception) -> LoadError:
         return LoadError(f"The metadata of {self._name} makes no sense: {first_line(error)} Convert it again.")
@@ -131,7 +127,7 @@ class GgufModel:
 
     def _log_requantizing(self) -> None:
         if kinds := sorted(self._weights.keys() - FLOAT_TYPES.keys() - BLOCK_TYPES.keys()):
-            before = sum(each.rows * each.row_bytes for each in self._header.tensors.values() if each.type in kinds)
+            before = sum(each.rows * each.row_bytes for each in self.header.tensors.values() if each.type in kinds)
             after = sum(self._weights[kind] for kind in kinds) * Q8_0.bits_per_weight / 8
             logger.warning(
                 "Requantizing the %s weights of %s to Q8_0: they take %.0f MiB in place of %.0f, and a step reads as "
@@ -141,3 +137,22 @@ class GgufModel:
                 after / 2**20,
                 before / 2**20,
             )
+
+
+def check_sizes(header: Header, most_blocks: int) -> None:
+    """A family makes tables of these sizes before it has compared them with any tensor's shape."""
+    longest = max(max(tensor.shape) for tensor in header.tensors.values())
+    for keys in _SIZES:
+        most = most_blocks if keys == ("block_count",) else longest
+        if (size := math.prod(int(largest(header.get(key, 1))) for key in keys)) > most:
+            raise ValueError(f"{' times '.join(keys)} is {size:,}, which is more than its tensors allow")
+
+
+def has_mtp(header: Header) -> bool:
+    return header.architecture in ("qwen35", "qwen35moe") and any(".nextn." in name for name in header.tensors)
+
+
+def is_only_head(header: Header) -> bool:
+    """Whether the file has a drafter's head, without the model that it is for."""
+    has_no_trunk = not any(block_of(name) == 0 for name in header.tensors)
+    return header.architecture in ("dflash", "eagle3", "gemma4-assistant") or (has_mtp(header) and has_no_trunk)

@@ -58,7 +58,7 @@ def decoder_settings(header: Header) -> dict[str, Any]:
     if heads % (kv_heads := largest(header.get("attention.head_count_kv", heads))):
         raise ValueError(f"{heads} heads can't share {kv_heads} heads of keys")
     return {
-        "vocab_size": header.tensor("token_embd.weight").shape[0],
+        "vocab_size": _vocab_size(header),
         "hidden_size": hidden,
         "intermediate_size": largest(header.get("feed_forward_length", 0)),
         "num_hidden_layers": header.get("block_count") - header.get("nextn_predict_layers", 0),
@@ -109,6 +109,13 @@ def paired_rows(settings: Mapping[str, Any]) -> dict[str, np.ndarray]:
 def less_one_in_norms(name: str, values: torch.Tensor) -> torch.Tensor:
     """Where transformers keeps the w of a norm's 1 + w, llama.cpp keeps the sum."""
     return values - 1 if name.endswith("norm.weight") else values
+
+
+def _vocab_size(header: Header) -> int:
+    """A drafter that uses its target's embedding has only the tokenizer to go by."""
+    if "token_embd.weight" not in header.tensors and (tokens := header.metadata.get("tokenizer.ggml.tokens")):
+        return len(tokens)
+    return header.tensor("token_embd.weight").shape[0]
 
 
 def _rope(header: Header, head_dim: int) -> dict[str, Any]:
