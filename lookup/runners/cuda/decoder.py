@@ -1,17 +1,33 @@
 """A `Model` on the device: the embeddings, the blocks around the parts, and the head."""
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from lookup.models import spec
+from lookup.models.drafters.spec import Tap
 from lookup.progress import Progress
 from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.kernels.products import multiply, take_rows
 from lookup.runners.cuda.kernels.rows import ResidualUpdate, normalize
-from lookup.runners.cuda.parts import ForwardContext, PartForward, load_part
+from lookup.runners.cuda.parts import AttentionForward, ForwardContext, PartForward, load_part
 from lookup.runners.cuda.pools import Pools
 from lookup.runners.cuda.weights import Loader
+
+
+class DecoderInput(NamedTuple):
+    """What a drafter's head gives its layers in place of the embeddings."""
+
+    residual: torch.Tensor  # [node, hidden]
+    first_branch: torch.Tensor | None = None  # what the first block reads in place of the residual
+
+
+class DecoderOutput(NamedTuple):
+    hidden: torch.Tensor  # [node, hidden]: after the last norm and the logits' scale, as `Decoder.logits` takes it
+    residual: torch.Tensor  # fp32, from before that norm
+    tapped: list[torch.Tensor]  # for each tap
 
 
 class Decoder:
@@ -24,7 +40,7 @@ class Decoder:
         self._frequencies = {rope: torch.tensor(rope.frequencies).to(loader.device) for rope in model.find(spec.Rope)}
         self._last_norm = spec.Norm(model.norm.weight * model.logit_scale, model.norm.epsilon)
         self._head = loader.projection(spec.Linear(model.head)).products[0].matrix
-        self.tables = [self._head if model.head is model.embedding else loader.matrix(model.embedding)]
+        self.tables = [loader.matrix(model.embedding)]
         if per_layer := model.layer_embeddings:
             self.tables.append(loader.matrix(per_layer.table))
             self._embedding_projection = loader.projection(per_layer.projection)
@@ -33,21 +49,49 @@ class Decoder:
             self._parts |= {b.part: load_part(b.part, loader) for block in layer.blocks for b in block.branches}
             progress("Loading weights", index + 1, len(model.layers))
 
-    def forward(self, buffers: InputBuffers, pools: Pools, bucket: int) -> torch.Tensor:
-        """The final hidden states, [node, hidden]. Each residual add is fused into the norm that follows it."""
+    def forward(
+        self,
+        buffers: InputBuffers,
+        pools: Pools,
+        bucket: int,
+        given: DecoderInput | None = None,
+        taps: Sequence[Tap] = (),
+    ) -> DecoderOutput:
+        """Each residual add is fused into the norm that follows it."""
         model = self.model
         tokens = buffers.device.tokens[:bucket]
-        update = ResidualUpdate(take_rows(self.tables[0], tokens, self.dtype), multiplier=model.embedding_scale)
+        if given:
+            update = ResidualUpdate(given.residual)
+        else:
+            update = ResidualUpdate(take_rows(self.tables[0], tokens, self.dtype), multiplier=model.embedding_scale)
         residual = torch.zeros_like(update.values, dtype=torch.float32)
-        context = ForwardContext(buffers, pools, residual, self.rotations(buffers.device.positions[:bucket]))
+        context = ForwardContext(buffers, pools, residual, self.rotations(buffers.device.rope_positions[:bucket]))
         if model.layer_embeddings:
             context.layer_embeddings = self._layer_embeddings(
                 model.layer_embeddings, tokens, update.values * model.embedding_scale
             )
-        for layer in model.layers:
+        tapped: dict[Tap, torch.Tensor] = {}
+
+        def read_taps(layers: int) -> None:
+            tapped.update({tap: normalize(residual, tap.norm, self.dtype) for tap in taps if tap.layers == layers})
+
+        x = given.first_branch if given else None
+        for index, layer in enumerate(model.layers):
             for block in layer.blocks:
-                update = self._block(block, update, layer.scale if block is layer.blocks[-1] else 1.0, context)
-        return normalize(residual, self._last_norm, self.dtype, update)
+                update = self._block(block, update, layer.scale if block is layer.blocks[-1] else 1.0, context, x)
+                x = None
+                if block is layer.blocks[0]:  # It has added the layer before to the residual, and not yet itself.
+                    read_taps(index)
+        hidden = normalize(residual, self._last_norm, self.dtype, update)
+        read_taps(len(model.layers))
+        return DecoderOutput(hidden, residual, [tapped[tap] for tap in taps])
+
+    def write_keys(self, x: torch.Tensor, buffers: InputBuffers, pools: Pools) -> None:
+        """Every layer projects its keys and values straight from `x`, [node, hidden]."""
+        context = ForwardContext(buffers, pools, x, self.rotations(buffers.device.rope_positions[: len(x)]))
+        for part in self._parts.values():
+            if isinstance(part, AttentionForward):
+                part.write_keys(x, context)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = multiply(hidden, self._head, wide=True)
@@ -60,10 +104,13 @@ class Decoder:
         return {rope: torch.stack([each.cos(), each.sin()], 1).mul_(rope.scale) for rope, each in angles.items()}
 
     def _block(
-        self, block: spec.Block, update: ResidualUpdate, scale: float, context: ForwardContext
+        self, block: spec.Block, update: ResidualUpdate, scale: float, context: ForwardContext, x: torch.Tensor | None
     ) -> ResidualUpdate:
+        """With `x`, the first branch reads that."""
         first = block.branches[0]
         normed = {first.norm: normalize(context.residual, first.norm, self.dtype, update)}
+        if x is not None:
+            normed[first.norm] = x
         results = []
         for branch in block.branches:
             if branch.norm not in normed:

@@ -12,7 +12,7 @@ from lookup.models.spec import Attention, Convolution, KeyValues, Model
 from lookup.runners.base import NO_STATE, ForwardBatch, PoolSize
 from lookup.runners.cuda.buffers import Fields, StagingBuffer
 from lookup.runners.cuda.recurrence import Recurrence
-from lookup.runners.cuda.tables import CATCH_UP, SlotTables
+from lookup.runners.cuda.tables import SlotTables, cells_in_upload
 from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling
 from lookup.runners.sampling import MAX_COUNTED, ROW_PARAMS, SamplingMetadata
 
@@ -47,6 +47,8 @@ class InputBuffers(StagingBuffer):
     Pool 0 holds the ordinary KV slots, and pool 1 the window slots, which the `windowed` layers use.
     """
 
+    takes_masks = True  # of grammars
+
     def __init__(self, model: Model, windowed: Collection[KeyValues], limits: Limits, device: torch.device) -> None:
         self.limits = limits
         self.tables = [SlotTables(limits, device)]
@@ -60,7 +62,8 @@ class InputBuffers(StagingBuffer):
         widths = [each.weight.shape[1] for each in model.find(Convolution)]
         self.recurrence = Recurrence(max(2, *widths), limits) if widths else None
         self._vocab_size = model.vocab_size
-        self.masks = StagingBuffer({"words": (torch.int32, (limits.nodes, -(-model.vocab_size // 32)))}, device)
+        masks = limits.nodes if self.takes_masks else 1
+        self.masks = StagingBuffer({"words": (torch.int32, (masks, -(-model.vocab_size // 32)))}, device)
         super().__init__(self._fields() | (self.recurrence.fields() if self.recurrence else {}), device)
 
     def write_padding(self) -> None:
@@ -84,6 +87,7 @@ class InputBuffers(StagingBuffer):
         bucket = limits.bucket(nodes)
         host.tokens[:nodes] = batch.tokens
         host.positions[:nodes] = batch.positions
+        host.rope_positions[:nodes] = batch.positions if batch.rope_positions is None else batch.rope_positions
         host.slots[:, :nodes] = batch.slots
         if batch.window_slots is not None:
             host.slots[1:, :nodes] = batch.window_slots
@@ -106,7 +110,7 @@ class InputBuffers(StagingBuffer):
                 update.missing_slots,
                 host.slots[pool],
                 tables.sink,
-                host.cells[pool, : bucket + CATCH_UP],
+                host.cells[pool, : cells_in_upload(limits, bucket)],
                 host.cell_slots[pool],
             )
         for work in self.attention.values():
@@ -152,10 +156,12 @@ class InputBuffers(StagingBuffer):
         pools = len(self.tables)
         shapes = len(self.attention)
         items = max((each.items for work in self.attention.values() for each in work.tilings.values()), default=0)
+        cells = cells_in_upload(limits, limits.nodes)
         by_node = torch.int32, (limits.nodes,)
         return {
             "tokens": by_node,
             "positions": by_node,
+            "rope_positions": by_node,
             "slots": (torch.int32, (pools, limits.nodes)),
             "owners": by_node,  # the node's segment
             "outputs": by_node,
@@ -163,8 +169,8 @@ class InputBuffers(StagingBuffer):
             "segments": (torch.int32, (shapes, limits.segments, len(SEGMENT_COLUMNS))),
             "items": (torch.int32, (shapes, items, ITEM_WIDTH)),
             # The slot tables' update: each of these cells gets the slot at the same place in `cell_slots`.
-            "cells": (torch.int64, (pools, limits.nodes + CATCH_UP)),
-            "cell_slots": (torch.int32, (pools, limits.nodes + CATCH_UP)),
+            "cells": (torch.int64, (pools, cells)),
+            "cell_slots": (torch.int32, (pools, cells)),
             "row_params": (torch.int32, (limits.nodes, ROW_PARAMS.itemsize // 4)),
             "counted": (torch.int64, (limits.segments * MAX_COUNTED,)),
             "sample_counts": (torch.int32, (3,)),  # of rows, of `counted`, and of top logprobs to report

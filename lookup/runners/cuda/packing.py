@@ -39,6 +39,11 @@ class DeviceMatrix:
     def nbytes(self) -> int:
         return sum(plane.nbytes for plane in self.planes if plane is not None)
 
+    def rows_from(self, first: int) -> "DeviceMatrix":
+        """A view of the same memory."""
+        planes = Planes._make(None if plane is None else plane[first:] for plane in self.planes)
+        return DeviceMatrix(self.source.take(np.arange(first, self.source.rows)), planes, self.order)
+
     @staticmethod
     def load(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> "DeviceMatrix":
         """A few rows at a time, so that neither the host nor the device holds the matrix in another form."""

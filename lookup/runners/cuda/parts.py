@@ -12,7 +12,7 @@ from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.convolution import convolve
 from lookup.runners.cuda.kernels.delta import delta_rule, gates_of
-from lookup.runners.cuda.kernels.heads import place_heads
+from lookup.runners.cuda.kernels.heads import place_heads, place_keys
 from lookup.runners.cuda.kernels.routing import combine, route
 from lookup.runners.cuda.kernels.rows import gate, normalize
 from lookup.runners.cuda.pools import Pools
@@ -39,22 +39,36 @@ def load_part(part: object, loader: Loader) -> PartForward:
     raise UnsupportedError(f"layers with a part of the kind {type(part).__name__}")
 
 
-@load_part.register
-def _attention(a: spec.Attention, loader: Loader) -> PartForward:
-    project = loader.projection(a.query, a.key, a.value, a.gate)
-    output = loader.projection(a.output)
+class AttentionForward:
+    def __init__(self, a: spec.Attention, loader: Loader) -> None:
+        self._a = a
+        self._project = loader.projection(a.query, a.key, a.value, a.gate)
+        self._output = loader.projection(a.output)
 
-    def run(x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
-        projected = project(x)
+    def __call__(self, x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
+        a = self._a
+        projected = self._project(x)
         inputs = context.buffers.device
         kv = context.pools.kv[a.kv]
         gates = projected.pop() if a.gate else None
         slots = inputs.slots[context.buffers.attention[AttentionShape.of(a)].pool]
         queries = place_heads(a, projected, context.rotations[a.rope] if a.rope else None, inputs.positions, slots, kv)
-        mixed = attend(a, context.buffers, queries, kv, a.kv.window)
-        return output(mixed if gates is None else gate(gates, mixed, None))[0]
+        mixed = attend(a, context.buffers, queries, kv, a.window)
+        return self._output(mixed if gates is None else gate(gates, mixed, None))[0]
 
-    return run
+    def write_keys(self, x: torch.Tensor, context: ForwardContext) -> None:
+        """Only write the keys and values, without reading the queries' weights."""
+        a = self._a
+        projected = self._project.without_first()(x)
+        if a.gate:
+            projected.pop()
+        rotations = context.rotations[a.rope] if a.rope else None
+        place_keys(a, projected, rotations, context.buffers.device.slots[0], context.pools.kv[a.kv])
+
+
+@load_part.register
+def _attention(a: spec.Attention, loader: Loader) -> PartForward:
+    return AttentionForward(a, loader)
 
 
 @load_part.register

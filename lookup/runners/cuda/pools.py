@@ -1,17 +1,22 @@
 """What a model keeps of the past, on the device."""
 
+import dataclasses
 from collections.abc import Collection
 
 import torch
 
+from lookup.models.drafters.spec import Drafter
 from lookup.models.spec import Convolution, GatedDeltaNet, KeyValues, Model
 from lookup.runners.base import KVCacheSpec, PoolSize
 from lookup.runners.cuda.recurrence import Recurrence
-from lookup.runners.memory import compute_kv_cache_spec
+from lookup.runners.memory import compute_kv_cache_spec, drafter_slot_bytes, hidden_state_width
 
 
 class Pools:
-    """All start as zeros, so that what was never written holds no NaN."""
+    """All start as zeros, so that what was never written holds no NaN.
+
+    A drafter's own keys and values, and its hidden states, have `scratch` more slots than the target's.
+    """
 
     def __init__(
         self,
@@ -21,13 +26,19 @@ class Pools:
         dtype: torch.dtype,
         kv_dtype: torch.dtype,
         device: torch.device,
+        drafter: Drafter | None = None,
+        scratch: int = 0,
     ) -> None:
         self._model, self._windowed, self._recurrence = model, windowed, recurrence
         self._dtype, self._kv_dtype, self._device = dtype, kv_dtype, device
+        self._drafter = drafter
+        self._scratch = scratch
+        self._width = hidden_state_width(drafter, model) if drafter else 0
         self.kv: dict[KeyValues, torch.Tensor] = {}  # [2, slot, KV head, head_dim]
         self.inputs: dict[Convolution, torch.Tensor] = {}  # [row, channel], as `Recurrence` lays them out
         self.states: dict[GatedDeltaNet, torch.Tensor] = {}  # fp32 [state, head, key_dim, value_dim]
         self.gates: dict[GatedDeltaNet, torch.Tensor] = {}  # fp32 [record, head, 2]
+        self.hidden_states = torch.zeros(0, self._width, dtype=dtype, device=device)  # [slot, width], for a head
         self.kv_cache_spec = self._kv_cache_spec()
         self.size = PoolSize(self.kv_cache_spec, 0)
 
@@ -38,11 +49,17 @@ class Pools:
             return torch.zeros(shape, dtype=dtype, device=self._device)
 
         self.kv, self.inputs, self.states, self.gates = {}, {}, {}, {}
+        self.hidden_states = zeros(self._dtype, 0, self._width)
         self.size = PoolSize(self.kv_cache_spec, slots, window_slots, states)
         for kv in self._model.find(KeyValues):
             self.kv[kv] = zeros(
                 self._kv_dtype, 2, window_slots if kv in self._windowed else slots, kv.heads, kv.head_dim
             )
+        if self._drafter:
+            self.hidden_states = zeros(self._dtype, slots + self._scratch, self._width)
+            for kv in self._drafter.model.find(KeyValues):
+                if kv not in self.kv:  # An assistant's are the target's.
+                    self.kv[kv] = zeros(self._kv_dtype, 2, slots + self._scratch, kv.heads, kv.head_dim)
         if recurrence := self._recurrence:
             for c in self._model.find(Convolution):
                 self.inputs[c] = zeros(self._dtype, recurrence.pool_rows(states), len(c.weight))
@@ -51,7 +68,11 @@ class Pools:
                 self.gates[d] = zeros(torch.float32, 2 * recurrence.records, d.value_heads, 2)
 
     def tensors(self) -> list[torch.Tensor]:
-        return [*self.kv.values(), *self.inputs.values(), *self.states.values(), *self.gates.values()]
+        tensors = [*self.kv.values(), *self.inputs.values(), *self.states.values(), *self.gates.values()]
+        return [*tensors, self.hidden_states] if self._width else tensors
+
+    def _slot_bytes(self, kv: KeyValues) -> int:
+        return 2 * kv.heads * kv.head_dim * self._kv_dtype.itemsize
 
     def _kv_cache_spec(self) -> KVCacheSpec:
         model = self._model
@@ -60,9 +81,10 @@ class Pools:
         delta_bytes = sum(
             d.value_heads * d.key_dim * d.value_dim * torch.float32.itemsize for d in model.find(GatedDeltaNet)
         )
-        return compute_kv_cache_spec(
-            model,
-            windowed=self._windowed,
-            slot_bytes=lambda kv: 2 * kv.heads * kv.head_dim * self._kv_dtype.itemsize,
-            state_bytes=convolution_bytes + delta_bytes,
+        spec = compute_kv_cache_spec(
+            model, windowed=self._windowed, slot_bytes=self._slot_bytes, state_bytes=convolution_bytes + delta_bytes
         )
+        if not self._drafter:
+            return spec
+        added = drafter_slot_bytes(self._drafter, model, self._slot_bytes, self._width * self._dtype.itemsize)
+        return dataclasses.replace(spec, slot_bytes=spec.slot_bytes + added)

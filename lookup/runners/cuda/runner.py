@@ -4,16 +4,19 @@ import torch
 
 from lookup.errors import UnsupportedError
 from lookup.models.checkpoint import Checkpoint
+from lookup.models.drafters.spec import Drafter
 from lookup.models.spec import Model
 from lookup.progress import Progress
 from lookup.runners.base import MIN_SEGMENTS, ForwardBatch, Runner, RunnerOptions
 from lookup.runners.cuda.backend import open_backend
+from lookup.runners.cuda.drafter import CudaDrafter
+from lookup.runners.cuda.drafter_step import DrafterStep
 from lookup.runners.cuda.graphs import capture_graphs
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import Limits
-from lookup.runners.memory import GIB, require_room, size_pool
+from lookup.runners.memory import GIB, drafter_weight_bytes, require_room, size_pool
 from lookup.runners.sampling import SamplingMetadata, StepOutput
-from lookup.runners.validation import cuda_self_check
+from lookup.runners.validation import cuda_drafter_checks, cuda_self_check
 
 _DRIVER_BYTES = GIB // 2  # for the graphs themselves, and for kernels that load on first use
 
@@ -25,7 +28,14 @@ class CudaRunner(Runner):
     overlaps = True
 
     @torch.inference_mode()
-    def __init__(self, checkpoint: Checkpoint, model: Model, options: RunnerOptions, progress: Progress) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Model,
+        options: RunnerOptions,
+        progress: Progress,
+        drafter: Drafter | None = None,
+    ) -> None:
         backend = open_backend(options.device)
         self.backend = backend
         self.device = options.device
@@ -36,24 +46,28 @@ class CudaRunner(Runner):
             raise UnsupportedError(f"{str(self.dtype).removeprefix('torch.')} on {self.device}")
         if options.kv_dtype not in (None, *backend.dtypes):
             raise UnsupportedError(f"a KV cache in {str(options.kv_dtype).removeprefix('torch.')} on {self.device}")
-        require_room(checkpoint, self.dtype, self.device)
+        drafter_bytes = drafter_weight_bytes(drafter, model, self.dtype) if drafter else 0
+        require_room(checkpoint, self.dtype, self.device, drafter_bytes=drafter_bytes)
         limits = Limits(
             nodes=max(backend.token_budget, 2 * options.max_num_seqs),
             segments=max(options.max_num_seqs, MIN_SEGMENTS),
             context=max(options.max_model_len, cuda_self_check.CONTEXT),
             programs=backend.programs,
         )
-        step = self.step = Step(model, options, self.dtype, limits, progress)
+        step = self.step = Step(model, options, self.dtype, limits, progress, drafter)
+        drafter_step = DrafterStep(step, progress) if drafter else None
 
         progress("Compiling and checking kernels", 0, None)
         step.pools.allocate(
             slots=cuda_self_check.SLOTS, window_slots=cuda_self_check.SLOTS, states=cuda_self_check.STATES
         )
         cuda_self_check.check_kernels(step)
+        if drafter_step:
+            cuda_drafter_checks.check_kernels(drafter_step)
         # A profile run measures the peak activation memory. It is reserved twice: for the graphs' private pool,
         # and for the self-check's eager steps.
-        reserve = 2 * backend.working_memory(self._profile_run) + _DRIVER_BYTES
-        step.pools.allocate(slots=0, window_slots=0, states=0)
+        reserve = 2 * backend.working_memory(lambda: self._profile_run(drafter_step)) + _DRIVER_BYTES
+        step.pools.allocate(slots=0, window_slots=0, states=0)  # A drafter's scratch slots stay, and so are counted.
         size = self.pool_size = size_pool(step.pools.kv_cache_spec, options, reserve)
         min_slots = cuda_self_check.slots_for_graphs(limits)
         step.pools.allocate(
@@ -64,6 +78,12 @@ class CudaRunner(Runner):
 
         self.graphs = capture_graphs(step, backend, progress)
         cuda_self_check.check_graphs(step, self.graphs, backend)
+        if drafter and drafter_step:
+            graphs = capture_graphs(
+                drafter_step, backend, progress, drafter_step.project_context if drafter.block else None
+            )
+            cuda_drafter_checks.check_graphs(drafter_step, graphs, backend)
+            self.drafter = CudaDrafter(drafter, drafter_step, graphs, backend, first_scratch=size.slots)
 
     @property
     def token_budget(self) -> int:
@@ -107,6 +127,8 @@ class CudaRunner(Runner):
 
     def close(self) -> None:
         """Give the device its memory back, even while something still refers to the runner."""
+        if isinstance(self.drafter, CudaDrafter):
+            self.drafter.close()
         vars(self).pop("graphs", None)
         vars(self).pop("step", None)
         self.backend.free_unused()
@@ -123,10 +145,10 @@ class CudaRunner(Runner):
         buffers.upload()
         self.graphs.forward[bucket]()
 
-    def _profile_run(self) -> None:
-        """The largest step, on padding alone."""
-        step = self.step
-        step.input_buffers.write_padding()
-        step.input_buffers.upload()
-        step.forward(self.token_budget)
-        step.sample(self.token_budget)
+    def _profile_run(self, drafter_step: DrafterStep | None) -> None:
+        """The largest step and the drafter's largest pass, on padding alone. A context's projection needs less."""
+        for step in filter(None, (self.step, drafter_step)):
+            step.input_buffers.write_padding()
+            step.input_buffers.upload()
+            step.forward(self.token_budget)
+            step.sample(self.token_budget)

@@ -11,7 +11,12 @@ import torch
 from lookup.runners.base import ForwardBatch
 from lookup.runners.cuda.tiling import Limits
 
-CATCH_UP = 1024  # context slots that a step's upload has room for; more take a copy of their own
+CATCH_UP = 1024  # new context slots that a step's upload has room for; more take a copy of their own
+
+
+def cells_in_upload(limits: Limits, bucket: int) -> int:
+    """The most cells of a table that a step of this bucket sets."""
+    return bucket + CATCH_UP + limits.rewritten * min(bucket, limits.segments)
 
 
 class TableUpdate(NamedTuple):
@@ -30,6 +35,7 @@ class SlotTables:
 
     def __init__(self, limits: Limits, device: torch.device, window: int | None = None) -> None:
         self.window = window
+        self._rewritten = limits.rewritten
         self._width = limits.context + limits.nodes
         self.sink = limits.segments * self._width  # the cell that padding writes to
         self.cells = torch.zeros(self.sink + 1, dtype=torch.int32, device=device)
@@ -42,7 +48,8 @@ class SlotTables:
         tables = []
         counts = []
         slots = []
-        room = CATCH_UP
+        rewritten = self._rewritten
+        room = CATCH_UP + rewritten * len(batch.segments)
         held = self._held
         window = self.window
         width = self._width
@@ -52,6 +59,8 @@ class SlotTables:
                 raise ValueError(f"A sequence of {context + stop - start} tokens is longer than the runner's context")
             table, known = held.pop(key) if key in held else (self._claim(), 0)
             held[key] = table, context
+            if rewritten:
+                known = max(min(known, context) - rewritten, 0)
             missing = min(context - known, window) if window else context - known
             if missing > room:
                 self.cells[table + context - missing : table + context].copy_(torch.tensor(past[-missing:]))

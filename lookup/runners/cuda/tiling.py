@@ -34,6 +34,7 @@ class Limits:
     segments: int
     context: int
     programs: int  # as many as the device runs at once
+    rewritten: int = 0  # entries at the end of a segment's context that may change from one step to the next
 
     @cached_property
     def buckets(self) -> tuple[int, ...]:
@@ -52,6 +53,18 @@ class Limits:
 
     def bucket(self, nodes: int) -> int:
         return self.buckets[bisect.bisect_left(self.buckets, nodes)]
+
+
+class DrafterLimits(Limits):
+    @cached_property
+    def buckets(self) -> tuple[int, ...]:
+        """Few, since a small pass is bound by reading its weights, and each graph takes time to capture."""
+        sizes = []
+        size = 1
+        while size < self.nodes:
+            sizes.append(size)
+            size *= 4 if size < 64 else 2
+        return (*sizes, self.nodes)
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,18 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from lookup.models.matrix import Matrix
-from lookup.models.spec import Linear, Model, Rope
+from lookup.models.spec import Linear, Rope
 from lookup.models.transforms.fuse import FusedLinear, fuse_linears
 from lookup.runners.cuda.kernels.products import multiply
 from lookup.runners.cuda.kernels.routing import Routes
 from lookup.runners.cuda.packing import DeviceMatrix
+
+Description = TypeVar("Description")
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,34 @@ class Projection:
         """A result for each linear, which may be some columns of a wider tensor."""
         return [y for each in self.products for y in multiply(x, each.matrix, each.bias, routes).split(each.sizes, 1)]
 
+    def without_first(self) -> "Projection":
+        """The other linears, in the same memory. Not for experts."""
+        first, *others = self.products
+        skipped, *sizes = first.sizes
+        if not sizes:
+            return Projection(others)
+        bias = None if first.bias is None else first.bias[skipped:]
+        return Projection([Product(first.matrix.rows_from(skipped), bias, sizes, experts=1), *others])
+
 
 class Loader:
-    """Keeps a list of the products that it has loaded."""
+    """Keeps a list of the products that it has loaded. Each `Matrix` is loaded once, so tied weights stay tied."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device = dtype, device
         self.products: list[Product] = []
+        self._matrices: dict[Matrix, DeviceMatrix] = {}
+
+    def sibling(self) -> "Loader":
+        """For another model, which shares matrices with this one and has its own list of products."""
+        loader = Loader(self.dtype, self.device)
+        loader._matrices = self._matrices
+        return loader
 
     def matrix(self, matrix: Matrix) -> DeviceMatrix:
-        return DeviceMatrix.load(matrix, self.dtype, self.device)
+        if matrix not in self._matrices:
+            self._matrices[matrix] = DeviceMatrix.load(matrix, self.dtype, self.device)
+        return self._matrices[matrix]
 
     def projection(self, *linears: Linear | None, experts: int = 1) -> Projection:
         """Neighbours in the same format are fused. A None is left out, and has no result."""
@@ -58,8 +78,8 @@ class Loader:
         return Product(matrix, bias, fused.sizes, experts)
 
 
-def with_tensors_on(model: Model, device: torch.device) -> Model:
-    """The same model with its small tensors on the device. What was one object stays one."""
+def with_tensors_on(description: Description, device: torch.device) -> Description:
+    """The same model, or tuple of models, with its small tensors on the device. What was one object stays one."""
     moved: dict[int, Any] = {}
 
     def move(value: Any) -> Any:
@@ -74,5 +94,5 @@ def with_tensors_on(model: Model, device: torch.device) -> Model:
             moved[id(value)] = dataclasses.replace(value, **fields)
         return moved[id(value)]
 
-    result: Model = move(model)
+    result: Description = move(description)
     return result

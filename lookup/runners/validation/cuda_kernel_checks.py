@@ -17,7 +17,8 @@ from lookup.runners.cuda.kernels.heads import place_heads
 from lookup.runners.cuda.kernels.products import multiply, take_rows
 from lookup.runners.cuda.kernels.routing import Routes, combine, route
 from lookup.runners.cuda.kernels.rows import ResidualUpdate, gate, normalize
-from lookup.runners.cuda.step import Step
+from lookup.runners.cuda.packing import DeviceMatrix
+from lookup.runners.cuda.step import BaseStep
 from lookup.runners.cuda.tiling import AttentionShape
 from lookup.runners.cuda.weights import Product
 from lookup.runners.validation import reference
@@ -39,13 +40,19 @@ def require_close(what: str, other: str, actual: torch.Tensor, expected: torch.T
         raise SelfCheckError(f"{what} differs from {other} by {error:.2g}, where {tolerance:g} is allowed.")
 
 
+def where_finite(actual: torch.Tensor, expected: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both, flat after their first dimension, with zeros where `expected` is infinite or NaN."""
+    finite = expected.flatten(1).isfinite()
+    return actual.flatten(1).where(finite, 0), expected.flatten(1).where(finite, 0)
+
+
 class KernelChecks:
     """Checks a series of batches, in which one may continue from the states of another. It overwrites the pools.
 
     `window` stands in for any longer one of the model's, which would not matter in a short batch.
     """
 
-    def __init__(self, step: Step, window: int) -> None:
+    def __init__(self, step: BaseStep, window: int) -> None:
         self._step = step
         self._window = window
         self._dtype = step.hidden.dtype
@@ -54,19 +61,22 @@ class KernelChecks:
 
     def check(self, batch: ForwardBatch, bucket: int) -> None:
         """The batch must already be in the input buffers."""
-        model = self._step.model
         self._batch = batch
         self._bucket = bucket
         self._step.write_tables(bucket)
+        self._check_parts()
+
+    def _check_parts(self) -> None:
+        model = self._step.model
         self._norms()
         for activation in (None, *model.find(spec.Activation)):
-            gates, ups = self._noise(bucket, 2 * model.hidden).chunk(2, 1)
+            gates, ups = self._noise(self._bucket, 2 * model.hidden).chunk(2, 1)
             self._expect("activation", gate(4 * gates, ups, activation), reference.gate(4 * gates, ups, activation))
-        for a in _distinct(model.find(spec.Attention), _attention_form):
+        for a in distinct(model.find(spec.Attention), attention_form):
             self._attention(a)
-        for s in _distinct(model.find(spec.ShortConvolution), lambda s: s.convolution.weight.shape):
+        for s in distinct(model.find(spec.ShortConvolution), lambda s: s.convolution.weight.shape):
             self._convolution(s.convolution, activated=False)
-        for d in _distinct(
+        for d in distinct(
             model.find(spec.GatedDeltaNet), lambda d: (d.key_heads, d.value_heads, d.key_dim, d.value_dim)
         ):
             self._delta_rule(d)
@@ -75,7 +85,7 @@ class KernelChecks:
     def _norms(self) -> None:
         model = self._step.model
         blocks = [(block.branches[0].norm, block.post_norm) for block in model.find(spec.Block)]
-        for norm, post_norm in _distinct(blocks, lambda norms: tuple(map(bool, norms))):
+        for norm, post_norm in distinct(blocks, lambda norms: tuple(map(bool, norms))):
             residual = self._noise(self._bucket, model.hidden).float()
             values = self._noise(self._bucket, model.hidden)
             total = 0.75 * (residual + 0.5 * reference.rms_norm(values, post_norm))
@@ -84,7 +94,7 @@ class KernelChecks:
             )
             self._expect("norm", normed, reference.rms_norm(total, norm))
             self._expect("norm", residual, total)
-        for norm in _distinct(model.find(spec.Norm), lambda norm: len(norm.weight)):
+        for norm in distinct(model.find(spec.Norm), lambda norm: len(norm.weight)):
             x = self._noise(self._bucket, len(norm.weight)).float()
             self._expect("norm", normalize(x, norm, self._dtype), reference.rms_norm(x, norm))
 
@@ -99,7 +109,7 @@ class KernelChecks:
         sizes = [linear.matrix.rows for linear in (a.query, a.key, a.value) if linear]
         projected = self._noise(bucket, sum(sizes)).split(sizes, 1)
         slots = buffers.device.slots[pool]
-        rotations = self._step.decoder.rotations(buffers.device.positions[:bucket])[a.rope] if a.rope else None
+        rotations = self._step.decoder.rotations(buffers.device.rope_positions[:bucket])[a.rope] if a.rope else None
         queries = place_heads(a, projected, rotations, buffers.device.positions, slots, kv)
         placed = queries, *kv[:, slots[:nodes].long()]
         for actual, expected in zip(placed, reference.heads(a, batch, projected), strict=False):
@@ -110,7 +120,7 @@ class KernelChecks:
             batch = dataclasses.replace(batch, slots=batch.window_slots, segments=segments)
         # Scores of about 1, whatever the model's scale, so that every key counts.
         queries = self._noise(*queries.shape) / (a.scale * a.kv.head_dim**0.5)
-        window = a.kv.window and min(a.kv.window, self._window)
+        window = a.window and min(a.window, self._window)
         expected = reference.attend(a, batch, queries.unflatten(1, (a.heads, -1)), kv.to(self._dtype), window)
         self._expect("attention", attend(a, buffers, queries, kv, window), expected)
 
@@ -138,11 +148,11 @@ class KernelChecks:
     def _products(self) -> None:
         """The reference uses rows that are read from the checkpoint again, so this checks the packing too."""
         decoder = self._step.decoder
-        products = _distinct(decoder.products, lambda p: (*_matrix_form(p.matrix.source), p.experts, p.bias is None))
+        products = distinct(decoder.products, lambda p: (*_matrix_form(p.matrix.source), p.experts, p.bias is None))
         for product in products:
             if product.experts == 1 and product.matrix.quantization:
                 self._product(product)
-        for e in _distinct(self._step.model.find(spec.MoE), lambda e: (e.count, e.top, e.normalized)):
+        for e in distinct(self._step.model.find(spec.MoE), lambda e: (e.count, e.top, e.normalized)):
             scores = self._noise(self._bucket, e.count)
             results = self._noise(self._bucket * e.top, decoder.model.hidden)
             routes = route(e, scores, self._step.input_buffers.device.slots[0])
@@ -153,9 +163,13 @@ class KernelChecks:
                 if product.experts == e.count > 1:
                     self._product(product, routes, chosen.flatten())
         for table in decoder.tables:
-            taken = take_rows(table, self._step.input_buffers.device.tokens[: self._bucket], self._dtype)
-            # Rounded alike, since an untrained token's row can be too small for fp16.
-            self._expect("embedding", taken, table.source.floats(self._batch.tokens.astype(np.int64)).to(taken))
+            self._embedding(table)
+
+    def _embedding(self, table: DeviceMatrix) -> None:
+        rows = table.source.rows
+        taken = take_rows(table, self._step.input_buffers.device.tokens[: self._bucket] % rows, self._dtype)
+        # Rounded alike, since an untrained token's row can be too small for fp16.
+        self._expect("embedding", taken, table.source.floats(self._batch.tokens.astype(np.int64) % rows).to(taken))
 
     def _product(self, product: Product, routes: Routes | None = None, chosen: torch.Tensor | None = None) -> None:
         source = product.matrix.source
@@ -180,13 +194,13 @@ class KernelChecks:
         require_close(f"The {kernel} kernel", "the torch reference", actual[:nodes], expected[:nodes], tolerance)
 
 
-def _distinct(items: Iterable[Item], form: Callable[[Item], Hashable]) -> list[Item]:
+def distinct(items: Iterable[Item], form: Callable[[Item], Hashable]) -> list[Item]:
     return list({form(item): item for item in items}.values())
 
 
-def _attention_form(a: spec.Attention) -> Hashable:
+def attention_form(a: spec.Attention) -> Hashable:
     options = a.key, a.value, a.query_norm, a.key_norm, a.value_norm, a.sinks
-    return AttentionShape.of(a), a.rope, a.growth, *(each is None for each in options)
+    return AttentionShape.of(a), a.rope, a.growth, a.causal, a.window, *(each is None for each in options)
 
 
 def _matrix_form(matrix: Matrix) -> tuple[Hashable, ...]:

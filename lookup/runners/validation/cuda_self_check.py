@@ -8,34 +8,41 @@ import numpy as np
 import torch
 
 from lookup.limits import MAX_DRAFT_NODES
+from lookup.models.spec import KeyValues
 from lookup.runners.base import NO_STATE, ForwardBatch, StateMove
 from lookup.runners.cuda.backend import Backend
 from lookup.runners.cuda.graphs import Graphs
-from lookup.runners.cuda.step import SAMPLE_ROWS, Step
+from lookup.runners.cuda.step import SAMPLE_ROWS, BaseStep, Step
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.sampler import TokenCounts, sample
 from lookup.runners.validation.batches import SegmentSpec, bushy_draft, make_batch, varied_sampling, with_window_slots
-from lookup.runners.validation.cuda_kernel_checks import TOLERANCES, KernelChecks, SelfCheckError, require_close
+from lookup.runners.validation.cuda_kernel_checks import (
+    TOLERANCES,
+    KernelChecks,
+    SelfCheckError,
+    require_close,
+    where_finite,
+)
 
 # What the checks need room for.
 CONTEXT = 200
 SLOTS = 800
 STATES = 3
-_WHOLE_MODEL = 5  # times the tolerance of one kernel
-_WINDOW = 37
+WHOLE_MODEL = 5  # times the tolerance of one kernel
+WINDOW = 37
 _LONG_CONTEXT = 8192  # of repeated slots, so that each program goes through many blocks
 _ROWS = 12
 
 
-def check_kernels(step: Step) -> None:
+def check_kernels(step: BaseStep, checks: KernelChecks | None = None) -> None:
     """Each kernel against its torch reference, in each form that the model and the buckets will launch."""
-    check_batches(step, _batches(step))
+    check_batches(step, _batches(step), checks)
 
 
-def check_batches(step: Step, batches: Iterable[ForwardBatch]) -> None:
-    checks = KernelChecks(step, _WINDOW)
+def check_batches(step: BaseStep, batches: Iterable[ForwardBatch], checks: KernelChecks | None = None) -> None:
+    checks = checks or KernelChecks(step, WINDOW)
     for batch in batches:
-        with _uploaded(step, batch) as bucket:
+        with uploaded(step, batch) as bucket:
             checks.check(batch, bucket)
 
 
@@ -50,34 +57,42 @@ def check_graphs(step: Step, graphs: Graphs, backend: Backend) -> None:
     """
     limits = step.input_buffers.limits
     size = step.pools.size
-    tolerance = _WHOLE_MODEL * TOLERANCES[step.hidden.dtype]
+    tolerance = WHOLE_MODEL * TOLERANCES[step.hidden.dtype]
     room = slots_for_graphs(limits)
     generator = torch.Generator(step.hidden.device).manual_seed(0)
     shifts = {count: count - room if count >= 2 * room else 0 for count in (size.slots, size.window_slots)}
-    ends = [(kv[:, :room], kv[:, shifts[kv.shape[1]] :][:, :room]) for kv in step.pools.kv.values()]
+    pools = [step.pools.kv[kv] for kv in step.model.find(KeyValues)]
+    ends = [(kv[:, :room], kv[:, shifts[kv.shape[1]] :][:, :room]) for kv in pools]
+    store = step.pools.hidden_states
     for low, high in ends:
         high.copy_(low.normal_(std=1 / 8, generator=generator))
     misses = 0
     for batch in [
         *_batches(step, in_place=False),
-        *(_prompts(step, n) for n in limits.buckets[: backend.graphs_checked]),
+        *(prompts(step, n) for n in limits.buckets[: backend.graphs_checked]),
     ]:
         nodes = len(batch.tokens)
-        with _uploaded(step, _shifted(batch, shifts[size.slots], shifts[size.window_slots]), backend) as bucket:
+        with uploaded(step, _shifted(batch, shifts[size.slots], shifts[size.window_slots]), backend) as bucket:
             step.hidden.zero_()
+            store.zero_()
             graphs.forward[bucket]()
             replayed = step.hidden[:nodes].clone()
+            stored = store[batch.slots + shifts[size.slots]] if store.numel() else None
         if step.input_buffers.recurrence:
             step.input_buffers.recurrence.rewind()
-        with _uploaded(step, batch, backend) as bucket:
+        with uploaded(step, batch, backend) as bucket:
             step.forward(bucket)
             require_close(f"The graph for {bucket} tokens", "the eager step", replayed, step.hidden[:nodes], tolerance)
+            if stored is not None:  # A drafter whose weights hold NaN may serve, since it changes no answer.
+                what = f"A hidden state from the graph for {bucket} tokens"
+                require_close(what, "the eager step's", *where_finite(stored, store[batch.slots]), tolerance)
         misses += _wrong_samples(step, graphs, backend, nodes)
         if misses > 1:  # One can be a near-tie.
             raise SelfCheckError(f"The sampler's graph for {bucket} rows differs from the torch reference.")
     for low, high in ends:
         low.zero_()
         high.zero_()
+    store.zero_()
 
 
 def _wrong_samples(step: Step, graphs: Graphs, backend: Backend, rows: int) -> int:
@@ -101,7 +116,7 @@ def _wrong_samples(step: Step, graphs: Graphs, backend: Backend, rows: int) -> i
     return int((~close | (actual.tokens[picked] != expected.tokens)).sum())
 
 
-def _prompts(step: Step, nodes: int) -> ForwardBatch:
+def prompts(step: BaseStep, nodes: int) -> ForwardBatch:
     slots = np.arange(slots_for_graphs(step.input_buffers.limits))
     length = max(CONTEXT, nodes // step.input_buffers.limits.segments + 1)
     parts = [SegmentSpec(slots[:CONTEXT], min(length, nodes - start)) for start in range(0, nodes, length)]
@@ -117,7 +132,7 @@ def _shifted(batch: ForwardBatch, shift: int, window_shift: int) -> ForwardBatch
     return dataclasses.replace(batch, slots=batch.slots + shift, segments=segments, window_slots=window_slots)
 
 
-def _batches(step: Step, in_place: bool = True) -> Iterator[ForwardBatch]:
+def _batches(step: BaseStep, in_place: bool = True) -> Iterator[ForwardBatch]:
     """One for each size of tile: ragged drafts, a step that accepts a path of one, a long prompt and context."""
     slots, window_slots = (np.random.default_rng(seed).permutation(SLOTS) for seed in range(2))
     context = slots[:CONTEXT]
@@ -143,7 +158,7 @@ def _batches(step: Step, in_place: bool = True) -> Iterator[ForwardBatch]:
 
 
 @contextlib.contextmanager
-def _uploaded(step: Step, batch: ForwardBatch, backend: Backend | None = None) -> Iterator[int]:
+def uploaded(step: BaseStep, batch: ForwardBatch, backend: Backend | None = None) -> Iterator[int]:
     if backend:
         backend.wait()  # for the last upload
     bucket = step.input_buffers.write_batch(batch)

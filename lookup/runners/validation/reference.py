@@ -29,11 +29,13 @@ def gate(gates: torch.Tensor, ups: torch.Tensor, f: spec.Activation | None) -> t
 def heads(a: spec.Attention, batch: ForwardBatch, projected: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Queries, and keys and values if the layer has its own, each [node, head, head_dim]."""
 
+    positions = batch.positions if batch.rope_positions is None else batch.rope_positions
+
     def placed(x: torch.Tensor, norm: spec.Norm | None, rope: spec.Rope | None) -> torch.Tensor:
         x = rms_norm(x[: len(batch.tokens)].unflatten(1, (-1, a.kv.head_dim)), norm)
         if rope is None:
             return x
-        cos, sin = torch.tensor(rope.rotations(batch.positions), device=x.device)[:, :, None].unbind(1)
+        cos, sin = torch.tensor(rope.rotations(positions), device=x.device)[:, :, None].unbind(1)
         half = len(rope.frequencies)
         low, high, rest = x.split([half, half, a.kv.head_dim - 2 * half], -1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
@@ -59,6 +61,8 @@ def attend(
         for row in range(segment.size):
             path = (context + node - segment.start for node in lineage(batch, segment, segment.start + row))
             seen[row, [*range(context), *path][-window if window else 0 :]] = True
+        if not a.causal:
+            seen[:, context:] = True
         slots = torch.tensor([*segment.context.tolist(), *batch.slots[nodes].tolist()], device=kv.device)
         keys, values = kv[:, slots].float().repeat_interleave(a.heads // a.kv.heads, 2)
         scores = torch.einsum("qhd,khd->hqk", queries[nodes].float(), keys) * a.scale

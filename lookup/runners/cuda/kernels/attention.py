@@ -5,6 +5,8 @@ A segment's keys are numbered as its table is, and a node sees:
     | context | trunk                  | draft               |
       all       those up to itself       its `ancestors` bits
 
+Without a causal mask, it sees all the nodes of its segment.
+
 Every length is read on the device, so one captured launch serves every batch of a bucket.
 
 `_attend` uses FlashAttention's online softmax. A long context is shared among several programs (split-KV, as in
@@ -96,6 +98,7 @@ def attend(
         ROWS=tiling.rows,
         KEYS=tiling.keys,
         BLOCK=block,
+        CAUSAL=a.causal,
         num_warps=8 if tiling.rows > 64 or block > 256 else 4,
         num_stages=5,  # Half of the pipeline's stages go to loading the keys' slots, before the keys themselves.
     )
@@ -140,6 +143,7 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     item = items + _ITEM_WIDTH * tl.program_id(1)
     owner = tl.load(item + _ITEM_SEGMENT)
@@ -151,9 +155,9 @@ def _attend(
     pointers = queries, keys, values, out, partials, lse, tables, positions, ancestors
     # A decode in a large batch would fill only a few rows of the bucket's tile, so it takes a narrow one.
     if ROWS > _NARROW and (tl.load(record + _SIZE) - first) * (HEADS // KV_HEADS) <= _NARROW:
-        _tile(pointers, sinks, record, first, split, window, scale, HEADS, KV_HEADS, DIM, _NARROW, KEYS, BLOCK)
+        _tile(pointers, sinks, record, first, split, window, scale, HEADS, KV_HEADS, DIM, _NARROW, KEYS, BLOCK, CAUSAL)
     else:
-        _tile(pointers, sinks, record, first, split, window, scale, HEADS, KV_HEADS, DIM, ROWS, KEYS, BLOCK)
+        _tile(pointers, sinks, record, first, split, window, scale, HEADS, KV_HEADS, DIM, ROWS, KEYS, BLOCK, CAUSAL)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -171,6 +175,7 @@ def _tile(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     queries, keys, values, out, partials, lse, tables, positions, ancestors = pointers
     kv_head = tl.program_id(0)
@@ -200,6 +205,9 @@ def _tile(
     earliest = context + tl.minimum(first, trunk)
     begin = 0 * context
     end = context + stop
+    if not CAUSAL:
+        earliest = context
+        end = context + size
     if window is not None:
         begin = tl.maximum(earliest - window + 1, 0) // KEYS * KEYS
     share = ((end - begin + KEYS - 1) // KEYS + splits - 1) // splits * KEYS
@@ -240,6 +248,8 @@ def _tile(
         if window is not None:
             place = tl.load(positions + start + key - context, present & (drafted >= 0), 0)
             seen &= tl.where(drafted < 0, key, place)[None, :] > position[:, None] - window
+        if not CAUSAL:
+            seen |= (present & (key >= context))[None, :]
         scores = tl.where(seen, scores, -float("inf"))
         best, total, mixed = _online_softmax(
             best, total, mixed, scores, tl.load(values + cell, wanted, 0.0).to(query.dtype)

@@ -54,6 +54,33 @@ def place_heads(
     return out
 
 
+def place_keys(
+    a: Attention,
+    projected: Sequence[torch.Tensor],
+    rotations: torch.Tensor | None,
+    slots: torch.Tensor,
+    kv: torch.Tensor,
+) -> None:
+    """As `place_heads`, for tokens that have no queries. `projected` holds the key, and any value."""
+    nodes = len(projected[0])
+    block = triton.next_power_of_2(a.kv.head_dim)
+    rows = max(1, TILE // 2 // block)
+    _place_keys[(triton.cdiv(nodes * a.kv.heads, rows),)](
+        key=(projected[0], projected[0].stride(0), *unpack_norm(a.key_norm)),
+        value=(projected[-1], projected[-1].stride(0), *unpack_norm(a.value_norm)),
+        rotations=rotations,
+        slots=slots,
+        keys=kv[0],
+        values=kv[1],
+        nodes=nodes,
+        KV_HEADS=a.kv.heads,
+        DIM=a.kv.head_dim,
+        HALF=len(a.rope.frequencies) if a.rope else 0,
+        ROWS=rows,
+        BLOCK=block,
+    )
+
+
 @triton.jit(do_not_specialize=["nodes"])  # type: ignore[untyped-decorator]
 def _place_heads(
     query: tl.tuple,
@@ -88,15 +115,53 @@ def _place_heads(
             x *= 1.0 + GROWTH.rate * tl.log(1.0 + periods.to(tl.float32))
         tl.store(out + row * DIM + dim, x.to(out.dtype.element_ty), inside)
     elif key is not None:
-        node = (row - query_rows) // KV_HEADS
-        head = (row - query_rows) % KV_HEADS
-        slot = tl.load(slots + node, node < nodes, -1).to(tl.int64)
-        cell = (slot * KV_HEADS + head) * DIM + dim
-        inside = (slot >= 0) & (dim < DIM)
-        x = _head(key, rotations, node, head, dim, inside, DIM, HALF)
-        tl.store(keys + cell, x.to(keys.dtype.element_ty), inside)
-        x = _head(value, None, node, head, dim, inside, DIM, HALF)
-        tl.store(values + cell, x.to(values.dtype.element_ty), inside)
+        _write_kv(key, value, rotations, slots, keys, values, nodes, row - query_rows, dim, KV_HEADS, DIM, HALF)
+
+
+@triton.jit(do_not_specialize=["nodes"])  # type: ignore[untyped-decorator]
+def _place_keys(
+    key: tl.tuple,
+    value: tl.tuple,
+    rotations: tl.tensor,
+    slots: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    nodes: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    dim = tl.arange(0, BLOCK)[None, :]
+    _write_kv(key, value, rotations, slots, keys, values, nodes, row, dim, KV_HEADS, DIM, HALF)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _write_kv(
+    key: tl.tuple,
+    value: tl.tuple,
+    rotations: tl.tensor,
+    slots: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    nodes: tl.tensor,
+    row: tl.tensor,
+    dim: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+) -> None:
+    node = row // KV_HEADS
+    head = row % KV_HEADS
+    slot = tl.load(slots + node, node < nodes, -1).to(tl.int64)
+    cell = (slot * KV_HEADS + head) * DIM + dim
+    inside = (slot >= 0) & (dim < DIM)
+    x = _head(key, rotations, node, head, dim, inside, DIM, HALF)
+    tl.store(keys + cell, x.to(keys.dtype.element_ty), inside)
+    x = _head(value, None, node, head, dim, inside, DIM, HALF)
+    tl.store(values + cell, x.to(values.dtype.element_ty), inside)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -84,6 +84,47 @@ def _normalize(
     tl.store(out + at, _rms_norm(x, weight, epsilon, column, WIDTH).to(out.dtype.element_ty), inside)
 
 
+def store_rows(x: torch.Tensor, norm: Norm | None, store: torch.Tensor, slots: torch.Tensor) -> None:
+    """`store[slots] = norm(x)`, where `x` is contiguous. A row with the slot -1 writes nothing."""
+    count, width = x.shape
+    block = triton.next_power_of_2(width)
+    rows = max(1, TILE // block)
+    weight, epsilon = unpack_norm(norm)
+    _store_rows[(triton.cdiv(count, rows),)](
+        x=x,
+        weight=weight,
+        epsilon=epsilon,
+        store=store,
+        slots=slots,
+        count=count,
+        WIDTH=width,
+        ROWS=rows,
+        BLOCK=block,
+        num_warps=8,
+    )
+
+
+@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+def _store_rows(
+    x: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    store: tl.tensor,
+    slots: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    slot = tl.load(slots + row, row < count, -1).to(tl.int64)
+    inside = (slot >= 0) & (column < WIDTH)
+    values = tl.load(x + row * WIDTH + column, inside, 0.0).to(tl.float32)
+    values = _rms_norm(values, weight, epsilon, column, WIDTH)
+    tl.store(store + slot * WIDTH + column, values.to(store.dtype.element_ty), inside)
+
+
 @triton.jit  # type: ignore[untyped-decorator]
 def _rms_norm(x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     if weight is not None:
