@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from benchmarks.peer_servers import LLAMA, TRANSFORMERS
+from benchmarks.peer_servers import IK, LLAMA, TRANSFORMERS
 from lookup_server.bench.figures import Measure, decoding, first_token, grouped, overall, rate, speedup
 from lookup_server.bench.report import print_table, spread
 from lookup_server.bench.results import Part, Results, Sample
 
-OFF, AUTO = "lookup off", "lookup auto"
+OFF = "lookup off"
+AUTO = "lookup auto"
+LOOKUP_ALONE = "lookup alone"
+DRAFTER_ALONE = "drafter alone"
+MODES = {OFF: "off", LOOKUP_ALONE: "lookup", DRAFTER_ALONE: "drafter", AUTO: "auto"}  # by entrant
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,8 @@ class Ratio:
 
 def ratios(results: Results) -> Iterator[Ratio]:
     groups, limit = grouped(results), results.settings.get("limit_tokens_per_second")
-    programs = [[name for name in results.names if name.startswith(each)] for each in (LLAMA, TRANSFORMERS)]
+    programs = [[name for name in results.names if name.startswith(each)] for each in (LLAMA, IK, TRANSFORMERS)]
+    halves = [[LOOKUP_ALONE, DRAFTER_ALONE]]
 
     def versus(what: str, ours: str, rivals: Sequence[Sequence[str]], measure: Measure) -> Iterator[Ratio]:
         """Against the best of each list of names."""
@@ -39,13 +44,17 @@ def ratios(results: Results) -> Iterator[Ratio]:
 
     for (part, group), samples in groups.items():
         if part is Part.FIRST_TURNS:
-            yield from versus(f"{group}: decode, off", OFF, [[f"{LLAMA} plain"]], decoding)
+            yield from versus(f"{group}: decode, off", OFF, [[f"{LLAMA} plain"], [f"{IK} plain"]], decoding)
             yield from over(f"{group}: decode, off", "the bandwidth limit", samples[OFF], limit, decoding)
             yield from versus(f"{group}: decode, auto, against the best peer", AUTO, programs, decoding)
             yield from versus(f"{group}: decode, auto", AUTO, [[OFF]], decoding)
+            yield from versus(f"{group}: decode, auto, against the better source alone", AUTO, halves, decoding)
+            yield from versus(f"{group}: first token, auto", AUTO, [[OFF]], first_token)
+            yield from versus(f"{group}: whole request, auto", AUTO, [[OFF]], overall)
             yield from versus(f"{group}: first token, against the fastest peer", AUTO, programs, first_token)
             yield from versus(f"{group}: whole request, against the best peer", AUTO, programs, overall)
         elif part is Part.CONTEXT:
+            yield from versus(f"first token of {group}, auto", AUTO, [[OFF]], first_token)
             yield from versus(f"first token of {group}, against the fastest peer", AUTO, programs, first_token)
         elif part is Part.CONTEXT_WARM:
             what, cold = f"first token of {group}, cached", rate(groups[Part.CONTEXT, group][AUTO], first_token)
@@ -56,6 +65,7 @@ def ratios(results: Results) -> Iterator[Ratio]:
                 what, alone = f"{group} at once, {mode}", groups.get((part, "1"), {}).get(name, [])
                 yield from versus(what, name, programs, overall)
                 yield from over(what, "itself, one at a time", samples[name], rate(alone, overall), overall)
+            yield from versus(f"{group} at once, auto, against the better source alone", AUTO, halves, overall)
 
 
 def print_summary(results: Results) -> None:

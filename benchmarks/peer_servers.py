@@ -18,7 +18,10 @@ from lookup import LoadError
 from lookup_server.bench.client import Endpoint
 from lookup_server.bench.entrant import Entrant
 
-LLAMA, TRANSFORMERS = "llama-server", "transformers"  # A peer's name starts with its program's.
+# A peer's name starts with its program's.
+LLAMA = "llama-server"
+IK = "ik_llama.cpp"
+TRANSFORMERS = "transformers"
 GENERATE_SERVER = str(Path(__file__).with_name("generate_server.py"))
 _START_SECONDS = 600
 _SETTLE_SECONDS = 0.02  # for a server's timers to catch up after a pause, and for it to tidy up after an answer
@@ -33,39 +36,78 @@ class Peer:
     to_the_limit: dict[str, Any] = field(default_factory=dict)
     when_warm: dict[str, Any] = field(default_factory=dict)
     remembers: bool = False
+    needs_draft_model: bool = False
 
-    def entrant(self, endpoint: Endpoint, model: str) -> Entrant:
-        body = {"model": model, **self.body}
+    def entrant(self, endpoint: Endpoint, model: str, sampling: Mapping[str, Any]) -> Entrant:
+        body = {"model": model, **self.body, **sampling}
         return Entrant(self.name, endpoint, body, self.to_the_limit, remembers=self.remembers, when_warm=self.when_warm)
 
 
-def llama_peers(program: str, gguf: str, threads: int, context: Mapping[str, int], at_once: int) -> dict[str, Peer]:
-    """Each setting has a process of its own. `context` has the tokens that one request of each part may need.
+@dataclass(frozen=True)
+class GgufSetup:
+    """What llama-server and its fork have in common. Each of their settings has a process of its own."""
 
-    The table of `mod` outlives a request and can't be emptied, so it races only where no prompt is asked twice.
-    """
+    gguf: str = ""
+    draft_model: str = ""
+    threads: int = 1
+    context: Mapping[str, int] = field(default_factory=dict)  # the tokens that one request of each part may need
+    at_once: int = 1
 
-    def llama(setting: str, parts: tuple[str, ...], flags: str = "", slots: int = 1) -> Peer:
-        tokens = slots * max(context.get(part, 0) for part in parts)
-        common = f"--host 127.0.0.1 --offline --no-ui --fit off --cache-ram 0 -t {threads} -np {slots} -c {tokens}"
+    def peer(
+        self, name: str, program: str, flags: str, parts: tuple[str, ...] = ("decode",), drafts: bool = False
+    ) -> Peer:
+        slots = self.at_once if "concurrency" in parts else 1
+        tokens = slots * max(self.context.get(part, 0) for part in parts)
+        common = f"--host 127.0.0.1 --cache-ram 0 -t {self.threads} -np {slots} -c {tokens}"
+        draft_flags = ("-md", self.draft_model) if drafts else ()
         return Peer(
-            f"{LLAMA} {setting}",
-            (program, "-m", gguf, *common.split(), *flags.split()),
+            name,
+            (program, "-m", self.gguf, *draft_flags, *common.split(), *flags.split()),
             parts,
             body={"cache_prompt": False, "repeat_penalty": 1.0},  # The file may name a penalty.
             to_the_limit={"ignore_eos": True},
             when_warm={"cache_prompt": True},
+            needs_draft_model=drafts,
         )
 
-    simple = "--spec-type ngram-simple"
+
+def llama_peers(program: str, setup: GgufSetup) -> dict[str, Peer]:
+    """The table of `mod` outlives a request and can't be emptied, so it races only where no prompt is asked twice."""
+
+    def llama(setting: str, flags: str = "", **others: Any) -> Peer:
+        return setup.peer(f"{LLAMA} {setting}", program, f"--offline --no-ui --fit off {flags}", **others)
+
+    short = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
+    length = "--spec-draft-n-max 3"
     return {
-        "llama": llama("plain", ("decode", "first-token")),
-        "llama-mod": llama("mod", ("decode",), "--spec-default"),
-        "llama-simple": llama("simple", ("decode",), simple),
-        "llama-short": llama(
-            "short", ("decode",), f"{simple} --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
-        ),
-        "llama-batching": llama("batching", ("concurrency",), slots=at_once),
+        "llama": llama("plain", parts=("decode", "first-token")),
+        "llama-mod": llama("mod", "--spec-default"),
+        "llama-simple": llama("simple", "--spec-type ngram-simple"),
+        "llama-short": llama("short", f"--spec-type ngram-simple {short}"),
+        "llama-model": llama("model", f"--spec-type draft-simple {length}", drafts=True),
+        "llama-both": llama("both", f"--spec-type ngram-simple,draft-simple {short} {length}", drafts=True),
+        "llama-batching": llama("batching", parts=("concurrency",)),
+    }
+
+
+def ik_peers(program: str, setup: GgufSetup) -> dict[str, Peer]:
+    """The tree of `suffix` outlives a request too. `-rtr` repacks the weights for the processor.
+
+    Without `--jinja` it would use a chat template of its own, and so answer other prompts than the rest.
+    """
+
+    def ik(setting: str, flags: str = "", **others: Any) -> Peer:
+        return setup.peer(f"{IK} {setting}", program, f"--webui none --log-disable --jinja -rtr {flags}", **others)
+
+    short = "--spec-type ngram-simple:n_max=7,ngram_size_n=3,ngram_size_m=7"
+    model = "--spec-type draft:n_max=3,p_min=0.5"
+    return {
+        "ik": ik("plain", parts=("decode", "first-token")),
+        "ik-suffix": ik("suffix", "--spec-type suffix:n_max=16"),
+        "ik-short": ik("short", short),
+        "ik-model": ik("model", model, drafts=True),
+        "ik-both": ik("both", f"{short} {model}", drafts=True),
+        "ik-batching": ik("batching", parts=("concurrency",)),
     }
 
 
@@ -109,7 +151,7 @@ class Servers(contextlib.ExitStack):
         self.callback(self._each, endpoint, "resume")  # or it could not be terminated
         self._each(endpoint, "suspend")
 
-    def start(self, peers: list[Peer], model: str) -> list[Entrant]:
+    def start(self, peers: list[Peer], model: str, sampling: Mapping[str, Any]) -> list[Entrant]:
         """They all load at once."""
         names = {peer.command: peer.name for peer in reversed(peers)}
         with contextlib.ExitStack() as held:  # so that no two get the same port
@@ -123,7 +165,7 @@ class Servers(contextlib.ExitStack):
                     raise LoadError(f"{names[command]} did not start. Its log ends:\n{log.read()[-2000:]}")
                 time.sleep(0.05)
             self.adopt(endpoint, process.pid)
-        return [peer.entrant(launched[peer.command][0], model) for peer in peers]
+        return [peer.entrant(launched[peer.command][0], model, sampling) for peer in peers]
 
     @contextlib.contextmanager
     def awake(self, entrant: Entrant) -> Iterator[None]:

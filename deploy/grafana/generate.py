@@ -30,6 +30,8 @@ DRAFTED = "spec_decode_num_draft_tokens_total"
 ACCEPTED = "spec_decode_num_accepted_tokens_total"
 STEPS = "decode_steps_total"
 STEP_SECONDS = "step_time_seconds_sum"
+DRAFTER_SECONDS = "spec_decode_drafter_seconds_total"
+DRAFTER_PASSES = "spec_decode_drafter_passes_total"
 PER_TOKEN = "request_time_per_output_token"
 
 
@@ -250,10 +252,31 @@ def speculation() -> Dashboard:
             stacked=True,
         ),
     ]
+    batch_steps = rate("step_time_seconds_count", 'phase="draft"')
+    drafter = [
+        graph(
+            "Drafter tokens per step",
+            "Tokens that a request gains in a step from the trained drafter. It is 0 if none is loaded.",
+            "none",
+            {"drafter": ratio(rate(ACCEPTED, 'source="drafter"'), rate(STEPS))},
+        ),
+        graph(
+            "Drafter time per step",
+            "The trained drafter's mean time in a step. It is part of the draft phase.",
+            "s",
+            {"drafter": ratio(rate(DRAFTER_SECONDS), batch_steps)},
+        ),
+        graph(
+            "Drafter passes per step",
+            "A pass runs only when its expected gain pays for it, so there are few during a long copy.",
+            "none",
+            {"drafter": ratio(rate(DRAFTER_PASSES), batch_steps)},
+        ),
+    ]
     return build_dashboard(
         "speculation",
         "What do drafts gain, and what do they cost?",
-        {"Over the time shown": summary, "Gain": gain, "Cost": cost},
+        {"Over the time shown": summary, "Gain": gain, "Cost": cost, "Trained drafter": drafter},
     )
 
 

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from importlib.metadata import version
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
 
@@ -25,6 +26,16 @@ def _without_folders(model_name: str) -> str:
     path = os.path.expanduser(model_name)
     is_local = os.path.isabs(path) or os.path.exists(path) or os.path.exists(path.rpartition(":")[0])  # FOLDER:Q4_K_M
     return os.path.basename(os.path.abspath(path)) if is_local else model_name
+
+
+class DrafterTime(NamedTuple):
+    """The trained drafter's time since the start, and the steps that decoded in that time."""
+
+    seconds: float = 0.0
+    steps: int = 0
+
+    def per_step_since(self, earlier: "DrafterTime") -> float:
+        return (self.seconds - earlier.seconds) / max(self.steps - earlier.steps, 1)
 
 
 class Metrics:
@@ -62,6 +73,9 @@ class Metrics:
             "position",
             [str(position) for position in range(POSITIONS)],
         )
+        self._drafter_seconds = counter("spec_decode_drafter_seconds", "Time that the trained drafter took.")
+        self._drafter_passes = counter("spec_decode_drafter_passes", "Forward passes of the trained drafter.")
+        self.drafter_time = DrafterTime()  # It is replaced whole, because another thread reads it.
         self.finished = self._counters(
             "request_success", "Choices ended.", "finished_reason", ["stop", "length", "abort", "error"]
         )
@@ -92,6 +106,8 @@ class Metrics:
         status = read_status()
         facts = ("device", "runner", "dtype", "speculation", "max_model_len", "kv_slots")
         labels = {"version": version("lookup-server"), **{name: str(getattr(status, name)) for name in facts}}
+        labels["drafter"] = _without_folders(status.drafter) if status.drafter else ""
+        labels["drafter_kind"] = status.drafter_kind or ""
         self._gauge("info", "Always 1. Its labels say what is served.", **labels).set(1)
 
     def record_step(self, step: StepReport) -> None:
@@ -100,6 +116,8 @@ class Metrics:
         for counter, amount in (
             (self._busy, step.device_seconds),
             (self._drafts, step.drafts),
+            (self._drafter_seconds, step.drafter_seconds),
+            (self._drafter_passes, step.drafter_passes),
             (self._decode_steps, step.decode_steps),
             (self._prompt_tokens, step.prompt_tokens),
             (self._generated, step.generated_tokens),
@@ -111,6 +129,10 @@ class Metrics:
         ):
             if amount:
                 counter.inc(amount)
+        self.drafter_time = DrafterTime(
+            seconds=self.drafter_time.seconds + step.drafter_seconds,
+            steps=self.drafter_time.steps + bool(step.decode_steps),
+        )
         lengths = sorted(step.accepted_lengths)
         for position in range(min(max(lengths, default=0), POSITIONS)):
             self._by_position[str(position)].inc(len(lengths) - bisect.bisect_right(lengths, position))

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import peers, speculation
 from benchmarks.bandwidth import bytes_per_token
-from benchmarks.peer_ratios import AUTO, OFF, ratios
-from benchmarks.peer_servers import Servers, llama_peers
+from benchmarks.peer_ratios import AUTO, DRAFTER_ALONE, LOOKUP_ALONE, OFF, ratios
+from benchmarks.peer_servers import GgufSetup, Servers, llama_peers
 from lookup import LoadError
 from lookup_server.bench.own_server import start_server
 from lookup_server.bench.results import Part, Results, Sample
@@ -73,19 +73,50 @@ def test_every_setting_races_on_the_same_file(program, gguf, tiny, tmp_path, mon
     assert capsys.readouterr().out.strip() == shown.partition("\nWrote ")[0].strip()
 
 
+def test_with_a_draft_model_our_four_modes_race_both_programs(program, gguf, tiny, tmp_path, monkeypatch):
+    def serve_tiny(flags):
+        assert flags[-2:] == [f"--draft-model={gguf}", gguf]
+        return start_server([*flags[:-2], f"--draft-model={tiny()}", str(tiny())])
+
+    monkeypatch.setattr(peers, "start_server", serve_tiny)
+    (prompts := tmp_path / "prompts.json").write_text(json.dumps({"prompt": "one"}))
+    files = ("--llama-server", program, "--ik-server", program, "--model", gguf, "--draft-model", gguf)
+    sizes = ("--max-tokens=8", "--prompt-tokens=200", "--threads=1", "--no-wait", "--parts", "decode", "first-token")
+    assert race(*files, *sizes, "--temperature=0.7", "--prompts", prompts, "--output", tmp_path / "race.json") == 0
+
+    saved = json.loads((tmp_path / "race.json").read_text())
+    ours = [each for each in saved["entrants"] if each["is_lookup"]]
+    assert [each["body"]["speculation"]["mode"] for each in ours] == ["off", "lookup", "drafter", "auto"]
+    assert {each["body"]["temperature"] for each in saved["entrants"]} == {0.7}
+    answers = [each for each in saved["samples"] if each["part"] == "first_turns" and each["decode_steps"]]
+    assert len(answers) == 4 and len({(*each["texts"], each["cached_tokens"]) for each in answers}) == 1
+    commands = saved["settings"]["commands"]
+    drafting = {f"{name} {setting}" for name in ("llama-server", "ik_llama.cpp") for setting in ("model", "both")}
+    assert {name for name, command in commands.items() if "-md" in command} == drafting
+    found = {(each["what"], each["against"].split()[0]) for each in saved["ratios"]}
+    best = "all: decode, auto, against the best peer"
+    assert found >= {(best, "llama-server"), (best, "ik_llama.cpp"), ("first token of 200, auto", "lookup")}
+
+
 def test_the_best_setting_is_chosen_for_each_bucket_and_each_measure():
     def sample(bucket, name, first, seconds):
         times = (first, first + seconds, 100, seconds)
         return Sample(Part.FIRST_TURNS, bucket, "p", name, "", [""], 101, "usage", True, *times, *[None] * 5)
 
-    names = (OFF, AUTO, "llama-server plain", "llama-server short")
-    times = {"edit": [(1, 8), (1, 2), (3, 10), (4, 5)], "open": [(1, 8), (1, 4), (3, 12), (2, 16)]}
+    names = (OFF, AUTO, "llama-server plain", "llama-server short", LOOKUP_ALONE, DRAFTER_ALONE)
+    times = {
+        "edit": [(1, 8), (1, 2), (3, 10), (4, 5), (1, 3), (1, 6)],
+        "open": [(0.5, 8), (1, 4), (3, 12), (2, 16), (1, 8), (1, 5)],
+    }
     samples = [sample(b, name, *each) for b, row in times.items() for name, each in zip(names, row, strict=True)]
     found = {r.what: (r.against, r.ratio) for r in ratios(Results([{"name": name} for name in names], samples=samples))}
     assert found["edit: decode, auto, against the best peer"] == ("llama-server short", 2.5)
     assert found["open: decode, auto, against the best peer"] == ("llama-server plain", pytest.approx(3))
     assert found["edit: first token, against the fastest peer"] == ("llama-server plain", 3)
     assert found["open: first token, against the fastest peer"] == ("llama-server short", 2)
+    assert found["edit: decode, auto, against the better source alone"] == (LOOKUP_ALONE, 1.5)
+    assert found["open: decode, auto, against the better source alone"] == (DRAFTER_ALONE, 1.25)
+    assert found["open: first token, auto"] == (OFF, 0.5)
     assert (found["edit: decode, off"], found["edit: decode, auto"]) == (("llama-server plain", 1.25), (OFF, 4))
 
 
@@ -105,6 +136,10 @@ def test_what_cannot_race_is_refused_before_a_model_is_loaded(program, gguf, tmp
         (("--llama-server", program, "--model", tmp_path), "needs a GGUF file"),
         (("--llama-server", tmp_path / "missing", "--model", gguf), "Can't run --llama-server"),
         (("--peers", "transformers", "--model", gguf), "Leave it out of --peers"),
+        (("--peers", "ik", "--model", gguf), "needs --ik-server"),
+        (("--peers", "llama-model", "--model", gguf), "GGUF file in --draft-model"),
+        (("--peers", "transformers", "--temperature", 1), "only at --temperature 0"),
+        (("--temperature", -1), "from 0 to 2"),
     ):
         with pytest.raises(LoadError, match=cause):
             race(*arguments, "--output", tmp_path)
@@ -112,7 +147,7 @@ def test_what_cannot_race_is_refused_before_a_model_is_loaded(program, gguf, tmp
 
 def test_a_peer_that_does_not_start_shows_its_log(program):
     with Servers(1) as servers, pytest.raises(LoadError, match=r"plain did not start(.|\n)*failed to load model"):
-        servers.start([llama_peers(program, program, 1, {"decode": 256}, 1)["llama"]], "model")
+        servers.start([llama_peers(program, GgufSetup(program, context={"decode": 256}))["llama"]], "model", {})
 
 
 def test_the_engines_own_benchmarks_leave_out_a_loop(engine, capsys):

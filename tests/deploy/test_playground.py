@@ -106,11 +106,11 @@ def test_an_example_runs(page, example, words):
     assert re.match(r"\d+ token", page.locator(".state").text_content())
 
 
-def test_a_prediction_is_sent_under_auto_alone_and_the_closed_section_says_so(page):
+def test_a_prediction_is_sent_only_where_it_is_used_and_the_closed_section_says_so(page):
     page.get_by_text("Prediction:").click()
     page.get_by_role("textbox", name="Prediction").fill("abc abc")
     page.get_by_text("Prediction:").click()
-    expect(page.get_by_text("not sent: only auto uses it")).to_be_visible()
+    expect(page.get_by_text("not sent: this mode doesn't use it")).to_be_visible()
     page.get_by_label("Speculation").select_option("auto")
     expect(page.get_by_text("will be sent")).to_be_visible()
     with page.expect_request(CHAT) as sent:
@@ -155,6 +155,24 @@ def test_every_source_has_a_colour_of_its_own_and_a_legend(page):
     assert len(set(tokens)) == len(sources) + 1
     assert page.locator("#legend span").all_text_contents() == sources
     assert page.locator("#legend span").evaluate_all(colours) == tokens[:-1]
+
+
+def test_a_server_with_a_drafter_gets_its_name_its_modes_and_its_time(page):
+    assert page.locator("#mode option").all_text_contents() == ["auto", "classic"]
+    card = {"id": "tiny", "drafter": {"name": "small", "kind": "draft model"}}
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [card]}))
+    page.get_by_label("API key").dispatch_event("change")
+    expect(page.locator("#drafter")).to_have_text("drafter: small (draft model)")
+    assert page.locator("#mode option").all_text_contents() == ["auto", "lookup", "drafter", "classic"]
+
+    figures = {"num_decode_steps": 1, "drafter_seconds_per_step": 0.0042}
+    last = {"choices": [], "usage": {"completion_tokens": 2}, "metrics": {"speculative_decoding": figures}}
+    script(page, chunk([("a", None), ("b", "drafter")]), last, "[DONE]")
+    page.get_by_label("Speculation").select_option("drafter")
+    with page.expect_request(CHAT) as sent:
+        press(page, "Run")
+    assert sent.value.post_data_json["speculation"] == {"mode": "drafter"}
+    assert page.locator(".drafter-time").text_content() == "4.2 ms"
 
 
 def test_a_broken_stream_is_reported_and_its_text_kept(page):

@@ -27,7 +27,8 @@ QUERIES = {
     for target in panel.get("targets", [])
 }
 # The traffic below neither fails nor overloads the server, and it has ended by the time of the queries.
-ZERO = re.compile(r"serving: (Failed requests|Errors: engine|Queue|Overload|KV cache)")
+# The server has no trained drafter.
+ZERO = re.compile(r"serving: (Failed requests|Errors: engine|Queue|Overload|KV cache)|speculation: Drafter")
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from lookup.runners.cpu.runner import CpuRunner
 from lookup_server.cli.main import app
+from tests.support.drafters import save_tiny_pair
 from tests.support.servers import run_lookup
 
 
@@ -48,6 +49,19 @@ def test_a_runner_that_lets_a_draft_see_its_siblings_fails(tiny, monkeypatch, fl
     result = check(tiny(), *flags)
     assert result.exit_code == 1 and "OK" not in result.stdout
     assert "does not match transformers" in result.output and "--runner transformers" in result.output
+
+
+def test_it_names_the_drafter_and_times_a_pass(tiny):
+    result = check(tiny(), "--draft-model", tiny())
+    assert result.exit_code == 0, result.output
+    assert re.search(rf"{tiny().name} \(draft model\): a pass takes [\d.]+ ms, [\d.]+ x one token", result.stdout)
+
+
+def test_a_head_in_the_checkpoint_is_checked_unless_drafters_are_off(tmp_path):
+    target, _ = save_tiny_pair(tmp_path, "MTP")
+    assert "(MTP): a pass takes" in check(target).stdout
+    without = check(target, "--no-drafter").stdout
+    assert "a pass takes" not in without and without.endswith("OK\n")
 
 
 def test_a_runner_that_does_not_suit_the_device_is_refused(tiny):

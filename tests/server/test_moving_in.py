@@ -95,6 +95,53 @@ def test_their_flags_become_our_settings(settings, line, expected):
     assert {name: found[name] for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("line", "drafter", "needless"),
+    [
+        ("--draft-model c/d", "c/d", ""),
+        ("-md s.gguf --spec-type draft-simple -Cd 3", "s.gguf", "-Cd 3, --spec-type draft-simple"),
+        ("--spec-draft-model s.gguf --spec-draft-n-max 3", "s.gguf", "--spec-draft-n-max 3"),
+        ("-md s.gguf --spec-type ngram-mod,draft-dflash", "s.gguf", "--spec-type ngram-mod,draft-dflash"),
+        ("-hfd c/d:Q8_0", "c/d:Q8_0", ""),
+        ("-md s.gguf --spec-draft-hf c/d:Q8_0", "c/d:s.gguf", ""),
+        ("-hfd a/b --spec-type draft-mtp", None, "-hfd a/b, --spec-type draft-mtp"),
+        ("-md s.gguf --spec-type none", None, "-md s.gguf"),
+        ("-md s.gguf --no-drafter", None, "-md s.gguf"),
+        ("-md s.gguf --runner transformers", None, "-md s.gguf"),
+        (
+            """-sc '{"method": "eagle3", "model": "c/d", "num_speculative_tokens": 3}'""",
+            "c/d",
+            "-sc.method eagle3, -sc.num_speculative_tokens 3",
+        ),
+        ("""--speculative_config='{"model": "c/d"}'""", "c/d", ""),
+        ("--speculative-config.model c/d -sc.method=gemma4_mtp", "c/d", "-sc.method gemma4_mtp"),
+        ("--spec-method dspark --spec-model c/d --spec-tokens 7", "c/d", "--spec-tokens 7, --spec-method dspark"),
+        ("""-sc '{"method": "qwen3_next_mtp", "model": null}'""", None, "-sc.method qwen3_next_mtp, -sc.model None"),
+        ("""-sc '{"method": "mtp", "model": "a/b"}'""", None, "-sc.method mtp, -sc.model a/b"),
+        ("""-sc '{"method": "draft_model", "model": "a/b"}'""", "a/b", "-sc.method draft_model"),
+        ("--speculative-model [ngram]", None, "--speculative-model [ngram]"),
+        (
+            """-sc '{"method": "medusa", "model": "c/d"}'""",
+            None,
+            "-sc.method medusa, -sc.model c/d (not loaded: medusa is not supported)",
+        ),
+        ("-sc {model", None, "-sc {model (it is not a JSON object, so it names no drafter)"),
+    ],
+)
+def test_their_drafter_is_loaded_and_its_other_settings_are_needless(settings, caplog, line, drafter, needless):
+    caplog.set_level("INFO", "lookup_server")
+    found = settings(f"{line} a/b")
+    assert (found["model"], found["draft_model"]) == ("a/b", drafter)
+    assert found["use_drafter"] == ("--no-drafter" not in line)
+    assert found["speculation"] == ("off" if "none" in line else "auto")
+    assert caplog.messages == ([f"These flags are not needed here: {needless}."] if needless else [])
+
+
+def test_their_flag_for_a_drafter_wins_over_our_variable(settings):
+    assert settings("a/b", LOOKUP_DRAFT_MODEL="c/d")["draft_model"] == "c/d"
+    assert settings("a/b -md s.gguf", LOOKUP_DRAFT_MODEL="c/d")["draft_model"] == "s.gguf"
+
+
 def test_flags_for_what_is_done_anyway_get_one_log_line(settings, caplog):
     caplog.set_level("INFO", "lookup_server")
     flags = ["--enable-prefix-caching", "--enable-auto-tool-choice", "--tool-call-parser hermes", "-tp 1"]
@@ -122,6 +169,9 @@ def test_flags_for_what_is_done_anyway_get_one_log_line(settings, caplog):
         ("--override-generation-config '{\"beams\": 2}'", "beams"),
         ("--top-p 7", "top_p"),
         ("a/b --model c/d", "Name one"),
+        ("--draft-model c/d -md s.gguf", "Two drafters are named"),
+        ("--draft-model c/d --no-drafter", "contradict"),
+        ("a/b -md", "needs a value"),
     ],
 )
 def test_what_cant_be_done_is_refused_with_a_remedy(settings, line, remedy):

@@ -1,4 +1,4 @@
-"""A program that stands in for llama-server. It takes only flags that the real one has, and logs what it is asked."""
+"""A program that stands in for llama-server or ik_llama.cpp's. It takes only their flags, and logs what it is asked."""
 
 import argparse
 import json
@@ -12,11 +12,12 @@ from tests.support.peers import Handler, Peer
 def main(logs):
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--version", action="version", version="version: 0 (stand-in)")
-    for flag in ("-m", "--host", "--fit", "--spec-type"):
+    for flag in ("-m", "-md", "--host", "--fit", "--webui", "--spec-draft-n-max"):
         parser.add_argument(flag)
+    parser.add_argument("--spec-type", action="append")
     for flag in ("--port", "-t", "-np", "-c", "--cache-ram", *(f"--spec-ngram-simple-size-{each}" for each in "nm")):
         parser.add_argument(flag, type=int)
-    for flag in ("--offline", "--no-ui", "--spec-default"):
+    for flag in ("--offline", "--no-ui", "--spec-default", "--log-disable", "--jinja", "-rtr"):
         parser.add_argument(flag, action="store_true")
     args = parser.parse_args()
     if not Path(args.m).read_bytes().startswith(b"GGUF"):

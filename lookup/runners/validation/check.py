@@ -2,6 +2,7 @@
 
 import gc
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from lookup.errors import LoadError
 from lookup.models.checkpoint import Checkpoint
+from lookup.models.drafters.discovery import DrafterFiles
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
 from lookup.runners.memory import free_memory, require_room
@@ -27,6 +29,19 @@ _SPARED = 4
 
 
 @dataclass(frozen=True)
+class DrafterCheck:
+    files: DrafterFiles
+    time_pass: Callable[[Runner], float]  # The caller brings it, because spec_decode lays out the passes.
+
+
+@dataclass(frozen=True)
+class DrafterResult:
+    name: str
+    kind: str
+    pass_seconds: float
+
+
+@dataclass(frozen=True)
 class CheckResult:
     model: str
     runner: str
@@ -36,17 +51,25 @@ class CheckResult:
     reference_dtype: torch.dtype
     comparison: Comparison
     step_seconds: dict[int, float]  # by the tokens in the step
+    drafter: DrafterResult | None
 
 
-def check_runner(name: str, checkpoint: Checkpoint, runner_options: RunnerOptions, progress: Progress) -> CheckResult:
+def check_runner(
+    name: str,
+    checkpoint: Checkpoint,
+    runner_options: RunnerOptions,
+    progress: Progress,
+    drafter: DrafterCheck | None = None,
+) -> CheckResult:
     """The runner and the reference are loaded one after the other, so a model that can be served can be checked."""
-    runner = load_runner(name, checkpoint, runner_options, progress)
+    runner = load_runner(name, checkpoint, runner_options, progress, drafter.files if drafter else None)
     try:
         runner.bind_thread()
         progress("Compiling and running", 0, None)
         lead_in = _CPU_LEAD_IN if runner.device.type == "cpu" else _GPU_LEAD_IN
         found = trace(runner, max(0, min(lead_in, runner_options.max_model_len - SLOTS_NEEDED)))
         step_seconds = _step_seconds(runner, runner_options.max_model_len, progress)
+        drafter_result = _time_drafter(runner, drafter, progress) if drafter else None
     finally:
         runner.close()
     name = runner.name
@@ -77,6 +100,7 @@ def check_runner(name: str, checkpoint: Checkpoint, runner_options: RunnerOption
         reference_dtype=reference_dtype,
         comparison=comparison,
         step_seconds=step_seconds,
+        drafter=drafter_result,
     )
 
 
@@ -88,6 +112,15 @@ def _step_seconds(runner: Runner, context: int, progress: Progress) -> dict[int,
         time_step(runner, size)
         seconds[size] = statistics.median(time_step(runner, size) for _ in range(_REPEATS))
     return seconds
+
+
+def _time_drafter(runner: Runner, check: DrafterCheck, progress: Progress) -> DrafterResult | None:
+    """None if the runner has skipped the drafter."""
+    if runner.drafter is None:
+        return None
+    progress("Timing the drafter", 0, None)
+    drafter = runner.drafter.drafter
+    return DrafterResult(drafter.name, drafter.kind, check.time_pass(runner))
 
 
 def _reference(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:

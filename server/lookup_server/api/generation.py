@@ -60,6 +60,7 @@ class Generation:
         self._choices: list[ChoiceParser] = []
         self._summaries: dict[int, Summary] = {}
         self._completion_tokens = 0
+        self._drafter_time = self.service.metrics.drafter_time
         self._unsent_bytes = 0
         self._error: Exception | None = None
 
@@ -157,8 +158,10 @@ class Generation:
             "num_spec_steps": drafts,
             "num_draft_tokens": drafted,
             "num_accepted_draft_tokens": accepted,
+            "num_accepted_drafter_tokens": self._total("accepted_drafter_tokens"),
             "draft_acceptance_rate": accepted / drafted if drafted else 0.0,
             "mean_acceptance_length": 1 + accepted / drafts if drafts else 1.0,
+            "drafter_seconds_per_step": self.service.metrics.drafter_time.per_step_since(self._drafter_time),
         }
         return {"speculative_decoding": figures}
 

@@ -31,7 +31,9 @@ class Service:
         self.model_name = names[0]
         self.tokenizer = engine.tokenizer
         self.chat_format = ChatFormat(self.tokenizer, template_variables or {})
-        self.max_model_len = engine.status().max_model_len
+        status = engine.status()
+        self.max_model_len = status.max_model_len
+        self.drafter = {"name": status.drafter, "kind": status.drafter_kind} if status.drafter else None
         self.max_connections = connection_cap(connections)
         self.metrics = Metrics(self.model_name, engine.status)
         self.mailbox = Mailbox()

@@ -13,7 +13,7 @@ _ROOT = '<svg xmlns="http://www.w3.org/2000/svg"'
 OPENING = f'{_ROOT} class="lookup-bench"'  # by which a later run knows that it may overwrite the file
 
 _SPECULATING = "#0969da"
-_PLAIN = "#80b8f5"
+_MODE_COLOURS = {"off": "#80b8f5", "lookup": "#4493f8", "drafter": "#1fb6cf"}
 _PEER = "#afb8c1"
 
 
@@ -70,7 +70,8 @@ def _colour(entrant: dict[str, object]) -> str:
     body = entrant["body"]
     if not entrant["is_lookup"]:
         return _PEER
-    return _PLAIN if isinstance(body, dict) and body.get("speculation") == {"mode": "off"} else _SPECULATING
+    speculation = body.get("speculation") if isinstance(body, dict) else None
+    return next((colour for mode, colour in _MODE_COLOURS.items() if speculation == {"mode": mode}), _SPECULATING)
 
 
 def _short(name: str) -> str:

@@ -26,6 +26,7 @@ class Entrant:
     remembers: bool = True  # It may have a prefix cache that no `cache_salt` separates.
     takes_stream_options: bool = True
     when_warm: Mapping[str, Any] = field(default_factory=dict)  # the fields that turn on a cache which `body` turns off
+    drafter: Mapping[str, str] | None = None  # the name and kind of a lookup server's trained drafter
 
     def request(self, messages: list[PlainMessage], max_tokens: int, salt: str, /, **fields: Any) -> dict[str, Any]:
         """Other servers get only OpenAI's fields and the user's, because some refuse the rest."""
@@ -56,10 +57,22 @@ def probe_entrant(entrant: Entrant, count: CountTokens | None) -> Entrant:
         entrant = replace(entrant, takes_stream_options=False)
         stream = entrant.endpoint.stream(entrant.request(messages, 8, ""))
     if "num_decode_steps" in stream.speculation:
-        return replace(entrant, is_lookup=True, remembers=False, to_the_limit={"ignore_eos": True})
+        drafter = _drafter(entrant)
+        return replace(entrant, is_lookup=True, remembers=False, to_the_limit={"ignore_eos": True}, drafter=drafter)
     if not (count or _completion_tokens(stream.usage)):
         _ask_again(entrant, entrant.request(messages, 1, ""))
     return entrant
+
+
+def require_mode(entrant: Entrant) -> None:
+    """Raises the server's own refusal, so that a mode which it lacks is reported once and before the race."""
+    entrant.endpoint.usage(entrant.request([user(_WARM_UP)], 1, ""))
+
+
+def _drafter(entrant: Entrant) -> Mapping[str, str] | None:
+    with contextlib.suppress(RefusedError):  # A proxy may pass on only the chat route.
+        return next((card.get("drafter") for card in entrant.endpoint.models()), None)
+    return None
 
 
 def _only_model(entrant: Entrant) -> str:

@@ -99,7 +99,13 @@ def read_results(file: Path) -> Results:
 
 def new_results(entrants: Sequence[Entrant], **settings: Any) -> Results:
     described = [
-        {"name": each.name, "url": each.endpoint.url, "body": dict(each.body), "is_lookup": each.is_lookup}
+        {
+            "name": each.name,
+            "url": each.endpoint.url,
+            "body": dict(each.body),
+            "is_lookup": each.is_lookup,
+            "drafter": each.drafter,
+        }
         for each in entrants
     ]
     return Results(described, settings)

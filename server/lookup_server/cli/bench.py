@@ -12,7 +12,7 @@ import typer
 from lookup import LoadError
 from lookup.engine.params import Mode
 from lookup_server.bench.client import Endpoint
-from lookup_server.bench.entrant import Entrant, load_counter, probe_entrant
+from lookup_server.bench.entrant import Entrant, load_counter, probe_entrant, require_mode
 from lookup_server.bench.own_server import start_server, wait_for_bigram_table
 from lookup_server.bench.race import Race, concurrency_rounds, context_rounds, prompt_counter, task_rounds
 from lookup_server.bench.record import ResultFiles, exit_status, interruptible, new_results, run_and_report
@@ -22,6 +22,8 @@ from lookup_server.cli.console import show_progress
 from lookup_server.cli.encoding import Encoding
 
 _OWN = "lookup"  # the name of the server that it starts
+_MODES = ("off", "auto")
+_MODES_WITH_DRAFTER = ("off", "lookup", "drafter", "auto")
 _SWEEP_TOKENS = 64
 _MOST_AT_ONCE = 512
 _LONGEST_CONTEXT = 2**21
@@ -34,7 +36,12 @@ def bench(
     url: Annotated[Many, typer.Option(help="URL or NAME=URL of a running server. Repeatable.")] = None,
     body: Annotated[Many, typer.Option(help="JSON or NAME=JSON: extra fields of each request. Repeatable.")] = None,
     api_key: Annotated[Many, typer.Option(help="KEY, or NAME=KEY with several servers. Repeatable.")] = None,
-    speculation: Annotated[str, typer.Option(help="The modes that a lookup server runs in.")] = "off,auto",
+    speculation: Annotated[
+        str | None,
+        typer.Option(
+            help="The modes of a lookup server. Default: off,auto, or with a drafter off,lookup,drafter,auto."
+        ),
+    ] = None,
     prompts: Annotated[Path | None, typer.Option(help="JSON Lines, or a folder of text files.")] = None,
     encoding: Encoding = "utf-8",
     bucket: Annotated[Many, typer.Option(help="Only this bucket. Repeatable.")] = None,
@@ -53,9 +60,11 @@ def bench(
     kv_cache_dtype: options.KvCacheDtype = "auto",
     runner: options.Runner = "auto",
     threads: options.Threads = None,
+    draft_model: options.DraftModel = None,
+    no_drafter: options.NoDrafter = False,
 ) -> None:
     """Does speculation pay on my prompts? With several servers: which is faster?"""
-    modes = _modes(speculation)
+    modes = None if speculation is None else _modes(speculation)
     levels = _numbers("concurrency", concurrency, _MOST_AT_ONCE)
     lengths = _numbers("context", context, _LONGEST_CONTEXT)
     pool = select(load_tasks(prompts, encoding), bucket or (), max_tokens=max_tokens)
@@ -66,8 +75,10 @@ def bench(
         raise LoadError(f"To measure a running server, pass --url {model}.")
     starts = bool(model) or not url
     chosen = {"device": device, "dtype": dtype, "runner": runner, "threads": threads}
-    chosen |= {"quantization": quantization, "kv-cache-dtype": kv_cache_dtype}
+    chosen |= {"quantization": quantization, "kv-cache-dtype": kv_cache_dtype, "draft-model": draft_model}
     flags = [f"--{name}={value}" for name, value in chosen.items() if value not in ("auto", None)]
+    if no_drafter:
+        flags.append("--no-drafter")
     if flags and not starts:
         raise LoadError(f"{flags[0]} applies only to a server that this command starts, not to one at --url.")
     urls = _named_urls(url or [], [_OWN] * starts)
@@ -98,10 +109,13 @@ def bench(
     raise typer.Exit(exit_status(results))
 
 
-def _in_modes(server: Entrant, modes: list[str], alone: bool) -> list[Entrant]:
+def _in_modes(server: Entrant, modes: list[str] | None, alone: bool) -> list[Entrant]:
     if not server.is_lookup or "speculation" in server.body:
         return [server]
-    return [server.in_mode(mode, mode if alone else f"{server.name} {mode}") for mode in modes]
+    chosen = modes or (_MODES_WITH_DRAFTER if server.drafter else _MODES)
+    if "drafter" in chosen:
+        require_mode(server.in_mode("drafter", server.name))
+    return [server.in_mode(mode, mode if alone else f"{server.name} {mode}") for mode in chosen]
 
 
 def _words(text: str) -> list[str]:
@@ -110,7 +124,9 @@ def _words(text: str) -> list[str]:
 
 def _modes(text: str) -> list[str]:
     if not (modes := _words(text)) or not set(modes) <= set(get_args(Mode)):
-        raise LoadError(f"--speculation takes some of off, auto and classic, with commas, not {text!r}.")
+        raise LoadError(
+            f"--speculation takes some of off, auto, lookup, drafter and classic, with commas, not {text!r}."
+        )
     return modes
 
 

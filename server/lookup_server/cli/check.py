@@ -18,10 +18,13 @@ def check(
     kv_cache_dtype: options.KvCacheDtype = "auto",
     runner: options.Runner = "auto",
     threads: options.Threads = None,
+    draft_model: options.DraftModel = None,
+    no_drafter: options.NoDrafter = False,
 ) -> None:
     """Compare a runner with transformers on this device, and time its steps."""
-    from lookup.engine.builder import open_model
-    from lookup.runners.validation.check import check_runner
+    from lookup.engine.builder import open_drafter, open_model
+    from lookup.runners.validation.check import DrafterCheck, check_runner
+    from lookup.spec_decode.trained.profile import time_pass
 
     chosen = EngineOptions(
         device=device.lower(),
@@ -32,10 +35,14 @@ def check(
         runner=runner,
         threads=threads,
         max_num_seqs=_SEQUENCES,
+        draft_model=draft_model,
+        use_drafter=not no_drafter,
     )
     with show_progress() as progress:
         checkpoint, runner_options = open_model(model, chosen, progress)
-        found = check_runner(chosen.runner, checkpoint, runner_options, progress)
+        files = open_drafter(checkpoint, chosen, progress)
+        drafter = DrafterCheck(files, time_pass) if files else None
+        found = check_runner(chosen.runner, checkpoint, runner_options, progress, drafter)
 
     ours, theirs = (str(each).removeprefix("torch.") for each in (found.dtype, found.reference_dtype))
     result = found.comparison
@@ -43,6 +50,9 @@ def check(
     print("tokens   step ms   x one token")
     for size, seconds in found.step_seconds.items():
         print(f"{size:6} {seconds * 1e3:9.2f} {seconds / found.step_seconds[1]:13.2f}")
+    if timed := found.drafter:
+        cost = f"{timed.pass_seconds * 1e3:.2f} ms, {timed.pass_seconds / found.step_seconds[1]:.2f} x one token"
+        print(f"\nThe drafter is {timed.name} ({timed.kind}): a pass takes {cost}.")
     print(f"\nAgainst transformers in {theirs}, at {result.nodes} tokens:")
     print(f"  the same likeliest token at {result.same_choice}")
     spared = f"but for {result.spared} tokens, " if result.spared else ""

@@ -22,4 +22,8 @@ Quantization = Annotated[
 ]
 KvCacheDtype = Annotated[DtypeName, typer.Option(case_sensitive=False, help="The type of cached keys and values.")]
 Runner = Annotated[RunnerName, typer.Option(case_sensitive=False, help="What computes the model.")]
+DraftModel = Annotated[
+    str | None, typer.Option(help="A trained drafter, named as MODEL is. Default: the model's own head, if it has one.")
+]
+NoDrafter = Annotated[bool, typer.Option("--no-drafter", help="Load no trained drafter.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: the usable cores.")]

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from lookup_server.cli.peer_drafter import DRAFTER_FLAGS, PeerDrafter
 from lookup_server.cli.peer_table import FOREIGN, NEEDLESS_PREFIXES, RENAMED, Hardware, Needless
 from lookup_server.cli.values import parse_count
 
@@ -48,6 +49,7 @@ class Translation:
     refusals: list[str] = field(default_factory=list)
     hub_variables: dict[str, str] = field(default_factory=dict)  # for the environment
     hub_file: str | None = None
+    drafter: PeerDrafter = field(default_factory=PeerDrafter)
     template_variables: dict[str, object] = field(default_factory=dict)
 
 
@@ -145,8 +147,10 @@ class _Translator:
         refusal = f"{written} is not supported. {rule.otherwise}"
         if (flag, value) == ("-ngl", "0"):
             result.settings.append(("--device", "cpu"))
-        elif (flag, value) == ("--spec-type", "none"):
-            result.settings.append(("--speculation", "off"))
+        elif flag in DRAFTER_FLAGS:
+            result.drafter.read(given, flag, value)
+            if (flag, value) == ("--spec-type", "none"):
+                result.settings.append(("--speculation", "off"))
         elif (flag, value) == ("--reasoning-budget", "0"):
             result.template_variables["enable_thinking"] = False
         elif re.fullmatch(rule.values, value, re.IGNORECASE | re.DOTALL):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lookup_server.cli.peer_drafter import DRAFTER_FLAGS
+
 RENAMED = {
     **dict.fromkeys(("-m", "-hf", "-hfr", "--hf-repo"), "--model"),
     **dict.fromkeys(("-c", "--ctx-size", "--kv-unified-per-slot"), "--max-model-len"),
@@ -95,8 +97,8 @@ _VLLM_VALUES = """
     --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-cache-philox-rounds
     --max-num-batched-tokens --max-num-scheduled-tokens --max-num-partial-prefills --max-long-partial-prefills
     --long-prefill-token-threshold --num-scheduler-steps --scheduling-policy --async-scheduling-depth --stream-interval
-    --speculative-config -sc --spec-method --spec-model --spec-tokens --speculative-model --num-speculative-tokens
-    --ngram-prompt-lookup-max --ngram-prompt-lookup-min
+    --spec-tokens --num-speculative-tokens --ngram-prompt-lookup-max --ngram-prompt-lookup-min
+    --speculative-draft-tensor-parallel-size --speculative-max-model-len --speculative-disable-by-batch-size
     --limit-mm-per-prompt --media-io-kwargs --allowed-local-media-path --video-pruning-rate --encoder-cache-size
     --mm-processor-kwargs --mm-processor-cache-gb --mm-processor-cache-type --mm-shm-cache-max-object-size-mb
     --mm-encoder-tp-mode --mm-encoder-attn-backend --max-loras --max-lora-rank --max-cpu-loras --lora-dtype
@@ -121,10 +123,12 @@ _LLAMA_VALUES = """
     -fitt --fit-target -fitc --fit-ctx --moe-cache-mib --keep -dt --defrag-thold --cache-reuse -cram --cache-ram
     -ctxcp --ctx-checkpoints --swa-checkpoints -cms --checkpoint-min-step -sps --slot-prompt-similarity
     --slot-save-path -lcs --lookup-cache-static -lcd --lookup-cache-dynamic
-    -md --model-draft -hfd -hfrd --hf-repo-draft --draft --draft-n --draft-max --draft-min --draft-n-min --draft-p-min
+    --draft --draft-n --draft-max --draft-min --draft-n-min --draft-p-min
     --draft-p-split -cd --ctx-size-draft -td --threads-draft -tbd --threads-batch-draft -devd --device-draft -ngld
     --gpu-layers-draft --n-gpu-layers-draft -ctkd --cache-type-k-draft -ctvd --cache-type-v-draft -otd
-    --override-tensor-draft -ncmoed --n-cpu-moe-draft --spec-type
+    --override-tensor-draft -ncmoed --n-cpu-moe-draft -Cd --cpu-mask-draft -Crd --cpu-range-draft --cpu-strict-draft
+    --prio-draft --poll-draft -Cbd --cpu-mask-batch-draft -Crbd --cpu-range-batch-draft --cpu-strict-batch-draft
+    --prio-batch-draft --poll-batch-draft
     --xtc-threshold --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --adaptive-decay
     --dynatemp-exp --mirostat-lr --mirostat-ent --reasoning-budget-message
     --image-min-tokens --image-max-tokens --mtmd-batch-max-tokens --media-path --tags
@@ -138,6 +142,7 @@ FOREIGN: dict[str, Needless | str] = {
     **_all(_VLLM_SWITCHES + _VLLM_SWITCHES.replace(" --", " --no-") + _LLAMA_SWITCHES, _SWITCH),
     **_all("--enable-prefix-caching --no-enable-lora -ep -O0 -O1 -O2 -O3", _SWITCH),
     **_all(_VLLM_VALUES + _LLAMA_VALUES, Needless()),
+    **dict.fromkeys(DRAFTER_FLAGS, Needless()),  # unless they name a drafter
     **_all("-fa --flash-attn -fit --fit --log-colors", Needless(takes="on or off")),
     **_all(
         "--cudagraph-capture-sizes --cuda-graph-sizes --ignore-patterns --allowed-media-domains --numa-bind-nodes"

@@ -68,6 +68,8 @@ def serve(
     gpu_memory_utilization: Annotated[float | None, typer.Option(help="The share of a GPU's memory to take.")] = None,
     no_prefix_cache: Annotated[bool, typer.Option("--no-prefix-cache", help="Compute every prompt afresh.")] = False,
     speculation: Annotated[Mode, typer.Option(case_sensitive=False, help="A request can override this.")] = "auto",
+    draft_model: options.DraftModel = None,
+    no_drafter: options.NoDrafter = False,
     corpus: Annotated[Path | None, typer.Option(help="A file from `lookup corpus build`, to draft from.")] = None,
     history: Annotated[Path | None, typer.Option(help="A file that keeps the history across restarts.")] = None,
     no_history: Annotated[bool, typer.Option("--no-history", help="Never draft from other requests.")] = False,
@@ -126,6 +128,11 @@ def serve(
         model = f"{model.partition(':')[0]}:{translation.hub_file}"
     elif translation.hub_file:
         refusals.append("--hf-file needs --hf-repo.")
+    # Their flags don't stop a start that has no use for a drafter.
+    peer_drafter = None if no_drafter or runner == "transformers" else translation.drafter.name(model)
+    if peer_drafter and draft_model and draft_model not in (peer_drafter, os.environ.get("LOOKUP_DRAFT_MODEL")):
+        refusals.append(f"Two drafters are named: {draft_model} and {peer_drafter}. Name one.")
+    translation.needless += translation.drafter.needless(is_used=bool(peer_drafter))
     if repeat_penalty is not None and repetition_penalty is not None:
         refusals.append("--repeat-penalty and --repetition-penalty set the same penalty. Pass only one.")
     sampling = {
@@ -160,6 +167,8 @@ def serve(
         kv_cache_gib=kv_cache_gib,
         prefix_cache=not no_prefix_cache,
         speculation=speculation,
+        draft_model=peer_drafter or draft_model,
+        use_drafter=not no_drafter,
         corpus=corpus,
         history=history,
         use_history=not no_history,

@@ -141,6 +141,7 @@ def banner(service: "Service", listener: socket.socket, needs_key: bool) -> str:
     body = json.dumps({"model": service.model_name, "messages": [{"role": "user", "content": "Say hello."}]})
     key = ' -H "Authorization: Bearer $LOOKUP_API_KEY"' if needs_key else ""
     states = f" and {status.states:,} recurrent states" if status.states else ""
+    drafter = f"{status.drafter} ({status.drafter_kind})" if status.drafter else "none"
     return f"""
 Serving {service.model_name} at {url}/v1
 
@@ -149,6 +150,7 @@ Serving {service.model_name} at {url}/v1
   KV capacity  {status.kv_slots:,} tokens{states} ({status.kv_bytes / 2**30:.1f} GiB)
   context      {status.max_model_len:,} tokens
   speculation  {status.speculation}
+  drafter      {drafter}
   metrics      {url}/metrics
 
 curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}

@@ -50,6 +50,21 @@ def test_it_starts_a_server_measures_every_part_and_stops_it(bench, tiny, prompt
     assert all(each["cached_tokens"] for part in ("warm", "later_turns") for each in samples(result, part, "off"))
 
 
+def test_a_server_with_a_drafter_is_measured_with_each_source_alone_and_with_both(bench, tiny, prompts):
+    result = bench(tiny(), "--device", "cpu", "--threads", 1, "--draft-model", tiny(), *prompts)
+    assert result.exit_code == 0, result.output
+    assert [each["name"] for each in result.saved["entrants"]] == ["off", "lookup", "drafter", "auto"]
+    assert result.saved["entrants"][0]["drafter"]["kind"] == "draft model"
+    assert result.stdout.count("were identical") == 3
+
+
+def test_the_drafter_alone_is_refused_at_once_if_there_is_none(bench, hosted):
+    with pytest.raises(LoadError, match=r"answered 400: .*drafter"):
+        bench("--url", hosted.url, "--speculation", "off,drafter")
+    with pytest.raises(LoadError, match="--no-drafter applies only to a server that this command starts"):
+        bench("--url", hosted.url, "--no-drafter")
+
+
 def test_a_repeat_gains_nothing_from_the_history_and_a_warm_pass_does(bench, server, tmp_path):
     (file := tmp_path / "prompt.txt").write_text("Write a short story about a lighthouse.")
     result = bench("--url", server.url, "--prompts", file, "--max-tokens", 24, "--repeats", 2, "--warm")

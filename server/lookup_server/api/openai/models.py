@@ -31,6 +31,7 @@ def _card(service: Service, name: str) -> dict[str, Any]:
         "created": service.started,
         "owned_by": "lookup-server",
         "max_model_len": service.max_model_len,
+        "drafter": service.drafter,
         "type": "model",
         "display_name": name,
         "created_at": datetime.fromtimestamp(service.started, UTC).isoformat(),
