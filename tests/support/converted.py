@@ -70,13 +70,18 @@ def expected_logits(name):
         return torch.from_numpy(stored[name])
 
 
-def convert_all(llama_cpp):
+def load_converter(llama_cpp):
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     converter, base = map(importlib.import_module, ("convert_hf_to_gguf", "conversion.base"))
     # The converter knows a tokenizer by its hash, and expects each family's own kind.
     base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     for module, kind in [("gemma", "Gemma4Model"), ("phi", "Phi3MiniModel")]:
         getattr(importlib.import_module(f"conversion.{module}"), kind).set_vocab = base.TextModel._set_vocab_gpt2
+    return converter
+
+
+def convert_all(llama_cpp):
+    converter = load_converter(llama_cpp)
     FOLDER.mkdir(exist_ok=True)
     logits = {}
     for name, settings in CONVERTED.items():

@@ -168,7 +168,7 @@ def _extend_tokenizer(file):
 
 def _from_taps():
     """Gives the token's embedding. The taps' other terms cancel out only if each of them is the right one."""
-    others = [1, -2, 1]
+    others = [2, -4, 2]
     shares = [_SAME / len(TAPS) + other * _rotation(500) for other in others]
     return np.hstack([share @ _rotation(-_STRIDE * tap) for share, tap in zip(shares, TAPS, strict=True)])
 

@@ -145,7 +145,6 @@ def from_gguf(header: Header) -> HeadTranslation:
             raise UnsupportedError(design)
     markov = header.tensors.get("markov_w1.weight")
     settings = decoder_settings(header) | {
-        "aux_hidden_state_layer_ids": header.get("target_layers"),
         "block_size": header.get("block_size", None),
         "mask_token_id": header.metadata.get("tokenizer.ggml.mask_token_id"),
         "sample_from_anchor": header.get("sample_from_anchor", markov is not None),
@@ -160,5 +159,10 @@ def from_gguf(header: Header) -> HeadTranslation:
         "output_multiplier": header.get("logit_scale", None),
         "final_logit_softcapping": header.get("final_logit_softcapping", None),
     }
+    counts = header.get("target_layers")
+    if markov:
+        settings["aux_hidden_state_layer_ids"] = counts
+    else:  # The converter takes DFlash only in z-lab's format, and adds one to its ids.
+        settings["target_layer_ids"] = [count - 1 for count in counts]
     names = {"layer_scalar": "layer_output_scale.weight"}
     return HeadTranslation(Translation("qwen3", settings, names), _GGUF_PREFIXES)

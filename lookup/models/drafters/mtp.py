@@ -8,7 +8,7 @@ import dataclasses
 
 from transformers import AutoConfig
 
-from lookup.models.drafters.fit import check_target
+from lookup.models.drafters.fit import check_target, misfit
 from lookup.models.drafters.head_files import HeadFiles, HeadTranslation
 from lookup.models.drafters.spec import Drafter, Fusion, Tap, Taps
 from lookup.models.families import qwen3_5
@@ -28,6 +28,12 @@ _GGUF_NAMES = {
 def describe(files: HeadFiles, target: Model) -> Drafter:
     config = AutoConfig.for_model(**copy.deepcopy(files.settings)).get_text_config()
     hidden = config.hidden_size
+    if hidden != target.hidden:  # Whoever names a smaller Qwen3.5 means it as a draft model.
+        raise misfit(
+            files.name,
+            f"its MTP head reads hidden states of width {hidden}, and the model's have {target.hidden}. "
+            "Qwen3.5 itself has recurrent layers, so it can't be a draft model",
+        )
     check_target(files.name, target, hidden, config.vocab_size, config.num_hidden_layers)
     weights = files.tensors / "mtp"
     fusion = Fusion(
