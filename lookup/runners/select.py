@@ -13,7 +13,7 @@ import torch
 from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.drafters.spec import Drafter
-from lookup.models.spec import Convolution, Model
+from lookup.models.spec import Model
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
 
@@ -138,12 +138,9 @@ def _load_with_drafter(load: Callable[[Drafter | None], Runner], model: Model, f
 
 def _describe_drafter(files: "DrafterFiles", model: Model) -> Drafter:
     try:
-        drafter = files.describe(model)
+        return files.describe(model)
     except UnsupportedError as error:
-        raise LoadError(f"The drafter {files.name} has {error}, which no runner implements for a drafter.") from error
-    if drafter.model.find(Convolution):
-        raise LoadError(f"The drafter {files.name} has recurrent layers. Choose one that has only attention.")
-    return drafter
+        raise LoadError(f"{files.name} can't be a drafter: no runner implements {error}.") from error
 
 
 def _load_cpu(

@@ -11,12 +11,14 @@ import torch
 
 from lookup import EngineOptions
 from lookup.engine.builder import open_model
+from lookup.models.drafters.discovery import find_drafter
 from lookup.progress import silent
 from lookup.runners.base import ForwardBatch, Segment
 from lookup.runners.drafter import TOP
 from lookup.runners.select import load_runner
 from lookup.runners.validation.batches import with_window_slots
 from tests.support.batches import Driver, random_tokens
+from tests.support.drafter_reference import reference_logits
 
 PROMPTS = (21, 6)  # The first is longer than the tiny models' window.
 TREE = [-1, 0, 0, 2]  # what the target verifies: the root, two children, and a child of the second
@@ -42,8 +44,6 @@ class Trace(NamedTuple):
 
 def open_pair(pair, runner, **options):
     """A runner for `save_tiny_pair`'s target, with its drafter."""
-    from lookup.models.drafters.discovery import find_drafter
-
     target, named = pair
     options = EngineOptions(**{"runner": runner, "device": "cpu", "max_num_seqs": 8, **options})
     checkpoint, runner_options = open_model(str(target), options, silent)
@@ -60,15 +60,21 @@ def drive(runner, rare_tokens=None):
 
 def check_against_reference(runner, pair, atol=2e-4, rtol=1e-4):
     """Compare every guess's logits with the reference's, and its ranking with its logits. Returns the `Trace`."""
-    from tests.support.drafter_reference import reference_logits
-
     trace = drive(runner)
     assert trace.guesses
+    token_ids = runner.drafter.drafter.token_ids
+    size = min(len(trace.guesses[0].logits), runner.vocab_size)
+    tokens = torch.arange(size) if token_ids is None else torch.tensor(token_ids).long()
     for guess in trace.guesses:
-        expected = reference_logits(pair, guess.known, guess.path).float()
+        expected = reference_logits(pair, guess.known, guess.path)
+        assert expected.isfinite().sum() == size
         where = f"After {len(guess.known)} known tokens and {len(guess.path)} guessed"
         torch.testing.assert_close(
-            guess.logits, expected, atol=atol, rtol=rtol, msg=lambda text, where=where: f"{where}: {text}"
+            guess.logits[:size],
+            expected[tokens],
+            atol=atol,
+            rtol=rtol,
+            msg=lambda text, where=where: f"{where}: {text}",
         )
         check_ranking(guess, runner)
     return trace

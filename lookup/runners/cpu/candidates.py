@@ -17,7 +17,7 @@ from lookup.runners.cpu.rows import dot
 from lookup.runners.drafter import TOP
 
 MAX_RARE_TOKENS = 256  # for one output
-_CHOSEN = TOP + TOP // 2  # by their logits
+_CHOSEN = 3 * TOP  # by their logits, which are rough enough to swap close tokens
 MAX_CANDIDATES = _CHOSEN + MAX_RARE_TOKENS
 _TASK_CANDIDATES = 6
 RESCORE_TASKS = -(-MAX_CANDIDATES // _TASK_CANDIDATES)  # for each output

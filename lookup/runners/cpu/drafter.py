@@ -1,6 +1,5 @@
 """A trained drafter on a CPU. It has a program of its own, and shares the target's threads, embedding and head."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -52,7 +51,6 @@ class CpuDrafter(DrafterRunner):
         self._output_slots = space.buffer(space.count(), dtype=np.int32)
         self._outputs = space.buffer(self._output_slots.rows, dtype=np.int32)
         self._previous_tokens = space.buffer(self._output_slots.rows, dtype=np.int32)
-        self._has_fewer_tokens = drafter.model.vocab_size < target.model.vocab_size
         if drafter.block:
             assert target.hidden_states
             self._output = self._add_block_pass(drafter.block, target.hidden_states, target.model, progress)
@@ -64,7 +62,7 @@ class CpuDrafter(DrafterRunner):
     def run(self, batch: ForwardBatch, rare_tokens: Sequence[np.ndarray] | None = None) -> Ranking:
         space = self._builder.space
         outputs = len(batch.outputs)
-        self._set_nodes(batch)
+        self._layers.set_inputs(batch)
         self._output.set_inputs(outputs, rare_tokens)
         space.fill(self._outputs, batch.outputs)
         if self.drafter.fusion:
@@ -83,7 +81,7 @@ class CpuDrafter(DrafterRunner):
         self._interpreter.run(stop=self._block_start)
 
     def run_block(self, batch: ForwardBatch) -> None:
-        self._set_nodes(batch)
+        self._layers.set_inputs(batch)
         self._builder.space.fill(self._node_slots, batch.slots)
         self._interpreter.run(self._block_start, self._ranking_start)
 
@@ -100,11 +98,6 @@ class CpuDrafter(DrafterRunner):
 
     def last_logits(self) -> torch.Tensor:
         return self._output.logits()
-
-    def _set_nodes(self, batch: ForwardBatch) -> None:
-        if self._has_fewer_tokens:  # The target may sample one of its padding tokens, which has no embedding here.
-            batch = dataclasses.replace(batch, tokens=np.minimum(batch.tokens, self.drafter.model.vocab_size - 1))
-        self._layers.set_inputs(batch)
 
     def _add_pass(self, states: HiddenStates | None, target: Model, progress: Progress) -> DrafterOutput:
         """Of a draft model or an autoregressive head."""

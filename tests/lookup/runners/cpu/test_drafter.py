@@ -67,16 +67,6 @@ def test_a_draft_models_padding_is_never_reported(tiny):
         check_ranking(guess, runner)
 
 
-def test_a_token_that_a_draft_model_lacks_is_read_as_its_last(tiny):
-    size = 100
-    rows = np.arange(size)
-    cut = draft_model(tiny("qwen2"), embedding=lambda m: m.embedding.take(rows), head=lambda m: m.head.take(rows))
-    guess = drive(load(tiny(), cut)).guesses[0]
-    expected = reference_logits(reference_model(tiny("qwen2")), np.minimum(guess.known, size - 1))
-    assert max(guess.known) >= size
-    torch.testing.assert_close(guess.logits, expected[-1, :size], **CLOSE)
-
-
 @pytest.fixture
 def short_lists(monkeypatch):
     monkeypatch.setattr(shortlist, "FREQUENT_ROWS", 64)
@@ -149,12 +139,11 @@ def raising(error):
     return describe
 
 
-@pytest.mark.parametrize("fault", ["mismatch", "unsupported", "recurrent", "memory", "transformers"])
+@pytest.mark.parametrize("fault", ["mismatch", "unsupported", "memory", "transformers"])
 def test_a_named_drafter_that_cant_be_used_is_refused_and_a_found_one_is_skipped(tiny, fault, monkeypatch, caplog):
     describe, cause = {
         "mismatch": (raising(LoadError("Its width is 5.")), "Its width is 5"),
-        "unsupported": (raising(UnsupportedError("a new mixer")), "small has a new mixer"),
-        "recurrent": (draft_model(tiny("qwen3.5")), "recurrent layers"),
+        "unsupported": (raising(UnsupportedError("a new mixer")), "no runner implements a new mixer"),
         "memory": (draft_model(tiny()), "The drafter doesn't fit beside"),
         "transformers": (draft_model(tiny()), "transformers runner"),
     }[fault]

@@ -80,10 +80,10 @@ def test_each_active_expert_is_one_group_with_all_its_rows():
     assert pairs.tolist() == [[3, 0], [1, 5], [4, 2]]
 
 
-def attend(x, known, parents, window, dtype):
+def attend(x, known, parents, window, dtype, causal=True):
     """Three heads on one KV head of 44. x is the queries, keys and values. The last nodes are a tree."""
     query, key, value = map(spec.Linear, Matrix.of(torch.eye(220)).split(132, 44, 44))
-    part = spec.Attention(3, spec.KeyValues(1, 44, window), 0.2, query, key, value, query, None)
+    part = spec.Attention(3, spec.KeyValues(1, 44, window), 0.2, query, key, value, query, None, causal=causal)
     model = spec.Model(None, (spec.Layer((spec.Block((spec.Branch(None, part),)),)),), None, None)
     options = RunnerOptions(torch.device("cpu"), None, 1, 999, 1, None)
     size = PoolSize(KVCacheSpec(1), 999, 999)
@@ -93,7 +93,9 @@ def attend(x, known, parents, window, dtype):
     inputs = bench.given(x)
     out = layers.add(part, inputs)
     slots = rng.permutation(999)[: len(x)]
-    for first, new, trunk in [(0, list(range(-1, known - 1)), known), (known, parents, 2)][not known :]:
+    for first, new, trunk in [(0, list(range(-1, known - 1)), known), (known, parents, 2 if causal else len(parents))][
+        not known :
+    ]:
         positions = np.array([first - 1 + len(path_to(node, new, new)) for node in range(len(new))])
         segment = Segment(0, slots[:first], 0, len(new), trunk)
         bench.space.fill(links, new)
@@ -113,6 +115,18 @@ def test_attention_is_softmax_over_the_context_and_the_ancestors_within_the_wind
     for node, attended in enumerate(attend(x, known, parents, window, dtype)):
         seen = [*range(known), *path_to(node, range(known, len(x)), parents)][-(window or len(x)) :]
         keys, values = x[seen, 132:].to(dtype).float().chunk(2, 1)
+        weights = (0.2 * x[known + node, :132].view(3, 44) @ keys.T).softmax(-1)
+        torch.testing.assert_close(attended, (weights @ values).ravel())
+
+
+@pytest.mark.parametrize("window", [3, 40, None])
+@pytest.mark.parametrize("known", [0, 70, SPAN - 4, SPAN, 2 * SPAN + 9])
+def test_a_node_of_a_block_sees_the_whole_block_and_the_context_within_its_window(known, window):
+    size = 20  # more than one task's queries
+    x = noise(known + size, 220)
+    for node, attended in enumerate(attend(x, known, list(range(-1, size - 1)), window, torch.float32, causal=False)):
+        oldest = min(max(known + node + 1 - (window or len(x)), 0), known)
+        keys, values = x[oldest:, 132:].chunk(2, 1)
         weights = (0.2 * x[known + node, :132].view(3, 44) @ keys.T).softmax(-1)
         torch.testing.assert_close(attended, (weights @ values).ravel())
 
