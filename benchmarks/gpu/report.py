@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from transformers.utils import logging
 
+from benchmarks.gpu.drafters import report_drafters
 from benchmarks.gpu.formats import measure_format, report_formats
 from benchmarks.gpu.serving import StepClock, report_forced, report_generate, report_throughput
 from benchmarks.gpu.steps import measure_bandwidth, report_steps, report_ties
@@ -84,3 +85,4 @@ def _report_model(folder: Path, workload: Workload) -> None:
         published = measure_format(runner, workload)
     report_formats(folder, options, published, workload)
     report_generate(folder, workload)
+    report_drafters(folder, options, published.step, workload)

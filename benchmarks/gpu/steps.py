@@ -100,12 +100,12 @@ def step_seconds(runner: CudaRunner, context: int, nodes: int, repeats: int) -> 
     """
     slots = np.arange(context + 1 + nodes)
     part = SegmentSpec(slots[:context], 1, bushy_draft(nodes), _move(runner, 0))
-    batch = _batch(runner, [part], slots[context:])
+    batch = batch_for(runner, [part], slots[context:])
     sampling = SamplingMetadata.of(1 + nodes, WIDTH if nodes else 0)
     times = []
     runner.run(batch, sampling)
     path = tuple(lineage(batch, batch.segments[0], nodes)[1:])
-    batch = _batch(runner, [dataclasses.replace(part, state=_move(runner, 0, path))], slots[context:])
+    batch = batch_for(runner, [dataclasses.replace(part, state=_move(runner, 0, path))], slots[context:])
     for _ in range(repeats):
         start = time.perf_counter()
         runner.run(batch, sampling)
@@ -119,12 +119,14 @@ def _move(runner: CudaRunner, state: int, accepted: tuple[int, ...] = ()) -> Sta
     return StateMove(state, max(state, 0), accepted) if runner.pool_size.states else STATELESS
 
 
-def _batch(runner: CudaRunner, parts: list[SegmentSpec], slots: np.ndarray) -> ForwardBatch:
+def batch_for(runner: CudaRunner, parts: list[SegmentSpec], slots: np.ndarray) -> ForwardBatch:
     batch = make_batch(parts, slots, runner.vocab_size)
     size = runner.pool_size
     if not size.window_slots:
         return batch
-    return with_window_slots(batch, np.arange(size.slots) % size.window_slots, size.kv_cache_spec.window)
+    return with_window_slots(
+        batch, np.arange(max(size.slots, slots.max() + 1)) % size.window_slots, size.kv_cache_spec.window
+    )
 
 
 def _back_to_back(backend: Backend, work: Callable[[], object], repeats: int) -> float:

@@ -71,7 +71,10 @@ class SimulatedRunner(Runner):
     pool_size = PoolSize(KVCacheSpec(1), 2**19)
     token_budget = Gpu.token_budget
 
-    def __init__(self, name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress) -> None:
+    def __init__(
+        self, name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress, drafter: object = None
+    ) -> None:
+        """It takes the arguments of `load_runner`, and simulates no drafter."""
         model = checkpoint.describe()
         limits = Limits(nodes=self.token_budget, segments=options.max_num_seqs, context=CONTEXT, programs=_PROGRAMS)
         self.vocab_size = model.vocab_size

@@ -18,10 +18,11 @@ sys.addaudithook(refuse_network)
 if "--smoke" in sys.argv:  # The self-check would take the interpreter most of the time, and has tests of its own.
     os.environ["TRITON_INTERPRET"] = "1"
     import pytest
-    from lookup.runners.validation import cuda_self_check
+    from lookup.runners.validation import cuda_drafter_checks, cuda_self_check
     from tests.support.interpreter import hasten
 
     cuda_self_check.check_kernels = cuda_self_check.check_graphs = lambda *arguments: None
+    cuda_drafter_checks.check_kernels = cuda_drafter_checks.check_graphs = lambda *arguments: None
     hasten(pytest.MonkeyPatch())
 runpy.run_module("benchmarks.gpu", run_name="__main__")
 """
@@ -52,6 +53,7 @@ def test_the_gpu_benchmark_checks_and_reports_with_no_network_and_no_web_package
         "Speculation changed",
     ]
     parts += ["| FP8 |", "| 4 bits (AWQ) |", "`generate`"]
+    parts += [f"| {kind} |" for kind in ("draft model", "MTP", "assistant", "DFlash", "DSpark", "EAGLE-3")]
     assert sorted(parts, key=result.stdout.index) == parts
     assert ("SMOKE RUN" in result.stdout) == (argument == "--smoke")
 
