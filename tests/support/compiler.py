@@ -9,6 +9,7 @@ import json
 import re
 import sys
 from types import SimpleNamespace
+from typing import get_args
 from unittest import mock
 
 import torch
@@ -16,8 +17,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from lookup.models.drafters.spec import Kind
 from tests.support.quantized import FORMATS
-from tests.support.shapes import make_step
+from tests.support.shapes import random_model, step_of, steps_with_drafter
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227}  # for one block. 89 stands for the smaller chips, such as the A10 and the L4.
 
@@ -48,8 +50,11 @@ SHAPES = {
 }
 
 
-def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, only=None, ordered=False):
-    """Every other bucket launches the kernels of one of the default ones. `only` names the kernels that are wanted."""
+def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, only=None, ordered=False, drafter=None):
+    """Every other bucket launches the kernels of one of the default ones. `only` names the kernels that are wanted.
+
+    With the kind of a `drafter`, it compiles that drafter's passes in place of the target's steps.
+    """
     target, kernels, run = GPUTarget("cuda", chip, 32), {}, JITFunction.run
     driver.set_active(
         SimpleNamespace(
@@ -63,11 +68,17 @@ def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, 
             kernels[kernel.hash] = kernel, options.get("DIM")
 
     name, settings = SHAPES[shape]
-    step = make_step(name, getattr(torch, dtype), "meta", quantization=FORMATS.get(format), ordered=ordered, **settings)
+    model = random_model(name, FORMATS.get(format), meta=True, ordered=ordered, **settings)
+    if drafter:
+        _, step = steps_with_drafter(model, drafter, getattr(torch, dtype), "meta")
+    else:
+        step = step_of(model, getattr(torch, dtype), "meta")
     with mock.patch.object(JITFunction, "run", compile_only):
         for bucket in buckets:
             step.forward(bucket)
             step.sample(bucket)
+            if drafter and step.drafter.block:
+                step.project_context(bucket)
     return list(kernels.values())
 
 
@@ -82,6 +93,7 @@ def every_case():
         target, products = {"chip": chip, "dtype": dtype}, {"only": ["_multiply", "_unpack"]}
         yield from ({**target, "shape": shape} for shape in SHAPES)
         yield from ({**target, "shape": "square", "format": format, **products} for format in FORMATS)
+        yield from ({**target, "shape": "ministral-3-8b", "drafter": kind} for kind in get_args(Kind))
         yield {**target, "shape": "gpt-oss-20b", "format": "MXFP4", **products}
 
 

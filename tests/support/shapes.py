@@ -4,11 +4,13 @@ import math
 
 import torch
 
+from benchmarks.gpu.drafter_shapes import random_drafter
 from lookup.models.families import describe
 from lookup.models.matrix import Matrix
 from lookup.models.tensors import Tensors
 from lookup.progress import silent
 from lookup.runners.base import RunnerOptions
+from lookup.runners.cuda.drafter_step import DrafterStep
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import Limits
 from tests.support.models import tiny_config
@@ -57,11 +59,17 @@ def random_model(name, quantization=None, meta=False, ordered=False, **settings)
     return describe(tiny_config(name, settings, wrapped=False), Tensors(RandomTensors(quantization, meta, ordered)))
 
 
-def step_of(model, dtype, device, limits=H100, kv_dtype=None):
+def step_of(model, dtype, device, limits=H100, kv_dtype=None, drafter=None):
     options = RunnerOptions(torch.device(device), dtype, 1, limits.context, limits.segments, None, kv_dtype)
-    step = Step(model, options, dtype, limits, silent)
+    step = Step(model, options, dtype, limits, silent, drafter)
     step.pools.allocate(800, 800, 4)
     return step
+
+
+def steps_with_drafter(model, kind, dtype, device, limits=H100, change=lambda drafter: drafter):
+    """The target's step, and that of a random drafter of this kind after `change`."""
+    step = step_of(model, dtype, device, limits, drafter=change(random_drafter(kind, model, depth=1)))
+    return step, DrafterStep(step, silent)
 
 
 def make_step(name, dtype, device, limits=H100, quantization=None, **settings):

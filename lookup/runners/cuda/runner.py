@@ -124,6 +124,8 @@ class CudaRunner(Runner):
 
     def release(self, key: int) -> None:
         self.step.input_buffers.release(key)
+        if self.drafter:
+            self.drafter.release(key)
 
     def close(self) -> None:
         """Give the device its memory back, even while something still refers to the runner."""

@@ -39,6 +39,8 @@ def unchecked(monkeypatch):
     """Skips the self-check, which takes the interpreter seconds and has tests of its own."""
     monkeypatch.setattr("lookup.runners.validation.cuda_self_check.check_kernels", lambda step: None)
     monkeypatch.setattr("lookup.runners.validation.cuda_self_check.check_graphs", lambda *arguments: None)
+    for check in ("check_kernels", "check_graphs"):
+        monkeypatch.setattr(f"lookup.runners.validation.cuda_drafter_checks.{check}", lambda *arguments: None)
 
 
 @pytest.fixture

@@ -1,14 +1,17 @@
 """What the graphs hold, run on tensors that have no data: anything that reads one, or meets the host's, raises."""
 
+from typing import get_args
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
+from lookup.models.drafters.spec import Kind
 from lookup.runners.cuda import parts
 from tests.support.quantized import FORMATS
-from tests.support.shapes import make_step
+from tests.support.shapes import make_step, random_model, steps_with_drafter
 
 pytestmark = pytest.mark.triton
 
@@ -61,6 +64,20 @@ def test_the_layers_and_the_head_never_wait_for_the_host(capture, name, format, 
     for bucket in (1, 64, 2048):
         assert set(capture(step.forward, bucket)) >= kernels
     assert capture(step.logits, 0, 8) == ["_multiply"] * bool(format)
+
+
+@pytest.mark.parametrize("kind", get_args(Kind))
+def test_the_taps_and_a_drafters_passes_never_wait_for_the_host(capture, kind):
+    target, step = steps_with_drafter(random_model("qwen3.5-moe", meta=True), kind, torch.bfloat16, "meta")
+    stores = int(kind != "draft model")
+    for bucket in (1, 2048):
+        assert capture(target.forward, bucket).count("_store_rows") == stores
+        launches = capture(step.forward, bucket)
+        assert "_attend" in launches and launches.count("_store_rows") == stores
+        assert ("_route" in launches) == (kind == "MTP")
+        assert set(capture(step.sample, bucket)) == {"_reduce_blocks", "_sample"}
+        if step.drafter.block:
+            assert capture(step.project_context, bucket) == ["_place_keys"]
 
 
 @pytest.mark.parametrize(("rows", "parts"), [(8, 1), (640, 3)])

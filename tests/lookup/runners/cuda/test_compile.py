@@ -13,6 +13,8 @@ OTHERS = {
     "_normalize",
     "_gate",
     "_place_heads",
+    "_place_keys",
+    "_store_rows",
     "_merge",
     "_route",
     "_reorder",
@@ -39,6 +41,8 @@ def cases(chip):
     for format in FORMATS[chip]:
         only = ["_multiply", "_unpack"]
         yield {"chip": chip, "dtype": dtype, "shape": "square", "buckets": [64], "format": format, "only": only}
+    only = ["_attend", "_place_keys", "_store_rows"]  # Its attention is not causal.
+    yield {"chip": chip, "dtype": dtype, "shape": "lfm2-1.2b", "buckets": [64], "drafter": "DFlash", "only": only}
     experts = {"shape": "square", "format": "GPTQ-64", "ordered": True}
     yield {"chip": chip, "dtype": dtype, "buckets": [64], "only": ["_reorder"], **experts}
 
