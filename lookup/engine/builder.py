@@ -21,6 +21,7 @@ from lookup.host import usable_cores
 from lookup.kv_cache.slots import SlotPool
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.download import fetch
+from lookup.models.drafters.discovery import DrafterFiles, find_drafter
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
 from lookup.runners.memory import GIB, gib_for
@@ -33,6 +34,7 @@ from lookup.spec_decode.ngram.history import History, HistoryFile
 from lookup.spec_decode.profile_run import SAMPLE_TEXT, measure_costs
 from lookup.spec_decode.proposers.bigram_table import LEAD_IN, BigramTable, cache_file
 from lookup.spec_decode.proposers.recycling import RecyclingProposer
+from lookup.spec_decode.proposers.trained import TrainedProposer
 from lookup.text.grammar import Grammars
 from lookup.text.tokenizer import Tokenizer
 from lookup.text.vocabulary import fingerprint
@@ -74,6 +76,14 @@ def open_model(model: str | None, options: EngineOptions, progress: Progress) ->
     )
 
 
+def open_drafter(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> DrafterFiles | None:
+    """Fetch the trained drafter that the options name, or else the model's own."""
+    if not options.use_drafter:
+        return None
+    named = str(options.draft_model) if options.draft_model else None
+    return find_drafter(checkpoint, named, progress, revision=options.revision)
+
+
 def build_engine(
     model: str | None, options: EngineOptions, progress: Progress, on_step: Callable[[StepReport], object] | None
 ) -> EngineParts:
@@ -81,7 +91,11 @@ def build_engine(
     settings = read_settings(checkpoint, options)
     tokenizer = Tokenizer(checkpoint.name, checkpoint.path, runner_options.max_model_len, options.chat_template)
     corpus, history, history_file = _open_files(checkpoint.name, tokenizer, options)
-    runner = load_runner(options.runner, checkpoint, runner_options, progress)
+    drafter = open_drafter(checkpoint, options, progress)
+    runner = load_runner(options.runner, checkpoint, runner_options, progress, drafter)
+    if options.speculation == "drafter" and not runner.drafter:
+        runner.close()
+        raise LoadError(f"--speculation drafter needs a trained drafter, and {checkpoint.name} has none.")
     context = _context(runner, runner_options.max_model_len, options)
     tokenizer.fit_model(runner.vocab_size, context)
 
@@ -97,6 +111,8 @@ def build_engine(
 
     progress("Compiling and warming up", 0, None)
     speculator = default_speculator(runner.vocab_size, history, corpus, tokenizer)
+    if runner.drafter:
+        speculator.set_proposers([*speculator.proposers, TrainedProposer(runner, context)])
     warm_up(runner, pool, speculator, defaults, tokenizer)
 
     token_budget = max(runner.token_budget, options.max_num_seqs + MIN_PREFILL_BUDGET)
@@ -107,7 +123,7 @@ def build_engine(
 
     lead_in = tokenizer.encode_fragment(LEAD_IN)
     bigram_table = None
-    if speculation == "auto" and len(lead_in) < min(context, pool.nodes_available):
+    if speculation in ("auto", "lookup") and len(lead_in) < min(context, pool.nodes_available):
         bigram_table = BigramTable(
             rows=speculator.proposer(RecyclingProposer).bigrams,
             file=cache_file(checkpoint),

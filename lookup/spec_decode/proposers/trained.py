@@ -210,7 +210,8 @@ def _add_ranking(query: Query, guesses: np.void, entry: int, position: int) -> N
     for rank in range(TOP):
         weight = _noisy_weight(query, guesses, entry, rank, position)
         share = weight / total
-        if (log_share := _log_feature(share)) > 0:
+        log_share = _log_feature(share)
+        if log_share > 0:
             candidate = add_candidate(candidates, tokens[rank], query.source, 4 * share)
             add_evidence(candidates, candidate, _PROPOSED, 1.0)
             add_evidence(candidates, candidate, _LOG_SHARE, log_share)
