@@ -4,6 +4,7 @@ import re
 import pytest
 from typer.testing import CliRunner
 
+from lookup import LoadError
 from lookup.runners.cpu.runner import CpuRunner
 from lookup_server.cli.main import app
 from tests.support.drafters import save_tiny_pair
@@ -55,6 +56,11 @@ def test_it_names_the_drafter_and_times_a_pass(tiny):
     result = check(tiny(), "--draft-model", tiny())
     assert result.exit_code == 0, result.output
     assert re.search(rf"{tiny().name} \(draft model\): a pass takes [\d.]+ ms, [\d.]+ x one token", result.stdout)
+
+
+def test_a_drafter_that_is_not_there_is_refused(tiny, tmp_path):
+    error = check(tiny(), "--draft-model", tmp_path / "missing.gguf").exception
+    assert isinstance(error, LoadError) and "missing.gguf" in str(error)
 
 
 def test_a_head_in_the_checkpoint_is_checked_unless_drafters_are_off(tmp_path):

@@ -1,13 +1,19 @@
 """What a server shows of its trained drafter."""
 
 import json
+import sys
 
 import pytest
 
+from lookup.spec_decode.costs import StepCosts
+from lookup.spec_decode.proposers.trained import TrainedProposer
+from lookup.spec_decode.trained.profile import DrafterCosts
+from lookup_server.launch import load_engine
 from lookup_server.metrics import DrafterTime
+from tests.conftest import with_cheap_nodes
 from tests.support.asking import CHAT, user
 from tests.support.hosting import hosting
-from tests.support.servers import run_lookup, serving
+from tests.support.servers import serving
 
 ROUTES = {
     CHAT: {"messages": user("Hi")},
@@ -17,10 +23,33 @@ ROUTES = {
 }
 
 
+# `lookup`, with an engine whose costs are fixed.
+_PROGRAM = """
+import functools
+from lookup_server import launch
+from lookup_server.cli.main import main
+from tests.server.test_trained_drafter import load_with_fixed_costs
+launch.launch = functools.partial(launch.launch, load=load_with_fixed_costs)
+main()
+"""
+
+
+def with_cheap_passes(engine):
+    """So that the drafter runs however busy the machine is."""
+    costs = StepCosts.from_formula(lambda nodes: 0.02 + nodes / 10_000, engine.runner.drafter.max_nodes)
+    engine.speculator.proposer(TrainedProposer).set_costs(DrafterCosts(costs, costs, 0.0), learns=False)
+    return engine
+
+
+def load_with_fixed_costs(model, options, progress):
+    return with_cheap_passes(with_cheap_nodes(load_engine(model, options, progress)))
+
+
 @pytest.fixture(scope="module")
 def drafting(tiny):
     """The model is its own draft model, so the guesses are right."""
     with hosting(tiny(), draft_model=tiny()) as running:
+        with_cheap_passes(running.engine)
         yield running
 
 
@@ -68,17 +97,12 @@ def test_a_server_without_one_says_so(hosted):
     assert status == 400 and "drafter" in json.loads(text)["error"]["message"]
 
 
-def test_an_engine_in_its_own_process_names_and_counts_its_drafter(tiny):
-    with serving(tiny(), "-md", tiny(), "--engine-process", "on", "--device", "cpu", "--threads", 1) as server:
+def test_an_engine_in_its_own_process_names_and_counts_its_drafter(tiny, monkeypatch):
+    monkeypatch.setattr("tests.support.servers.LOOKUP", [sys.executable, "-c", _PROGRAM])
+    with serving(tiny(), "--draft-model", tiny(), "--engine-process", "on", "--device=cpu", "--threads=1") as server:
         assert f"drafter      {tiny()} (draft model)\n" in server.log
         assert server.client.models.list().data[0].drafter == {"name": str(tiny()), "kind": "draft model"}
         assert server.metric("info", drafter=tiny().name, drafter_kind="draft model") == 1
         assert ask(server, "drafter")["choices"] == ask(server, "off")["choices"]
         assert server.metric("spec_decode_drafter_passes_total") > 0
         assert 0 < server.metric("spec_decode_drafter_seconds_total") < server.metric("step_time_seconds_sum")
-
-
-def test_a_drafter_that_is_not_there_stops_the_start(tiny, tmp_path):
-    result = run_lookup("serve", tiny(), "--port", 0, "--device", "cpu", "-md", tmp_path / "missing.gguf")
-    assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert "missing.gguf" in result.stderr.splitlines()[-1]
