@@ -34,6 +34,7 @@ class Answer(Reader):
         self._unsent: Tool | None = None
         self._sent_up_to: int | None = None  # the mark after the latest arguments of an open call
         self._arguments: list[str] = []  # of the open call
+        self._tags: Sequence[str] = ()  # of the open call's format
         self._input: _Input | None = None
         self._reading = read(self)
         next(self._reading, None)
@@ -83,6 +84,13 @@ class Answer(Reader):
         if text := self._input.decode(text) if self._input else text:
             self.pieces.append(Piece("arguments", text))
 
+    def check_repair(self, text: str | None = None) -> None:
+        """Fail a repaired call if this JSON, by default all its arguments so far, holds one of the format's tags."""
+        if self.repaired:
+            text = "".join(self._arguments) if text is None else text
+            if any(json.dumps(tag, ensure_ascii=False)[1:-1] in text for tag in self._tags):
+                raise MismatchError
+
     def read_call(self, reading: Reading[None], tags: Sequence[str] = ()) -> Reading[bool | None]:
         """Whether a call is complete, or None if there is none and its text is unread again.
 
@@ -92,12 +100,11 @@ class Answer(Reader):
             return None
         start = self.mark()
         self._sent_up_to = None
+        self._tags = tags
         complete = True
         try:
             yield from reading
-            if self.repaired:
-                arguments = "".join(self._arguments)
-                complete = not any(json.dumps(tag, ensure_ascii=False)[1:-1] in arguments for tag in tags)
+            self.check_repair()
         except MismatchError:
             complete = False
         if self._sent_up_to is None:

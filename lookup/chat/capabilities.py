@@ -60,6 +60,7 @@ class TemplateCapabilities:
     repeated_roles: bool = False
     any_start: bool = False  # a conversation that the user doesn't open
     any_start_with_tools: bool = False
+    lone_answer: bool = False  # a conversation of one message, the assistant's
     needs_text: frozenset[str] = frozenset()  # the roles whose empty messages it refuses
     named_roles: frozenset[str] = frozenset()  # those whose `name` it prints
 
@@ -167,6 +168,7 @@ class _Probe:
             any_start=shows([_ANSWER, _QUESTION], "Answer1", "Question1") and bool(self.render([_RULE])),
             any_start_with_tools=shows([_ANSWER, _QUESTION], "Answer1", "Question1", tools=True)
             and bool(self.render([_RULE], tools=True)),
+            lone_answer=shows([_ANSWER], "Answer1"),
             tool_section=shows([_QUESTION], _OFFERED.name, tools=True),
         )
 

@@ -35,7 +35,7 @@ def fit(
     if tools and not (capabilities.tool_section and capabilities.knows_form):
         fitted = _with_instructions(fitted, _tool_instructions(tools, capabilities))
     fitted = list(_fit_calls(fitted, capabilities))
-    for step in (_fit_systems, _fit_start, _fit_results, _fit_order, _fit_empty):
+    for step in (_fit_systems, _fit_start, _fit_results, _fit_order, _fit_lone_answer, _fit_empty):
         fitted = step(fitted, capabilities)
     return capabilities.in_parts([_fit_fields(message, capabilities) for message in fitted])
 
@@ -183,6 +183,13 @@ def _fit_order(messages: list[Message], capabilities: TemplateCapabilities) -> l
         else:
             turns.append([message])
     return [joined(turn) if turn[1:] else turn[0] for turn in turns]
+
+
+def _fit_lone_answer(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    """Some templates let the assistant open a conversation only if another message follows."""
+    if capabilities.lone_answer or len(messages) != 1 or messages[0]["role"] != "assistant":
+        return messages
+    return [{"role": "user", "content": FILLER}, *messages]
 
 
 def _fit_empty(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:

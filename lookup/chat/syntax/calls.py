@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import regex
+
 from lookup.chat.answer import Answer
 from lookup.chat.lark import Lark
 from lookup.chat.reader import END, SPACE, Emit, MismatchError, Reader, Reading, loosely
@@ -70,10 +72,12 @@ class NamedCall:
     def read(self, answer: Answer, ending: Ending) -> Reading[None]:
         before, after = map(loosely, self.head.split("%s"))
         head = before + SPACE + NAME + (self.after_name or after)
-        name = (yield from answer.expect(head))["name"]
+        found = yield from answer.expect(head)
         ending = replace(ending, tail=self.tail, next_call=ending.next_call + head)
-        yield from read_arguments(answer, name, self.arguments, ending)
-        yield from answer.match(loosely(self.tail))
+        yield from read_arguments(answer, found["name"], self.arguments, ending)
+        tail = yield from answer.match(loosely(self.tail))
+        # Markup that is missing around the arguments may have strayed into them.
+        answer.repaired |= not tail or not regex.search(rf"{after}\Z", found[0])
 
     def grammar(self, lark: Lark, name: str, schema: Schema) -> str:
         return f"{lark.literal(self.head % name)} {self.arguments.grammar(lark, schema)} {lark.literal(self.tail)}"

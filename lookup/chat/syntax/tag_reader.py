@@ -80,6 +80,7 @@ class TagReader:
             else:
                 raise MismatchError
         answer.repaired |= self._members.lacks_required()  # Another value may have swallowed it.
+        answer.check_repair()  # before the brace, so that the arguments of a failed call are not valid JSON
         answer.add_arguments("}" if given else "{}")
 
     def _read_opener(self) -> Reading[Match | None]:
@@ -105,6 +106,7 @@ class TagReader:
             answer.take(len(again[0]))
             answer.repaired = True
         answer.add_arguments(f"{', ' if members.given else '{'}{json.dumps(key, ensure_ascii=False)}: ")
+        answer.repaired |= key in members.given  # The opener may have strayed from the next call.
         members.given.add(key)
         types = members.value(key).types()
         if self._tags.json_opener and "string" in types:
@@ -124,6 +126,7 @@ class TagReader:
             yield from self._read_text(value, parts.append)
             written = typed("".join(parts), types)
             answer.repaired |= written.startswith('"') and "string" not in types
+            answer.check_repair(written)
             answer.add_arguments(written)
         else:
             answer.add_arguments('"')

@@ -18,6 +18,8 @@ from tests.support.parsing import pieces_of
 
 NAMED = {form.name: form for form in reversed(FORMATS)}
 QWEN, GLM, GEMMA, LFM2, HERMES = map(NAMED.get, ("qwen-coder", "glm", "gemma4", "lfm2", "hermes"))
+MISTRAL = next(form for form in FORMATS if form.name == "mistral")
+DEEPSEEK = NAMED["deepseek-v3.1"]
 each_format = pytest.mark.parametrize("form", FORMATS, ids=[form.name for form in FORMATS])
 
 STRING = {"type": "string"}
@@ -96,6 +98,7 @@ REPAIRED = [
     (GEMMA, gemma("{pier:~north}") + gemma("{pier:~south~}"), [NORTH, {"pier": "south"}]),
     (LFM2, "<|tool_call_start|>[moor(pier='north, note='calm')]<|tool_call_end|>", [NOTED]),
     (LFM2, "<|tool_call_start|>[moor(pier='north, days=2)]<|tool_call_end|>", [BOTH]),
+    (MISTRAL, '[TOOL_CALLS]moor{"pier": "north"}', [NORTH]),
     (HERMES, '<tool_call>{"name": "moor", "arguments": {"pier": "north"}}}</tool_call></tool_call>', [NORTH]),
 ]
 
@@ -126,6 +129,38 @@ def test_text_after_an_unclosed_value_is_content_unless_the_answer_was_cut():
 )
 def test_a_call_whose_values_are_in_doubt_is_incomplete(form, text):
     assert calls_in(parse(form, text, Tool("moor", "", {**TOOL.parameters, "required": ["pier", "days"]}))) is None
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (MISTRAL, '[TOOL_CALLS]moor{"[ARGS]pier": "north"}'),
+        (MISTRAL, '[TOOL_CALLS]moor[CALL_ID]a1{"pier": "[ARGS]north"}'),
+        (DEEPSEEK, DEEPSEEK.write([("moor", NORTH)]).replace('"}' + DEEPSEEK.call.tail, DEEPSEEK.call.tail + '"}')),
+    ],
+    ids=["key", "value", "tail"],
+)
+def test_a_call_whose_markup_has_moved_into_its_json_is_incomplete(form, text):
+    assert calls_in(parse(form, text)) is None
+
+
+@pytest.mark.parametrize("form", [form for form in FORMATS if form.name in ("qwen-coder", "deepseek-dsml")])
+def test_a_repeated_parameter_that_swallows_the_next_call_is_incomplete(form):
+    opener = form.call.arguments.opener % "pier"
+    before, _, after = form.write([("moor", BOTH), ("moor", NORTH)]).rpartition(opener)
+    assert calls_in(parse(form, before.replace(form.call.tail, opener + form.call.tail) + after)) is None
+
+
+@pytest.mark.parametrize(
+    ("body", "sent"),
+    [
+        ("north\n</parameter>\n<parameter=days>\n2", '{"pier": "north", "days": '),
+        ("north", r'{"pier": "north\n</parameter>\n<oops>"'),
+    ],
+)
+def test_a_repair_that_leaves_a_tag_in_a_value_does_not_close_the_arguments(body, sent):
+    pieces = parse(QWEN, qwen(f"{body}\n</parameter>\n<oops>\n</tool_call>"))
+    assert pieces[1:3] == [("arguments", sent), ("incomplete", "")]
 
 
 @each_format

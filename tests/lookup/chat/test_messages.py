@@ -77,6 +77,8 @@ def test_no_message_is_dropped_or_refused(name):
 )
 @example(kinds=["system"], empty=set(), tools=[TOOL])
 @example(kinds=["call", "tool"], empty={1}, tools=[TOOL])
+@example(kinds=["call"], empty=set(), tools=[])
+@example(kinds=["assistant", "call"], empty=set(), tools=[])
 @example(kinds=["tool"], empty=set(), tools=[])
 @example(kinds=["user", "tool"], empty=set(), tools=[TOOL])
 @example(kinds=["system", "user", "assistant", "user"], empty={0, 1, 2}, tools=[])
