@@ -2,10 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: serve test lint dashboards screenshot
+# The engine, speculation, chat formats and the main routes, on tiny models. No Triton, browser or second process.
+QUICK := tests/test_*.py $(addprefix tests/lookup/,chat engine kv_cache offline spec_decode text) \
+	$(addprefix tests/server/test_,access.py anthropic.py chat.py completions.py fields.py responses.py tools.py) \
+	$(addprefix --ignore=tests/lookup/engine/test_,generation_config.py real_model.py)
+
+.PHONY: serve quick test lint dashboards screenshot
 
 serve: .venv/.serve
 	@exec $(BIN)/lookup serve $(ARGS)
+
+quick: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet $(QUICK) $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

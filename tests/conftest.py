@@ -67,5 +67,5 @@ def start_engine(tiny):
 
 @pytest.fixture(scope="session")
 def engine(tiny):
-    with InternalEngine(tiny(), EngineOptions(device="cpu")) as shared:
+    with InternalEngine(tiny(), EngineOptions(device="cpu", bigram_table=False)) as shared:
         yield with_cheap_nodes(shared)

@@ -12,6 +12,7 @@ from lookup.models.tensors import TensorSource
 
 Q8_0 = Quantization("Q8_0", 8, BLOCK_COLUMNS, torch.float16, zero=128)
 Q4_0 = Quantization("Q4_0", 4, BLOCK_COLUMNS, torch.float16, zero=8)
+Q6_0 = Quantization("Q6_0", 6, BLOCK_COLUMNS, torch.float16, zero=32)
 QUANTIZERS = {"q8_0": Q8_0, "q4_0": Q4_0}  # by the value of --quantization
 _ROUTERS = re.compile(r"(\.gate|\.router(\.\w+)?|shared_expert_gate|in_proj_[ab])\.weight$")
 _VOCABULARIES = re.compile(r"embed_tokens|lm_head|markov_w")
@@ -38,7 +39,7 @@ class QuantizingSource:
 
 
 def quantize(matrix: Matrix, format: Quantization) -> Matrix:
-    """`format` is Q8_0 or Q4_0. A matrix whose rows are no whole number of blocks stays as it is."""
+    """`format` is one of those above. A matrix whose rows are no whole number of blocks stays as it is."""
     if matrix.columns % BLOCK_COLUMNS:
         return matrix
 
@@ -48,8 +49,8 @@ def quantize(matrix: Matrix, format: Quantization) -> Matrix:
         highest = blocks.amax(2, keepdim=True)
         if format == Q8_0:
             scales = torch.maximum(highest, -lowest) / 127
-        else:  # The largest weight gets the level -8, whatever its sign.
-            scales = torch.where(highest > -lowest, highest, lowest) / -8
+        else:  # The largest weight gets the lowest level, whatever its sign.
+            scales = torch.where(highest > -lowest, highest, lowest) / -format.zero
         levels = blocks * torch.where(scales == 0, 0, 1 / scales)
         codes = levels.add_(format.zero + 0.5).clamp_(0, 2**format.bits - 1).to(torch.uint8)
         return Quantized(format, codes.flatten(1), scales[..., 0].half())

@@ -48,7 +48,7 @@ class StepCosts:
         return math.exp(self._state.item(_SPEED))
 
     def seconds(self, nodes: int, context: int, pairs: int) -> float:
-        return self.slowdown * (self.curve.item(nodes) + self.per_context * context + self.per_pair * pairs)
+        return self.slowdown * float(self.curve.item(nodes) + self.per_context * context + self.per_pair * pairs)
 
     def observe(self, nodes: int, context: int, pairs: int, seconds: float) -> None:
         if not self._learns:

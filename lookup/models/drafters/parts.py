@@ -19,7 +19,13 @@ from lookup.models.tensors import Tensors
 
 GGUF_PREFIXES = {"layers.": "model.layers.", "norm.": "model.norm.", "embed_tokens.": "model.embed_tokens."}
 _REQUIRED = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_OPTIONAL = ("num_key_value_heads", "head_dim", "hidden_act", "max_position_embeddings", "rms_norm_eps")
+_OPTIONAL: tuple[str, ...] = (
+    "num_key_value_heads",
+    "head_dim",
+    "hidden_act",
+    "max_position_embeddings",
+    "rms_norm_eps",
+)
 _OPTIONAL += ("attention_bias", "rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
 
 

@@ -46,7 +46,7 @@ def choose(op: Choose, output: int) -> None:
     top_k(logits, rows[:_CHOSEN], scores[:_CHOSEN])
     peak = scores[0]
     rest = exp_sum(logits, peak) - exp_sum(scores[:_CHOSEN], peak)
-    op.candidates.rest[output] = peak + np.log(max(rest, 0))
+    op.candidates.rest[output] = peak + np.log(np.maximum(rest, 0))
     for place in range(_CHOSEN):
         rows[place] = op.ranked_rows[rows[place]]
     count = _CHOSEN

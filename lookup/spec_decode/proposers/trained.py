@@ -108,7 +108,7 @@ class TrainedProposer(CostlyProposer):
             chosen,
             exposures,
         )
-        candidates = np.count_nonzero(exposures)
+        candidates = int(np.count_nonzero(exposures))
         least_seconds = costs.seconds(nodes=min(candidates, len(costs.curve) - 1), context=0, pairs=0)
         if not candidates or price.net_gain(exposures.sum(), least_seconds) <= 0:
             return None

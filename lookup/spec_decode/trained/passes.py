@@ -63,7 +63,8 @@ class Passes(ABC):
         return range(self._next_slot - count, self._next_slot)
 
     def _tokens(self, tokens: Sequence[int] | np.ndarray) -> np.ndarray:
-        return np.minimum(_ints(tokens), self._last_token)
+        inside: np.ndarray = np.minimum(_ints(tokens), self._last_token)
+        return inside
 
     def _rare_tokens(self, states: Sequence[DrafterState], counts: Sequence[int]) -> list[np.ndarray] | None:
         if (shortlist := self.runner.shortlist) is None:

@@ -1,6 +1,7 @@
 """Trained drafters through the engine, with tiny random weights and with oracles."""
 
 import functools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from lookup.spec_decode.trained.profile import DrafterCosts
 from tests.support.answers import NARROW, Pending, answer, answers_together, exact, params
 from tests.support.drafter_reference import reference_logits
 from tests.support.drafters import HEADS, KINDS, save_tiny_pair
+from tests.support.models import SMOL
 from tests.support.oracles import oracle_text
 
 PROMPT = list(range(20, 50))
@@ -204,3 +206,11 @@ def test_the_drafter_alone_needs_a_drafter_and_the_options_must_agree(engine, st
         start_engine(speculation="drafter")
     with pytest.raises(LoadError, match="contradict"):
         start_engine(draft_model=tiny(), use_drafter=False)
+
+
+def test_a_real_drafter_in_six_bits_with_a_shortlist_guesses_its_own_model_well(start_engine):
+    engine = start_engine(Path(SMOL), draft_model=SMOL, max_model_len=256)
+    set_costs(engine, a_pass=0.05)
+    prompt = engine.render([{"role": "user", "content": "Why is the sky blue?"}])
+    result = answer(engine, prompt, "drafter", max_tokens=32)
+    assert result.ids == answer(engine, prompt, "off", max_tokens=32).ids and result.summary.decode_steps <= 10

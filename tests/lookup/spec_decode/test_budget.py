@@ -23,7 +23,9 @@ def counts(costs, *probabilities, context=0, room=64):
     sequences = len(probabilities)
     budget = Budget(costs, sequences, context * sequences, context * sequences, room)
     padded = np.array([[*each, *[0.0] * (64 - len(each))] for each in probabilities])
-    return budget.divide(padded, np.array([len(each) for each in probabilities]), np.full(sequences, context)).counts.tolist()
+    return budget.divide(
+        padded, np.array([len(each) for each in probabilities]), np.full(sequences, context)
+    ).counts.tolist()
 
 
 @given(

@@ -1,0 +1,33 @@
+"""Gives a drafter's layers fewer bits. It only guesses, so that costs a little acceptance and changes no answer."""
+
+import dataclasses
+from typing import Any
+
+from lookup.models.drafters.spec import Drafter
+from lookup.models.matrix import Matrix
+from lookup.models.quantize import quantize
+from lookup.models.quantized import Quantization
+from lookup.models.spec import KeyValues, MoE
+
+_LEAST_WEIGHTS = 2**16  # A smaller matrix takes no time worth saving.
+
+
+def requantize_layers(drafter: Drafter, format: Quantization) -> Drafter:
+    """Matrices that are as small already stay, and so do routers, the embedding and the head."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Matrix):
+            bits = value.format.bits if isinstance(value.format, Quantization) else 16
+            worth_it = bits > format.bits and value.rows * value.columns >= _LEAST_WEIGHTS and value.order is None
+            return quantize(value, format) if worth_it else value
+        if isinstance(value, tuple):
+            return tuple(map(convert, value))
+        if isinstance(value, MoE):
+            return dataclasses.replace(value, experts=convert(value.experts))
+        if isinstance(value, KeyValues) or not dataclasses.is_dataclass(value) or isinstance(value, type):
+            return value  # Layers that share their keys and values must go on holding the same object.
+        fields = {field.name: convert(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return dataclasses.replace(value, **fields)
+
+    model = dataclasses.replace(drafter.model, layers=convert(drafter.model.layers))
+    return dataclasses.replace(drafter, model=model)
