@@ -8,6 +8,7 @@ to have no right child yet. After it has run, the gain is known from the new tre
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -42,19 +43,35 @@ class _Outcome(NamedTuple):
     cost: float  # likewise
 
 
+@dataclass
+class _GainEstimate:
+    gain: float = 0.0
+    exposure: float = 0.0
+
+    @property
+    def ratio(self) -> float:
+        return (self.gain + _PRIOR_GAIN * _PRIOR_EXPOSURE) / (self.exposure + _PRIOR_EXPOSURE)
+
+    def fade(self) -> None:
+        kept = _FADING * _MEMORY / max(self.exposure, _MEMORY)
+        self.gain *= kept
+        self.exposure *= kept
+
+
 class Rounds:
     def __init__(self, speculator: Speculator, proposer: CostlyProposer) -> None:
         self._speculator = speculator
         self._proposer = proposer
-        self._gains = [0.0] * _STAGES
-        self._exposures = [0.0] * _STAGES
+        # A proposer adds more to a tree when it is the only one, so such steps have estimates of their own.
+        self._estimates = {alone: [_GainEstimate() for _ in range(_STAGES)] for alone in (False, True)}
+        self._alone = False
         self.failed = False
         # Of the last step.
         self.seconds = 0.0
         self.passes = 0
 
     def gain_per_exposure(self, stage: int) -> float:
-        return (self._gains[stage] + _PRIOR_GAIN * _PRIOR_EXPOSURE) / (self._exposures[stage] + _PRIOR_EXPOSURE)
+        return self._estimates[self._alone][stage].ratio
 
     def improve(
         self, step: StepTrees, draft_states: Sequence[DraftState | None], budget: Budget
@@ -62,6 +79,7 @@ class Rounds:
         """The step's trees after every round that pays, and the budget's choice among their nodes."""
         number = self._speculator.proposers.index(self._proposer)
         states = [state.proposer_states[number] if state else None for state in draft_states]
+        self._alone = all(state.only_costly for state in draft_states if state)
         self._proposer.begin_step()
         trees, division = self._build(step, budget)
         start = time.perf_counter()
@@ -110,11 +128,9 @@ class Rounds:
         later = 0.0
         for number in reversed(range(len(outcomes))):
             outcome = outcomes[number]
-            stage = min(number, _STAGES - 1)
-            self._gains[stage] += outcome.gain + later
-            self._exposures[stage] += outcome.exposure
+            estimate = self._estimates[self._alone][min(number, _STAGES - 1)]
+            estimate.gain += outcome.gain + later
+            estimate.exposure += outcome.exposure
             later += outcome.gain - outcome.cost
-        for stage, exposure in enumerate(self._exposures):
-            kept = _FADING * _MEMORY / max(exposure, _MEMORY)
-            self._gains[stage] *= kept
-            self._exposures[stage] *= kept
+        for estimate in self._estimates[self._alone]:
+            estimate.fade()

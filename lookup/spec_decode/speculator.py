@@ -167,6 +167,7 @@ class DraftState:
         costly: bool | None = None,
     ) -> None:
         self._speculator = speculator
+        self.only_costly = costly is True
         self._sequence = SequenceInfo(
             context=index_of(tokens, _SPARE_TOKENS),
             prompt_length=len(tokens) if prompt_length is None else prompt_length,

@@ -37,6 +37,7 @@ _PROPOSED, _LOG_SHARE, _SHARE, _BEST, _REST_KNOWN, _REST_LOG_SHARE = range(6)
 _PRIORS = (0.0, 2.8, 0.6, 0.3, 0.0, 2.2)
 _LEAST_LOG_SHARE = -7.0
 _MEAN_GUMBEL = 0.5772
+_USUAL_NODES = 2  # of a sequence in a first round: its root, and a token that the last step accepted
 _CATCH_UP_TOKENS = 8  # The time that catching up may take in one step is that of decoding so many tokens.
 
 
@@ -56,7 +57,7 @@ class TrainedProposer(CostlyProposer):
 
     def set_costs(self, costs: DrafterCosts, learns: bool = True) -> None:
         self.costs = costs
-        self._catch_up = CatchUp(self._passes, costs.catch_up_seconds, learns)
+        self._catch_up = CatchUp(self._passes, costs.catch_up_seconds, costs.first_round.per_pair, learns)
 
     @property
     def passes(self) -> int:
@@ -120,7 +121,10 @@ class TrainedProposer(CostlyProposer):
             state = states[index]
             assert isinstance(state, DrafterState)
             if not state.tokens:
-                saved_tokens = price.net_gain(exposures[index], least_seconds / candidates)
+                length = state.sequence.length
+                usual_seconds = costs.seconds(_USUAL_NODES, context=length, pairs=_USUAL_NODES * length)
+                shared_seconds = costs.seconds(1, context=0, pairs=0) - least_seconds / candidates
+                saved_tokens = price.net_gain(exposures[index], usual_seconds - shared_seconds)
                 if not (is_first and self._is_ready(state, saved_tokens, price)):
                     continue
             rows = np.flatnonzero(chosen[index, : 1 + trees.sizes[index]]).tolist()
@@ -143,8 +147,7 @@ class TrainedProposer(CostlyProposer):
         if catch_up.is_worth_it(state, max(saved_tokens, 0) / price.tokens_per_second):
             seconds_left = _CATCH_UP_TOKENS / price.tokens_per_second - self._catch_up_seconds
             if seconds_left > 0:
-                tokens = max(int(seconds_left / max(catch_up.seconds_a_token, 1e-9)), 2 * SMALL_LAG)
-                self._catch_up_seconds += catch_up.run(state, tokens) * catch_up.seconds_a_token
+                self._catch_up_seconds += catch_up.run(state, seconds_left)
         return catch_up.lag(state) <= SMALL_LAG
 
 

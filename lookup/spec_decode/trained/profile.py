@@ -19,7 +19,7 @@ from lookup.spec_decode.trained.state import DrafterState
 _SHORT = 2  # tokens of context
 _LONG = 1024
 _SEVERAL = 4  # sequences
-_CATCH_UP = 48  # tokens
+_CATCH_UP = 32  # tokens
 _REPEATS = 3
 
 
@@ -65,8 +65,14 @@ class _Timer:
             seconds.append(_timed(self._passes.run, expansions))
         return size, min(seconds)
 
-    def catch_up(self, tokens: int) -> float:
-        return min(_timed(self._passes.catch_up, self._state(0, tokens + 1), tokens) for _ in range(_REPEATS)) / tokens
+    def catch_up(self, first: int, stop: int) -> float:
+        """The best time for each token."""
+        seconds = []
+        for _ in range(_REPEATS):
+            state = self._state(0, stop + 1)
+            state.mark_written(first)
+            seconds.append(_timed(self._passes.catch_up, state, stop))
+        return min(seconds) / (stop - first)
 
     def _state(self, number: int, length: int) -> DrafterState:
         runner = self._runner
@@ -90,6 +96,13 @@ def measure_drafter(runner: Runner, passes: Passes, max_model_len: int) -> Draft
     drafter = passes.runner
     longest = min(_LONG, max_model_len)
 
+    tokens = min(_CATCH_UP, longest - 1, drafter.max_nodes)
+    per_token = 0.0
+    per_pair = 0.0
+    if passes.keeps_past and tokens > 1:
+        per_token = timer.catch_up(0, tokens)
+        per_pair = (timer.catch_up(longest - 1 - tokens, longest - 1) - per_token) / longest
+
     def costs(later: bool) -> StepCosts:
         size, seconds = timer.round(1, _SHORT, later)
         block = drafter.drafter.block
@@ -97,14 +110,13 @@ def measure_drafter(runner: Runner, passes: Passes, max_model_len: int) -> Draft
         more_size, more_seconds = timer.round(max(several, 1), _SHORT, later)
         # These are small differences of noisy times. They start above zero, so that corrections can scale them.
         per_node = max((more_seconds - seconds) / max(more_size - size, 1), seconds / size / 100)
-        per_context = max((timer.round(1, longest, later)[1] - seconds) / longest, seconds * 1e-6)
+        per_context = max((timer.round(1, longest, later)[1] - seconds) / longest - per_pair, seconds * 1e-6)
         curve = seconds + per_node * np.maximum(np.arange(drafter.max_nodes + 1) - size, 0)
-        return StepCosts(curve, per_context=per_context, per_pair=per_context / 10)
+        return StepCosts(curve, per_context=per_context, per_pair=max(per_pair, per_context / 100))
 
     first_round = costs(later=False)
     later_round = costs(later=True) if drafter.drafter.block and not passes.by_depth else first_round
-    tokens = min(_CATCH_UP, max_model_len - 1, drafter.max_nodes)
-    return DrafterCosts(first_round, later_round, timer.catch_up(tokens) if passes.keeps_past and tokens > 1 else 0.0)
+    return DrafterCosts(first_round, later_round, per_token)
 
 
 def time_pass(runner: Runner) -> float:
