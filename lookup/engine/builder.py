@@ -16,7 +16,7 @@ from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
 from lookup.engine.scheduler import Scheduler
 from lookup.engine.warm_up import warm_up
-from lookup.errors import LoadError
+from lookup.errors import LoadError, first_line
 from lookup.host import usable_cores
 from lookup.kv_cache.slots import SlotPool
 from lookup.models.checkpoint import Checkpoint
@@ -35,6 +35,7 @@ from lookup.spec_decode.profile_run import SAMPLE_TEXT, measure_costs
 from lookup.spec_decode.proposers.bigram_table import LEAD_IN, BigramTable, cache_file
 from lookup.spec_decode.proposers.recycling import RecyclingProposer
 from lookup.spec_decode.proposers.trained import TrainedProposer
+from lookup.spec_decode.speculator import Speculator
 from lookup.text.grammar import Grammars
 from lookup.text.tokenizer import Tokenizer
 from lookup.text.vocabulary import fingerprint
@@ -77,10 +78,10 @@ def open_model(model: str | None, options: EngineOptions, progress: Progress) ->
 
 
 def open_drafter(checkpoint: Checkpoint, options: EngineOptions, progress: Progress) -> DrafterFiles | None:
-    """Fetch the trained drafter that the options name, or else the model's own."""
-    if not options.use_drafter:
-        return None
+    """Fetch the trained drafter that the options name, or else the model's own if the default mode would use it."""
     named = str(options.draft_model) if options.draft_model else None
+    if not (options.use_drafter and (named or options.speculation in ("auto", "drafter"))):
+        return None
     return find_drafter(checkpoint, named, progress, revision=options.revision)
 
 
@@ -111,8 +112,8 @@ def build_engine(
 
     progress("Compiling and warming up", 0, None)
     speculator = default_speculator(runner.vocab_size, history, corpus, tokenizer)
-    if runner.drafter:
-        speculator.set_proposers([*speculator.proposers, TrainedProposer(runner, context)])
+    if drafter and runner.drafter:
+        _add_drafter(speculator, runner, drafter, context)
     warm_up(runner, pool, speculator, defaults, tokenizer)
 
     token_budget = max(runner.token_budget, options.max_num_seqs + MIN_PREFILL_BUDGET)
@@ -146,6 +147,19 @@ def build_engine(
         bigram_table=bigram_table,
         history_file=history_file,
     )
+
+
+def _add_drafter(speculator: Speculator, runner: Runner, files: DrafterFiles, context: int) -> None:
+    """This runs its first passes. As in loading, only a drafter that the user named can stop the start."""
+    try:
+        proposer = TrainedProposer(runner, context)
+    except Exception as error:
+        if files.named:
+            raise LoadError(f"The drafter {files.name} can't run: {first_line(error)}") from error
+        logger.warning("Not using the drafter %s: %s", files.name, first_line(error))
+        runner.drafter = None
+        return
+    speculator.set_proposers([*speculator.proposers, proposer])
 
 
 def _special_ids(tokenizer: Tokenizer, texts: tuple[str, ...]) -> set[int]:

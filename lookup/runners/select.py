@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -108,7 +109,7 @@ def _load_native(
         return None
     try:
         model = checkpoint.describe()
-        return _load_with_drafter(lambda drafter: load(checkpoint, model, options, progress, drafter), model, files)
+        return _load_with_drafter(partial(load, checkpoint, model, options, progress), model, options, files)
     except UnsupportedError as error:
         if name != "auto":
             raise LoadError(f"The {name} runner does not implement {error}. Try --runner transformers.") from error
@@ -120,13 +121,20 @@ def _load_native(
     return None
 
 
-def _load_with_drafter(load: Callable[[Drafter | None], Runner], model: Model, files: "DrafterFiles | None") -> Runner:
+def _load_with_drafter(
+    load: Callable[[Drafter | None], Runner], model: Model, options: RunnerOptions, files: "DrafterFiles | None"
+) -> Runner:
     """A drafter that the user didn't name never stops a start."""
     if files is None:
         return load(None)
     try:
-        return load(_describe_drafter(files, model))
-    except (LoadError, UnsupportedError, _SelfCheckError, MemoryError, torch.OutOfMemoryError) as error:
+        runner = load(_describe_drafter(files, model))
+        if files.named or not options.context_is_fixed or runner.pool_size.context >= options.max_model_len:
+            return runner
+        runner.close()
+        del runner
+        reason = "With it, the KV cache would hold less than --max-model-len. Raise --kv-cache-gib to use it."
+    except Exception as error:
         if files.named:
             raise
         reason = str(error) or type(error).__name__

@@ -57,9 +57,9 @@ class CatchUp:
         stop = min(root, first + max(int(share * (root - first)), 2 * SMALL_LAG))
         expected = self.seconds(first, stop)
         start_time = time.perf_counter()
-        for position in range(first, stop, self._passes.runner.max_nodes):
+        while (position := state.written()) < stop:  # Past a gap, the slots may still hold an earlier request's.
             self._passes.catch_up(state, min(position + self._passes.runner.max_nodes, stop))
-        if self._learns and stop - first > SMALL_LAG:
+        if self._learns and stop - first > SMALL_LAG and state.written() == stop:
             self._slowdown *= 1 + _SMOOTHING * (min((time.perf_counter() - start_time) / expected, 2) - 1)
         if root - stop <= SMALL_LAG:
             state.catching_up = False

@@ -214,3 +214,42 @@ def test_a_real_drafter_in_six_bits_with_a_shortlist_guesses_its_own_model_well(
     prompt = engine.render([{"role": "user", "content": "Why is the sky blue?"}])
     result = answer(engine, prompt, "drafter", max_tokens=32)
     assert result.ids == answer(engine, prompt, "off", max_tokens=32).ids and result.summary.decode_steps <= 10
+
+
+def test_catching_up_goes_past_slots_that_an_earlier_request_has_written(start, monkeypatch):
+    engine = start("EAGLE-3", "tokens", prefix_cache=False)
+    monkeypatch.setattr(engine.runner.drafter, "max_nodes", 64)
+    proposer, prompt = engine.speculator.proposer(TrainedProposer), oracle_text(0, 300)
+    first = answer(engine, prompt, "auto")
+    # The same slots come back, with only the first ones' stamps overwritten.
+    written = np.flatnonzero(proposer._stamps)
+    proposer._stamps[written[:20]] = 0
+    free = engine.kv_manager.pool._free
+    free[:] = np.arange(len(free))[::-1]
+    again = answer(engine, prompt, "auto")
+    assert again.ids == first.ids and again.summary.decode_steps <= first.summary.decode_steps
+    assert not engine.drafting.rounds.failed
+
+
+def test_a_head_that_was_only_found_never_stops_a_start_that_works_without_it(start_engine, pair, monkeypatch, caplog):
+    target = pair("MTP")[0]
+    assert start_engine(target).status().drafter_kind == "MTP"
+    plain = start_engine(target, speculation="off")
+    assert plain.status().drafter is None
+
+    spec = plain.runner.pool_size.kv_cache_spec
+    just_enough = (500 * spec.slot_bytes + spec.state_bytes + 1) / 2**30
+    tight = start_engine(target, max_model_len=500, kv_cache_gib=just_enough).status()
+    assert (tight.drafter, tight.max_model_len) == (None, 500) and "Raise --kv-cache-gib to use it" in caplog.text
+
+    monkeypatch.setattr("lookup.spec_decode.proposers.trained.measure_drafter", lambda *arguments: 1 / 0)
+    engine = start_engine(target)
+    assert engine.status().drafter is None and answer(engine, PROMPT, "auto").ids == answer(plain, PROMPT).ids
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_drafter_works_up_to_the_end_of_a_tiny_context(start, monkeypatch, kind):
+    engine = start(kind, max_model_len=6, max_num_seqs=1)
+    always_runs(engine, monkeypatch)
+    assert answer(engine, [7], "auto").ids == answer(engine, [7], "off").ids
+    assert passes(engine) and not engine.drafting.rounds.failed
