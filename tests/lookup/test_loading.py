@@ -54,7 +54,7 @@ def test_an_impossible_option_names_its_remedy(start_engine, options, message):
 
 
 def test_options_check_themselves():
-    with pytest.raises(LoadError, match="speculation must be one of auto, classic, off"):
+    with pytest.raises(LoadError, match="speculation must be one of auto, lookup, drafter, classic, off"):
         EngineOptions(speculation="fast")
 
 
