@@ -92,7 +92,7 @@ class SimulatedRunner(Runner):
     def launch(self, batch: ForwardBatch, sampling: SamplingMetadata) -> None:
         self._input_buffers.require_in_bounds(batch, self.pool_size)
         self._input_buffers.write_batch(batch)
-        self._token_counts.open(sampling.opened)
+        self._token_counts.open(sampling.initial_counts)
         self._input_buffers.write_sampling(sampling)
         self._batch = batch
         self._top = sampling.top

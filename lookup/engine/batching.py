@@ -61,10 +61,10 @@ def build_batch(scheduled: SchedulerOutput, vocab_size: int) -> tuple[ForwardBat
     sampling = SamplingMetadata(
         row_params=row_params,
         top=max(max_logprobs, scheduled.top_tokens_wanted),
-        scores=max_logprobs >= 0,
+        wants_logprobs=max_logprobs >= 0,
         masks=_masks(scheduled, row_params),
-        opened=initial_counts,
-        counted=count_updates[:num_updates],
+        initial_counts=initial_counts,
+        count_updates=count_updates[:num_updates],
     )
     return batch, sampling
 
@@ -188,7 +188,7 @@ def _fill_batch(
             if root_mask != NO_ROW:
                 params["mask"] = root_mask + 1 + draft_node
             if 0 < penalty_window <= position:
-                params["leaving"] = _token_before(tokens, draft, draft_node, penalty_window)
+                params["leaves_window"] = _token_before(tokens, draft, draft_node, penalty_window)
             nodes.outputs[row] = node
             next_draft_slot += 1
             node += 1
@@ -201,7 +201,7 @@ def _fill_batch(
 
 @kernel
 def _write_count_updates(updates: np.ndarray, sequence: np.void, tokens: np.ndarray, vocab_size: int) -> int:
-    """Write `SamplingMetadata.counted` for the tokens that are not yet counted. Returns the number of entries."""
+    """Write `SamplingMetadata.count_updates` for the tokens that are not yet counted. Returns the number of entries."""
     row_start = sequence["counts_row"] * 2 * vocab_size
     penalty_window = sequence["penalty_window"]
     written = 0
@@ -242,5 +242,5 @@ def _set_row_params(params: np.void, sequence: np.void, position: int) -> None:
     params["token"] = 0
     params["mask"] = NO_ROW
     params["scored"] = -1
-    params["leaving"] = -1
+    params["leaves_window"] = -1
     params["key_low"], params["key_high"] = position_key(sequence["seed"], position)

@@ -132,6 +132,7 @@ class StateCacheManager:
             self._snapshot(high_priority=False)
 
     def _snapshot(self, high_priority: bool) -> None:
+        """High priority only exempts it from the quota of checkpoints. States are evicted by age alone."""
         """Leave the source in the cache, and allocate a new target. With no state available, skip the snapshot."""
         if not self._pool.available:
             return

@@ -35,17 +35,17 @@ class TokenCounts:
     def __init__(self, vocab_size: int, device: torch.device, count: int = 0) -> None:
         self.table = torch.zeros(count, 2, vocab_size, dtype=torch.int32, device=device)
 
-    def open(self, opened: dict[int, np.ndarray]) -> None:
-        for number, counts_row in opened.items():
+    def open(self, initial_counts: dict[int, np.ndarray]) -> None:
+        for number, counts_row in initial_counts.items():
             if number >= len(self.table):
                 self.table = torch.cat([self.table, self.table.new_zeros(number + 1, *counts_row.shape)])
             self.table[number].copy_(torch.from_numpy(counts_row))
 
     def update(self, sampling: SamplingMetadata) -> None:
-        self.open(sampling.opened)
-        if len(sampling.counted):
-            removed = sampling.counted < 0
-            cells = np.where(removed, ~sampling.counted, sampling.counted)
+        self.open(sampling.initial_counts)
+        if len(sampling.count_updates):
+            removed = sampling.count_updates < 0
+            cells = np.where(removed, ~sampling.count_updates, sampling.count_updates)
             amounts = np.where(removed, -ONCE_IN_ANSWER, ONCE_IN_ANSWER).astype(np.int32)
             self.table.view(-1).index_add_(0, _upload(cells, self.table), _upload(amounts, self.table))
 
@@ -55,7 +55,7 @@ def sample(logits: torch.Tensor, sampling: SamplingMetadata, token_counts: Token
     logits = logits.float()
     row_params = sampling.row_params
     non_finite = ~logits.amax(-1).isfinite()
-    logprobs = logits.log_softmax(-1) if sampling.top or sampling.scores else None
+    logprobs = logits.log_softmax(-1) if sampling.top or sampling.wants_logprobs else None
     if token_counts:
         token_counts.update(sampling)
         _apply_penalties(logits, row_params, token_counts.table)
@@ -70,7 +70,7 @@ def sample(logits: torch.Tensor, sampling: SamplingMetadata, token_counts: Token
 
 def with_logprobs(tokens: np.ndarray, logprobs: torch.Tensor, sampling: SamplingMetadata) -> StepOutput:
     chosen = top_tokens = top_logprobs = None
-    if sampling.scores:
+    if sampling.wants_logprobs:
         scored = np.where(sampling.row_params["scored"] < 0, tokens.clip(0), sampling.row_params["scored"])
         chosen = logprobs.gather(1, _upload(scored[:, None], logprobs).long())[:, 0].cpu().numpy()
     if sampling.top:
@@ -129,8 +129,10 @@ def _apply_penalties(logits: torch.Tensor, row_params: np.ndarray, table: torch.
         places = places[drafted]
         nodes = nodes[drafted]
         marks[_upload(places, logits), _upload(row_params["token"][nodes], logits)] += ONCE_IN_ANSWER
-        if (full := row_params["leaving"][nodes] >= 0).any():
-            marks[_upload(places[full], logits), _upload(row_params["leaving"][nodes[full]], logits)] -= ONCE_IN_ANSWER
+        if (full := row_params["leaves_window"][nodes] >= 0).any():
+            marks[_upload(places[full], logits), _upload(row_params["leaves_window"][nodes[full]], logits)] -= (
+                ONCE_IN_ANSWER
+            )
         nodes = row_params["parent"][nodes]
 
     repetition, frequency, presence, too_early = _columns(

@@ -29,7 +29,7 @@ ROW_PARAMS = np.dtype(
         ("too_early", np.int32),  # whether `min_tokens` is still unmet, so that stop tokens are a last resort
         ("parent", np.int32),  # for a draft node, its parent's row. The tokens on its path count as the answer's.
         ("token", np.int32),  # a draft node's own
-        ("leaving", np.int32),  # the token that a draft node pushes out of the penalties' window, or -1
+        ("leaves_window", np.int32),  # the token that a draft node pushes out of the penalties' window, or -1
         ("mask", np.int32),  # its row of `SamplingMetadata.masks`, or NO_ROW
         ("scored", np.int32),  # the token whose logprob to report; -1 for the sampled token
     ]
@@ -41,21 +41,21 @@ _GREEDY["counts_row"] = NO_ROW
 _GREEDY["parent"] = NO_ROW
 _GREEDY["mask"] = NO_ROW
 _GREEDY["scored"] = -1
-_GREEDY["leaving"] = -1
+_GREEDY["leaves_window"] = -1
 
 
 @dataclass(slots=True)
 class SamplingMetadata:
-    """How to sample each row of logits. The runner keeps the token counts, and first applies `opened` and `counted`."""
+    """How to sample each row of logits. The runner keeps the token counts, and first applies the last two fields."""
 
     row_params: np.ndarray  # [row] of ROW_PARAMS
     top: int = 0  # how many of each row's likeliest tokens to report
-    scores: bool = False  # whether to report a logprob for each row
+    wants_logprobs: bool = False  # whether to report a logprob for each row
     masks: np.ndarray | None = None  # int32 [mask, word]. Token t is allowed if bit t % 32 of word t // 32 is set.
-    opened: dict[int, np.ndarray] = field(default_factory=dict)  # token counts to upload whole, by counts row
+    initial_counts: dict[int, np.ndarray] = field(default_factory=dict)  # token counts to upload whole, by counts row
     # int64: for each token that an answer has gained, counts row * 2 * vocabulary + token. For one that has left the
     # penalties' window, the bitwise complement of that.
-    counted: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    count_updates: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
     @classmethod
     def of(cls, rows: int, top: int = 0, **row_params: object) -> "SamplingMetadata":
@@ -71,7 +71,7 @@ class StepOutput:
     """Logprobs are the model's own, before penalties, masks and temperature. Arrays are int32 and float32."""
 
     tokens: np.ndarray  # [row]
-    logprobs: np.ndarray | None = None  # [row], if `SamplingMetadata.scores`
+    logprobs: np.ndarray | None = None  # [row], if `SamplingMetadata.wants_logprobs`
     top_tokens: np.ndarray | None = None  # [row, top], likeliest first, if `SamplingMetadata.top`
     top_logprobs: np.ndarray | None = None
 

@@ -14,7 +14,7 @@ def sliding_window():
     none = np.empty(0, int)
     sampling = SamplingMetadata.of(5, counts_row=0, presence=50, parent=[-1, 0, 1, 2, 0])
     sampling.row_params["token"] = [0, 0, 1, 2, 3]
-    sampling.row_params["leaving"] = [-1, 1, 2, 0, 1]
-    sampling.opened = {0: new_token_counts(40, none, [0, 1], none, none, [])}
-    sampling.counted = np.array([2, ~0])
+    sampling.row_params["leaves_window"] = [-1, 1, 2, 0, 1]
+    sampling.initial_counts = {0: new_token_counts(40, none, [0, 1], none, none, [])}
+    sampling.count_updates = np.array([2, ~0])
     return -torch.arange(40.0).repeat(5, 1), sampling, [0, 1, 2, 0, 0]

@@ -82,7 +82,7 @@ class CpuRunner(Runner):
         logits = np.ascontiguousarray(self.logits(batch).numpy())
         top_tokens = None
         top_logprobs = None
-        if sampling.scores:  # Logprobs that a client will see are computed as the reference sampler does.
+        if sampling.wants_logprobs:  # Logprobs that a client will see are computed as the reference sampler does.
             logprobs = torch.from_numpy(logits).log_softmax(-1)
             return with_logprobs(self._sample(logits, sampling), logprobs, sampling)
         if sampling.top:
@@ -93,13 +93,20 @@ class CpuRunner(Runner):
         return StepOutput(self._sample(logits, sampling), top_tokens=top_tokens, top_logprobs=top_logprobs)
 
     def _sample(self, logits: np.ndarray, sampling: SamplingMetadata) -> np.ndarray:
-        if sampling.opened:
-            self.token_counts.open(sampling.opened)
+        if sampling.initial_counts:
+            self.token_counts.open(sampling.initial_counts)
             self._counts_table = self.token_counts.table.numpy()
         tokens = np.empty(len(logits), np.int32)
         masks = _NO_MASKS if sampling.masks is None else sampling.masks
         sample_tokens(
-            logits, sampling.row_params, self._counts_table, sampling.counted, masks, self._salts, self._scratch, tokens
+            logits,
+            sampling.row_params,
+            self._counts_table,
+            sampling.count_updates,
+            masks,
+            self._salts,
+            self._scratch,
+            tokens,
         )
         return tokens
 

@@ -24,7 +24,7 @@ def sample_tokens(
     logits: np.ndarray,
     row_params: np.ndarray,
     token_counts: np.ndarray,
-    counted: np.ndarray,
+    count_updates: np.ndarray,
     masks: np.ndarray,
     salts: np.ndarray,
     scratch: np.ndarray,
@@ -32,7 +32,7 @@ def sample_tokens(
 ) -> None:
     """Fill `tokens`. `logits` is overwritten."""
     size = logits.shape[1]
-    for entry in counted:
+    for entry in count_updates:
         cell = entry if entry >= 0 else ~entry
         token_counts[cell // (2 * size), 0, cell % (2 * size)] += ONCE_IN_ANSWER if entry >= 0 else -ONCE_IN_ANSWER
     for row in range(len(logits)):
@@ -105,8 +105,8 @@ def _count_path(marks: np.ndarray, row_params: np.ndarray, row: int, amount: int
     """Add `amount` to the count of each draft token on the path to this row."""
     while row_params[row]["parent"] != NO_ROW:
         marks[row_params[row]["token"]] += amount
-        if row_params[row]["leaving"] >= 0:
-            marks[row_params[row]["leaving"]] -= amount
+        if row_params[row]["leaves_window"] >= 0:
+            marks[row_params[row]["leaves_window"]] -= amount
         row = row_params[row]["parent"]
 
 

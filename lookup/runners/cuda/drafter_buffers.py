@@ -56,7 +56,7 @@ class DrafterBuffers(InputBuffers):
     def _fields(self) -> Fields:
         by_node = torch.int32, (self.limits.nodes,)
         return super()._fields() | {
-            "counted": (torch.int64, (0,)),  # It has no penalties.
+            "count_updates": (torch.int64, (0,)),  # It has no penalties.
             "hidden_slots": by_node,  # the hidden state that the node reads
             "feedback_slots": by_node,  # where it writes its own; -1 for nowhere
             "ranked_slots": by_node,  # by row, as is the next

@@ -124,11 +124,11 @@ class InputBuffers(StagingBuffer):
         """Everything but the token counts of new requests, which `TokenCounts` uploads."""
         host = self.host
         rows = len(sampling.row_params)
-        counted = len(sampling.counted)
+        count_updates = len(sampling.count_updates)
         # Copied as int32, because numpy copies records field by field.
         host.row_params[:rows].reshape(-1)[:] = sampling.row_params.view(np.int32)
-        host.counted[:counted] = sampling.counted
-        host.sample_counts[:] = rows, counted, min(sampling.top, self._vocab_size)
+        host.count_updates[:count_updates] = sampling.count_updates
+        host.sample_counts[:] = rows, count_updates, min(sampling.top, self._vocab_size)
         if (masks := sampling.masks) is not None:
             staged = self.masks.host.words[: len(masks)]
             staged[:] = masks[:, : staged.shape[1]]
@@ -172,8 +172,8 @@ class InputBuffers(StagingBuffer):
             "cells": (torch.int64, (pools, cells)),
             "cell_slots": (torch.int32, (pools, cells)),
             "row_params": (torch.int32, (limits.nodes, ROW_PARAMS.itemsize // 4)),
-            "counted": (torch.int64, (limits.segments * MAX_COUNTED,)),
-            "sample_counts": (torch.int32, (3,)),  # of rows, of `counted`, and of top logprobs to report
+            "count_updates": (torch.int64, (limits.segments * MAX_COUNTED,)),
+            "sample_counts": (torch.int32, (3,)),  # of rows, of `count_updates`, and of top logprobs to report
         }
 
 

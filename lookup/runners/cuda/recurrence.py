@@ -99,7 +99,7 @@ class Recurrence:
         self._limits = limits
         self._record_of: dict[int, int] = {}  # the record of each draft node of the last batch
         self._first_record = 0  # of the set that the last batch wrote
-        self._before = self._record_of, self._first_record
+        self._rewind_point = self._record_of, self._first_record
 
     def rows(self, bucket: int) -> int:
         """The bucket's nodes, and the most accepted nodes that they can bring."""
@@ -132,12 +132,12 @@ class Recurrence:
     def write(self, host: SimpleNamespace, batch: ForwardBatch, bucket: int) -> None:
         """Write the batch's taps, records, copies, walks and chunks to the input buffers."""
         self._validate(batch)
-        self._before = self._record_of, self._first_record
+        self._rewind_point = self._record_of, self._first_record
         self._first_record = self.records - self._first_record  # Switch to the other set of records.
 
-        history = self.width - 1  # inputs that a state holds
+        state_length = self.width - 1  # inputs that a state holds
         max_rows = self.rows(bucket)
-        links = _InputLinks(nodes=len(batch.tokens), count=max_rows + history * len(batch.segments))
+        links = _InputLinks(nodes=len(batch.tokens), count=max_rows + state_length * len(batch.segments))
         walks: list[Walk] = []
         chunks: list[Chunk] = []
         copies: list[Copy] = []
@@ -158,7 +158,7 @@ class Recurrence:
             next_row += walk.accepted
 
             # Before the segment's first node come the source state's inputs, and then the accepted nodes.
-            state_inputs = range(max_rows + index * history, max_rows + (index + 1) * history)
+            state_inputs = range(max_rows + index * state_length, max_rows + (index + 1) * state_length)
             accepted_rows = range(walk.accepted_start, next_row)
             past = [*state_inputs, *accepted_rows]
             links.link(segment, batch.parents, past, self._past_taps(segment))
@@ -166,8 +166,8 @@ class Recurrence:
             # The target state keeps the chain's last inputs. After a short trunk, some of them are from `past`.
             draft_start = segment.start + segment.trunk
             if walk.target != NO_STATE:
-                trunk_end = range(max(segment.start, draft_start - history), draft_start)
-                last_inputs = [*past, *trunk_end][-history:]
+                trunk_end = range(max(segment.start, draft_start - state_length), draft_start)
+                last_inputs = [*past, *trunk_end][-state_length:]
                 ring_rows = self._ring(walk.target, length=len(segment.context) + segment.trunk)
                 copies += map(Copy, links.taps[last_inputs].tolist(), ring_rows)
 
@@ -188,7 +188,7 @@ class Recurrence:
 
     def rewind(self) -> None:
         """Undo the last `write`, so that the self-check can run the same batch twice."""
-        self._record_of, self._first_record = self._before
+        self._record_of, self._first_record = self._rewind_point
 
     def _past_taps(self, segment: Segment) -> list[int]:
         """The taps of the source state's inputs, and then of the accepted nodes' records, oldest first."""
@@ -201,9 +201,9 @@ class Recurrence:
 
     def _ring(self, state: int, length: int) -> list[int]:
         """The rows of the pool that hold the last inputs of a state of `length` tokens, oldest first."""
-        first = self.pool_rows(state)
+        first = self.pool_rows(state)  # after the rows of the states before it
         ring = self.width - 1
-        return [first + (length + age) % ring for age in range(ring)]
+        return [first + (length + offset) % ring for offset in range(ring)]
 
     def _validate(self, batch: ForwardBatch) -> None:
         accepted = [node for segment in batch.segments for node in segment.state.accepted]

@@ -141,7 +141,7 @@ class CudaRunner(Runner):
         self.backend.wait()  # After `logits` or a failed step, the last upload may still be reading the buffer.
         bucket = buffers.write_batch(batch)
         if sampling:
-            self.step.token_counts.open(sampling.opened)
+            self.step.token_counts.open(sampling.initial_counts)
             buffers.write_sampling(sampling)
         self.backend.start_clock()
         buffers.upload()

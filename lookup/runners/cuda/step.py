@@ -77,7 +77,7 @@ class BaseStep(ABC):
         top_tokens, top_logprobs = self.read_top(len(out), top) if top else (None, None)
         return StepOutput(
             tokens=out[:, OUT_TOKEN].copy(),
-            logprobs=out.view(np.float32)[:, OUT_LOGPROB].copy() if sampling.scores else None,
+            logprobs=out.view(np.float32)[:, OUT_LOGPROB].copy() if sampling.wants_logprobs else None,
             top_tokens=top_tokens,
             top_logprobs=top_logprobs,
         )

@@ -92,14 +92,14 @@ def varied_sampling(rows: int, vocab_size: int, seed: int = 0) -> SamplingMetada
     for name, values in row_params.items():
         sampling.row_params[name] = values
     gained = 2 * vocab_size + tokens(4).repeat(2)
-    sampling.scores = True
-    sampling.counted = np.append(gained, ~gained[:3])
+    sampling.wants_logprobs = True
+    sampling.count_updates = np.append(gained, ~gained[:3])
     if rows > 3:
-        sampling.row_params["leaving"][3] = sampling.row_params["token"][1]
+        sampling.row_params["leaves_window"][3] = sampling.row_params["token"][1]
     sampling.masks = random.integers(-(2**31), 2**31, (2, -(-vocab_size // 32)), np.int32)
     for counts_row in range(2):
         prompt, answer, stops = map(tokens, [vocab_size // 4] * 3)
-        sampling.opened[counts_row] = new_token_counts(vocab_size, prompt, answer, stops, tokens(9), biases)
+        sampling.initial_counts[counts_row] = new_token_counts(vocab_size, prompt, answer, stops, tokens(9), biases)
     return sampling
 
 

@@ -99,7 +99,7 @@ def _wrong_samples(step: Step, graphs: Graphs, backend: Backend, rows: int) -> i
     """How many of the last batch's first and last outputs the sampler's graph gets wrong."""
     sampling = varied_sampling(rows, step.model.vocab_size)
     bucket = step.input_buffers.limits.bucket(rows)
-    step.token_counts.open(sampling.opened)
+    step.token_counts.open(sampling.initial_counts)
     step.input_buffers.write_sampling(sampling)
     step.input_buffers.upload()
     graphs.sample[bucket]()

@@ -24,12 +24,12 @@ def compiled(logits, sampling):
     logprobs = logits.log_softmax(-1)
     token_counts = TokenCounts(size, CPU)
     masks = np.empty((0, 0), np.int32) if sampling.masks is None else sampling.masks
-    token_counts.open(sampling.opened)
+    token_counts.open(sampling.initial_counts)
     salts = token_salts(size, CPU).numpy()
     scratch = cpu_sampling.new_scratch(size)
     table = token_counts.table.numpy()
     cpu_sampling.sample_tokens(
-        logits.numpy(), sampling.row_params, table, sampling.counted, masks, salts, scratch, tokens
+        logits.numpy(), sampling.row_params, table, sampling.count_updates, masks, salts, scratch, tokens
     )
     return with_logprobs(tokens, logprobs, sampling)
 
@@ -96,11 +96,11 @@ def test_adjustments_steer_the_sample_and_leave_the_logprobs_raw(sample):
     adjusted = SamplingMetadata.of(
         4, 2, counts_row=[0, 1, -1, -1], repetition=2, mask=[-1, -1, 0, -1], scored=[-1, -1, -1, 2]
     )
-    adjusted.opened = {
+    adjusted.initial_counts = {
         0: new_token_counts(40, [0], none, none, none, []),
         1: new_token_counts(40, none, none, none, [2], [5]),
     }
-    adjusted.scores = True
+    adjusted.wants_logprobs = True
     adjusted.masks = np.array([[0, 1 << 3]], np.int32)
     output = sample(logits.clone(), adjusted)
     raw = logits[0].log_softmax(-1)

@@ -59,7 +59,7 @@ _TOO_EARLY = _column("too_early")
 _COUNTS_ROW = _column("counts_row")
 _PARENT = _column("parent")
 _TOKEN = _column("token")
-_LEAVING = _column("leaving")
+_LEAVING = _column("leaves_window")
 _MASK = _column("mask")
 _SCORED = _column("scored")
 _WIDTH = tl.constexpr(sampling.ROW_PARAMS.itemsize // 4)
@@ -76,9 +76,9 @@ _NONE = tl.constexpr(-float("inf"))
 
 
 def count_tokens(token_counts: torch.Tensor, inputs: SimpleNamespace) -> None:
-    _count[(triton.cdiv(len(inputs.counted), BLOCK),)](
+    _count[(triton.cdiv(len(inputs.count_updates), BLOCK),)](
         token_counts=token_counts,
-        cells=inputs.counted,
+        cells=inputs.count_updates,
         sample_counts=inputs.sample_counts,
         BLOCK=BLOCK,
     )

@@ -21,11 +21,11 @@ def fused(logits, sampling, device):
     rows, size = logits.shape
     token_counts = TokenCounts(size, torch.device(device), 2)
     out = torch.zeros(rows, kernels.OUT_WIDTH, dtype=torch.int32).to(device)
-    token_counts.open(sampling.opened)
+    token_counts.open(sampling.initial_counts)
     inputs = SimpleNamespace(
         row_params=on_device(sampling.row_params.view(np.int32)),
-        counted=on_device(np.append(sampling.counted, 0)),
-        sample_counts=on_device(np.int32([rows, len(sampling.counted), sampling.top])),
+        count_updates=on_device(np.append(sampling.count_updates, 0)),
+        sample_counts=on_device(np.int32([rows, len(sampling.count_updates), sampling.top])),
     )
     masks = on_device(np.zeros(1, np.int32) if sampling.masks is None else sampling.masks)
     kernels.count_tokens(token_counts.table, inputs)
@@ -88,12 +88,12 @@ def test_a_row_is_read_only_a_few_times(interpreted, monkeypatch, top, row_param
     scores = torch.empty(rows, size)
     load = interpreter._interpreter.load
 
-    def counted(pointers, mask, *others):
+    def count_updates(pointers, mask, *others):
         for tensor in (logits, scores):
             read.append((mask & (tensor.data_ptr() <= pointers) & (pointers < tensor.data_ptr() + tensor.nbytes)).sum())
         return load(pointers, mask, *others)
 
-    monkeypatch.setattr(interpreter._interpreter, "load", counted)
+    monkeypatch.setattr(interpreter._interpreter, "load", count_updates)
     monkeypatch.setattr(torch, "empty_like", lambda tensor: scores)
     fused(logits, SamplingMetadata.of(rows, top, key_low=np.arange(rows), **row_params), "cpu")
     assert 1 <= sum(read) / (rows * size) <= most
