@@ -7,16 +7,17 @@ import sys
 from llvmlite import binding, ir
 
 from lookup.runners.cpu.dots import USABLE_DOTS
-from lookup.runners.cpu.integer_panels import IntegerLayout, emit_tile
+from lookup.runners.cpu.integer_panels import IntegerLayout
+from lookup.runners.cpu.integer_tiles import emit_tall_tile
 from lookup.runners.cpu.simd import I8, I64, Emitter
 from tests.support.quantized import FORMATS
 
 
 def assembly(layout, machine):
     module, data, sums = ir.Module(), I8.as_pointer(), ir.FloatType().as_pointer()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [sums, data, I64, I64, data, *[I64] * 4]), "tile")
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [sums, data, I64, I64, data, I64, I64, sums]), "tile")
     builder = ir.IRBuilder(function.append_basic_block())
-    emit_tile(Emitter(builder), layout, *function.args)
+    emit_tall_tile(Emitter(builder), layout, *function.args)
     builder.ret_void()
     parsed = binding.parse_assembly(str(module))
     parsed.verify()

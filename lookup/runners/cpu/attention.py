@@ -8,6 +8,7 @@ The result is batch-invariant. Spans are fixed by position, a query meets its ke
 a masked key gets a weight of exactly zero. So a query gives the same bits in a prefill chunk, in a tree, or alone.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +16,20 @@ import numpy as np
 from lookup.jit import kernel
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import ForwardBatch
-from lookup.runners.cpu.attention_tiles import SCORE_ROWS, score_tiles, value_tiles
+from lookup.runners.cpu.attention_tiles import PREFETCHER_WORDS, count_ticks, score_tiles, start_prefetcher, value_tiles
 from lookup.runners.cpu.buffers import Scratch
 from lookup.runners.cpu.heads import copy_padded
 from lookup.runners.cpu.operations import Array
 from lookup.runners.cpu.pool import PAGE
 from lookup.runners.cpu.rows import copy_scaled
-from lookup.runners.cpu.simd import LANES, Static, exp, lane_max, lane_sum, load, maximum, splat, store
+from lookup.runners.cpu.simd import LANES, Static, exp2, lane_max, lane_sum, load, maximum, splat, store
 from lookup.runners.cpu.tiles import TILE_ROWS
 
+LOG2_E = math.log2(math.e)
 SPAN = 256
 QUERIES = 3 * LANES
 MAX_TASK_KEYS = SPAN + MAX_DRAFT_NODES + 16  # in a task: its span, a draft, and the rest of a vector
-_VALUE_KEYS = 32  # few enough to stay in the L1 cache while every query passes over them
+_VALUE_KEYS = 64  # few enough to stay in the L1 cache while every query passes over them
 _PEAK = 0
 _TOTAL = 1
 _NO_PEAK = -3e38
@@ -70,19 +72,20 @@ class AttentionPlan(NamedTuple):
 class Attend(NamedTuple):
     plan: AttentionPlan
     queries: Array
-    scale: float
+    scale: float  # Scores are in powers of two, so it includes LOG2_E.
     layout: Static
     kv: np.ndarray  # the pool's rows, from the layer's first
     scaled: Array  # scratch [QUERIES, padded head_dim]
-    transposed: Array  # scratch [padded head_dim, LANES]
+    converted: Array  # scratch [padded head_dim, LANES]
     scores: Array = Scratch((QUERIES, MAX_TASK_KEYS))
     lanes: Array = Scratch((LANES,))
+    prefetcher: Array = Scratch((PREFETCHER_WORDS,), np.int64)
 
 
 class Merge(NamedTuple):
     plan: AttentionPlan
     out: Array
-    sinks: np.ndarray  # [head]
+    sinks: np.ndarray  # [head], times LOG2_E
     mixed: Array  # scratch [padded head_dim]
 
 
@@ -189,30 +192,15 @@ def attend(op: Attend, task: int) -> None:
     table = plan.tables[segment["table"] + begin :]
     keys = kv[head * PAGE]
     values = kv[(plan.kv_heads + head) * PAGE]
-    # The inner loops prefetch the next task's keys and values.
-    next_head, next_number, next_span, _, _ = _locate(plan, (task + 1) % len(plan.softmax))
-    next_keys = kv[next_head * PAGE]
-    next_table = plan.tables[plan.segments[next_number]["table"] + next_span * SPAN :]
-    values_offset = plan.kv_heads * PAGE * len(keys)
+    _prefetch_next(op, task, count_ticks(count, length, op.scaled.shape[1]))
 
     if length:
-        for row in range(count + -count % SCORE_ROWS):
-            node, member = divmod(first + min(row, count - 1), group)
+        for row in range(count):
+            node, member = divmod(first + row, group)
             query = op.queries[start + node][(head * group + member) * size :]
             copy_padded(op.scaled[row], query, size, np.float32(op.scale))
         score_tiles(
-            op.layout,
-            op.scores,
-            MAX_TASK_KEYS,
-            count,
-            op.scaled,
-            keys,
-            table,
-            length,
-            next_keys,
-            next_table,
-            values_offset,
-            op.transposed,
+            op.layout, op.scores, MAX_TASK_KEYS, count, op.scaled, keys, table, length, op.prefetcher, op.converted
         )
 
     for row in range(count):
@@ -229,20 +217,26 @@ def attend(op: Attend, task: int) -> None:
             if other == node:
                 node = parents[node]
             other -= 1
-        plan.softmax[task, _PEAK, row] = _exponentiate(scores, length)
-
         # Each weight is added in the lane of its position, not of its place in the table, to stay batch-invariant.
-        lanes = splat(0.0)
         whole = max(min(known, end) - begin, 0) // LANES * LANES
-        for key in range(0, whole, LANES):
-            lanes = lanes + load(scores, key)
-        store(op.lanes, 0, lanes)
+        plan.softmax[task, _PEAK, row] = _exponentiate(scores, length, whole, op.lanes)
         for key in range(begin + whole, end):
             op.lanes[(key if key < known else positions[key - context]) % LANES] += scores[key - begin]
         plan.softmax[task, _TOTAL, row] = lane_sum(load(op.lanes, 0))
 
     out = plan.partial[_first_sum(plan, head, segment, span, first) :]
-    _sum_values(op, out, count, values, table, length, next_keys, next_table[length // 2 :], values_offset)
+    _sum_values(op, out, count, values, table, length)
+
+
+@kernel
+def _prefetch_next(op: Attend, task: int, ticks: int) -> None:
+    """Have the inner loops fetch the next task's keys and values, unless they are this task's too."""
+    plan = op.plan
+    head, number, span, first, _ = _locate(plan, (task + 1) % len(plan.softmax))
+    segment = plan.segments[number]
+    rows = 0 if first else max(min(segment["context"] - span * SPAN, SPAN), 0)
+    table = plan.tables[segment["table"] + span * SPAN :]
+    start_prefetcher(op.prefetcher, op.kv[head * PAGE], op.kv[(plan.kv_heads + head) * PAGE], table, rows, ticks)
 
 
 @kernel
@@ -263,9 +257,9 @@ def merge(op: Merge, task: int) -> None:
         peak = maximum(sink, splat(_NO_PEAK))
         for part in parts:
             peak = maximum(peak, load(softmax[part, _PEAK], row))
-        total = exp(sink - peak)
+        total = exp2(sink - peak)
         for part in parts:  # Overwrite each span's maximum with the factor that rescales its sums.
-            weight = exp(load(softmax[part, _PEAK], row) - peak)
+            weight = exp2(load(softmax[part, _PEAK], row) - peak)
             store(softmax[part, _PEAK], row, weight)
             total = total + weight * load(softmax[part, _TOTAL], row)
         store(softmax[task, _TOTAL], row, total)
@@ -284,51 +278,35 @@ def merge(op: Merge, task: int) -> None:
 
 
 @kernel
-def _exponentiate(scores: np.ndarray, length: int) -> float:
-    """A softmax without the division by the total. Returns the highest score."""
+def _exponentiate(scores: np.ndarray, length: int, summed: int, lanes: np.ndarray) -> float:
+    """A softmax without the division by the total. Returns the highest score. `lanes` adds up the first `summed`."""
     store(scores, length, splat(-np.inf))
     peaks = splat(_NO_PEAK)
     for key in range(0, length, LANES):
         peaks = maximum(peaks, load(scores, key))
     peak: float = lane_max(peaks)
-    for key in range(0, length, LANES):
-        store(scores, key, exp(load(scores, key) - splat(peak)))
+    sums = splat(0.0)
+    for key in range(0, summed, LANES):
+        weights = exp2(load(scores, key) - splat(peak))
+        store(scores, key, weights)
+        sums = sums + weights
+    store(lanes, 0, sums)
+    for key in range(summed, length, LANES):
+        store(scores, key, exp2(load(scores, key) - splat(peak)))
     return peak
 
 
 @kernel
-def _sum_values(
-    op: Attend,
-    out: np.ndarray,
-    count: int,
-    values: np.ndarray,
-    table: np.ndarray,
-    length: int,
-    next_keys: np.ndarray,
-    next_table: np.ndarray,
-    values_offset: int,
-) -> None:
+def _sum_values(op: Attend, out: np.ndarray, count: int, values: np.ndarray, table: np.ndarray, length: int) -> None:
     """`out[:count] = weights @ values`, where the weights are in `op.scores`."""
-    size = len(values)
     passes = (count + TILE_ROWS - 1) // TILE_ROWS
-    for i in range(0, count * size, LANES):
+    for i in range(0, count * out.shape[1], LANES):
         store(out, i, splat(0.0))
     for key in range(0, length, _VALUE_KEYS):
         depth = min(_VALUE_KEYS, length - key)
         first = 0
         for part in range(passes):
             rows = (count - first) // (passes - part)
-            value_tiles(
-                op.layout,
-                out[first],
-                rows,
-                op.scores[first][key:],
-                MAX_TASK_KEYS,
-                values,
-                table[key:],
-                depth,
-                next_keys,
-                next_table[key // 2 :],
-                values_offset,
-            )
+            weights = op.scores[first][key:]
+            value_tiles(op.layout, out[first], rows, weights, MAX_TASK_KEYS, values, table[key:], depth, op.prefetcher)
             first += rows

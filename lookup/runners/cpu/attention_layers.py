@@ -55,6 +55,10 @@ class AttentionLayers:
             pool = KVPool(size.window_slots if sliding else size.slots, layers, dtype)
             self._stores.append(_Store(pool, sliding, builder.space.buffer(self._nodes, dtype=np.int64)))
 
+    @property
+    def pools(self) -> list[KVPool]:
+        return [store.pool for store in self._stores]
+
     def set_inputs(self, batch: ForwardBatch) -> None:
         space = self._builder.space
         space.fill(self._positions, batch.positions)
@@ -106,13 +110,13 @@ class AttentionLayers:
         attend = attention.Attend(
             plan=plan,
             queries=queries,
-            scale=float(a.scale),
+            scale=float(a.scale) * attention.LOG2_E,
             layout=pool.layout,
             kv=pool.rows_of[a.kv],
             scaled=Scratch((attention.QUERIES, pool.width)),
-            transposed=Scratch((pool.width, LANES)),
+            converted=Scratch((pool.width, LANES)),
         )
-        sinks = constant(torch.full((a.heads,), -torch.inf) if a.sinks is None else a.sinks)
+        sinks = constant(torch.full((a.heads,), -torch.inf) if a.sinks is None else a.sinks.float() * attention.LOG2_E)
         builder.program.add(attention.attend, attend, plan.softmax.rows)
         builder.program.add(
             attention.merge, attention.Merge(plan, out, sinks, Scratch((pool.width,))), plan.softmax.rows

@@ -18,6 +18,7 @@ from lookup.runners.cpu.integer_panels import IntegerLayout
 from lookup.runners.cpu.operations import Kernel
 from lookup.runners.cpu.packing import BLOCK, Packed, layout_of, pack
 from lookup.runners.cpu.program import Program
+from lookup.runners.cpu.streaming import new_streaming
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class _InputQuantization(NamedTuple):
 
     zero: int
     halves: bool
+    pairs: bool
 
 
 def constant(values: torch.Tensor) -> np.ndarray:
@@ -48,6 +50,7 @@ class Builder:
     def __init__(self, dtype: torch.dtype | None, beside: "Builder | None" = None) -> None:
         """It shares the embeddings and heads that `beside` has packed."""
         self.program = Program()
+        self.streaming: np.ndarray = beside.streaming if beside else new_streaming()
         self._dtype = dtype
         self.space = self.program.space
         self._buffers: dict[tuple[Any, ...], Buffer] = {}
@@ -176,7 +179,7 @@ class Builder:
         layout = weights.layout.value
         quantization = None
         if isinstance(layout, IntegerLayout):
-            quantization = _InputQuantization(zero=layout.zero, halves=layout.unit < BLOCK_COLUMNS)
+            quantization = _InputQuantization(zero=layout.zero, halves=layout.unit < BLOCK_COLUMNS, pairs=layout.wraps)
         key = (quantization, matrix.orders.tobytes())
         if key not in prepared:
             if matrix.order is not None:
@@ -189,7 +192,7 @@ class Builder:
     def _operand(self, name: object, x: Buffer, depth: int, quantization: _InputQuantization | None) -> Buffer:
         if quantization:
             out = self.exact(name, x.rows, depth // BLOCK_COLUMNS, operands.QUANTIZED.itemsize, dtype=np.uint8)
-            operation = operands.QuantizeRow(out, x, zero=quantization.zero, halves=quantization.halves)
+            operation = operands.QuantizeRow(out, x, **quantization._asdict())
             return self.by_row(operands.quantize_row, operation)
         out = self.exact(name, x.rows, -(-depth // operands.RUN), operands.RUN_STRIDE)
         return self.by_row(operands.cut_row, operands.Cut(out, x, depth))
@@ -198,5 +201,8 @@ class Builder:
         integers = isinstance(weights.layout.value, IntegerLayout)
         run = products.multiply_integers if integers else products.multiply_floats
         self.program.add(
-            run, products.Matmul(out, x, weights, groups.table, adds), groups.count, weights.panels.shape[1] // 2
+            run,
+            products.Matmul(out, x, weights, groups.table, adds, self.streaming),
+            groups.count,
+            weights.panels.shape[1] // 2,
         )

@@ -4,7 +4,7 @@ A quad is four bytes in a 32-bit lane. A dot adds to each lane the products of i
 with a quad of activations, which lie within ±127.
 """
 
-import functools
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -22,19 +22,33 @@ _SHUFFLES = {
 
 @dataclass(frozen=True)
 class Dot(ABC):
+    """`highest` is always the largest code that can occur."""
+
     lanes: int  # of one instruction
 
     def shift(self, highest: int) -> int:
-        """What it subtracts from every code, if none is above `highest`."""
+        """What it subtracts from every code."""
         return 0
 
-    def prepare(self, e: Emitter, codes: list[Value], highest: int) -> list[Value]:
-        """The work that all rows of activations share."""
+    def digits(self, highest: int) -> int:
+        """In how many parts it multiplies a code."""
+        return 1
+
+    def digit(self, e: Emitter, codes: Value, highest: int, place: int) -> Value:
+        """One of those parts, as `add` takes it."""
         return codes
 
+    def run(self, highest: int) -> int:
+        """How many quads' products are sure to fit in one sum."""
+        return sys.maxsize
+
     @abstractmethod
-    def add(self, e: Emitter, total: Value, prepared: list[Value], quads: list[Value], highest: int) -> Value:
-        """`total` and the dots of each vector of codes with its vector of activations."""
+    def add(self, e: Emitter, sums: Value, codes: Value, quads: Value) -> Value:
+        """`sums`, and the dots of a vector of codes with a vector of activations."""
+
+    def total(self, e: Emitter, sums: Value, place: int) -> Value:
+        """What the sums of a digit are worth, as 32-bit integers."""
+        return sums
 
 
 def _intrinsic(e: Emitter, name: str, lanes: int, result: ir.IntType, *args: tuple[Value, ir.IntType]) -> Value:
@@ -48,17 +62,13 @@ def _intrinsic(e: Emitter, name: str, lanes: int, result: ir.IntType, *args: tup
     for i in range(0, LANES, lanes):
         cut = [b.bitcast(e.pick(each, each, range(i, i + lanes)), vector_of(element)) for each, element in args]
         pieces.append(b.bitcast(e.call(name, vector_of(result), *cut), vector_of(I32)))
-    while len(pieces) > 1:
-        pieces = [e.pick(pieces[i], pieces[i + 1], range(2 * pieces[0].type.count)) for i in range(0, len(pieces), 2)]
-    return pieces[0]
+    return e.join(pieces)
 
 
 class Vnni(Dot):
-    def add(self, e: Emitter, total: Value, prepared: list[Value], quads: list[Value], highest: int) -> Value:
+    def add(self, e: Emitter, sums: Value, codes: Value, quads: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
-        for codes, quad in zip(prepared, quads, strict=True):
-            total = _intrinsic(e, name, self.lanes, I32, (total, I32), (codes, I32), (quad, I32))
-        return total
+        return _intrinsic(e, name, self.lanes, I32, (sums, I32), (codes, I32), (quads, I32))
 
 
 class ArmDot(Dot):
@@ -67,58 +77,58 @@ class ArmDot(Dot):
     def shift(self, highest: int) -> int:
         return 128 if highest > 127 else 0
 
-    def prepare(self, e: Emitter, codes: list[Value], highest: int) -> list[Value]:
-        return [e.builder.xor(each, words(0x01010101 * self.shift(highest))) for each in codes]
+    def digit(self, e: Emitter, codes: Value, highest: int, place: int) -> Value:
+        return e.builder.xor(codes, words(0x01010101 * self.shift(highest)))
 
-    def add(self, e: Emitter, total: Value, prepared: list[Value], quads: list[Value], highest: int) -> Value:
+    def add(self, e: Emitter, sums: Value, codes: Value, quads: Value) -> Value:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        for codes, quad in zip(prepared, quads, strict=True):
-            total = _intrinsic(e, name, self.lanes, I32, (total, I32), (codes, I8), (quad, I8))
-        return total
+        return _intrinsic(e, name, self.lanes, I32, (sums, I32), (codes, I8), (quads, I8))
 
 
 class ShortSums(Dot):
-    """Adds pairs of products in 16 bits, for as long as they are sure to fit. Large codes go a half at a time."""
+    """A lane is two 16-bit sums, one for each pair of bytes in a quad. Large codes go four bits at a time."""
 
-    def prepare(self, e: Emitter, codes: list[Value], highest: int) -> list[Value]:
-        if highest <= 127:
+    def digits(self, highest: int) -> int:
+        return 1 if highest <= 127 else 2
+
+    def digit(self, e: Emitter, codes: Value, highest: int, place: int) -> Value:
+        if self.digits(highest) == 1:
             return codes
-        return [e.builder.and_(e.builder.lshr(each, words(by)), words(0x0F0F0F0F)) for by in (0, 4) for each in codes]
+        return e.builder.and_(e.builder.lshr(codes, words(4 * place)), words(0x0F0F0F0F))
 
-    def add(self, e: Emitter, total: Value, prepared: list[Value], quads: list[Value], highest: int) -> Value:
+    def run(self, highest: int) -> int:
+        return (2**15 - 1) // (2 * 127 * (highest if self.digits(highest) == 1 else 15))
+
+    def add(self, e: Emitter, sums: Value, codes: Value, quads: Value) -> Value:
         b = e.builder
-        count = len(quads)
-        run = (2**15 - 1) // (2 * 127 * (highest if len(prepared) == count else 15))
-        for half, start in enumerate(range(0, len(prepared), count)):
-            products = [self._pairs(e, codes, quad) for codes, quad in zip(prepared[start:], quads, strict=False)]
-            for first in range(0, count, run):
-                sums = functools.reduce(b.add, (b.bitcast(each, _PAIRS) for each in products[first : first + run]))
-                total = b.add(total, self._widen(e, b.bitcast(sums, WORDS), 16**half))
-        return total
+        return b.bitcast(b.add(b.bitcast(sums, _PAIRS), b.bitcast(self._pairs(e, codes, quads), _PAIRS)), WORDS)
 
-    def _pairs(self, e: Emitter, codes: Value, quad: Value) -> Value:
+    def total(self, e: Emitter, sums: Value, place: int) -> Value:
+        b = e.builder
+        return b.mul(b.add(b.ashr(b.shl(sums, words(16)), words(16)), b.ashr(sums, words(16))), words(16**place))
+
+    def _pairs(self, e: Emitter, codes: Value, quads: Value) -> Value:
         b = e.builder
         eight = _PAIRS([8] * 2 * LANES)
         codes = b.bitcast(codes, _PAIRS)
-        quad = b.bitcast(quad, _PAIRS)
-        even = b.mul(b.and_(codes, _PAIRS([255] * 2 * LANES)), b.ashr(b.shl(quad, eight), eight))
-        return b.bitcast(b.add(even, b.mul(b.lshr(codes, eight), b.ashr(quad, eight))), WORDS)
-
-    def _widen(self, e: Emitter, sums: Value, factor: int) -> Value:
-        b = e.builder
-        return b.mul(b.add(b.ashr(b.shl(sums, words(16)), words(16)), b.ashr(sums, words(16))), words(factor))
+        quads = b.bitcast(quads, _PAIRS)
+        even = b.mul(b.and_(codes, _PAIRS([255] * 2 * LANES)), b.ashr(b.shl(quads, eight), eight))
+        return b.bitcast(b.add(even, b.mul(b.lshr(codes, eight), b.ashr(quads, eight))), WORDS)
 
 
 class Avx(ShortSums):
-    """AVX2 and AVX-512 have an instruction for each of the two steps."""
+    """AVX2 and AVX-512 have an instruction for the pairs, and one for the total."""
 
-    def _pairs(self, e: Emitter, codes: Value, quad: Value) -> Value:
-        name = "llvm.x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
-        return _intrinsic(e, name, self.lanes, I16, (codes, I8), (quad, I8))
+    def add(self, e: Emitter, sums: Value, codes: Value, quads: Value) -> Value:
+        return e.pin(super().add(e, sums, codes, quads))
 
-    def _widen(self, e: Emitter, sums: Value, factor: int) -> Value:
+    def total(self, e: Emitter, sums: Value, place: int) -> Value:
         name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
-        return _intrinsic(e, name, self.lanes, I32, (sums, I16), (words(0x10001 * factor), I16))
+        return _intrinsic(e, name, self.lanes, I32, (sums, I16), (words(0x10001 * 16**place), I16))
+
+    def _pairs(self, e: Emitter, codes: Value, quads: Value) -> Value:
+        name = "llvm.x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+        return _intrinsic(e, name, self.lanes, I16, (codes, I8), (quads, I8))
 
 
 # By the processor's feature that each needs, the fastest first.

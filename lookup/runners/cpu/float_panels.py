@@ -103,8 +103,7 @@ def _tile(rows: range, panels: int) -> Callable[..., None]:
         def loop(height: int) -> Turns:
             with cgutils.for_range_slice(b, I64(0), depth, I64(RUN)) as (first, run):
                 left = e.at(x, b.mul(run, stride), RUN_STRIDE)
-                rest = b.sub(depth, first)
-                with cgutils.for_range(b, b.select(b.icmp_signed("<", rest, I64(RUN)), rest, I64(RUN))) as turn:
+                with cgutils.for_range(b, e.least(b.sub(depth, first), RUN)) as turn:
                     k = b.add(first, turn.index)
                     for start in starts:
                         emit_prefetch(b, e.at(e.at(start, ahead), k, pace))

@@ -70,13 +70,12 @@ def store_kv(op: StoreKV, row: int) -> None:
     for head in range(2 * op.heads):
         source = op.keys[row] if head < op.heads else op.values[row]
         copy_padded(op.head, source[head % op.heads * op.head_dim :], op.head_dim, np.float32(1))
-        for i in range(0, len(op.head), LANES):
-            _store(op.layout, op.kv[head * PAGE + op.slots[row]], i, load(op.head, i))
+        _store(op.layout, op.kv[head * PAGE + op.slots[row]], op.head)
 
 
 @instruction(types.void)
-def _store(e: Emitter, kv: KvLayout, row: Value, index: Value, vector: Value) -> None:
-    e.store_as(vector, e.at(row, index), kv.dtype)
+def _store(e: Emitter, kv: KvLayout, row: Value, head: Value) -> None:
+    kv.emit_store(e, row, head)
 
 
 @kernel

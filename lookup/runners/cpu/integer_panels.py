@@ -7,9 +7,6 @@ A panel is PANEL outputs, stored one stretch of columns after another. A stretch
 
 A block is 32 columns, so an output has eight quads in it. A plane has a byte for each column of a quad, and holds as
 many quads as fit: two quads' low four bits, eight quads' fifth bits, or four quads' fifth and sixth.
-
-A matmul unpacks a block into registers once, and passes every row of activations over it. A row's integer sums are
-exact, and its scaled sums are added in the order of the blocks, so its result never depends on the other rows.
 """
 
 import contextlib
@@ -18,19 +15,15 @@ from dataclasses import dataclass
 
 import torch
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
-from lookup.jit import emit_prefetch
 from lookup.models.matrix import Weights
 from lookup.models.quantized import BLOCK_COLUMNS, Quantization, Quantized
-from lookup.runners.cpu.buffers import CACHE_LINE
-from lookup.runners.cpu.dots import Dot, look_up
-from lookup.runners.cpu.operands import QUANTIZED, SCALE, START, SUM
-from lookup.runners.cpu.simd import FLOATS, HAS_AVX512, I8, I32, I64, LANES, WORDS, Emitter, Value, instruction, words
+from lookup.runners.cpu.dots import Dot, ShortSums, look_up
+from lookup.runners.cpu.simd import FLOATS, I8, I64, LANES, WORDS, Emitter, Value, words
 from lookup.runners.cpu.tiles import PANEL
 
-_QUADS = BLOCK_COLUMNS // 4
+QUADS = BLOCK_COLUMNS // 4
 _FIELDS = {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # the bits of a code, from the lowest
 
 
@@ -48,6 +41,13 @@ class IntegerLayout:
     def zero(self) -> int:
         """The code that means 0, as the dot sees codes."""
         return self._zero - self.dot.shift(self.highest)
+
+    @property
+    def wraps(self) -> bool:
+        """Whether a unit takes one pair of 16-bit sums, which may overflow on the way since their results fit."""
+        if not (self.zero and isinstance(self.dot, ShortSums) and self.dot.digits(self.highest) == 1):
+            return False
+        return self.unit // 2 * 127 * max(self.zero, self.highest - self.zero) < 2**15
 
     @property
     def highest(self) -> int:
@@ -89,7 +89,7 @@ class IntegerLayout:
         panels = weights.shape[0] // PANEL
         stretches = weights.shape[1] // self.stretch
         parts = [getattr(weights, name).reshape(panels, PANEL, -1).transpose(1, 2) for name in list(self.places)[:-1]]
-        quads = weights.codes.contiguous().view(torch.int32).unflatten(1, (-1, _QUADS))
+        quads = weights.codes.contiguous().view(torch.int32).unflatten(1, (-1, QUADS))
         planes = []
         low = 0
         for width in _FIELDS[self.format.bits]:
@@ -115,22 +115,20 @@ class IntegerLayout:
     def codes_at(self, e: Emitter, stretch: Value, block: Value) -> Value:
         return e.at(e.at(stretch, self.places["codes"]), block, self.block_bytes)
 
-    def emit_codes(self, e: Emitter, stretch: Value, block: Value, vector: Value | int) -> list[Value]:
-        """A vector for each quad, with a byte for each code."""
+    def emit_codes(self, e: Emitter, stretch: Value, block: Value, vector: Value | int, quad: int) -> Value:
+        """One quad of a vector of outputs, with a byte for each code."""
         b = e.builder
         planes = e.at(self.codes_at(e, stretch, block), vector, self.block_bytes // 2)
-        quads = [WORDS(None)] * _QUADS
+        codes = WORDS(None)
         low = 0
         for width in _FIELDS[self.format.bits]:
-            for quad in range(_QUADS):
-                plane, shift = divmod(quad * width, 8)
-                field = e.load(e.at(planes, (low + plane) * 4 * LANES), WORDS)
-                field = b.lshr(field, words(shift - low)) if shift >= low else b.shl(field, words(low - shift))
-                quads[quad] = b.or_(quads[quad], b.and_(field, words(0x01010101 * (2**width - 1 << low))))
+            plane, shift = divmod(quad * width, 8)
+            field = e.load(e.at(planes, (low + plane) * 4 * LANES), WORDS)
+            field = b.lshr(field, words(shift - low)) if shift >= low else b.shl(field, words(low - shift))
+            codes = b.or_(codes, b.and_(field, words(0x01010101 * (2**width - 1 << low))))
             low += width
-        if table := self.format.table:
-            return [look_up(e, [level + self._zero for level in table], quad) for quad in quads]
-        return quads
+        table = self.format.table
+        return look_up(e, [level + self._zero for level in table], codes) if table else codes
 
     def emit_factor(self, e: Emitter, name: str, stretch: Value, block: Value, vector: Value | int, k: int) -> Value:
         """The "scale" or the "offset" of the block's column k, times its step."""
@@ -153,9 +151,9 @@ class IntegerLayout:
         lane = b.urem(output, I64(LANES))
         with self.blocks(e, depth) as (number, offset, block):
             stretch = e.at(panel, offset)
-            quads = self.emit_codes(e, stretch, block, vector)
             for k in range(0, BLOCK_COLUMNS, 4):
-                codes = b.bitcast(b.extract_element(quads[k // 4], lane), ir.VectorType(I8, 4))
+                quads = self.emit_codes(e, stretch, block, vector, k // 4)
+                codes = b.bitcast(b.extract_element(quads, lane), ir.VectorType(I8, 4))
                 levels = b.sitofp(
                     b.sub(b.zext(e.pick(codes, codes, [0, 1, 2, 3] * (LANES // 4)), WORDS), words(self._zero)), FLOATS
                 )
@@ -168,75 +166,3 @@ class IntegerLayout:
                         e.splat(b.extract_element(self.emit_factor(e, "offset", stretch, block, vector, k), lane)),
                     )
                 e.store(e.pick(weights, weights, range(4)), e.at(e.at(out, number, BLOCK_COLUMNS), k))
-
-
-def emit_tile(
-    e: Emitter,
-    layout: IntegerLayout,
-    out: Value,
-    x: Value,
-    stride: Value,
-    count: Value,
-    weights: Value,
-    panels: Value,
-    apart: Value,
-    depth: Value,
-    ahead: Value,
-) -> None:
-    """`out[panel, row] += x[:, row] @ weights`, for `count` rows and `panels` panels that lie `apart`.
-
-    x is quantized, with `stride` rows to a block. Meanwhile it prefetches, `ahead` bytes past what it reads.
-    """
-    b = e.builder
-    # Both vectors' codes at once, where the registers hold them.
-    together = HAS_AVX512 and len(layout.dot.prepare(e, [WORDS(None)], layout.highest)) == 1
-    with layout.blocks(e, depth) as (number, offset, block), cgutils.for_range(b, panels) as panel:
-        stretch = e.at(e.at(weights, panel.index, apart), offset)
-        quantized_x = e.at(x, b.mul(number, stride), QUANTIZED.itemsize)
-        pace = -(-layout.panel_bytes(layout.stretch) * BLOCK_COLUMNS // layout.stretch)
-        for i in range(0, pace, CACHE_LINE):
-            emit_prefetch(b, e.at(e.at(e.at(stretch, ahead), block, pace), i))
-        sums = e.at(out, b.mul(panel.index, count), PANEL)
-        for vectors in [[0, 1]] if together else [[0], [1]]:
-            _multiply_block(e, layout, sums, quantized_x, count, stretch, block, vectors)
-
-
-integer_tile = instruction(types.void)(emit_tile)
-
-
-def _multiply_block(
-    e: Emitter,
-    layout: IntegerLayout,
-    out: Value,
-    x: Value,
-    count: Value,
-    stretch: Value,
-    block: Value,
-    vectors: list[int],
-) -> None:
-    b = e.builder
-    dot = layout.dot
-    units = range(0, BLOCK_COLUMNS, layout.unit)
-    codes = {}
-    scales = {}
-    offsets = {}
-    for vector in vectors:
-        quads = layout.emit_codes(e, stretch, block, vector)
-        for k in units:
-            codes[vector, k] = dot.prepare(e, quads[k // 4 : (k + layout.unit) // 4], layout.highest)
-            scales[vector, k] = layout.emit_factor(e, "scale", stretch, block, vector, k)
-        if layout.format.offsets:
-            offsets[vector] = layout.emit_factor(e, "offset", stretch, block, vector, 0)
-
-    with cgutils.for_range(b, count) as row:
-        record = e.at(x, row.index, QUANTIZED.itemsize)
-        quads = [e.splat(e.load(e.at(record, k), I32)) for k in range(0, BLOCK_COLUMNS, 4)]
-        scale, total = (e.splat(e.load(e.at(record, field), ir.FloatType())) for field in (SCALE, SUM))
-        for vector in vectors:
-            cell = e.at(e.at(out, row.index, PANEL), vector * LANES)
-            result = e.load(cell)
-            for half, k in enumerate(units):
-                start = e.splat(e.load(e.at(record, START + 4 * half), I32)) if layout.zero else WORDS(None)
-                exact = dot.add(e, start, codes[vector, k], quads[k // 4 : (k + layout.unit) // 4], layout.highest)
-                result = e.multiply_add(b.sitofp(exact, FLOATS), b.fmul(scales[vector, k], scale), result)
-            e.store(e.multiply_add(offsets[vector], total, result) if offsets else result, cell)

@@ -13,12 +13,13 @@ from numba import types
 from lookup.jit import kernel
 from lookup.models.quantized import BLOCK_COLUMNS
 from lookup.runners.cpu.operations import Array
-from lookup.runners.cpu.simd import I8, I32, LANES, WORDS, Emitter, Value, floats, instruction, load, store
+from lookup.runners.cpu.simd import I8, I32, LANES, WORDS, Emitter, Value, instruction, load, store
 
 RUN = 512  # a piece of floats
 RUN_STRIDE = RUN + 16  # The gap keeps a tile's rows out of each other's sets of the cache.
 
 # `start` is where a matmul's integer sums begin: -zero times the sum of the codes, of the block or of each half.
+# For sums of 16 bits it is two numbers, for the first and the second pair of every quad.
 QUANTIZED = np.dtype(
     [("codes", np.int8, BLOCK_COLUMNS), ("scale", np.float32), ("sum", np.float32), ("start", "i4", 2)]
 )
@@ -44,41 +45,49 @@ class QuantizeRow(NamedTuple):
     x: Array
     zero: int  # the code of the weights that means 0
     halves: int  # whether the weights have a scale for each half of a block
+    pairs: int  # whether `start` is for sums of 16 bits
 
 
 @kernel
 def quantize_row(op: QuantizeRow, row: int) -> None:
     rows, blocks, size = op.out.shape
     for block in range(blocks):
-        _quantize_block(op.out, (block * rows + row) * size, op.x[row], block * BLOCK_COLUMNS, op.zero, op.halves)
+        place = (block * rows + row) * size
+        _quantize_block(op.out, place, op.x[row], block * BLOCK_COLUMNS, op.zero, op.halves, op.pairs)
 
 
 @instruction(types.void)
-def _quantize_block(e: Emitter, out: Value, place: Value, x: Value, first: Value, zero: Value, halves: Value) -> None:
+def _quantize_block(
+    e: Emitter, out: Value, place: Value, x: Value, first: Value, zero: Value, halves: Value, pairs: Value
+) -> None:
     b = e.builder
     out = e.at(out, place)
     real = ir.FloatType()
     vectors = [e.load(e.at(e.at(x, first), i)) for i in range(0, BLOCK_COLUMNS, LANES)]
-    # Without their signs, floats are in the order of their bits.
-    sizes = [b.and_(b.bitcast(each, WORDS), WORDS([2**31 - 1] * LANES)) for each in vectors]
-    largest = b.bitcast(floats(1e-20), WORDS)
-    for each in sizes:
-        largest = b.select(b.icmp_signed(">", each, largest), each, largest)
-    peak = b.bitcast(e.call(f"llvm.vector.reduce.smax.v{LANES}i32", I32, largest), real)
+    peak = e.peak(vectors)
     scale = b.fdiv(peak, real(127))
     inverse = e.splat(b.fdiv(real(127), peak))
 
     sums = [WORDS(None)] * 2
     for i, each in enumerate(vectors):
-        # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
-        rounder = floats(1.5 * 2**23)
-        codes = b.sub(b.bitcast(b.fadd(b.fmul(each, inverse), rounder), WORDS), b.bitcast(rounder, WORDS))
+        codes = e.round(b.fmul(each, inverse))
         e.store(b.trunc(codes, ir.VectorType(I8, LANES)), e.at(out, i * LANES))
         sums[2 * i // len(vectors)] = b.add(sums[2 * i // len(vectors)], codes)
-    low, high = (e.call(f"llvm.vector.reduce.add.v{LANES}i32", I32, each) for each in sums)
-    total = b.add(low, high)
-    minus_zero = b.neg(b.trunc(zero, I32))
+    # One reduction gives both pairs' sums, with the second pair's in the upper 16 bits.
+    shifts = WORDS([0, 0, 16, 16] * (LANES // 4))
+    low, high = (e.call(f"llvm.vector.reduce.add.v{LANES}i32", I32, b.shl(each, shifts)) for each in sums)
+    whole = b.add(low, high)
+
+    def split(both: Value) -> tuple[Value, Value]:
+        first_pair = b.ashr(b.shl(both, I32(16)), I32(16))
+        return first_pair, b.ashr(b.sub(both, first_pair), I32(16))
+
+    def start(both: Value) -> Value:
+        first_pair, second_pair = (b.mul(b.neg(b.trunc(zero, I32)), each) for each in split(both))
+        packed = b.or_(b.and_(first_pair, I32(0xFFFF)), b.shl(second_pair, I32(16)))
+        return b.select(b.trunc(pairs, ir.IntType(1)), packed, b.add(first_pair, second_pair))
+
     e.store(scale, e.at(out, SCALE))
-    e.store(b.fmul(scale, b.sitofp(total, real)), e.at(out, SUM))
-    e.store(b.mul(minus_zero, b.select(b.trunc(halves, ir.IntType(1)), low, total)), e.at(out, START))
-    e.store(b.mul(minus_zero, high), e.at(out, START + 4))
+    e.store(b.fmul(scale, b.sitofp(b.add(*split(whole)), real)), e.at(out, SUM))
+    e.store(start(b.select(b.trunc(halves, ir.IntType(1)), low, whole)), e.at(out, START))
+    e.store(start(high), e.at(out, START + 4))

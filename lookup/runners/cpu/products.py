@@ -8,17 +8,16 @@ from numba import types
 from lookup.jit import kernel
 from lookup.runners.cpu.buffers import Scratch
 from lookup.runners.cpu.float_panels import one_panel_tile, two_panel_tile
-from lookup.runners.cpu.integer_panels import integer_tile
+from lookup.runners.cpu.integer_tiles import SHORT_HEIGHT, TALL_HEIGHT, UNPACKED_WORDS, short_tile, tall_tile
 from lookup.runners.cpu.operations import Array
 from lookup.runners.cpu.packing import BLOCK, Layout, Packed
-from lookup.runners.cpu.simd import HAS_AVX512, IS_AMD, LANES, Emitter, Value, instruction, load, splat, store
+from lookup.runners.cpu.simd import LANES, Emitter, Value, instruction, load, splat, store
+from lookup.runners.cpu.streaming import AHEAD, STREAMS
 from lookup.runners.cpu.tiles import FEW_ROWS, PANEL, TILE_ROWS
 
 PREFETCH_BYTES = 2048
-# For each of two streams of floats: the best found on Zen 4, on Zen 3 and on Skylake.
-STREAM_PREFETCH_BYTES = (256 if HAS_AVX512 else 1024) if IS_AMD else 2048
 INTEGER_ROWS = 128  # whose sums stay in the L1 cache
-_INTEGER_FEW_ROWS = 4
+_STREAMED_ROWS = 2  # Up to here, an integer matmul waits for memory.
 
 # The rows `first` to `last` are multiplied by matrix number `matrix`.
 GROUP = np.dtype([(name, np.int64) for name in ("matrix", "first", "last")])
@@ -32,7 +31,9 @@ class Matmul(NamedTuple):
     weights: Packed
     groups: Array
     adds: int  # whether what `out` holds is added
+    streaming: np.ndarray  # see `streaming.py`
     tile: Array = Scratch((INTEGER_ROWS * PANEL,))
+    unpacked: Array = Scratch((UNPACKED_WORDS,))
 
 
 @kernel
@@ -51,7 +52,7 @@ def multiply_floats(op: Matmul, task: int) -> None:
     if rows <= FEW_ROWS:
         # A panel from each half, so that a thread's run of blocks is two unbroken streams.
         x = op.x[0, start]
-        two_panel_tile(layout, op.tile, x, stride, rows, panels[block], half * size, depth, STREAM_PREFETCH_BYTES, pace)
+        two_panel_tile(layout, op.tile, x, stride, rows, panels[block], half * size, depth, op.streaming[AHEAD], pace)
         for side in range(2):
             _finish(op, group["matrix"], side * half + block, start, rows, side * PANEL, BLOCK)
         return
@@ -77,17 +78,27 @@ def multiply_integers(op: Matmul, task: int) -> None:
     block = task % half
     panels = op.weights.panels[group["matrix"]]
     last = group["last"]
-    streams = 2 if last - group["first"] <= _INTEGER_FEW_ROWS else 1  # as for floats
+    stride = len(op.x)
+    streamed = last - group["first"] <= _STREAMED_ROWS
+    streams = op.streaming[STREAMS] if streamed else 1  # Two are a panel from each half, as for floats.
+    ahead = op.streaming[AHEAD] if streamed else 2 * PREFETCH_BYTES
+    apart = half * panels.shape[1]
     for turn in range(2 // streams):
         panel = block if streams == 2 else 2 * block + turn
         for first in range(group["first"], last, INTEGER_ROWS):
             count = min(INTEGER_ROWS, last - first)
-            apart = half * panels.shape[1]
             for i in range(0, streams * count * PANEL, LANES):
                 store(op.tile, i, splat(0.0))
-            x = op.x[0, first]
-            ahead = 2 * PREFETCH_BYTES // streams
-            integer_tile(layout, op.tile, x, len(op.x), count, panels[panel], streams, apart, depth, ahead)
+            done = 0
+            if count > 2 * SHORT_HEIGHT:
+                done = count - count % TALL_HEIGHT
+                tall_tile(layout, op.tile, op.x[0, first], stride, done, panels[panel], depth, ahead, op.unpacked)
+            for passes in range((count - done + SHORT_HEIGHT - 1) // SHORT_HEIGHT, 0, -1):
+                rows = (count - done + passes - 1) // passes
+                out = op.tile[done * PANEL :]
+                x = op.x[0, first + done]
+                short_tile(layout, out, x, stride, rows, panels[panel], streams, apart, depth, ahead)
+                done += rows
             for side in range(streams):
                 _finish(op, group["matrix"], panel + side * half, first, count, side * count * PANEL, PANEL)
 
@@ -95,13 +106,13 @@ def multiply_integers(op: Matmul, task: int) -> None:
 @kernel
 def _finish(op: Matmul, matrix: int, panel: int, first: int, count: int, source: int, stride: int) -> None:
     """The epilogue: scale a tile, add the bias, and write it to `op.out`."""
-    for i in range(0, PANEL, LANES):
-        column = panel * PANEL + i
-        scale = load(op.weights.scales[matrix], column)
-        bias = load(op.weights.bias[matrix], column)
-        for row in range(count):
-            result = load(op.tile, source + row * stride + i) * scale + bias
-            out = op.out[first + row]
+    scales = op.weights.scales[matrix]
+    bias = op.weights.bias[matrix]
+    for row in range(count):
+        out = op.out[first + row]
+        for i in range(0, PANEL, LANES):
+            column = panel * PANEL + i
+            result = load(op.tile, source + row * stride + i) * load(scales, column) + load(bias, column)
             store(out, column, result + load(out, column) if op.adds else result)
 
 

@@ -1,6 +1,7 @@
 """The runner for CPUs. It is batch-invariant: its logits are the same, bit for bit, whatever the batch."""
 
 import dataclasses
+import math
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from lookup.models.spec import KeyValues, Model
 from lookup.models.transforms.requantize import requantize_layers
 from lookup.progress import Progress
 from lookup.runners.base import ForwardBatch, KVCacheSpec, Runner, RunnerOptions
+from lookup.runners.cpu import streaming
 from lookup.runners.cpu.drafter import CpuDrafter, scratch_slot_count
 from lookup.runners.cpu.forward import Forward
 from lookup.runners.cpu.hidden_states import HiddenStates, hidden_state_bytes
@@ -32,6 +34,7 @@ from lookup.runners.memory import (
 )
 from lookup.runners.sampler import token_salts, with_logprobs
 from lookup.runners.sampling import SamplingMetadata, StepOutput
+from lookup.runners.standalone import time_step
 
 _NO_MASKS = np.empty((0, 0), np.int32)
 
@@ -66,12 +69,21 @@ class CpuRunner(Runner):
         hidden_states = None
         if drafter and drafter.taps:
             hidden_states = HiddenStates(drafter, model, self.capacity + scratch_slot_count(options))
-        self._forward = Forward(model, self.pool_size, options, kv_dtype, progress, hidden_states)
+        self.forward = Forward(model, self.pool_size, options, kv_dtype, progress, hidden_states)
         if drafter:
-            self.drafter = CpuDrafter(drafter, self._forward, self.capacity, options, kv_dtype, progress)
+            self.drafter = CpuDrafter(drafter, self.forward, self.capacity, options, kv_dtype, progress)
         self._salts = token_salts(self.vocab_size, self.device).numpy()
         self._scratch = new_scratch(self.vocab_size)
         self._counts_table = self.token_counts.table.numpy()
+        self._tune_streaming(checkpoint.weight_bytes(self.dtype))
+
+    def _tune_streaming(self, weight_bytes: int) -> None:
+        if weight_bytes < streaming.LEAST_BYTES or not self.pool_size.context:
+            return
+        time_step(self, nodes=1)  # It leaves its inputs in place.
+        builder = self.forward.builder
+        stop = math.ceil(len(builder.program.phases) * streaming.TIMED_BYTES / weight_bytes)
+        streaming.tune(builder.streaming, lambda: self.forward.interpreter.run(stop=stop))
 
     def bind_thread(self) -> None:
         # torch only reports logprobs here. Its workers would go on spinning after that, on the cores of the next step.
@@ -111,10 +123,10 @@ class CpuRunner(Runner):
         return tokens
 
     def logits(self, batch: ForwardBatch) -> torch.Tensor:
-        return torch.from_numpy(self._forward.run(batch)[:, : self.vocab_size])
+        return torch.from_numpy(self.forward.run(batch)[:, : self.vocab_size])
 
     def close(self) -> None:
-        self._forward.close()
+        self.forward.close()
 
 
 def _kv_dtype(checkpoint: Checkpoint, options: RunnerOptions) -> torch.dtype:

@@ -23,7 +23,6 @@ from lookup.runners.cpu import processor
 _TRIPLE, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 IS_X86 = _TRIPLE.startswith("x86_64")
 FEATURES = processor.features(_TRIPLE, _CPU, _FEATURES)
-IS_AMD = "sse4a" in FEATURES
 HAS_AVX512 = "avx512f" in FEATURES
 READS_FP16 = not IS_X86 or "f16c" in FEATURES
 LANES = 16 if HAS_AVX512 else 8
@@ -63,10 +62,37 @@ class Emitter:
         first = self.builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
         return self.builder.shuffle_vector(first, first, WORDS(None))
 
+    def repeat(self, pointer: Value, count: int) -> Value:
+        """`count` floats, over and over."""
+        few = self.load(pointer, ir.VectorType(ir.FloatType(), count))
+        return self.pick(few, few, [*range(count)] * (LANES // count))
+
+    def least(self, number: Value, limit: int) -> Value:
+        return self.builder.select(self.builder.icmp_signed("<", number, I64(limit)), number, I64(limit))
+
     def pick(self, a: Value, b: Value, lanes: Iterable[int]) -> Value:
         """These lanes of the two vectors side by side."""
         indices = list(lanes)
         return self.builder.shuffle_vector(a, b, ir.VectorType(I32, len(indices))(indices))
+
+    def join(self, pieces: list[Value]) -> Value:
+        """Vectors of one size, side by side. Their number is a power of two."""
+        while len(pieces) > 1:
+            lanes = range(2 * pieces[0].type.count)
+            pieces = [self.pick(pieces[i], pieces[i + 1], lanes) for i in range(0, len(pieces), 2)]
+        return pieces[0]
+
+    def pin(self, vector: Value) -> Value:
+        """The same vector, computed by here. LLVM would regroup a tile's additions, and then run out of registers.
+
+        It is an empty piece of assembly, and needs AVX.
+        """
+        signature = ir.FunctionType(vector.type, [vector.type])
+        return self.builder.asm(signature, "", "=v,0", [vector], side_effect=True)
+
+    def opaque(self, number: int) -> Value:
+        """A constant that LLVM can't see. It would unroll a loop of this length, and then run out of registers."""
+        return self.builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [I64(number)], side_effect=False)
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
@@ -83,6 +109,21 @@ class Emitter:
             return b.fpext(b.bitcast(bits, HALVES), FLOATS)
         moved = b.and_(b.shl(b.sext(bits, WORDS), words(13)), words(~(7 << 28)))  # an fp32 that is 2**112 too small
         return b.fmul(b.bitcast(moved, FLOATS), floats(2.0**112))
+
+    def peak(self, vectors: list[Value]) -> Value:
+        """The largest size of any lane, as a scalar. It is never zero, so it can be divided by."""
+        b = self.builder
+        largest = b.bitcast(floats(1e-20), WORDS)
+        for vector in vectors:  # Without their signs, floats are in the order of their bits.
+            size = b.and_(b.bitcast(vector, WORDS), words(2**31 - 1))
+            largest = b.select(b.icmp_signed(">", size, largest), size, largest)
+        return b.bitcast(self.call(f"llvm.vector.reduce.smax.v{LANES}i32", I32, largest), ir.FloatType())
+
+    def round(self, vector: Value) -> Value:
+        """Small floats as the nearest integers. Adding 1.5 * 2**23 leaves them in the low bits."""
+        b = self.builder
+        rounder = floats(1.5 * 2**23)
+        return b.sub(b.bitcast(b.fadd(vector, rounder), WORDS), b.bitcast(rounder, WORDS))
 
     def store_as(self, vector: Value, pointer: Value, dtype: torch.dtype) -> None:
         """Rounds to the nearest, and never to infinity. float16 needs READS_FP16."""
@@ -243,3 +284,21 @@ def exp(e: Emitter, x: Value) -> Value:
         series = e.multiply_add(series, r, floats(1 / math.factorial(power)))
     two_to_n = b.bitcast(b.shl(b.add(b.bitcast(shifted, WORDS), words(127)), words(23)), FLOATS)
     return b.select(vanishes, floats(0.0), b.fmul(series, two_to_n))
+
+
+# 2**r for r within ±0.5, from its first power to its fifth: a minimax fit, with a relative error of 1e-7.
+_EXP2_SERIES = (0.693146978, 0.240222421, 0.0555073374, 0.00967151266, 0.00132647269)
+
+
+@instruction(VECTOR)
+def exp2(e: Emitter, x: Value) -> Value:
+    """2**x, for x of at most 0. It is quicker than `exp`, and vanishes as that does."""
+    b = e.builder
+    rounder = floats(1.5 * 2**23 + 127)  # Adding it leaves the exponent of 2**n in the low bits.
+    shifted = b.fadd(x, rounder)
+    r = b.fsub(x, b.fsub(shifted, rounder))
+    series = floats(_EXP2_SERIES[-1])
+    for coefficient in (*_EXP2_SERIES[-2::-1], 1.0):
+        series = e.multiply_add(series, r, floats(coefficient))
+    two_to_n = b.bitcast(b.shl(b.bitcast(shifted, WORDS), words(23)), FLOATS)
+    return b.select(b.fcmp_ordered("<", x, floats(-86.0)), floats(0.0), b.fmul(series, two_to_n))

@@ -37,6 +37,18 @@ def test_exp_is_accurate_and_vanishes_exactly():
     assert not exp(np.array([-np.inf, -61, -1e30, -200] * 4, np.float32)).any()
 
 
+def test_exp2_is_accurate_vanishes_exactly_and_keeps_nan():
+    @numba.njit
+    def exp2(x):
+        for i in range(0, len(x), simd.LANES):
+            simd.store(x, i, simd.exp2(simd.load(x, i)))
+        return x
+
+    x = np.linspace(-85, 0, 4096, dtype=np.float32)
+    np.testing.assert_allclose(exp2(x.copy()), np.exp2(x.astype(np.float64)), rtol=3e-7)
+    np.testing.assert_equal(exp2(np.array([-np.inf, -87, 0, np.nan] * 4, np.float32)), [0, 0, 1, np.nan] * 4)
+
+
 @pytest.mark.parametrize("size", [8, 256, 1000])
 def test_rank_is_the_top_of_the_log_softmax(size):
     logits = 5 * noise(3, size).numpy()
@@ -80,6 +92,13 @@ def test_each_active_expert_is_one_group_with_all_its_rows():
     assert pairs.tolist() == [[3, 0], [1, 5], [4, 2]]
 
 
+def as_stored(heads, dtype):
+    if dtype != torch.int8:
+        return heads.to(dtype).float()
+    scales = heads.abs().amax(-1, keepdim=True) / 127
+    return (heads / scales).round() * scales
+
+
 def attend(x, known, parents, window, dtype, causal=True):
     """Three heads on one KV head of 44. x is the queries, keys and values. The last nodes are a tree."""
     query, key, value = map(spec.Linear, Matrix.of(torch.eye(220)).split(132, 44, 44))
@@ -106,7 +125,8 @@ def attend(x, known, parents, window, dtype, causal=True):
 
 
 @pytest.mark.parametrize(
-    ("window", "dtype"), [(3, torch.float32), (40, torch.bfloat16), (None, torch.float32), (None, torch.float16)]
+    ("window", "dtype"),
+    [(3, torch.float32), (40, torch.bfloat16), (None, torch.float32), (None, torch.float16), (None, torch.int8)],
 )
 @pytest.mark.parametrize("known", [0, 70, SPAN - 4, SPAN - 1, SPAN, 2 * SPAN + 9])
 def test_attention_is_softmax_over_the_context_and_the_ancestors_within_the_window(known, window, dtype):
@@ -114,7 +134,7 @@ def test_attention_is_softmax_over_the_context_and_the_ancestors_within_the_wind
     x = noise(known + len(parents), 220)
     for node, attended in enumerate(attend(x, known, parents, window, dtype)):
         seen = [*range(known), *path_to(node, range(known, len(x)), parents)][-(window or len(x)) :]
-        keys, values = x[seen, 132:].to(dtype).float().chunk(2, 1)
+        keys, values = (as_stored(each, dtype) for each in x[seen, 132:].chunk(2, 1))
         weights = (0.2 * x[known + node, :132].view(3, 44) @ keys.T).softmax(-1)
         torch.testing.assert_close(attended, (weights @ values).ravel())
 

@@ -12,7 +12,7 @@ from llvmlite import binding
 
 from lookup.models.matrix import Matrix
 from lookup.models.spec import Linear
-from lookup.runners.cpu import packing, processor
+from lookup.runners.cpu import packing, processor, streaming
 from lookup.runners.cpu.dots import USABLE_DOTS
 from lookup.runners.cpu.products import INTEGER_ROWS
 from lookup.runners.cpu.simd import IS_X86
@@ -62,7 +62,7 @@ def test_a_row_of_a_float_product_is_the_same_in_any_batch(dtype):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_of_a_quantized_product_is_the_same_in_any_batch(name):
-    check(quantized(name), [1, 2, 5, INTEGER_ROWS + 3])
+    check(quantized(name), [*range(1, 17), INTEGER_ROWS + 3])
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K", "IQ4_XS", "NVFP4", "FP8", "INT8-zeros"])
@@ -74,7 +74,7 @@ def test_an_embedding_is_the_unpacked_row(name):
     torch.testing.assert_close(rows, 2 * matrix.floats(tokens.numpy()), atol=1e-7, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q6_K", "Q8_0"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q5_K", "Q6_K", "Q8_0", "MXFP4"])
 def test_every_form_of_dot_gives_the_same_bits_and_the_largest_sums_fit(name, monkeypatch):
     weights = random_quantized(FORMATS[name], OUTPUTS, DEPTH)
     weights.codes[:8] = 2**weights.format.bits - 1
@@ -105,6 +105,25 @@ def test_a_product_can_add_itself_to_what_is_there():
     bench = Bench(3)
     total = bench.builder.add_linear(bench.given(before), bench.given(x), linear)
     torch.testing.assert_close(bench.result(total, OUTPUTS), before + reference(x, linear), **CLOSE)
+
+
+@pytest.mark.parametrize("matrix", [quantized("Q4_K"), Matrix.of(noise(OUTPUTS, DEPTH).half())], ids=["Q4_K", "fp16"])
+def test_every_way_of_streaming_gives_the_same_bits(matrix):
+    bench = Bench(2)
+    out = bench.builder.linear("y", bench.given(noise(2, DEPTH)), Linear(matrix))
+    first = bench.result(out, OUTPUTS)
+    for way in streaming.WAYS:
+        bench.builder.streaming[:] = way
+        bench.space.read(out)[:] = 0
+        assert torch.equal(bench.result(out, OUTPUTS), first), way
+
+
+@pytest.mark.parametrize(("seconds", "chosen"), [(0.9, 3), (0.99, 0)])
+def test_another_way_of_streaming_is_chosen_only_if_it_is_clearly_faster(seconds, chosen):
+    way = streaming.new_streaming()
+    spent = []
+    streaming.tune(way, lambda: spent.append(seconds if tuple(way) == streaming.WAYS[3] else 1), lambda: sum(spent))
+    assert tuple(way) == streaming.WAYS[chosen]
 
 
 def with_features(features):

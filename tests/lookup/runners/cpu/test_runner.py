@@ -118,7 +118,7 @@ def test_a_nan_in_a_slot_before_the_window_changes_nothing(tiny):
     driver = Driver(open_runner(tiny("mistral"), "cpu"))
     _, context = driver.feed(random_tokens(WINDOW + 4), 64)
     [(expected, _)] = driver.step((context, [7]))
-    [store] = driver.runner._forward.layers.attention._stores
+    [store] = driver.runner.forward.layers.attention._stores
     slot = driver._window_slot_of[context[4]] if store.sliding else context[4]
     for rows in store.pool.rows_of.values():
         rows[store.pool.row_of_slot[slot] + PAGE] = float("nan")  # the value, since there is one KV head
