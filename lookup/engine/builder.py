@@ -18,6 +18,7 @@ from lookup.engine.scheduler import Scheduler
 from lookup.engine.warm_up import warm_up
 from lookup.errors import LoadError, first_line
 from lookup.host import usable_cores
+from lookup.kv_cache.retention import CPU_LIMIT_BYTES
 from lookup.kv_cache.slots import SlotPool
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.download import fetch
@@ -104,7 +105,9 @@ def build_engine(
     if not runner.supports_rollback:
         logger.warning("Speculation and the prefix cache are off: this model's cache can't roll back.")
         speculation = "off"
-    pool = SlotPool(runner.pool_size, options.prefix_cache and runner.supports_rollback)
+    # Other programs need the host's memory too, unless the user has set some aside.
+    limit_bytes = CPU_LIMIT_BYTES if runner.device.type == "cpu" and options.kv_cache_gib is None else None
+    pool = SlotPool(runner.pool_size, options.prefix_cache and runner.supports_rollback, limit_bytes)
     eos_ids = {*checkpoint.eos_ids, *tokenizer.eos_ids}
     # An answer's text usually leaves special tokens out, so a stop string that is one must match by its id.
     eos_ids |= _special_ids(tokenizer, settings.stop_strings)

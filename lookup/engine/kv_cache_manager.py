@@ -13,6 +13,7 @@ import numpy as np
 from lookup.engine.sequence import SequenceState
 from lookup.kv_cache.allocator import NONE
 from lookup.kv_cache.forks import SLACK, shared_length
+from lookup.kv_cache.retention import Retention
 from lookup.kv_cache.slots import SlotPool
 from lookup.kv_cache.states import StateCacheManager, snapshot_positions
 from lookup.kv_cache.windows import WindowCacheManager
@@ -43,6 +44,7 @@ class KVCacheManager:
         self.running_by_group: Counter[int] = Counter()
         self._max_running = max_running
         self._runner = runner
+        self._retention = Retention()
         self._keys = itertools.count()
         self._free_counts_rows = list(range(max_running))  # a heap
 
@@ -147,6 +149,8 @@ class KVCacheManager:
                 takes_checkpoints=uses_prefix_cache,
             )
 
+        if pool.excess_bytes(incoming=sequence.length - computed):
+            self._trim(incoming=sequence.length - computed)
         sequence.slots[computed : sequence.length] = pool.allocate(sequence.length - computed)
         sequence.allocated = sequence.length
         if sequence.needs_token_counts:
@@ -167,7 +171,13 @@ class KVCacheManager:
         if sequence.state:
             sequence.state.release()
         self.insert_prefix(sequence)
+        if self.pool.limit_bytes is not None and self.uses_prefix_cache(sequence) and sequence.computed:
+            salt = sequence.request.params.cache_salt
+            self._retention.remember(salt, sequence.tokens[: sequence.computed], sequence.prompt_length)
+        was_over_limit = self.pool.excess_bytes() > 0
         self.pool.release(sequence.slots[: sequence.allocated])
+        if was_over_limit:
+            self._trim()
         self._runner.release(sequence.key)
         if sequence.counts_row != NO_ROW:
             heapq.heappush(self._free_counts_rows, sequence.counts_row)
@@ -183,6 +193,11 @@ class KVCacheManager:
         if slots_changed:  # The runner may keep a copy of the old ones under the old key.
             self._runner.release(sequence.key)
             sequence.key = next(self._keys)
+
+    def _trim(self, incoming: int = 0) -> None:
+        """Bring the prefix cache down to its limit, and give the memory that is free back to the system."""
+        self.pool.trim(self._retention.spared(), incoming)
+        self._runner.discard(self.pool.sort_free_lists())
 
     def audit(self) -> None:
         """Assert, between two steps, that nothing has leaked."""

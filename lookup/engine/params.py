@@ -15,6 +15,7 @@ Mode = Literal["auto", "lookup", "drafter", "classic", "off"]
 TREE_MODES = ("auto", "lookup", "drafter")  # The last two are `auto` without the trained drafter, and with only that.
 RunnerName = Literal["auto", "cpu", "cuda", "transformers"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+KvCacheDtypeName = Literal["auto", "bfloat16", "float16", "float32", "int8"]
 QuantizationName = Literal["q8_0", "q4_0"]
 GenerationConfigName = Literal["auto", "vllm"]
 
@@ -156,7 +157,7 @@ class EngineOptions:
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_queue: int | None = None  # requests beyond `max_num_seqs`; None is no limit
-    kv_cache_gib: float | None = None
+    kv_cache_gib: float | None = None  # If it is set, the prefix cache may fill all of it on a CPU too.
     prefix_cache: bool = True
     speculation: Mode = "auto"
     corpus: str | PathLike[str] | None = None  # a file from `lookup corpus build`
@@ -164,7 +165,7 @@ class EngineOptions:
     use_history: bool = True  # whether other requests' text is drafted from at all
     chat_template: str | None = None  # Jinja source, in place of the model's own
     quantization: QuantizationName | None = None  # of unquantized weights, as they load
-    kv_cache_dtype: DtypeName = "auto"
+    kv_cache_dtype: KvCacheDtypeName = "auto"
     revision: str | None = None  # a branch, tag or commit on the hub
     gpu_memory_utilization: float | None = None  # the share of a GPU's memory to stay within; `kv_cache_gib` wins
     draft_model: str | PathLike[str] | None = None  # a trained drafter. None: the model's own, if it has one
@@ -177,7 +178,7 @@ class EngineOptions:
     def __post_init__(self) -> None:
         try:
             _require_one_of("dtype", self.dtype, DtypeName)
-            _require_one_of("kv_cache_dtype", self.kv_cache_dtype, DtypeName)
+            _require_one_of("kv_cache_dtype", self.kv_cache_dtype, KvCacheDtypeName)
             if self.quantization is not None:
                 _require_one_of("quantization", self.quantization, QuantizationName)
             _require_one_of("runner", self.runner, RunnerName)

@@ -28,6 +28,17 @@ class Allocator(ABC):
     def only_cached(self) -> int:
         return self.available - self._free_count
 
+    @property
+    def occupied(self) -> int:
+        """Ids that are referenced or cached."""
+        return self.capacity - self._free_count
+
+    def sort_free(self) -> np.ndarray:
+        """Put the lowest free ids on top again, so that those in use fill few pages. Returns a mask of the free."""
+        free: np.ndarray = (self._ref_counts == 0) & ~self._cached
+        self._free[: self._free_count] = np.flatnonzero(free)[::-1]
+        return free
+
     def allocate(self, count: int) -> np.ndarray:
         ids = self.spare(count)
         self._free_count -= count

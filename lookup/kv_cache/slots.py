@@ -5,14 +5,23 @@ import numpy as np
 from lookup.kv_cache.allocator import NONE, Allocator
 from lookup.kv_cache.attached import AttachedPool, StatePool
 from lookup.kv_cache.prefix_cache import PrefixCache
-from lookup.runners.base import PoolSize
+from lookup.kv_cache.retention import Conversation
+from lookup.runners.base import FreeMasks, PoolSize
+
+_TRIM_STEP = 256  # slots evicted between two looks at the size, which attached states change by unknown amounts
 
 
 class SlotPool(Allocator):
-    """`windows` and `states` are None for a model that has none."""
+    """`windows` and `states` are None for a model that has none.
 
-    def __init__(self, size: PoolSize, prefix_cache: bool) -> None:
+    `limit_bytes` is the size that `trim` evicts down to. With None, the prefix cache may fill the pool.
+    """
+
+    def __init__(self, size: PoolSize, prefix_cache: bool, limit_bytes: int | None = None) -> None:
         super().__init__(size.slots)
+        self.limit_bytes = limit_bytes
+        self._spec = size.kv_cache_spec
+        self._token_bytes = self._spec.slot_bytes + self._spec.window_slot_bytes
         self.window = size.kv_cache_spec.window
         self.windows = AttachedPool(size.window_slots, size.slots) if size.window_slots else None
         self.states = StatePool(size.states, size.slots) if size.states else None
@@ -63,6 +72,35 @@ class SlotPool(Allocator):
         self.release(slots[duplicates])
         slots[duplicates] = cached_slots[duplicates]
         return True
+
+    def excess_bytes(self, incoming: int = 0) -> int:
+        """How far the slots, window slots and states in use would be over the limit, with `incoming` more tokens."""
+        if self.limit_bytes is None:
+            return 0
+        window_slots = self.windows.occupied if self.windows else 0
+        states = self.states.occupied if self.states else 0
+        size = PoolSize(self._spec, self.occupied, window_slots, states).bytes + incoming * self._token_bytes
+        return max(size - self.limit_bytes, 0)
+
+    def trim(self, spared: list[Conversation], incoming: int = 0) -> None:
+        """Evict until `incoming` more tokens fit within the limit, or the cache alone holds only the spared."""
+        assert self.limit_bytes is not None
+        is_spared = np.zeros(self.capacity, bool)
+        for conversation in spared:  # A match also makes them the most recently used, so eviction reaches them last.
+            is_spared[self.match_prefix(conversation.salt, conversation.tokens)] = True
+        kept = self.count_unreferenced(np.flatnonzero(is_spared))
+        while self.only_cached > kept and (excess := self.excess_bytes(incoming)):
+            self._evict(min(self.only_cached - kept, -(-excess // max(self._token_bytes, 1)), _TRIM_STEP))
+        if self.states and self.excess_bytes(incoming):
+            self.states.trim_low_priority(keep=self.limit_bytes // self._spec.state_bytes)
+
+    def sort_free_lists(self) -> FreeMasks:
+        absent = np.zeros(0, bool)
+        return FreeMasks(
+            slots=self.sort_free(),
+            window_slots=self.windows.sort_free() if self.windows else absent,
+            states=self.states.sort_free() if self.states else absent,
+        )
 
     def audit(self, referenced: list[np.ndarray]) -> None:
         super().audit(referenced)

@@ -132,8 +132,10 @@ class StateCacheManager:
             self._snapshot(high_priority=False)
 
     def _snapshot(self, high_priority: bool) -> None:
-        """High priority only exempts it from the quota of checkpoints. States are evicted by age alone."""
-        """Leave the source in the cache, and allocate a new target. With no state available, skip the snapshot."""
+        """Leave the source in the cache, and allocate a new target. With no state available, skip the snapshot.
+
+        High priority only exempts it from the quota of checkpoints. States are evicted by age alone.
+        """
         if not self._pool.available:
             return
         self._pool.attach(self._slot_before(self._position), _array(self._source), high_priority)

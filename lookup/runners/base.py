@@ -132,6 +132,14 @@ class PoolSize:
         )
 
 
+class FreeMasks(NamedTuple):
+    """Which parts of the pool hold nothing that will be read again. A mask is empty if the model has no such part."""
+
+    slots: np.ndarray
+    window_slots: np.ndarray
+    states: np.ndarray
+
+
 class Runner(ABC):
     """A loaded model and its KV pool. Only one thread at a time calls it."""
 
@@ -184,7 +192,7 @@ class Runner(ABC):
         return sample(self.logits(batch), sampling, self.token_counts)
 
     def launch(self, batch: ForwardBatch, sampling: SamplingMetadata) -> None:
-        """`run`, in two halves. Nothing else may be asked of the runner between them."""
+        """`run`, in two halves. Only `release` may be called between them."""
         start = time.perf_counter()
         self._output = self.run(batch, sampling)
         self.busy_seconds = time.perf_counter() - start
@@ -206,6 +214,9 @@ class Runner(ABC):
 
     def release(self, key: int) -> None:  # noqa: B027
         """No later segment will have this key."""
+
+    def discard(self, free: FreeMasks) -> None:  # noqa: B027
+        """Between two steps: give the system back what memory it can, of these and of the steps' own buffers."""
 
     def close(self) -> None:  # noqa: B027
         """Stop the runner's threads."""

@@ -25,6 +25,7 @@ def _logging_left_alone(monkeypatch):
     [
         ("qwen3", [], "cpu"),
         ("llama", ["--runner", "Transformers", "--dtype", "bfloat16"], "transformers"),
+        ("llama", ["--kv-cache-dtype", "int8"], "cpu"),
         ("gpt2", [], "transformers"),
         ("mamba", [], "transformers"),
     ],
@@ -50,6 +51,11 @@ def test_a_runner_that_lets_a_draft_see_its_siblings_fails(tiny, monkeypatch, fl
     result = check(tiny(), *flags)
     assert result.exit_code == 1 and "OK" not in result.stdout
     assert "does not match transformers" in result.output and "--runner transformers" in result.output
+
+
+def test_the_transformers_runner_refuses_an_int8_kv_cache(tiny):
+    error = check(tiny(), "--runner", "transformers", "--kv-cache-dtype", "int8").exception
+    assert isinstance(error, LoadError) and "not in int8. Leave out --kv-cache-dtype" in str(error)
 
 
 def test_it_names_the_drafter_and_times_a_pass(tiny):

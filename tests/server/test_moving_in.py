@@ -84,6 +84,8 @@ def settings(monkeypatch):
         ("--no-bigram-table --no-webui", {"bigram_table": False, "playground": False}),
         ("-hff m.gguf -hf a/b:Q8_0 -ngl 0", {"model": "a/b:m.gguf", "device": "cpu"}),
         ("-dev CUDA1 --kv-cache-memory-bytes 2G", {"device": "cuda:1", "kv_cache_gib": 2}),
+        ("--kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "int8"}),
+        ("-ctk q8_0 -ctv Q8_0", {"kv_cache_dtype": "int8"}),
         ("--reasoning off", {"template_variables": {"enable_thinking": False}}),
         ("""--allowed-origins '["https://a.example", "*"]'""", {"origins": ["https://a.example", "*"]}),
         ("--cors-origins http://a.example,http://[::1]:3", {"origins": ["http://a.example", "http://[::1]:3"]}),
@@ -162,7 +164,7 @@ def test_flags_for_what_is_done_anyway_get_one_log_line(settings, caplog):
         ("--max-model-length 5", "Did you mean --max-model-len?"),
         ("a/b --attention-backend", "needs a value"),
         ("--allowed-host http://a.example", "such as llm.example.com"),
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype float16"),
+        ("-ctk q4_0", "--kv-cache-dtype int8"),
         ("--max-model-len lots", "such as 32768 or 32K"),
         ("--gpu-memory-utilization 90", "gpu_memory_utilization"),
         ("--default-chat-template-kwargs [1]", "a JSON object"),
@@ -210,10 +212,10 @@ def test_flags_that_place_the_model_are_needless_where_there_is_no_choice(settin
 
 
 def test_all_refusals_come_at_once(settings):
-    line = "a/b -tp 2 --lora x --frobnicate=secret --port x --dtype int3 -ctk q8_0 -c lots --top-p 7 --min-p 7"
+    line = "a/b -tp 2 --lora x --frobnicate=secret --port x --dtype int3 -ctk q4_0 -c lots --top-p 7 --min-p 7"
     with pytest.raises(LoadError) as error:
         settings(f"{line} --api-key '' --cors-origin nowhere", LLAMA_ARG_SSL_KEY_FILE="key.pem")
-    causes = "-tp --lora --frobnicate --port --dtype q8_0 lots top_p min_p --api-key nowhere LLAMA_ARG_SSL_KEY_FILE"
+    causes = "-tp --lora --frobnicate --port --dtype q4_0 lots top_p min_p --api-key nowhere LLAMA_ARG_SSL_KEY_FILE"
     assert [cause for cause in causes.split() if cause not in str(error.value)] == []
     assert len(str(error.value).splitlines()) == 12 and "secret" not in str(error.value)
 
@@ -276,6 +278,12 @@ def test_of_their_other_variables_only_those_that_protect_are_read(settings, cap
     found = settings("", LLAMA_ARG_CACHE_PROMPT="False", LLAMA_ARG_UI="0", LLAMA_ARG_HOST="0.0.0.0")
     assert (found["prefix_cache"], found["playground"], found["host"]) == (False, False, "127.0.0.1")
     assert "not read: LLAMA_ARG_HOST." in caplog.text
+
+
+def test_their_variable_for_an_8_bit_kv_cache_yields_to_a_flag_and_to_ours(settings):
+    assert settings("", LLAMA_ARG_CACHE_TYPE_K="q8_0")["kv_cache_dtype"] == "int8"
+    assert settings("-ctk f16")["kv_cache_dtype"] == "float16"
+    assert settings("", LOOKUP_KV_CACHE_DTYPE="bfloat16")["kv_cache_dtype"] == "bfloat16"
 
 
 def commands(command, path=()):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lookup.models import spec
-from lookup.runners.base import ForwardBatch, PoolSize, RunnerOptions
+from lookup.runners.base import ForwardBatch, FreeMasks, PoolSize, RunnerOptions
 from lookup.runners.cpu import attention, heads, rows
 from lookup.runners.cpu.buffers import Buffer, Scratch
 from lookup.runners.cpu.builder import Builder, constant
@@ -58,6 +58,10 @@ class AttentionLayers:
     @property
     def pools(self) -> list[KVPool]:
         return [store.pool for store in self._stores]
+
+    def discard(self, free: FreeMasks) -> None:
+        for store in self._stores:
+            store.pool.discard(free.window_slots if store.sliding else free.slots)
 
     def set_inputs(self, batch: ForwardBatch) -> None:
         space = self._builder.space

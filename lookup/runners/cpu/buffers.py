@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
+from lookup.runners.pages import discard_rows
+
 CACHE_LINE = 64
 _MARGIN = 1024  # bytes after an array, which whole vectors may read
 _HUGE_PAGE = 2**21
@@ -31,6 +33,11 @@ def zeros(shape: tuple[int, ...], dtype: npt.DTypeLike = np.float32) -> np.ndarr
         raw = np.frombuffer(memory, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def discard(array: np.ndarray, unused: np.ndarray) -> None:
+    """Give back the memory of the unused rows of an array from `zeros`, where they fill whole huge pages."""
+    discard_rows(array, unused, _HUGE_PAGE)
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,12 @@ class BufferSpace:
         """Copy `rows` in, and set the buffer's count to their number."""
         self.set(buffer.rows, len(rows))
         self._arrays[buffer.index][: len(rows)] = rows
+
+    def shrink(self) -> None:
+        """Between two steps: give back the memory of the rows that an earlier step needed, and the last one didn't."""
+        for buffer, array in zip(self._buffers, self._arrays, strict=True):
+            if array.nbytes >= _HUGE_PAGE and not buffer.persistent:
+                discard(array, np.arange(len(array)) >= self.counts[buffer.rows.index])
 
     def read(self, buffer: Buffer) -> np.ndarray:
         return self._arrays[buffer.index][: self.counts[buffer.rows.index]]

@@ -8,7 +8,7 @@ import torch
 from lookup.models.drafters.spec import Drafter, Fusion, MarkovBias, MaskedBlock
 from lookup.models.spec import Attention, Model
 from lookup.progress import Progress
-from lookup.runners.base import ForwardBatch, KVCacheSpec, PoolSize, RunnerOptions
+from lookup.runners.base import ForwardBatch, FreeMasks, KVCacheSpec, PoolSize, RunnerOptions
 from lookup.runners.cpu import rows
 from lookup.runners.cpu.buffers import Buffer
 from lookup.runners.cpu.builder import Builder
@@ -95,6 +95,9 @@ class CpuDrafter(DrafterRunner):
             space.fill(self._previous_tokens, np.minimum(previous_tokens, markov.embedding.rows - 1))
         self._interpreter.run(self._ranking_start)
         return self._output.ranking()
+
+    def discard(self, free: FreeMasks) -> None:
+        self._layers.discard(free)
 
     def last_logits(self) -> torch.Tensor:
         return self._output.logits()

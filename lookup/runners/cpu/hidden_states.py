@@ -7,7 +7,7 @@ import numpy as np
 from lookup.jit import kernel
 from lookup.models.drafters.spec import Drafter
 from lookup.models.spec import Model
-from lookup.runners.cpu.buffers import Buffer, padded, zeros
+from lookup.runners.cpu.buffers import Buffer, discard, padded, zeros
 from lookup.runners.cpu.builder import Builder
 from lookup.runners.cpu.operations import Array
 from lookup.runners.cpu.rows import copy, copy_scaled
@@ -27,6 +27,9 @@ class HiddenStates:
         self._taps = drafter.taps
         self._tap_width = target.hidden
         self._states = zeros((slots, padded(self.width, LANES)))
+
+    def discard(self, free_slots: np.ndarray) -> None:
+        discard(self._states, free_slots)
 
     def add_read(self, builder: Builder, slots: Buffer) -> Buffer:
         return builder.gather(self._states, slots, self.width)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lookup.models import spec
-from lookup.runners.base import ForwardBatch, PoolSize, RunnerOptions
+from lookup.runners.base import ForwardBatch, FreeMasks, PoolSize, RunnerOptions
 from lookup.runners.cpu import experts, rows
 from lookup.runners.cpu.attention_layers import AttentionLayers
 from lookup.runners.cpu.buffers import Buffer, Count, Scratch
@@ -49,6 +49,11 @@ class Layers:
             space.set(pairs, top * len(batch.tokens))
         self.attention.set_inputs(batch)
         self._recurrent.set_inputs(batch)
+
+    def discard(self, free: FreeMasks) -> None:
+        self.attention.discard(free)
+        self._recurrent.discard(free.states)
+        self._builder.space.shrink()
 
     def embed(self) -> Buffer:
         return self._builder.embed("embedded", self.tokens, self._model.embedding, self._model.embedding_scale)

@@ -11,7 +11,7 @@ import torch
 from llvmlite import ir
 
 from lookup.models.spec import KeyValues
-from lookup.runners.cpu.buffers import padded, zeros
+from lookup.runners.cpu.buffers import discard, padded, zeros
 from lookup.runners.cpu.simd import FLOATS, I8, LANES, Emitter, Static, Value
 from lookup.runners.cpu.tiles import PANEL
 
@@ -77,3 +77,7 @@ class KVPool:
         self.rows_of = {kv: rows[layer * layer_rows :] for layer, kv in enumerate(layers)}
         self.row_of_slot = slots // PAGE * page_rows + slots % PAGE  # for the first head of the first layer
         self.offset_of_slot = self.row_of_slot * stride
+
+    def discard(self, free: np.ndarray) -> None:
+        """`free` is a mask of the first slots. A page goes back to the system only if all its slots are free."""
+        discard(self.pages, free[: len(free) // PAGE * PAGE].reshape(-1, PAGE).all(axis=1))

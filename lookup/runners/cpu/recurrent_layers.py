@@ -8,7 +8,7 @@ from lookup.limits import MAX_DRAFT_NODES
 from lookup.models import spec
 from lookup.runners.base import ForwardBatch
 from lookup.runners.cpu import recurrent, rows
-from lookup.runners.cpu.buffers import Buffer, Scratch, padded, zeros
+from lookup.runners.cpu.buffers import Buffer, Scratch, discard, padded, zeros
 from lookup.runners.cpu.builder import Builder, constant
 from lookup.runners.cpu.simd import LANES
 from lookup.runners.cpu.tiles import PANEL
@@ -35,6 +35,7 @@ class RecurrentLayers:
     def __init__(self, builder: Builder, parents: Buffer, states: int) -> None:
         self._builder = builder
         self._states = states
+        self._arrays: list[np.ndarray] = []  # [state, float], for each part
         space = builder.space
         segments = space.buffer(space.count(), dtype=recurrent.MOVE)
         accepted = space.buffer(space.count(), dtype=np.int64)
@@ -42,6 +43,10 @@ class RecurrentLayers:
         self._drafts = space.buffer(space.count(), dtype=np.int64)
         self._earlier_drafts: list[int] = []
         self._turn = 0
+
+    def discard(self, free_states: np.ndarray) -> None:
+        for array in self._arrays:
+            discard(array, free_states)
 
     def set_inputs(self, batch: ForwardBatch) -> None:
         if not self._states:
@@ -122,4 +127,5 @@ class RecurrentLayers:
         return self._builder.by_row(recurrent.keep, recurrent.Keep(kept, x, self._drafts, self._moves.turn))
 
     def _new_states(self, part: spec.Convolution | spec.GatedDeltaNet) -> np.ndarray:
-        return zeros((self._states, _state_floats(part)))
+        self._arrays.append(zeros((self._states, _state_floats(part))))
+        return self._arrays[-1]

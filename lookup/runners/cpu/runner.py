@@ -13,7 +13,7 @@ from lookup.models.quantize import Q6_0
 from lookup.models.spec import KeyValues, Model
 from lookup.models.transforms.requantize import requantize_layers
 from lookup.progress import Progress
-from lookup.runners.base import ForwardBatch, KVCacheSpec, Runner, RunnerOptions
+from lookup.runners.base import ForwardBatch, FreeMasks, KVCacheSpec, Runner, RunnerOptions
 from lookup.runners.cpu import streaming
 from lookup.runners.cpu.drafter import CpuDrafter, scratch_slot_count
 from lookup.runners.cpu.forward import Forward
@@ -124,6 +124,13 @@ class CpuRunner(Runner):
 
     def logits(self, batch: ForwardBatch) -> torch.Tensor:
         return torch.from_numpy(self.forward.run(batch)[:, : self.vocab_size])
+
+    def discard(self, free: FreeMasks) -> None:
+        self.forward.layers.discard(free)
+        if self.forward.hidden_states:
+            self.forward.hidden_states.discard(free.slots)
+        if isinstance(self.drafter, CpuDrafter):
+            self.drafter.discard(free)
 
     def close(self) -> None:
         self.forward.close()

@@ -38,7 +38,10 @@ def load_transformers_runner(checkpoint: Checkpoint, options: RunnerOptions, pro
             "Leave out --quantization."
         )
     if options.kv_dtype not in (None, dtype):
-        raise LoadError("The transformers runner keeps its KV cache in the weights' type. Leave out --kv-cache-dtype.")
+        raise LoadError(
+            f"{checkpoint.name} would run on the transformers runner, which keeps its KV cache in the weights' type, "
+            f"and not in {str(options.kv_dtype).removeprefix('torch.')}. Leave out --kv-cache-dtype."
+        )
     if checkpoint.quantized and checkpoint.is_dequantized:
         logger.warning(
             "The transformers runner dequantizes the %s weights of %s to %s. They take %.1f GiB, and are no faster "

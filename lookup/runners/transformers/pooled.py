@@ -15,8 +15,9 @@ import torch
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from lookup.runners.base import ForwardBatch, KVCacheSpec, Runner, RunnerOptions, Segment
+from lookup.runners.base import ForwardBatch, FreeMasks, KVCacheSpec, Runner, RunnerOptions, Segment
 from lookup.runners.memory import size_pool
+from lookup.runners.pages import discard_rows, mapped_rows
 from lookup.runners.transformers.model import CausalModel
 
 _KV_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
@@ -71,12 +72,22 @@ class PooledRunner(Runner):
         # Two extra slots serve the padding: one stays zero and is read, and the other takes what padded nodes write.
         self._blank = self.capacity
         self._sink = self.capacity + 1
+        self._host_rows: list[np.ndarray] = []  # the storage's bytes, on a CPU
         self._storage = [(self._allocate(pair[0]), self._allocate(pair[1])) if pair else None for pair in samples]
 
     def _allocate(self, sample: torch.Tensor) -> torch.Tensor:
-        storage = torch.empty((self.capacity + 2, *sample[0, :, 0].shape), dtype=sample.dtype, device=sample.device)
+        row = sample[0, :, 0]
+        shape = (self.capacity + 2, *row.shape)
+        if sample.device.type == "cpu" and row.nbytes:
+            self._host_rows.append(mapped_rows(shape[0], row.nbytes))
+            return torch.from_numpy(self._host_rows[-1]).view(sample.dtype).view(shape)
+        storage = torch.empty(shape, dtype=sample.dtype, device=sample.device)
         storage[self._blank] = 0
         return storage
+
+    def discard(self, free: FreeMasks) -> None:
+        for rows in self._host_rows:
+            discard_rows(rows, free.slots)
 
     @torch.inference_mode()
     def logits(self, batch: ForwardBatch) -> torch.Tensor:

@@ -23,8 +23,8 @@ _REPEATS = 3
 # Tokens of context: enough for several blocks of keys in each of attention's splits.
 _GPU_LEAD_IN = 4096
 _CPU_LEAD_IN = 300
-# Activations in 8 bits are about as coarse as bfloat16, but now and then they flip a token's routing or attention.
-# So this many of the worst tokens are left out. A wrong mask or position shows at more tokens than that.
+# Activations or a KV cache in 8 bits are about as coarse as bfloat16, but now and then they flip a token's routing or
+# attention. So this many of the worst tokens are left out. A wrong mask or position shows at more tokens than that.
 _SPARED = 4
 
 
@@ -85,12 +85,15 @@ def check_runner(
     fp32_fits = 1.25 * fp32_bytes < min(map(free_memory, (device, torch.device("cpu"))))
     reference_dtype = torch.float32 if fp32_fits else dtype
     # The cpu runner computes in fp32, so it is held to fp32's tolerance unless something was rounded.
-    types = [reference_dtype if name == "cpu" and dtype == checkpoint.dtype else dtype, runner_options.kv_dtype]
-    if quantization:
+    types = [reference_dtype if name == "cpu" and dtype == checkpoint.dtype else dtype]
+    has_8_bits = bool(quantization) or runner_options.kv_dtype == torch.int8
+    if has_8_bits:
         types.append(torch.bfloat16)
-    coarsest = max(filter(None, types), key=lambda each: torch.finfo(each).eps)
+    elif runner_options.kv_dtype:
+        types.append(runner_options.kv_dtype)
+    coarsest = max(types, key=lambda each: torch.finfo(each).eps)
     reference = _reference(checkpoint, reference_dtype, device)
-    comparison = compare(found, reference, coarsest, _SPARED if quantization else 0)
+    comparison = compare(found, reference, coarsest, _SPARED if has_8_bits else 0)
     return CheckResult(
         model=checkpoint.name,
         runner=name,

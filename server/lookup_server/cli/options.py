@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from lookup.engine.params import DtypeName, QuantizationName, RunnerName
+from lookup.engine.params import DtypeName, KvCacheDtypeName, QuantizationName, RunnerName
 
 Model = Annotated[
     str | None,
@@ -20,7 +20,9 @@ Dtype = Annotated[DtypeName, typer.Option(case_sensitive=False, help="The type o
 Quantization = Annotated[
     QuantizationName | None, typer.Option(case_sensitive=False, help="Quantize 16-bit weights as they load.")
 ]
-KvCacheDtype = Annotated[DtypeName, typer.Option(case_sensitive=False, help="The type of cached keys and values.")]
+KvCacheDtype = Annotated[
+    KvCacheDtypeName, typer.Option(case_sensitive=False, help="The type of cached keys and values.")
+]
 Runner = Annotated[RunnerName, typer.Option(case_sensitive=False, help="What computes the model.")]
 DraftModel = Annotated[
     str | None, typer.Option(help="A trained drafter, named as MODEL is. Default: the model's own head, if it has one.")

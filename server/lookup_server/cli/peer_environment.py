@@ -1,7 +1,8 @@
 """The environment variables of vLLM and llama-server. Those that protect a server are honoured or refused.
 
-The others are not read: they may be meant for a llama-server on the same machine, and LLAMA_ARG_HOST would open this
-server to the network. keys.py reads the API keys.
+A KV cache in q8_0 is honoured too, since a machine may have no room for a wider one. The others are not read: they may
+be meant for a llama-server on the same machine, and LLAMA_ARG_HOST would open this server to the network. keys.py reads
+the API keys.
 """
 
 import logging
@@ -26,6 +27,7 @@ _HONOURED = {
     "LLAMA_ARG_OFFLINE": (_ON, "--offline"),
     "LLAMA_OFFLINE": (_ON, "--offline"),
 }
+_CACHE_TYPES = ("LLAMA_ARG_CACHE_TYPE_K", "LLAMA_ARG_CACHE_TYPE_V")
 # Patterns, so that a variable that either project adds later is refused too.
 _REFUSED = {
     r"LLAMA_ARG_(\w+_)?(SSL|TLS)(_\w+)?": NO_TLS,
@@ -48,6 +50,8 @@ def read_environment() -> tuple[list[str], list[str]]:
             values, flag = _HONOURED[name]
             if re.fullmatch(values, value.strip(), re.IGNORECASE):
                 flags.append(flag)
+        elif name in _CACHE_TYPES and value.strip().lower() == "q8_0" and not os.environ.get("LOOKUP_KV_CACHE_DTYPE"):
+            flags.append("--kv-cache-dtype=int8")
         elif remedies:
             refusals.append(f"{name} is not supported. {remedies[0]} Then unset it.")
         elif name.startswith("LLAMA_ARG_"):

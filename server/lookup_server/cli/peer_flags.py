@@ -181,8 +181,10 @@ class _Translator:
             case "--quantization" if re.fullmatch(_DETECTED, lowered):
                 note = "a checkpoint's own format is detected; 16-bit weights stay as they are"
                 result.needless.append(f"{given} {value} ({note})")
-            case "--kv-cache-dtype" if re.match("fp8|i?q[458]", lowered):
-                remedy = "The narrowest is --kv-cache-dtype float16."
+            case "--kv-cache-dtype" if re.fullmatch(r"fp8\w*|q8_0", lowered):
+                settings.append((flag, "int8"))
+            case "--kv-cache-dtype" if re.match("i?q[4-6]", lowered):
+                remedy = "The narrowest is --kv-cache-dtype int8."
                 result.refusals.append(f"A KV cache in {value} is not supported. {remedy}")
             case "--dtype" | "--kv-cache-dtype":
                 settings.append((flag, _TYPES.get(lowered, value)))

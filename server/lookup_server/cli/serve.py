@@ -64,7 +64,9 @@ def serve(
     max_model_len: Annotated[str | None, typer.Option(help="Tokens of prompt plus answer: 8192, 32K.")] = None,
     max_num_seqs: Annotated[int, typer.Option(min=1, help="Answers generated at once.")] = 64,
     max_queue: Annotated[int, typer.Option(min=0, help="Requests that may wait beyond those.")] = 256,
-    kv_cache_gib: Annotated[float | None, typer.Option(min=0, help="Default: sized from the free memory.")] = None,
+    kv_cache_gib: Annotated[
+        float | None, typer.Option(min=0, help="The KV cache's size, all of which the prefix cache may fill.")
+    ] = None,
     gpu_memory_utilization: Annotated[float | None, typer.Option(help="The share of a GPU's memory to take.")] = None,
     no_prefix_cache: Annotated[bool, typer.Option("--no-prefix-cache", help="Compute every prompt afresh.")] = False,
     speculation: Annotated[Mode, typer.Option(case_sensitive=False, help="A request can override this.")] = "auto",

@@ -1,5 +1,7 @@
 """On the cpu runner, nothing about how a request is computed changes a bit of its answer."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -50,7 +52,9 @@ def record_logits(engine, seen):
     return engine
 
 
-def test_logits_are_bit_identical_with_drafts_in_a_batch_chunked_and_cached(start_engine):
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_logits_are_bit_identical_with_drafts_in_a_batch_chunked_and_cached(start_engine, kv_cache_dtype):
+    start_engine = functools.partial(start_engine, kv_cache_dtype=kv_cache_dtype)
     seen = {}
     whole = record_logits(start_engine(max_num_seqs=512), seen)  # Its budget takes the whole prompt.
     engine, shared = (record_logits(start_engine(), seen) for _ in range(2))
