@@ -14,6 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, UserProvidedCacheLocator
 from numba.core.ccallback import CFunc
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from lookup.host import cache_folder
@@ -80,8 +81,11 @@ class _ForgivingCache(FunctionCache):
     _impl_class = _CacheFiles
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        # numba's own method first imports and registers all that its compiler knows, which takes 30 MB. Machine code
+        # only needs the runtime's symbols, and the compiler registers the rest itself if it has to run.
+        rtsys.initialize(context)
         try:
-            return super().load_overload(signature, context)
+            return self._load_overload(signature, context)
         except Exception:  # Unpickling can raise anything.
             with contextlib.suppress(OSError):
                 self.flush()

@@ -12,6 +12,7 @@ from lookup.models.dequantize import Recorder
 from lookup.models.folder import FolderModel
 from lookup.models.gguf.header import Header
 from lookup.models.gguf.model import GgufModel
+from lookup.models.lazy_activations import defer_activations
 from lookup.models.matrix import Matrix
 from lookup.models.quantize import QUANTIZERS, QuantizingSource
 from lookup.models.safetensor_files import StoredTensor
@@ -33,6 +34,7 @@ class Checkpoint:
     def __init__(self, name: str, path: Path, quantization: str | None = None) -> None:
         self.name = name
         self.path = path
+        defer_activations()
         self._stored = stored = FolderModel(name, path) if path.is_dir() else GgufModel(name, path)
         self.config = stored.config
         self.text_config = stored.text_config

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import ipaddress
 import logging
 import os
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lookup import EngineOptions, LoadError, RequestError
+from lookup.footprint import release_startup_memory
 from lookup.progress import Progress
 from lookup_server.cli.console import show_progress
 from lookup_server.http.connections import LEAST_CONNECTIONS
@@ -84,7 +84,7 @@ def launch(
             )
         log_exposure(address, bool(config.keys))
         server = HttpServer(app, service, banner(service, listener, bool(config.keys)))
-        gc.freeze()  # A full collection would otherwise visit every object of torch's and transformers' modules.
+        release_startup_memory()
         server.run([listener])
     if server.engine_died:
         print("lookup: The engine has died. The log above has the cause.", file=sys.stderr, flush=True)

@@ -76,3 +76,11 @@ def test_the_cache_is_named_after_every_module_that_a_kernel_imports(monkeypatch
     assert unchanged == digest_after_changing("nothing.py")
     assert unchanged != digest_after_changing("spec_decode/ngram/matches.py")
     assert unchanged != digest_after_changing("spec_decode/ngram/files.py")  # through history.py
+
+
+def test_cached_code_loads_without_the_compilers_library_of_functions(tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text(PROGRAM + "import sys; print('numba.np.linalg' in sys.modules)")
+    env = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    assert subprocess.check_output([sys.executable, program], env=env, text=True) == "42\nTrue\n"
+    assert subprocess.check_output([sys.executable, program], env=env, text=True) == "42\nFalse\n"

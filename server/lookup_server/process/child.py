@@ -1,6 +1,5 @@
 """The engine's side. It ends with a non-zero status as soon as the engine or the server has died."""
 
-import gc
 import logging
 import os
 import signal
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from lookup import EngineError, LoadError, RequestError, SamplingParams, StepReport
 from lookup.errors import first_line
+from lookup.footprint import release_startup_memory
 from lookup_server.cli.console import configure_logging
 from lookup_server.process.wire import LOADED, Wire, flatten
 
@@ -44,7 +44,7 @@ class Child:
             os._exit(1)
         self._engine = engine
         engine.start_serving(self._reports.append, self._send_step)
-        gc.freeze()
+        release_startup_memory()
         self._wire.send("reply", LOADED, (engine.status(), engine.tokenizer.constructor_arguments))
         engine.wait()
         engine.close()
