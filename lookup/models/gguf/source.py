@@ -10,10 +10,10 @@ import torch
 
 from lookup.errors import LoadError
 from lookup.models.gguf.blocks import read_matrix
+from lookup.models.gguf.halves import join_halves
 from lookup.models.gguf.header import GgufTensor, Header
 from lookup.models.gguf.translation import NAMES, Translation
 from lookup.models.matrix import Matrix
-from lookup.models.quantize import Q8_0, quantize
 
 Entry = TypeVar("Entry")
 
@@ -71,7 +71,9 @@ class GgufSource:
         return self._translation.values(name, values)
 
     def matrix(self, name: str, shape: tuple[int, ...], transposed: bool) -> Matrix:
-        matrix = self._joined(halves, shape) if (halves := self._halves_of(name)) else self._whole(name, shape)
+        if halves := self._halves_of(name):
+            return self._joined(halves, shape)
+        matrix = self._whole(name, shape)
         if (rows := _entry(self._translation.rows, name)) is not None:
             matrix = matrix.take(rows)
         if (columns := _entry(self._translation.columns, name)) is not None:
@@ -94,13 +96,8 @@ class GgufSource:
 
     def _joined(self, halves: list[str], shape: tuple[int, ...]) -> Matrix:
         experts, rows, columns = shape
-        pair = [self._read(half, (experts, rows // 2, columns)) for half in halves]
-        if not pair[0].stacks_with(pair[1]):
-            pair = [quantize(half, Q8_0) for half in pair]
-        places = np.arange(experts * rows, dtype=np.int32).reshape(2, experts, -1)
-        return Matrix.stack(pair).take(
-            places.transpose((1, 2, 0) if self._translation.alternating else (1, 0, 2)).ravel()
-        )
+        gate, up = (self._read(half, (experts, rows // 2, columns)) for half in halves)
+        return join_halves(gate, up, run=1 if self._translation.alternating else rows // 2)
 
     def _read(self, stored: str, shape: tuple[int, ...]) -> Matrix:
         tensor = self._header.tensor(stored)
