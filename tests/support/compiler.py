@@ -50,7 +50,9 @@ SHAPES = {
 }
 
 
-def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, only=None, ordered=False, drafter=None):
+def compile_kernels(
+    chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, only=None, ordered=False, drafter=None, int8_kv=False
+):
     """Every other bucket launches the kernels of one of the default ones. `only` names the kernels that are wanted.
 
     With the kind of a `drafter`, it compiles that drafter's passes in place of the target's steps.
@@ -69,10 +71,11 @@ def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, 
 
     name, settings = SHAPES[shape]
     model = random_model(name, FORMATS.get(format), meta=True, ordered=ordered, **settings)
+    kv_dtype = torch.int8 if int8_kv else None
     if drafter:
-        _, step = steps_with_drafter(model, drafter, getattr(torch, dtype), "meta")
+        _, step = steps_with_drafter(model, drafter, getattr(torch, dtype), "meta", kv_dtype=kv_dtype)
     else:
-        step = step_of(model, getattr(torch, dtype), "meta")
+        step = step_of(model, getattr(torch, dtype), "meta", kv_dtype=kv_dtype)
     with mock.patch.object(JITFunction, "run", compile_only):
         for bucket in buckets:
             step.forward(bucket)
@@ -82,16 +85,26 @@ def compile_kernels(chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, 
     return list(kernels.values())
 
 
+def loop_bodies(ttgir):
+    return [body for _, body in re.findall(r"(?ms)^( +)[^\n]*scf\.for .*?\n(.*?)^\1\}", ttgir)]
+
+
 def loads_in_flight(ttgir):
     """For each `for` loop, the fewest groups of copies that stay under way whenever it waits for one."""
-    loops = re.findall(r"(?ms)^( +)[^\n]*scf\.for .*?\n(.*?)^\1\}", ttgir)
-    return [min(map(int, re.findall(r"async_wait.*num = (\d+)", body)), default=0) for _, body in loops]
+    return [min(map(int, re.findall(r"async_wait.*num = (\d+)", body)), default=0) for body in loop_bodies(ttgir)]
+
+
+def blocking_loads(ttgir):
+    """For each `for` loop, the loads that are not pipelined."""
+    return [len(re.findall(r"\btt\.load\b", body)) for body in loop_bodies(ttgir)]
 
 
 def every_case():
     for dtype, chip in itertools.product(("bfloat16", "float16"), SHARED_KIB):
         target, products = {"chip": chip, "dtype": dtype}, {"only": ["_multiply", "_unpack"]}
         yield from ({**target, "shape": shape} for shape in SHAPES)
+        int8_kv = {"int8_kv": True, "only": ["_attend", "_place_heads"]}
+        yield from ({**target, "shape": shape, **int8_kv} for shape in SHAPES)
         yield from ({**target, "shape": "square", "format": format, **products} for format in FORMATS)
         yield from ({**target, "shape": "ministral-3-8b", "drafter": kind} for kind in get_args(Kind))
         yield {**target, "shape": "gpt-oss-20b", "format": "MXFP4", **products}
@@ -103,6 +116,7 @@ if __name__ == "__main__":
             figures = {"shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"]), "head_dim": head_dim}
             figures["tensor_cores"] = re.search(r"\b(mma\.sync|wgmma)\b", kernel.asm["ptx"]) is not None
             figures["in_flight"] = loads_in_flight(kernel.asm["ttgir"])
+            figures["blocking"] = blocking_loads(kernel.asm["ttgir"])
             print(json.dumps({**case, "name": kernel.name, **figures}), flush=True)
             if figures["shared"] > SHARED_KIB[case["chip"]] * 1024:
                 sys.exit(f"{kernel.name} needs too much shared memory in {case}.")

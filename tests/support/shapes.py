@@ -66,9 +66,9 @@ def step_of(model, dtype, device, limits=H100, kv_dtype=None, drafter=None):
     return step
 
 
-def steps_with_drafter(model, kind, dtype, device, limits=H100, change=lambda drafter: drafter):
+def steps_with_drafter(model, kind, dtype, device, limits=H100, change=lambda drafter: drafter, kv_dtype=None):
     """The target's step, and that of a random drafter of this kind after `change`."""
-    step = step_of(model, dtype, device, limits, drafter=change(random_drafter(kind, model, depth=1)))
+    step = step_of(model, dtype, device, limits, kv_dtype, drafter=change(random_drafter(kind, model, depth=1)))
     return step, DrafterStep(step, silent)
 
 

@@ -10,7 +10,7 @@ from lookup.models import spec
 from lookup.models.drafters.spec import Tap
 from lookup.progress import Progress
 from lookup.runners.cuda.input_buffers import InputBuffers
-from lookup.runners.cuda.kernels.products import multiply, take_rows
+from lookup.runners.cuda.kernels.products import take_rows
 from lookup.runners.cuda.kernels.rows import ResidualUpdate, normalize
 from lookup.runners.cuda.parts import AttentionForward, ForwardContext, PartForward, load_part
 from lookup.runners.cuda.pools import Pools
@@ -39,7 +39,7 @@ class Decoder:
         self.products = loader.products
         self._frequencies = {rope: torch.tensor(rope.frequencies).to(loader.device) for rope in model.find(spec.Rope)}
         self._last_norm = spec.Norm(model.norm.weight * model.logit_scale, model.norm.epsilon)
-        self._head = loader.projection(spec.Linear(model.head)).products[0].matrix
+        self._head = loader.projection(spec.Linear(model.head)).products[0]
         self.tables = [loader.matrix(model.embedding)]
         if per_layer := model.layer_embeddings:
             self.tables.append(loader.matrix(per_layer.table))
@@ -94,7 +94,7 @@ class Decoder:
                 part.write_keys(x, context)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits = multiply(hidden, self._head, wide=True)
+        logits = self._head(hidden, wide=True)
         cap = self.model.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 

@@ -1,6 +1,7 @@
 """What a model keeps of the past, on the device."""
 
 import dataclasses
+import math
 from collections.abc import Collection
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from lookup.models.drafters.spec import Drafter
 from lookup.models.spec import Convolution, GatedDeltaNet, KeyValues, Model
 from lookup.runners.base import KVCacheSpec, PoolSize
+from lookup.runners.cuda.kernels.kv_rows import slot_shape
 from lookup.runners.cuda.recurrence import Recurrence
 from lookup.runners.memory import compute_kv_cache_spec, drafter_slot_bytes, hidden_state_width
 
@@ -34,7 +36,7 @@ class Pools:
         self._drafter = drafter
         self._scratch = scratch
         self._width = hidden_state_width(drafter, model) if drafter else 0
-        self.kv: dict[KeyValues, torch.Tensor] = {}  # [2, slot, KV head, head_dim]
+        self.kv: dict[KeyValues, torch.Tensor] = {}  # [2, slot, ...], as `kv_rows` lays them out
         self.inputs: dict[Convolution, torch.Tensor] = {}  # [row, channel], as `Recurrence` lays them out
         self.states: dict[GatedDeltaNet, torch.Tensor] = {}  # fp32 [state, head, key_dim, value_dim]
         self.gates: dict[GatedDeltaNet, torch.Tensor] = {}  # fp32 [record, head, 2]
@@ -52,14 +54,13 @@ class Pools:
         self.hidden_states = zeros(self._dtype, 0, self._width)
         self.size = PoolSize(self.kv_cache_spec, slots, window_slots, states)
         for kv in self._model.find(KeyValues):
-            self.kv[kv] = zeros(
-                self._kv_dtype, 2, window_slots if kv in self._windowed else slots, kv.heads, kv.head_dim
-            )
+            count = window_slots if kv in self._windowed else slots
+            self.kv[kv] = zeros(self._kv_dtype, 2, count, *slot_shape(kv, self._kv_dtype))
         if self._drafter:
             self.hidden_states = zeros(self._dtype, slots + self._scratch, self._width)
             for kv in self._drafter.model.find(KeyValues):
                 if kv not in self.kv:  # An assistant's are the target's.
-                    self.kv[kv] = zeros(self._kv_dtype, 2, slots + self._scratch, kv.heads, kv.head_dim)
+                    self.kv[kv] = zeros(self._kv_dtype, 2, slots + self._scratch, *slot_shape(kv, self._kv_dtype))
         if recurrence := self._recurrence:
             for c in self._model.find(Convolution):
                 self.inputs[c] = zeros(self._dtype, recurrence.pool_rows(states), len(c.weight))
@@ -72,7 +73,7 @@ class Pools:
         return [*tensors, self.hidden_states] if self._width else tensors
 
     def _slot_bytes(self, kv: KeyValues) -> int:
-        return 2 * kv.heads * kv.head_dim * self._kv_dtype.itemsize
+        return 2 * math.prod(slot_shape(kv, self._kv_dtype)) * self._kv_dtype.itemsize
 
     def _kv_cache_spec(self) -> KVCacheSpec:
         model = self._model

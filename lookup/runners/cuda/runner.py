@@ -44,7 +44,7 @@ class CudaRunner(Runner):
         self.dtype = checkpoint.allowed(options.dtype) or default_dtype
         if self.dtype not in backend.dtypes:
             raise UnsupportedError(f"{str(self.dtype).removeprefix('torch.')} on {self.device}")
-        if options.kv_dtype not in (None, *backend.dtypes):
+        if options.kv_dtype not in (None, torch.int8, *backend.dtypes):
             raise UnsupportedError(f"a KV cache in {str(options.kv_dtype).removeprefix('torch.')} on {self.device}")
         drafter_bytes = drafter_weight_bytes(drafter, model, self.dtype) if drafter else 0
         require_room(checkpoint, self.dtype, self.device, drafter_bytes=drafter_bytes)

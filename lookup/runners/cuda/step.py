@@ -110,7 +110,7 @@ class Step(BaseStep):
         device = options.device
         model, drafter = with_tensors_on((model, drafter), device)
         self.drafter = drafter
-        loader = Loader(dtype, device)
+        loader = Loader(dtype, device, limits.programs)
         self.windowed = {kv for kv in model.find(KeyValues) if uses_window_slots(kv, options)}
         decoder = Decoder(model, loader, progress)
         self.drafter_loader = loader.sibling()

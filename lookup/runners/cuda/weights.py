@@ -24,6 +24,10 @@ class Product:
     bias: torch.Tensor | None
     sizes: list[int]  # of the linears' results
     experts: int
+    programs: int  # as many as the device runs at once
+
+    def __call__(self, x: torch.Tensor, routes: Routes | None = None, wide: bool = False) -> torch.Tensor:
+        return multiply(x, self.matrix, self.bias, routes, wide, self.programs)
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Projection:
 
     def __call__(self, x: torch.Tensor, routes: Routes | None = None) -> list[torch.Tensor]:
         """A result for each linear, which may be some columns of a wider tensor."""
-        return [y for each in self.products for y in multiply(x, each.matrix, each.bias, routes).split(each.sizes, 1)]
+        return [y for each in self.products for y in each(x, routes).split(each.sizes, 1)]
 
     def without_first(self) -> "Projection":
         """The other linears, in the same memory. Not for experts."""
@@ -43,20 +47,22 @@ class Projection:
         if not sizes:
             return Projection(others)
         bias = None if first.bias is None else first.bias[skipped:]
-        return Projection([Product(first.matrix.rows_from(skipped), bias, sizes, experts=1), *others])
+        rest = dataclasses.replace(first, matrix=first.matrix.rows_from(skipped), bias=bias, sizes=sizes)
+        return Projection([rest, *others])
 
 
 class Loader:
     """Keeps a list of the products that it has loaded. Each `Matrix` is loaded once, so tied weights stay tied."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, programs: int = 1) -> None:
         self.dtype, self.device = dtype, device
+        self._programs = programs
         self.products: list[Product] = []
         self._matrices: dict[Matrix, DeviceMatrix] = {}
 
     def sibling(self) -> "Loader":
         """For another model, which shares matrices with this one and has its own list of products."""
-        loader = Loader(self.dtype, self.device)
+        loader = Loader(self.dtype, self.device, self._programs)
         loader._matrices = self._matrices
         return loader
 
@@ -75,7 +81,7 @@ class Loader:
     def _product(self, fused: FusedLinear, experts: int) -> Product:
         bias = None if fused.bias is None else fused.bias.to(self.device, self.dtype)
         matrix = self.matrix(fused.matrix)
-        return Product(matrix, bias, fused.sizes, experts)
+        return Product(matrix, bias, fused.sizes, experts, self._programs)
 
 
 def with_tensors_on(description: Description, device: torch.device) -> Description:

@@ -16,6 +16,7 @@ from lookup.runners.cuda.drafter import CudaDrafter
 from lookup.runners.cuda.drafter_step import DrafterStep
 from lookup.runners.cuda.graphs import Graphs
 from lookup.runners.cuda.kernels.heads import place_keys
+from lookup.runners.cuda.kernels.kv_rows import as_floats, fill_with_noise
 from lookup.runners.cuda.kernels.rows import normalize, store_rows
 from lookup.runners.cuda.step import SAMPLE_ROWS
 from lookup.runners.drafter import TOP, Ranking
@@ -81,10 +82,8 @@ class DrafterKernelChecks(KernelChecks):
         projected = self._noise(self._bucket, sum(sizes)).split(sizes, 1)
         rotations = self._step.decoder.rotations(inputs.rope_positions[: self._bucket])[a.rope] if a.rope else None
         place_keys(a, projected[1:], rotations, inputs.slots[0], kv)
-        for actual, expected in zip(
-            kv[:, self._batch.slots], reference.heads(a, self._batch, projected)[1:], strict=True
-        ):
-            self._expect("context's RoPE", actual, expected)
+        expected = reference.heads(a, self._batch, projected)[1:]
+        self._expect_stored("context's RoPE", a.kv, kv[:, self._batch.slots], expected)
 
     def _expect(self, kernel: str, actual: torch.Tensor, expected: torch.Tensor, times: int = 1) -> None:
         nodes = len(self._batch.tokens)
@@ -104,16 +103,17 @@ def check_graphs(step: DrafterStep, graphs: Graphs, backend: Backend) -> None:
     eager = CudaDrafter(step.drafter, step, uncaptured, backend, first_scratch=last)
     tolerance = WHOLE_MODEL * TOLERANCES[step.hidden.dtype]
     generator = torch.Generator(step.hidden.device).manual_seed(0)
-    pools = [step.pools.hidden_states[None], *(step.pools.kv[kv] for kv in step.model.find(spec.KeyValues))]
-    for pool in pools:
-        pool[:, :CONTEXT].normal_(generator=generator)
+    pools = {kv: step.pools.kv[kv] for kv in step.model.find(spec.KeyValues)}
+    step.pools.hidden_states[:CONTEXT].normal_(generator=generator)
+    for kv, pool in pools.items():
+        fill_with_noise(kv, pool[:, :CONTEXT], 1, generator)
     for bucket in limits.buckets[: backend.graphs_checked]:
         nodes = max(1, bucket - 1)  # so that there is padding
         replayed = _pass(replaying, nodes, first_slot=last)
         expected = _pass(eager, nodes, first_slot=CONTEXT)
         for pair in zip(replayed, expected, strict=True):
             require_close(f"The drafter's graph for {bucket} tokens", "the eager pass", *where_finite(*pair), tolerance)
-    for pool in pools:
+    for pool in (step.pools.hidden_states, *pools.values()):
         pool.zero_()
 
 
@@ -136,7 +136,8 @@ def _pass(runner: CudaDrafter, nodes: int, first_slot: int) -> list[torch.Tensor
     if step.drafter.block:
         store[slots] = store[read]
         runner.project_context(slots, batch.positions)
-        results += [step.pools.kv[kv][:, slots].transpose(0, 1) for kv in step.model.find(spec.KeyValues)]
+        for kv in step.model.find(spec.KeyValues):
+            results.append(as_floats(kv, step.pools.kv[kv][:, slots]).transpose(0, 1))
         runner.run_block(batch)
         ranking = runner.rank_block(slots, batch.tokens)
     else:

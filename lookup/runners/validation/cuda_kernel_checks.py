@@ -14,7 +14,8 @@ from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.convolution import convolve
 from lookup.runners.cuda.kernels.delta import delta_rule, gates_of
 from lookup.runners.cuda.kernels.heads import place_heads
-from lookup.runners.cuda.kernels.products import multiply, take_rows
+from lookup.runners.cuda.kernels.kv_rows import MAX_LEVEL, as_floats, fill_with_noise
+from lookup.runners.cuda.kernels.products import take_rows
 from lookup.runners.cuda.kernels.routing import Routes, combine, route
 from lookup.runners.cuda.kernels.rows import ResidualUpdate, gate, normalize
 from lookup.runners.cuda.packing import DeviceMatrix
@@ -105,15 +106,15 @@ class KernelChecks:
         bucket = self._bucket
         pool = buffers.attention[AttentionShape.of(a)].pool
         nodes = len(batch.tokens)
-        kv.normal_(generator=self._generator)
+        fill_with_noise(a.kv, kv, 1, self._generator)
         sizes = [linear.matrix.rows for linear in (a.query, a.key, a.value) if linear]
         projected = self._noise(bucket, sum(sizes)).split(sizes, 1)
         slots = buffers.device.slots[pool]
         rotations = self._step.decoder.rotations(buffers.device.rope_positions[:bucket])[a.rope] if a.rope else None
         queries = place_heads(a, projected, rotations, buffers.device.positions, slots, kv)
-        placed = queries, *kv[:, slots[:nodes].long()]
-        for actual, expected in zip(placed, reference.heads(a, batch, projected), strict=False):
-            self._expect("RoPE", actual, expected)
+        expected_queries, *expected_kv = reference.heads(a, batch, projected)
+        self._expect("RoPE", queries, expected_queries)
+        self._expect_stored("RoPE", a.kv, kv[:, slots[:nodes].long()], expected_kv)
 
         if pool and batch.window_slots is not None:
             segments = tuple(each._replace(context=each.context_slots(True)) for each in batch.segments)
@@ -121,8 +122,17 @@ class KernelChecks:
         # Scores of about 1, whatever the model's scale, so that every key counts.
         queries = self._noise(*queries.shape) / (a.scale * a.kv.head_dim**0.5)
         window = a.window and min(a.window, self._window)
-        expected = reference.attend(a, batch, queries.unflatten(1, (a.heads, -1)), kv.to(self._dtype), window)
+        stored = as_floats(a.kv, kv).to(self._dtype)
+        expected = reference.attend(a, batch, queries.unflatten(1, (a.heads, -1)), stored, window)
         self._expect("attention", attend(a, buffers, queries, kv, window), expected)
+
+    def _expect_stored(self, kernel: str, kv: spec.KeyValues, slots: torch.Tensor, rows: list[torch.Tensor]) -> None:
+        """`rows` is the keys and the values that the slots should hold, or empty if the layer writes none."""
+        for actual, expected in zip(as_floats(kv, slots), rows, strict=False):
+            if slots.dtype == torch.int8:  # Only an error beyond half a level counts.
+                half = expected.abs().amax(-1, keepdim=True) / (2 * MAX_LEVEL.value)
+                actual = actual - (actual - expected).clamp(-half, half)
+            self._expect(kernel, actual, expected)
 
     def _convolution(self, c: spec.Convolution, activated: bool) -> torch.Tensor:
         x = self._noise(self._bucket, len(c.weight))
@@ -182,7 +192,7 @@ class KernelChecks:
         every = x.float().repeat_interleave(count // len(x), 0) @ source.floats(rows).to(x.device).T
         every = (every if product.bias is None else every + product.bias[rows]).view(count, product.experts, -1)
         expected = every[torch.arange(count, device=x.device), 0 if chosen is None else chosen]
-        actual = multiply(x, product.matrix, product.bias, routes)[:, sample]
+        actual = product(x, routes)[:, sample]
         self._expect("product", actual.reshape(-1, top * len(sample)), expected.reshape(-1, top * len(sample)))
 
     def _noise(self, *shape: int) -> torch.Tensor:
@@ -204,4 +214,5 @@ def attention_form(a: spec.Attention) -> Hashable:
 
 
 def _matrix_form(matrix: Matrix) -> tuple[Hashable, ...]:
-    return matrix.format, matrix.columns, matrix.order is None
+    """The rows count too, since they decide how a product is split."""
+    return matrix.format, matrix.rows, matrix.columns, matrix.order is None

@@ -12,6 +12,7 @@ from lookup.models.spec import KeyValues
 from lookup.runners.base import NO_STATE, ForwardBatch, StateMove
 from lookup.runners.cuda.backend import Backend
 from lookup.runners.cuda.graphs import Graphs
+from lookup.runners.cuda.kernels.kv_rows import fill_with_noise
 from lookup.runners.cuda.step import SAMPLE_ROWS, BaseStep, Step
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.sampler import TokenCounts, sample
@@ -61,11 +62,12 @@ def check_graphs(step: Step, graphs: Graphs, backend: Backend) -> None:
     room = slots_for_graphs(limits)
     generator = torch.Generator(step.hidden.device).manual_seed(0)
     shifts = {count: count - room if count >= 2 * room else 0 for count in (size.slots, size.window_slots)}
-    pools = [step.pools.kv[kv] for kv in step.model.find(KeyValues)]
-    ends = [(kv[:, :room], kv[:, shifts[kv.shape[1]] :][:, :room]) for kv in pools]
+    pools = {kv: step.pools.kv[kv] for kv in step.model.find(KeyValues)}
+    ends = {kv: (pool[:, :room], pool[:, shifts[pool.shape[1]] :][:, :room]) for kv, pool in pools.items()}
     store = step.pools.hidden_states
-    for low, high in ends:
-        high.copy_(low.normal_(std=1 / 8, generator=generator))
+    for kv, (low, high) in ends.items():
+        fill_with_noise(kv, low, 1 / 8, generator)
+        high.copy_(low)
     misses = 0
     for batch in [
         *_batches(step, in_place=False),
@@ -89,7 +91,7 @@ def check_graphs(step: Step, graphs: Graphs, backend: Backend) -> None:
         misses += _wrong_samples(step, graphs, backend, nodes)
         if misses > 1:  # One can be a near-tie.
             raise SelfCheckError(f"The sampler's graph for {bucket} rows differs from the torch reference.")
-    for low, high in ends:
+    for low, high in ends.values():
         low.zero_()
         high.zero_()
     store.zero_()

@@ -30,6 +30,7 @@ from lookup.runners.cuda.input_buffers import (
     SEGMENT_COLUMNS,
     InputBuffers,
 )
+from lookup.runners.cuda.kernels.kv_rows import load_kv
 from lookup.runners.cuda.tiling import SMALLEST_TILE, AttentionShape
 
 _MERGE_TILE = 8192
@@ -223,16 +224,16 @@ def _tile(
         total = tl.where(split == 0, 1.0, total)
     for block in key_range(begin, shared, KEYS):
         key = block + tl.arange(0, KEYS)
-        wanted = dim < DIM
-        cell = (tl.load(table + key).to(tl.int64) * KV_HEADS + kv_head)[:, None] * DIM + dim
+        slot = tl.load(table + key).to(tl.int64)[:, None]
+        wanted = tl.full((KEYS, 1), True, tl.int1)
         if window is not None:  # A slot before the window may by now be another sequence's, and hold anything.
-            wanted = wanted & (key > earliest - window)[:, None]
-        scores = tl.dot(query, tl.trans(tl.load(keys + cell, wanted, 0.0).to(query.dtype))) * scale
+            wanted = (key > earliest - window)[:, None]
+        block_keys = load_kv(keys, slot, kv_head, dim, wanted, KV_HEADS, DIM).to(query.dtype)
+        scores = tl.dot(query, tl.trans(block_keys)) * scale
         if window is not None:
             scores = tl.where(key[None, :] > position[:, None] - window, scores, -float("inf"))
-        best, total, mixed = _online_softmax(
-            best, total, mixed, scores, tl.load(values + cell, wanted, 0.0).to(query.dtype)
-        )
+        block_values = load_kv(values, slot, kv_head, dim, wanted, KV_HEADS, DIM).to(query.dtype)
+        best, total, mixed = _online_softmax(best, total, mixed, scores, block_values)
 
     for block in key_range(shared, end, KEYS):
         key = block + tl.arange(0, KEYS)
@@ -240,9 +241,9 @@ def _tile(
         drafted = key - context - trunk
         if window is not None:
             present &= key > earliest - window
-        cell = (tl.load(table + key, present, 0).to(tl.int64) * KV_HEADS + kv_head)[:, None] * DIM + dim
-        wanted = present[:, None] & (dim < DIM)
-        scores = tl.dot(query, tl.trans(tl.load(keys + cell, wanted, 0.0).to(query.dtype))) * scale
+        slot = tl.load(table + key, present, 0).to(tl.int64)[:, None]
+        block_keys = load_kv(keys, slot, kv_head, dim, present[:, None], KV_HEADS, DIM).to(query.dtype)
+        scores = tl.dot(query, tl.trans(block_keys)) * scale
         bit = tl.where(drafted[None, :] < 32, low_bits, high_bits) >> (drafted & 31)[None, :] & 1
         seen = present[None, :] & tl.where(drafted[None, :] < 0, key[None, :] <= context + node[:, None], bit != 0)
         if window is not None:
@@ -251,9 +252,8 @@ def _tile(
         if not CAUSAL:
             seen |= (present & (key >= context))[None, :]
         scores = tl.where(seen, scores, -float("inf"))
-        best, total, mixed = _online_softmax(
-            best, total, mixed, scores, tl.load(values + cell, wanted, 0.0).to(query.dtype)
-        )
+        block_values = load_kv(values, slot, kv_head, dim, present[:, None], KV_HEADS, DIM).to(query.dtype)
+        best, total, mixed = _online_softmax(best, total, mixed, scores, block_values)
 
     total = tl.where(total > 0, total, 1.0)  # A split can hold no key that a node sees.
     mixed = mixed / total[:, None]

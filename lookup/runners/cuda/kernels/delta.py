@@ -13,7 +13,9 @@ is row i or comes before it on its path, and 0 elsewhere. Then, with the diagona
 
 A tree differs from a chain only in the mask of D, so a draft needs no state for each node. `_solve` makes the two
 square matrices, which don't depend on S, for all chunks at once. `_scan` then carries S through each walk, with a
-program for every few value columns. The rates are the beta of the literature.
+task for every few value columns. The rates are the beta of the literature.
+
+The number of tasks varies between replays, so one wave of programs shares them in a grid-stride loop.
 """
 
 import torch
@@ -27,7 +29,7 @@ from lookup.runners.cuda.recurrence import CHUNK, SERIAL, Chunk, Walk
 
 _CHUNK = tl.constexpr(CHUNK)
 _SERIAL = tl.constexpr(SERIAL)
-_VALUE_COLUMNS = 32  # for one program
+_VALUE_COLUMNS = 32  # for one task, or half as many if that would leave half of the device idle
 
 # The fields of a Walk and of a Chunk. A kernel can only read globals that are constexpr.
 _SOURCE = tl.constexpr(Walk._fields.index("source"))
@@ -78,17 +80,15 @@ def delta_rule(
     """fp32 [node, head, value_dim]. `mixed` is q, k and v by row, and `states` is [state, head, key_dim, value_dim]."""
     inputs = buffers.device
     heads = d.value_heads
-    blocks = triton.cdiv(d.value_dim, _VALUE_COLUMNS)
+    programs = buffers.limits.programs
+    columns = _VALUE_COLUMNS
+    if 2 * bucket * heads * triton.cdiv(d.value_dim, columns) <= programs:
+        columns //= 2
     out = states.new_empty(bucket, heads, d.value_dim)
     log_decays = states.new_empty(len(mixed), heads)
     squares = mixed.new_empty(len(mixed), heads, 2, CHUNK)
     key_block = max(16, triton.next_power_of_2(d.key_dim))
-
-    def workers(programs: int) -> int:
-        """Enough to fill the device. They share a list in a grid-stride loop, as its length varies between replays."""
-        return min(bucket, int(triton.cdiv(buffers.limits.programs, programs)))
-
-    _solve[(heads, workers(heads))](
+    _solve[(min(programs, bucket * heads),)](
         mixed=mixed,
         gates=gates,
         squares=squares,
@@ -103,7 +103,7 @@ def delta_rule(
         VALUE_DIM=d.value_dim,
         BLOCK=key_block,
     )
-    _scan[(blocks, heads, workers(blocks * heads))](
+    _scan[(min(programs, bucket * heads * triton.cdiv(d.value_dim, columns)),)](
         mixed=mixed,
         gates=gates,
         squares=squares,
@@ -117,7 +117,7 @@ def delta_rule(
         KEY_DIM=d.key_dim,
         VALUE_DIM=d.value_dim,
         BLOCK=key_block,
-        COLUMNS=_VALUE_COLUMNS,
+        COLUMNS=columns,
     )
     return out
 
@@ -174,14 +174,15 @@ def _solve(
     BLOCK: tl.constexpr,
 ) -> None:
     FINE: tl.constexpr = tl.float32 if mixed.dtype.element_ty == tl.float32 else tl.float16
-    head = tl.program_id(0)
-    index = tl.program_id(1)
-    count = tl.load(chunk_count)
+    task = tl.program_id(0)
+    tasks = tl.load(chunk_count) * HEADS
     place = tl.arange(0, _CHUNK)
     dim = tl.arange(0, BLOCK)[None, :]
     i = place[:, None]
     j = place[None, :]
-    while index < count:
+    while task < tasks:
+        index = task // HEADS
+        head = task % HEADS
         walk = walks + _WALK_WIDTH * tl.load(chunks + _CHUNK_WIDTH * index + _CHUNK_WALK)
         first = tl.load(chunks + _CHUNK_WIDTH * index + _CHUNK_FIRST)
         chain, end = _lengths(walk)
@@ -214,7 +215,7 @@ def _solve(
             inverse -= tl.dot(tl.dot(blocks, corners).to(FINE), blocks)
             half *= 2
         tl.store(square, (inverse * rate[None, :]).to(key.dtype), real[:, None])
-        index += tl.num_programs(1)
+        task += tl.num_programs(0)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -236,18 +237,19 @@ def _scan(
 ) -> None:
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     NARROW: tl.constexpr = mixed.dtype.element_ty
-    head = tl.program_id(1)
-    index = tl.program_id(2)
-    count = tl.load(walk_count)
+    PARTS: tl.constexpr = (VALUE_DIM + COLUMNS - 1) // COLUMNS
+    task = tl.program_id(0)
+    tasks = tl.load(walk_count) * (HEADS * PARTS)
     place = tl.arange(0, _CHUNK)
     dim = tl.arange(0, BLOCK)
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    values = mixed + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
-    wanted = column < VALUE_DIM
-    cells = states + (head * KEY_DIM + dim[:, None]) * VALUE_DIM + column
-    inside = wanted & (dim[:, None] < KEY_DIM)
-    while index < count:
-        walk = walks + _WALK_WIDTH * index
+    while task < tasks:
+        walk = walks + _WALK_WIDTH * (task // (HEADS * PARTS))
+        head = task // PARTS % HEADS
+        column = task % PARTS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        values = mixed + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
+        wanted = column < VALUE_DIM
+        cells = states + (head * KEY_DIM + dim[:, None]) * VALUE_DIM + column
+        inside = wanted & (dim[:, None] < KEY_DIM)
         source = tl.load(walk + _SOURCE).to(tl.int64)
         target = tl.load(walk + _TARGET).to(tl.int64)
         accepted = tl.load(walk + _ACCEPTED)
@@ -288,7 +290,7 @@ def _scan(
             first = stop
         tl.debug_barrier()  # Several threads may read a cell that one of them writes.
         tl.store(cells + target * (HEADS * KEY_DIM * VALUE_DIM), state, inside & (target >= 0))
-        index += tl.num_programs(2)
+        task += tl.num_programs(0)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

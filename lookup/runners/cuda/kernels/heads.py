@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from lookup.models.spec import Attention
+from lookup.runners.cuda.kernels.kv_rows import store_kv
 from lookup.runners.cuda.kernels.rows import TILE, unpack_norm
 
 
@@ -20,7 +21,7 @@ def place_heads(
 ) -> torch.Tensor:
     """Returns the queries. `projected` holds the query, and the key and value if the layer has its own.
 
-    `rotations` is [node, 2, frequency], and `kv` [2, slot, KV head, head_dim]. A node with the slot -1 writes nothing.
+    `rotations` is [node, 2, frequency], and `kv` is the layer's pool. A node with the slot -1 writes nothing.
     """
     nodes = len(projected[0])
     block = triton.next_power_of_2(a.kv.head_dim)
@@ -156,12 +157,11 @@ def _write_kv(
     node = row // KV_HEADS
     head = row % KV_HEADS
     slot = tl.load(slots + node, node < nodes, -1).to(tl.int64)
-    cell = (slot * KV_HEADS + head) * DIM + dim
     inside = (slot >= 0) & (dim < DIM)
     x = _head(key, rotations, node, head, dim, inside, DIM, HALF)
-    tl.store(keys + cell, x.to(keys.dtype.element_ty), inside)
+    store_kv(keys, slot, head, dim, x, KV_HEADS, DIM)
     x = _head(value, None, node, head, dim, inside, DIM, HALF)
-    tl.store(values + cell, x.to(values.dtype.element_ty), inside)
+    store_kv(values, slot, head, dim, x, KV_HEADS, DIM)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -2,6 +2,9 @@
 
 With few rows, a product is bound by reading its weights, so each tile of them is dequantized in registers. A prefill
 has enough rows to pay for dequantizing the whole matrix once, for cuBLAS.
+
+A matrix with few outputs would leave most of the GPU idle, so its columns are split among several programs (split-K).
+Each leaves its sums in fp32, and `_add_splits` adds them in a fixed order, so every run gives the same result.
 """
 
 import math
@@ -19,6 +22,8 @@ from lookup.runners.cuda.packing import DeviceMatrix
 
 UNPACK_ABOVE = 256  # rows
 _UNPACK_TILE = 32, 256
+_LEAST_TILES = 4  # in a split. With fewer, a program would spend its time filling its pipeline.
+_ADDED = 512  # results for one program of `_add_splits`
 
 
 @dataclass(frozen=True)
@@ -58,11 +63,12 @@ def multiply(
     bias: torch.Tensor | None = None,
     routes: Routes | None = None,
     wide: bool = False,
+    programs: int = 1,
 ) -> torch.Tensor:
     """`x @ matrix.T + bias`. A `wide` result is fp32, never rounded to the type of `x`, and takes no bias.
 
     With `routes`, the result has a row for each choice of each node, made with that expert's rows of the matrix and
-    the bias. `x` has a row either for each node, or for each choice.
+    the bias. `x` has a row either for each node, or for each choice. `programs` is how many the device runs at once.
     """
     if matrix.order is not None:
         x = reorder_by_expert(x, matrix.order, routes) if routes else x.index_select(1, matrix.order[0])
@@ -80,23 +86,35 @@ def multiply(
     out = x.new_empty(nodes * top, matrix.source.rows // experts, dtype=torch.float32 if wide else None)
     # Programs that share weights are launched together, so that all but the first find them in the cache.
     grid = triton.cdiv(nodes * top, rows * experts), triton.cdiv(out.shape[1], outputs), min(experts, nodes * top)
+    room = 2 * programs if nodes <= 16 else programs  # The small tile needs half of a program's shared memory at most.
+    tiles = triton.cdiv(columns, depth)
+    share = triton.cdiv(tiles, max(1, min(room // math.prod(grid), tiles // _LEAST_TILES)))
+    splits = triton.cdiv(tiles, share)
+    partials = out if splits == 1 else out.new_empty((splits, *out.shape), dtype=torch.float32)
     groups = (routes.active, routes.counts, routes.members) if routes else None
-    _multiply[grid](
+    _multiply[grid[0], grid[1] * splits, grid[2]](
         x=x,
         planes=matrix.planes,
         bias=bias,
-        out=out,
+        out=partials,
         groups=groups,
         nodes=nodes,
         uses=len(out) // len(x),
         height=out.shape[1],
+        split_stride=out.numel(),
         COLUMNS=columns,
         F=_Format.of(quantization, depth),
         ROWS=rows,
         OUTPUTS=outputs,
         DEPTH=depth,
+        SPLITS=splits,
+        SHARE=share * depth,
         num_stages=3,
     )
+    if splits > 1:
+        _add_splits[(triton.cdiv(out.numel(), _ADDED),)](
+            partials=partials, out=out, count=out.numel(), SPLITS=splits, BLOCK=_ADDED
+        )
     return out
 
 
@@ -137,11 +155,14 @@ def _multiply(
     nodes: tl.tensor,
     uses: tl.tensor,  # how many neighbouring rows of `out` read one row of `x`
     height: tl.tensor,  # of the matrix, or of one expert's part of it
+    split_stride: tl.tensor,
     COLUMNS: tl.constexpr,
     F: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SHARE: tl.constexpr,  # the columns of a split
 ) -> None:
     expert = 0
     count = nodes
@@ -151,7 +172,9 @@ def _multiply(
             return
         expert = tl.load(active + tl.program_id(2))
         count = tl.load(counts + 1 + expert)
-    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    split = tl.program_id(1) % SPLITS
+    out += split * split_stride
+    output = tl.program_id(1) // SPLITS * OUTPUTS + tl.arange(0, OUTPUTS)
     weight_row = (expert * height + tl.minimum(output, height - 1)).to(tl.int64)
     first = tl.program_id(0) * ROWS
     while first < count:
@@ -161,16 +184,28 @@ def _multiply(
             row = tl.load(members + expert * nodes + row, real, 0)
         inputs = x + (row // uses)[:, None] * COLUMNS
         total = tl.full((ROWS, OUTPUTS), 0.0, tl.float32)
-        for start in range(0, COLUMNS, DEPTH):
+        for done in range(0, SHARE, DEPTH):
+            start = split * SHARE + done
             column = start + tl.arange(0, DEPTH)[None, :]
             factors = tl.load(inputs + column, real[:, None] & (column < COLUMNS), 0.0)
             weights = _weights(planes, weight_row[:, None], start, COLUMNS, F, OUTPUTS, DEPTH)
             total = tl.dot(factors, tl.trans(weights.to(factors.dtype)), total)
         if bias is not None:
-            total += tl.load(bias + weight_row)[None, :].to(tl.float32)
+            total += tl.load(bias + weight_row, split == 0, 0.0)[None, :].to(tl.float32)
         inside = real[:, None] & (output < height)[None, :]
         tl.store(out + row[:, None] * height + output[None, :], total.to(out.dtype.element_ty), inside)
         first += tl.num_programs(0) * ROWS
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _add_splits(
+    partials: tl.tensor, out: tl.tensor, count: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.full((BLOCK,), 0.0, tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(partials + split * count + place, place < count, 0.0)
+    tl.store(out + place, total.to(out.dtype.element_ty), place < count)
 
 
 @triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
@@ -229,6 +264,25 @@ def _entries(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
+def _small_entries(
+    plane: tl.tensor, row: tl.tensor, index: tl.tensor, COLUMNS: tl.constexpr, EACH: tl.constexpr
+) -> tl.tensor:
+    """As `_entries`, in fp32, where a thread takes a single one.
+
+    Only loads of 4 bytes or more can be pipelined, so it loads the aligned word in which the entry lies.
+    """
+    if plane.dtype.element_ty == tl.float32:
+        entries = _entries(plane, row, index, COLUMNS, EACH)
+    else:
+        address = (plane + row * (COLUMNS // EACH) + index).to(tl.int64)
+        words = tl.load((address & -4).to(tl.pointer_type(tl.int32)), index < COLUMNS // EACH, 0)
+        bits = words >> (address & 3).to(tl.int32) * 8
+        bits = bits.to(tl.int8 if plane.dtype.element_ty == tl.int8 else tl.int16)
+        entries = bits.to(plane.dtype.element_ty, bitcast=True).to(tl.float32)
+    return entries
+
+
+@triton.jit  # type: ignore[untyped-decorator]
 def _fields(
     plane: tl.tensor, row: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
@@ -254,9 +308,9 @@ def _factors(
     F: tl.constexpr,
 ) -> tl.tensor:
     """The whole scale or offset of the runs that start at these columns."""
-    factors = _entries(plane, row, column // F.span, COLUMNS, F.span).to(tl.float32)
+    factors = _small_entries(plane, row, column // F.span, COLUMNS, F.span)
     if steps is not None:
-        factors *= _entries(steps, row, column // F.group, COLUMNS, F.group).to(tl.float32)
+        factors *= _small_entries(steps, row, column // F.group, COLUMNS, F.group)
     if row_scales is not None:
         factors *= tl.load(row_scales + row)
     return factors[:, :, None]

@@ -1,4 +1,4 @@
-"""`sampler.sample` in two kernels, which read each row's sampling parameters on the device and sort nothing.
+"""`sampler.sample` in two kernels, which read each row's sampling parameters on the device and never sort a row.
 
 A token is sampled with the Gumbel-max trick: add Gumbel noise to the scaled logits, and take the argmax, the *winner*.
 
@@ -9,7 +9,7 @@ only the blocks that those statistics point to:
     greedy, or a temperature alone    one block at most
     each token reported, or of top_k  one block
     top_k, min_p and top_p            for each, the blocks that reach the cut. top_p again for each rejected winner
-    top_k above SHORTLIST             the blocks that reach the cut, 32 times more
+    top_k above SHORTLIST             a search of all blocks at once, which `_reduce_blocks` has sorted
 
 top_p is rejection sampling. If the winner among all tokens lies in the nucleus, it is the nucleus's winner too. If not,
 the winner among the tokens that are likelier than it is tried next.
@@ -23,9 +23,11 @@ import triton.language as tl
 
 from lookup.limits import MAX_TOP
 from lookup.runners import sampling
+from lookup.runners.cuda.kernels.selection import kth_highest, sort_descending
 from lookup.runners.sampler import MIXERS
 
-BLOCK = 1024
+_BLOCK_BITS = tl.constexpr(10)
+BLOCK = 2**_BLOCK_BITS.value
 SHORTLIST = tl.constexpr(128)  # the largest top_k whose cut is found by taking the highest scores one by one
 
 # The columns of a row of the output, which is int32. Logprobs are stored as the bits of their float32.
@@ -97,10 +99,12 @@ def sample_tokens(
     rows, size = logits.shape
     blocks = triton.cdiv(size, BLOCK)
     scores = torch.empty_like(logits)
+    ranked = logits.new_empty((rows, blocks, BLOCK), dtype=torch.int32)  # sorted keys, only for a large top_k
     stats = logits.new_empty(rows, _NUM_STATS.value, blocks)
     _reduce_blocks[(blocks, rows)](
         logits=logits,
         scores=scores,
+        ranked=ranked,
         stats=stats,
         row_params=inputs.row_params,
         sample_counts=inputs.sample_counts,
@@ -114,6 +118,7 @@ def sample_tokens(
     _sample[(rows,)](
         logits=logits,
         scores=scores,
+        ranked=ranked,
         stats=stats,
         row_params=inputs.row_params,
         sample_counts=inputs.sample_counts,
@@ -140,6 +145,7 @@ def _count(token_counts: tl.tensor, cells: tl.tensor, sample_counts: tl.tensor, 
 def _reduce_blocks(
     logits: tl.tensor,
     scores: tl.tensor,
+    ranked: tl.tensor,
     stats: tl.tensor,
     row_params: tl.tensor,
     sample_counts: tl.tensor,
@@ -192,6 +198,9 @@ def _reduce_blocks(
         winner = tl.argmax(noisy, 0)
         tl.store(own + _MASS * blocks, tl.sum(tl.exp(scaled), 0))
         tl.store(own + _NOISY * blocks, tl.max(noisy, 0))
+        top_k = tl.load(params + _TOP_K)
+        if (top_k > SHORTLIST) & (top_k < SIZE):
+            tl.store(ranked + row * blocks * BLOCK + token, sort_descending(_key(x), _BLOCK_BITS))
     tl.store(own + _WINNER * blocks, winner.to(tl.float32))
 
 
@@ -199,6 +208,7 @@ def _reduce_blocks(
 def _sample(
     logits: tl.tensor,
     scores: tl.tensor,
+    ranked: tl.tensor,
     stats: tl.tensor,
     row_params: tl.tensor,
     sample_counts: tl.tensor,
@@ -237,7 +247,7 @@ def _sample(
         best = tl.argmax(tl.load(own + _NOISY * blocks + block, real, _NONE) + offsets, 0)
         token = best * BLOCK + tl.load(own + _WINNER * blocks + best).to(tl.int32)
         total = tl.sum(tl.load(own + _MASS * blocks + block, real, 0.0) * tl.exp(offsets), 0)
-        token = _filter(scores, salts, params, peaks, token, total, SIZE, BLOCK, BLOCKS)
+        token = _filter(scores, ranked + row * blocks * BLOCK, salts, params, peaks, token, total, SIZE, BLOCK, BLOCKS)
 
     scored = tl.load(params + _SCORED)
     normalizer = raw_peak + tl.log(raw_mass)
@@ -257,6 +267,7 @@ def _sample(
 @triton.jit  # type: ignore[untyped-decorator]
 def _filter(
     scores: tl.tensor,
+    ranked: tl.tensor,
     salts: tl.tensor,
     params: tl.tensor,
     peaks: tl.tensor,
@@ -271,22 +282,17 @@ def _filter(
     top_k = tl.load(params + _TOP_K)
     top_p = _load_float(params + _TOP_P)
     if (top_k > 0) & (top_k < SIZE):
-        cut = peak
-        heads = peaks
-        rank = 0 * top_k
-        place = 0 * top_k - 1
         if top_k <= SHORTLIST:
+            cut = peak
+            heads = peaks
+            rank = 0 * top_k
+            place = 0 * top_k - 1
             while rank < top_k:
                 cut, place, heads = _next_highest(scores, heads, cut, place, SIZE, BLOCK, BLOCKS)
                 rank += 1
             key = _key(cut)
-        else:  # A binary search for the cut: settle its bits one by one, from the sign down.
-            key = 0 * top_k - 0x7FFFFFFF - 1
-            while rank < 32:
-                candidate = key ^ (1 << 31 - rank)
-                _, count, _winner = _scan(scores, salts, params, peaks, candidate, SIZE, BLOCK, BLOCKS)
-                key = tl.where(count >= top_k, candidate, key)
-                rank = rank + 1
+        else:
+            key = kth_highest(ranked, top_k, (SIZE + BLOCK - 1) // BLOCK, BLOCK, BLOCKS)
         total, _number, token = _scan(scores, salts, params, peaks, key, SIZE, BLOCK, BLOCKS)
 
     floor = peak + _load_float(params + _TEMPERATURE) * tl.log(_load_float(params + _MIN_P))

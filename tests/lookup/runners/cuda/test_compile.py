@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from lookup.runners.cuda.tiling import PROGRAM_BYTES
 from tests.support.compiler import SHARED_KIB
 
 pytestmark = pytest.mark.triton
@@ -23,6 +24,7 @@ OTHERS = {
     "_keep",
     "_gates",
     "_unpack",
+    "_add_splits",
     "_count",
     "_reduce_blocks",
     "_sample",
@@ -30,6 +32,8 @@ OTHERS = {
 SHAPE_OF_HEAD = {64: "gpt-oss-20b", 96: "phi-3-mini", 128: "ministral-3-8b", 512: "gemma-4-12b"}  # and 256 below
 # Every chip gets each way of coding a weight, and between them they get every plane.
 FORMATS = {80: ("FP8", "Q5_K", "NVFP4"), 89: ("FP8", "Q6_K", "MXFP4"), 90: ("FP8", "AWQ", "IQ4_XS")}
+
+INT8_KV = {80: "gpt-oss-20b", 89: "ministral-3-8b", 90: "ministral-3-8b"}
 
 
 def cases(chip):
@@ -43,11 +47,16 @@ def cases(chip):
         yield {"chip": chip, "dtype": dtype, "shape": "square", "buckets": [64], "format": format, "only": only}
     only = ["_attend", "_place_keys", "_store_rows"]  # Its attention is not causal.
     yield {"chip": chip, "dtype": dtype, "shape": "lfm2-1.2b", "buckets": [64], "drafter": "DFlash", "only": only}
+    only = ["_attend", "_place_heads"]
+    shape = INT8_KV[chip]
+    yield {"chip": chip, "dtype": dtype, "shape": shape, "buckets": [2048], "int8_kv": True, "only": only}
+    few_rows = {"shape": "square", "buckets": [1], "format": FORMATS[chip][1], "only": ["_multiply"]}
+    yield {"chip": chip, "dtype": dtype, **few_rows}
     experts = {"shape": "square", "format": "GPTQ-64", "ordered": True}
     yield {"chip": chip, "dtype": dtype, "buckets": [64], "only": ["_reorder"], **experts}
 
 
-def test_every_kernel_compiles_for_each_chip_within_shared_memory_and_attention_is_pipelined(pytestconfig):
+def test_every_kernel_compiles_for_each_chip_within_shared_memory_and_its_loads_are_pipelined(pytestconfig):
     command = [sys.executable, "-m", "tests.support.compiler", json.dumps([c for chip in FORMATS for c in cases(chip)])]
     output = subprocess.run(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE, check=True).stdout
     kernels = [json.loads(line) for line in output.splitlines()]
@@ -60,3 +69,8 @@ def test_every_kernel_compiles_for_each_chip_within_shared_memory_and_attention_
             assert kernel["tensor_cores"] == (kernel["name"] in ON_TENSOR_CORES), kernel
             if kernel["name"] == "_attend":  # Each tile has two loops, of which the first is over the context.
                 assert kernel["in_flight"] and min(kernel["in_flight"][::2]) >= 2, kernel
+                assert not any(kernel["blocking"][::2]), kernel
+            if kernel["name"] == "_multiply" and "format" in kernel:  # the scales too
+                assert kernel["blocking"] == [0] and kernel["in_flight"][0] >= 2, kernel
+                if kernel["buckets"] == [1]:  # Two of these take the room of one program.
+                    assert kernel["shared"] <= PROGRAM_BYTES // 2, kernel

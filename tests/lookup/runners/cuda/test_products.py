@@ -78,6 +78,27 @@ def test_each_expert_may_have_its_own_order_of_columns(device, rows):
     assert relative_error(multiply(x, matrix, None, routes)[:38].cpu(), expected[:38]) < ROUNDING
 
 
+@pytest.mark.parametrize("format", ["Q4_K", "NVFP4", "FP8"])
+def test_a_product_that_is_split_over_its_columns_takes_its_bias_once_and_always_gives_the_same(device, format):
+    source = Matrix.of(random_quantized(FORMATS[format], 2 * 35, 13 * 256))  # The last split is the shortest.
+    matrix = DeviceMatrix.load(source, HALF, device)
+    x = noise(device, 2, source.columns)
+    bias = 5 * noise(device, source.rows)
+    expected = x.cpu().float() @ source.floats().T + bias.cpu()
+    actual = multiply(x, matrix, bias, programs=264)
+    assert relative_error(actual.cpu(), expected) < ROUNDING
+    assert torch.equal(multiply(x[1:], matrix, bias, programs=264), actual[1:])
+    routes, chosen = routed(device, noise(device, 2, 2), top=1)
+    expected = expected.view(2, 2, 35)[torch.arange(2), chosen]
+    assert relative_error(multiply(x, matrix, bias, routes, programs=264).cpu(), expected) < ROUNDING
+
+
+def test_scales_are_found_in_a_view_that_starts_inside_a_word(device):
+    source = Matrix.of(random_quantized(FORMATS["Q4_0"], 4, 32))
+    matrix = DeviceMatrix.load(source, HALF, device).rows_from(1)
+    assert torch.equal(take_rows(matrix, torch.arange(3, device=device), torch.float32).cpu(), source.floats()[1:])
+
+
 def test_linears_are_fused_only_where_their_formats_agree(device):
     matrices = [Matrix.of(random_quantized(FORMATS[name], 16, 256, seed)) for seed, name in enumerate(["Q4_K"] * 2)]
     matrices += [Matrix.of(random_quantized(FORMATS["Q6_K"], 16, 256)), Matrix.of(noise("cpu", 8, 256))]

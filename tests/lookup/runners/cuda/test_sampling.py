@@ -54,6 +54,22 @@ def test_every_combination_of_sampling_parameters_matches_the_reference(device, 
     )
 
 
+@pytest.mark.parametrize("top_k", [129, 1024, 2099])
+def test_a_large_top_k_cuts_at_exactly_that_rank_and_keeps_ties(device, top_k):
+    """The temperature is so high that a token just outside would win as often as one just inside."""
+    size = 2100
+    sampling = SamplingMetadata.of(3, temperature=1e6, top_k=top_k)
+    unfiltered = SamplingMetadata.of(1, temperature=1e6)
+    [lucky] = sample(torch.zeros(1, size), unfiltered, TokenCounts(size, torch.device("cpu"))).tokens
+    values = torch.linspace(3, -3, size)
+    others = [token for token in torch.randperm(size, generator=torch.Generator().manual_seed(0)) if token != lucky]
+    logits = torch.empty(3, size)
+    for row, rank in enumerate([top_k - 1, top_k, top_k]):
+        logits[row, [*others[:rank], lucky, *others[rank:]]] = values
+    logits[2, lucky] = values[top_k - 1]
+    assert (fused(logits, sampling, device)[:, 0] == lucky).tolist() == [True, False, True]
+
+
 def test_a_token_that_has_left_the_window_is_not_penalized(device):
     logits, sampling, expected = sliding_window()
     assert fused(logits, sampling, device)[:, 0].tolist() == expected
@@ -77,11 +93,12 @@ def test_nan_and_infinity_sample_no_token(device):
         (8, {}, 1.26),  # eight blocks of 32
         (0, {"temperature": 0.7, "top_p": 0.9}, 2.5),
         (0, {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05}, 3),
+        (0, {"temperature": 0.7, "top_k": 1000}, 2.01),
     ],
     ids=str,
 )
 def test_a_row_is_read_only_a_few_times(interpreted, monkeypatch, top, row_params, most):
-    rows = 4
+    rows = 1 if row_params.get("top_k", 0) > kernels.SHORTLIST.value else 4  # The interpreter sorts slowly.
     size = 32 * kernels.BLOCK
     read = []
     logits = noise(rows, size)
