@@ -22,6 +22,8 @@ from lookup.models.tensors import TensorSource
 from lookup.progress import silent
 from lookup.runners.cuda.runner import CudaRunner
 
+FP8 = "FP8"
+FOUR_BITS = "4 bits (AWQ)"
 _DISTINCT_ROWS = 509  # of a matrix. The others repeat them.
 _FEWEST_ROWS = 4  # spans. What has fewer rows is a router or a gate, which checkpoints leave in 16 bits.
 
@@ -45,18 +47,21 @@ def measure_format(runner: CudaRunner, workload: Workload) -> Measured:
     )
 
 
-def report_formats(folder: Path, options: EngineOptions, published: Measured, workload: Workload) -> None:
+def report_formats(folder: Path, options: EngineOptions, published: Measured, workload: Workload) -> dict[str, float]:
+    """Returns how many times as fast as the published weights' step each other format's is."""
     checkpoint, runner_options = open_model(str(folder), dataclasses.replace(options, max_num_seqs=1), silent)
     results = {checkpoint.quantization or workload.dtype: published}
+    speedups = {}
     formats = (
-        Quantization("FP8", 8, workload.span, torch.float32, fp8=True),
-        Quantization("4 bits (AWQ)", 4, workload.span, torch.float16, group=workload.span, offsets=True),
+        Quantization(FP8, 8, workload.span, torch.float32, fp8=True),
+        Quantization(FOUR_BITS, 4, workload.span, torch.float16, group=workload.span, offsets=True),
     )
     for each in () if checkpoint.quantized else formats:
         gc.collect()
         model = FolderModel(checkpoint.name, folder).describe(lambda source, each=each: _RandomCodes(source, each))  # type: ignore[misc]
         runner = CudaRunner(checkpoint, model, runner_options, silent)
         results[each.name] = measure_format(runner, workload)
+        speedups[each.name] = published.step / results[each.name].step
         runner.close()
     context = workload.contexts[0]
     rows = [
@@ -74,6 +79,7 @@ def report_formats(folder: Path, options: EngineOptions, published: Measured, wo
     print_table(
         ["Weights", "GB a step", "Step, ms", "Speed", f"{workload.drafts[0]} draft nodes", "Prompt tokens/s"], rows
     )
+    return speedups
 
 
 class _RandomCodes:

@@ -14,12 +14,14 @@ from benchmarks.gpu.drafters import report_drafters
 from benchmarks.gpu.formats import measure_format, report_formats
 from benchmarks.gpu.serving import StepClock, report_forced, report_generate, report_throughput
 from benchmarks.gpu.steps import measure_bandwidth, report_steps, report_ties
+from benchmarks.gpu.targets import TARGET_SHAPE, report_targets
 from benchmarks.gpu.weights import SHAPES, write_random_model
 from benchmarks.gpu.workload import FULL, SMOKE, Workload
 from lookup import EngineOptions, LoadError
 from lookup.engine.builder import open_model
 from lookup.engine.engine import InternalEngine
 from lookup.models.checkpoint import Checkpoint
+from lookup.models.folder import FolderModel
 from lookup.progress import silent
 from lookup.runners.cuda.runner import CudaRunner
 from lookup.runners.validation.check import check_runner
@@ -39,16 +41,17 @@ def report(models: list[str], smoke: bool) -> None:
 
     for model in models:
         print(f"## {'Random weights in the shape of ' if model in SHAPES else ''}{model}\n", flush=True)
+        judged = model == TARGET_SHAPE and not smoke
         with tempfile.TemporaryDirectory() as scratch:
             if model in SHAPES:
                 write_random_model(model, Path(scratch), workload.device)
             try:
-                _report_model(Path(scratch if model in SHAPES else model), workload)
+                _report_model(Path(scratch if model in SHAPES else model), workload, judged)
             except LoadError as error:
                 sys.exit(str(error))
 
 
-def _report_model(folder: Path, workload: Workload) -> None:
+def _report_model(folder: Path, workload: Workload, judged: bool) -> None:
     context = Checkpoint(str(folder), folder).fit_context(None)
     workload = dataclasses.replace(
         workload, contexts=tuple(min(each, context - 1 - workload.drafts[-1]) for each in workload.contexts)
@@ -78,11 +81,21 @@ def _report_model(folder: Path, workload: Workload) -> None:
     with InternalEngine(folder, options, on_step=clock) as engine:
         runner = engine.runner
         assert isinstance(runner, CudaRunner)
-        report_throughput(engine, runner, clock, workload)
-        report_steps(runner, bandwidth, workload)
+        alone = report_throughput(engine, runner, clock, workload)
+        report_steps(runner, bandwidth, workload.dtype, workload)
         report_forced(engine, runner, workload)
         report_ties(runner, workload)
         published = measure_format(runner, workload)
-    report_formats(folder, options, published, workload)
+    report_targets(alone, report_formats(folder, options, published, workload), judged)
+    _report_int8_kv(folder, options, bandwidth, workload)
     report_generate(folder, workload)
     report_drafters(folder, options, published.step, workload)
+
+
+def _report_int8_kv(folder: Path, options: EngineOptions, bandwidth: float, workload: Workload) -> None:
+    checkpoint, runner_options = open_model(str(folder), dataclasses.replace(options, max_num_seqs=1), silent)
+    model = FolderModel(checkpoint.name, folder).describe(lambda source: source)
+    gc.collect()
+    runner = CudaRunner(checkpoint, model, dataclasses.replace(runner_options, kv_dtype=torch.int8), silent)
+    report_steps(runner, bandwidth, "int8", workload)
+    runner.close()

@@ -43,7 +43,9 @@ class StepClock:
         self._last = now
 
 
-def report_throughput(engine: Engine, runner: CudaRunner, clock: StepClock, workload: Workload) -> None:
+def report_throughput(engine: Engine, runner: CudaRunner, clock: StepClock, workload: Workload) -> float | None:
+    """Returns one greedy request's tokens a second while decoding, unless the KV pool is too small for it."""
+    alone = None
     greedy_params = greedy(workload.answer, "off")
     rows = []
     sampled_params = dataclasses.replace(greedy_params, temperature=0.7, top_p=0.9, repetition_penalty=1.05)
@@ -67,12 +69,15 @@ def report_throughput(engine: Engine, runner: CudaRunner, clock: StepClock, work
         full_steps = [gap for gap in clock.gaps if gap.decoding == requests]
         step = statistics.mean(gap.seconds for gap in full_steps)
         busy = statistics.mean(gap.device_seconds for gap in full_steps)
+        if params is greedy_params and requests == 1:
+            alone = 1 / step
         rows.append(
             [kind, str(requests), f"{overall:.0f}", f"{requests / step:.0f}", f"{step * 1e3:.2f}", f"{busy / step:.0%}"]
         )
     print(f"The engine without speculation, on prompts of {workload.prompt} tokens and answers of {workload.answer}.\n")
     header = ["Sampling", "Requests", "Tokens/s, prompts included", "Tokens/s while decoding"]
     print_table([*header, "Step, ms", "Device busy"], rows)
+    return alone
 
 
 def report_forced(engine: Engine, runner: CudaRunner, workload: Workload) -> None:

@@ -22,7 +22,7 @@ from lookup.spec_decode.proposers.recycling import WIDTH
 _CHAIN = 32
 
 
-def report_steps(runner: CudaRunner, bandwidth: float, workload: Workload) -> None:
+def report_steps(runner: CudaRunner, bandwidth: float, kv_dtype: str, workload: Workload) -> None:
     rows = []
     for context in workload.contexts:
         prefill = prefill_seconds(runner, context)
@@ -31,7 +31,8 @@ def report_steps(runner: CudaRunner, bandwidth: float, workload: Workload) -> No
         figures = (f"{context / prefill:.0f}", f"{decode * 1e3:.2f}", f"{limit * 1e3:.2f}", f"{limit / decode:.0%}")
         rows.append([str(context), *figures, *(f"{seconds / decode:.2f}x" for seconds in drafted)])
     print(
-        f"One request's step. The limit is the bytes that it must move, at the measured {bandwidth / 1e9:.0f} GB/s.\n"
+        f"One request's step, with a KV cache in {kv_dtype}. The limit is the bytes that it must move, "
+        f"at the measured {bandwidth / 1e9:.0f} GB/s.\n"
     )
     header = ["Context", "Prompt tokens/s", "Step, ms", "Limit, ms", "Limit / step"]
     print_table([*header, *(f"{nodes} draft nodes" for nodes in workload.drafts)], rows)

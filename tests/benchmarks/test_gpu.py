@@ -52,10 +52,28 @@ def test_the_gpu_benchmark_checks_and_reports_with_no_network_and_no_web_package
         "FORCED ANSWERS",
         "Speculation changed",
     ]
-    parts += ["| FP8 |", "| 4 bits (AWQ) |", "`generate`"]
+    parts += [
+        "| FP8 |",
+        "| 4 bits (AWQ) |",
+        "| 160.0 | not judged |",
+        "| 1.50x | not judged |",
+        "| 2.00x | not judged |",
+    ]
+    parts += ["a KV cache in int8", "`generate`"]
     parts += [f"| {kind} |" for kind in ("draft model", "MTP", "assistant", "DFlash", "DSpark", "EAGLE-3")]
     assert sorted(parts, key=result.stdout.index) == parts
     assert ("SMOKE RUN" in result.stdout) == (argument == "--smoke")
+
+
+@pytest.mark.triton
+def test_each_target_is_met_missed_or_not_measured(capsys):
+    pytest.importorskip("triton")
+    from benchmarks.gpu.targets import report_targets
+
+    report_targets(160.0, {"FP8": 1.49}, judged=True)
+    printed = capsys.readouterr().out
+    for cells in ("| 160.0 | 160.0 | met |", "| 1.49x | 1.50x | MISSED |", "| not measured | 2.00x |"):
+        assert cells in printed
 
 
 @pytest.mark.parametrize("mode", MODES)
