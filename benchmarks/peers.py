@@ -9,12 +9,17 @@ import dataclasses
 import math
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.agent import agent_rounds
 from benchmarks.bandwidth import Bandwidth, bytes_per_token
-from benchmarks.peer_ratios import AUTO, MODES, OFF, print_summary, ratios
+from benchmarks.peer_chart import write_chart
+from benchmarks.peer_lineup import Lineup, parse_lineups
+from benchmarks.peer_race import PeerRace, prefill_groups
+from benchmarks.peer_ratios import AUTO, MODES, OFF, main_ratios, print_summary, ratios
 from benchmarks.peer_servers import (
     GENERATE_SERVER,
     IK,
@@ -31,35 +36,34 @@ from lookup import LoadError
 from lookup.host import usable_cores
 from lookup.progress import silent
 from lookup_server.bench import race, record
-from lookup_server.bench.entrant import Entrant, load_counter, probe_entrant
+from lookup_server.bench.client import Endpoint, RefusedError, UnreachableError
+from lookup_server.bench.entrant import CountTokens, Entrant, load_counter, probe_entrant
 from lookup_server.bench.figures import rows
 from lookup_server.bench.own_server import start_server, wait_for_bigram_table
 from lookup_server.bench.report import print_report
-from lookup_server.bench.results import Part
 from lookup_server.bench.tasks import Task, load_tasks, select
 from lookup_server.cli.console import show_progress
 
-PARTS = ("decode", "first-token", "concurrency", "bandwidth")
+DEFAULT_PARTS = ("decode", "first-token", "concurrency", "bandwidth")
+PARTS = (*DEFAULT_PARTS, "agent")
 LLAMA_PEERS = llama_peers("", GgufSetup())
 IK_PEERS = ik_peers("", GgufSetup())
 TRANSFORMERS_PEERS = transformers_peers("", "", "")
 PEERS = LLAMA_PEERS | IK_PEERS | TRANSFORMERS_PEERS
 _BANDWIDTH_READINGS = 2
+_AGENT_MARGIN = 128  # tokens, for a chat template that adds more than was allowed for
+_SHARED_PREFILL = (
+    "In decode, the settings of one program shared each prompt's prefill. "
+    "First-token and total times there count only the answers that computed it."
+)
 
 RoundsByPart = dict[str, list[race.Round]]  # by part
 
 
-@dataclasses.dataclass
-class PeerRace(race.Race):
-    """A prompt that loops gives way to the next of its bucket."""
-
-    per_bucket: int | None = None
-
-    def run(self, round_: race.Round) -> None:
-        kept = {each.key for each in self.results.samples} - self.results.left_out
-        enough = sum(key[:2] == (round_.part, round_.group) for key in kept) == self.per_bucket
-        if not (round_.part is Part.FIRST_TURNS and enough):
-            super().run(round_)
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+    return int(text)
 
 
 def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespace:
@@ -76,7 +80,7 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespac
     add("--python", default=sys.executable, help="the Python that has transformers installed")
     add("--dtype", choices=("auto", "float32", "bfloat16"), default="auto", help="for transformers; auto tries both")
     add("--threads", type=int, default=usable_cores(), help="of every server")
-    add("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure")
+    add("--parts", nargs="+", choices=PARTS, default=DEFAULT_PARTS, help="what to measure")
     add("--prompts", type=Path, help="as for `lookup bench`; else the bundled tasks")
     add("--buckets", nargs="+", default=(), help="for decode; else all")
     add("--per-bucket", type=int, help="prompts for decode, not counting those that loop; else all")
@@ -87,9 +91,16 @@ def parse_arguments(arguments: Sequence[str] | None = None) -> argparse.Namespac
     add("--concurrency-bucket", help="else the last bucket")
     add("--concurrency-tokens", type=int, default=64, help="of every concurrent answer")
     add("--concurrency-repeats", type=int, default=2, help="waves; one is over too soon to be trusted")
+    add("--agent-tokens", type=positive, default=8000, help="of the agent's conversation at its end")
+    add("--agent-turns", type=positive, default=10, help="of that conversation")
+    add("--agent-answer-tokens", type=positive, default=128, help="of each of its answers")
+    add("--entrants", nargs="+", default=(), help="who races in a part or bucket, as in edit=off,auto,ik-short,llama:3")
+    add("--drop-after", type=positive, help="prompts, after which a clearly slower peer leaves a bucket")
+    add("--share-prefill", action="store_true", help="in decode, each program prefills a prompt for all its settings")
     add("--no-wait", action="store_true", help="don't wait for the bigram table; only for trying things out")
     add("--output", type=Path, help="the JSON file; the chart goes beside it")
     add("--report", type=Path, help="print the tables of an earlier run's JSON file, and race nothing")
+    add("--chart", type=Path, help="also write a chart with only each program's best setting in each bucket")
     return parser.parse_args(arguments)
 
 
@@ -156,8 +167,32 @@ def sampling_fields(temperature: float) -> dict[str, Any]:
     return {"temperature": temperature, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 1}
 
 
+def choose_lineups(args: argparse.Namespace, tasks: list[Task]) -> dict[str, Lineup]:
+    """Refuses a peer in a part that it was not made for."""
+    parts = [part for part in args.parts if part != "bandwidth"]
+    buckets = dict.fromkeys(task.bucket for task in select(tasks, args.buckets)) if "decode" in parts else {}
+    peers = {key: PEERS[key] for key in args.peers}
+    names = {MODES[name]: name for name in our_entrants(bool(args.draft_model))}
+    lineups = parse_lineups(args.entrants, [*parts, *buckets], names | {key: peer.name for key, peer in peers.items()})
+    for place, lineup in lineups.items():
+        part = place if place in parts else "decode"
+        for key, peer in peers.items():
+            fits = part in peer.parts or (part == "agent" and "decode" in peer.parts and bool(peer.when_warm))
+            if peer.name in lineup and not fits:
+                raise LoadError(f"The peer {key} can't race in {part}. Take it out of --entrants.")
+    return lineups
+
+
+def plan_agent(args: argparse.Namespace, endpoint: Endpoint, count: CountTokens | None) -> list[race.Round]:
+    context = endpoint.models()[0].get("max_model_len")
+    if context and context < args.agent_tokens + _AGENT_MARGIN:
+        raise LoadError(f"The model's context is {context} tokens. Lower --agent-tokens to {context - _AGENT_MARGIN}.")
+    count = count or load_counter(args.model, silent)
+    return agent_rounds(args.agent_tokens, args.agent_turns, args.agent_answer_tokens, count)
+
+
 def plan_rounds(args: argparse.Namespace, tasks: list[Task]) -> RoundsByPart:
-    """Without the rounds of first-token, which need a running server."""
+    """Without the rounds of first-token and agent, which need a running server."""
     plan: RoundsByPart = {}
     if "decode" in args.parts:
         chosen = [
@@ -170,19 +205,29 @@ def plan_rounds(args: argparse.Namespace, tasks: list[Task]) -> RoundsByPart:
     return plan
 
 
-def choose_peers(args: argparse.Namespace, plan: RoundsByPart, prompt_tokens: Callable[[str], float]) -> list[Peer]:
+def choose_peers(
+    args: argparse.Namespace,
+    plan: RoundsByPart,
+    prompt_tokens: Callable[[str], float],
+    in_agent: Lineup | None,
+    slot_folder: str,
+) -> list[Peer]:
     def room(task: Task) -> int:
         """With a margin for an estimate, but little more: llama-server holds its whole context in memory."""
         prompt = prompt_tokens("\n".join(message["content"] for message in task.messages))
         return 256 * math.ceil((1.5 * prompt + task.max_tokens) / 256)
 
     context = {part: max(room(task) for each in rounds for task in each.tasks) for part, rounds in plan.items()}
+    if "agent" in plan:  # Its length is known, so it needs a smaller margin.
+        context["agent"] = 256 * math.ceil((args.agent_tokens + _AGENT_MARGIN) / 256)
     setup = GgufSetup(
         gguf=args.gguf,
         draft_model=args.draft_model,
         threads=args.threads,
         context=context,
         at_once=max(args.at_once),
+        slot_folder=slot_folder,
+        in_agent=in_agent,
     )
     peers = llama_peers(args.llama_server, setup) | ik_peers(args.ik_server, setup)
     peers |= transformers_peers(args.python, args.model, args.dtype)
@@ -191,13 +236,15 @@ def choose_peers(args: argparse.Namespace, plan: RoundsByPart, prompt_tokens: Ca
 
 def our_entrants(has_drafter: bool, part: str = "decode") -> list[str]:
     """Without a drafter, the first token is the same work in every mode."""
+    if part == "agent":  # A second conversation would add to the memory that is compared.
+        return [AUTO]
     if part == "first-token":
         return [OFF, AUTO] if has_drafter else [AUTO]
     return list(MODES) if has_drafter else [OFF, AUTO]
 
 
 def assign(plan: RoundsByPart, peers: list[Peer], has_drafter: bool) -> Iterator[race.Round]:
-    """Names each round's entrants."""
+    """Names each round's entrants, unless a lineup does."""
     for part, rounds in plan.items():
         ours = our_entrants(has_drafter, part)
         largest = max(len(each.tasks) for each in rounds)
@@ -206,13 +253,33 @@ def assign(plan: RoundsByPart, peers: list[Peer], has_drafter: bool) -> Iterator
             yield dataclasses.replace(each, only=ours + theirs)
 
 
+def start_peers(
+    servers: Servers, peers: list[Peer], args: argparse.Namespace, count: CountTokens | None
+) -> list[Entrant]:
+    """One that fails is added to the servers' failures, and the race goes on without it."""
+    entrants = []
+    for entrant in servers.start(peers, args.model, sampling_fields(args.temperature)):
+        try:
+            with servers.awake(entrant):
+                entrants.append(probe_entrant(entrant, count))
+        except (RefusedError, UnreachableError) as error:
+            servers.failures.append(f"{entrant.name}, warming up: {error}")
+    for failure in servers.failures:
+        print(failure, file=sys.stderr)
+    return entrants
+
+
 def run(args: argparse.Namespace) -> int:
     if args.report:
         print_report(results := record.read_results(args.report), rows(results))
         print_summary(results)
+        if args.chart:
+            write_chart(results, args.chart)
         return record.exit_status(results)
     tasks, output, versions = load_tasks(args.prompts), record.ResultFiles(args.output), check_peers(args)
-    plan, reads = plan_rounds(args, tasks), list[float]()
+    plan = plan_rounds(args, tasks)
+    lineups = choose_lineups(args, tasks)
+    reads: list[float] = []
     tokenizer = args.tokenizer or (None if Path(args.model).expanduser().is_file() else args.model)
     count = load_counter(tokenizer, silent) if tokenizer else None
     size = bytes_per_token(args.model) if {"decode", "bandwidth"} <= set(args.parts) else None
@@ -234,18 +301,23 @@ def run(args: argparse.Namespace) -> int:
             if "first-token" in args.parts:
                 long = race.context_rounds(tasks, [args.prompt_tokens], 1, args.first_token_repeats, counter)
                 plan["first-token"] = long
+            if "agent" in args.parts:
+                with servers.awake(ours):
+                    plan["agent"] = plan_agent(args, endpoint, count)
             has_drafter = ours.drafter is not None
             entrants = [ours.in_mode(MODES[name], name) for name in our_entrants(has_drafter)]
-            peers = choose_peers(args, plan, counter)
+            slot_folder = servers.enter_context(tempfile.TemporaryDirectory()) if args.share_prefill else ""
+            peers = choose_peers(args, plan, counter, lineups.get("agent"), slot_folder)
             progress("Starting the peers", 0, None)
-            for entrant in servers.start(peers, args.model, sampling):
-                with servers.awake(entrant):
-                    entrants.append(probe_entrant(entrant, count))
+            entrants += start_peers(servers, peers, args, count)
 
         settings = {name: str(value) if isinstance(value, Path) else value for name, value in vars(args).items()}
         hardware, commands = f"{record.processor_name()}, {args.threads} threads", {p.name: p.command for p in peers}
         results = record.new_results(entrants, **settings, hardware=hardware, versions=versions, commands=commands)
-        results.notes += notes
+        results.notes += notes + [_SHARED_PREFILL] * args.share_prefill
+        results.failures += servers.failures
+        results.settings["died"] = servers.died
+        slot_savers = [peer.name for peer in peers if peer.saves_slots]
 
         @contextlib.contextmanager
         def turn(entrant: Entrant) -> Iterator[None]:
@@ -254,7 +326,10 @@ def run(args: argparse.Namespace) -> int:
                 results.settings["limit_tokens_per_second"] = 1 / min(reads)
             with servers.awake(entrant):
                 yield
-            resident = {name: {"started": each[0], "most": max(each)} for name, each in servers.resident.items()}
+            resident = {
+                name: {"started": each[0], "most": max(each), "peak": servers.peak[name]}
+                for name, each in servers.resident.items()
+            }
             for name in MODES.keys() - {AUTO}:  # They are the same process as `auto`.
                 resident.pop(name, None)
             results.settings["resident_bytes"] = resident
@@ -267,13 +342,22 @@ def run(args: argparse.Namespace) -> int:
             around_turn=turn,
             stops_at_loops=True,
             per_bucket=args.per_bucket,
+            lineups=lineups,
+            drop_after=args.drop_after,
+            prefill_groups=prefill_groups(entrants, slot_savers) if args.share_prefill else {},
         )
-        record.run_and_report(contest, list(assign(plan, peers, has_drafter)), output)
+        record.run_and_report(contest, list(assign(plan, peers, has_drafter)), output, draw_often=False)
 
     print_summary(results)
-    found = [dataclasses.asdict(each) for each in ratios(results)]
-    output.save(results, ratios=found, limit_tokens_per_second=results.settings.get("limit_tokens_per_second"))
+    output.save(
+        results,
+        main_ratios=[dataclasses.asdict(each) for each in main_ratios(results)],
+        ratios=[dataclasses.asdict(each) for each in ratios(results)],
+        limit_tokens_per_second=results.settings.get("limit_tokens_per_second"),
+    )
     output.announce()
+    if args.chart:
+        write_chart(results, args.chart)
     return record.exit_status(results)
 
 

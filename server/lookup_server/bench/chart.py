@@ -52,7 +52,8 @@ def draw_chart(results: Results, rows: Sequence[Row]) -> str | None:
                 count += f", without {looped} that looped"
             speeds = [row.decode_tokens_per_second for row in group]
             fills = [colours[row.entrant] for row in group]
-            panel.bar_label(panel.barh(range(len(group)), speeds, color=fills), list(map(_label, group)), padding=4)
+            labels = [_label(row, group[0].prompts) for row in group]
+            panel.bar_label(panel.barh(range(len(group)), speeds, color=fills), labels, padding=4)
             panel.set_title(f"{_short(name)}, {count}", loc="left", fontsize="medium", fontweight="bold")
             panel.set_yticks(range(len(group)), [_short(row.entrant) for row in group])
             panel.set(frame_on=False, xticks=[], xmargin=0.2, yinverted=True)
@@ -61,9 +62,10 @@ def draw_chart(results: Results, rows: Sequence[Row]) -> str | None:
     return OPENING + drawing.getvalue().partition("<svg")[2].replace(_ROOT.removeprefix("<svg"), "", 1)
 
 
-def _label(row: Row) -> str:
+def _label(row: Row, prompts: int) -> str:
     ratio = f" ({row.decode_speedup.ratio:.2f}\N{MULTIPLICATION SIGN})" if row.decode_speedup else ""
-    return f"{row.decode_tokens_per_second:.1f}{ratio}"
+    fewer = f", on {row.prompts} of them" if row.prompts < prompts else ""
+    return f"{row.decode_tokens_per_second:.1f}{ratio}{fewer}"
 
 
 def _colour(entrant: dict[str, object]) -> str:

@@ -106,6 +106,11 @@ class Endpoint:
                     totals[sample.name] += sample.value
         return dict(totals)
 
+    def post(self, route: str, body: Mapping[str, Any]) -> None:
+        """To a route outside the API."""
+        with self._open(self.url.removesuffix("/v1") + route, body) as response:
+            response.read()
+
     def usage(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """Of an answer that is not streamed."""
         plain = {name: value for name, value in body.items() if name != "stream_options"}

@@ -40,6 +40,9 @@ class Entrant:
             "max_tokens": max_tokens,
         }
 
+    def warm(self) -> "Entrant":
+        return replace(self, body={**self.body, **self.when_warm})
+
     def in_mode(self, mode: str, name: str) -> "Entrant":
         return replace(self, name=name, body={**self.body, "speculation": {"mode": mode}})
 

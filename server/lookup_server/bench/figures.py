@@ -19,11 +19,11 @@ def decoding(sample: Sample) -> tuple[float, float]:
 
 
 def overall(sample: Sample) -> tuple[float, float]:
-    return sample.tokens, sample.total_seconds
+    return (0, 0) if sample.reused_prefill else (sample.tokens, sample.total_seconds)
 
 
 def first_token(sample: Sample) -> tuple[float, float]:
-    return 1, sample.first_token_seconds
+    return (0, 0) if sample.reused_prefill else (1, sample.first_token_seconds)
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Row:
     entrant: str
     prompts: int
     prompt_tokens: float | None  # These three are means.
-    first_token_seconds: float
-    total_seconds: float
+    first_token_seconds: float | None  # These two are None if every prefill was reused.
+    total_seconds: float | None
     decode_tokens_per_second: float | None
     total_tokens_per_second: float | None
     acceptance: float | None
@@ -108,14 +108,15 @@ def loop_counts(results: Results) -> dict[tuple[Part, str], tuple[int, int]]:
 def _row(samples: list[Sample], baseline: list[Sample]) -> Row:
     alike = [(ours, theirs) for ours, theirs in _pairs(samples, baseline) if ours.digest == theirs.digest]
     same = [one == other for ours, theirs in alike for one, other in zip(ours.texts, theirs.texts, strict=True)]
+    whole = [each for each in samples if not each.reused_prefill]
     return Row(
         part=samples[0].part,
         group=samples[0].group,
         entrant=samples[0].entrant,
         prompts=sum(len(each.texts) for each in samples),
         prompt_tokens=_ratio([each.prompt_tokens for each in samples], [len(each.texts) for each in samples]),
-        first_token_seconds=statistics.mean(each.first_token_seconds for each in samples),
-        total_seconds=statistics.mean(each.total_seconds for each in samples),
+        first_token_seconds=statistics.mean(each.first_token_seconds for each in whole) if whole else None,
+        total_seconds=statistics.mean(each.total_seconds for each in whole) if whole else None,
         decode_tokens_per_second=rate(samples, decoding),
         total_tokens_per_second=rate(samples, overall),
         acceptance=_ratio([each.accepted_tokens for each in samples], [each.draft_tokens for each in samples]),

@@ -52,15 +52,15 @@ class Race:
         """The results get a round only once it is whole, so that an interruption favours nobody."""
         entrants = [each for each in self.entrants if not round_.only or each.name in round_.only]
         turns = list(zip(entrants, self._marked(round_, entrants), strict=True))
-        first = self._rounds % len(turns)  # Nobody is always first, or always last.
+        order = self.order(round_, len(turns))
         samples: list[Sample] = []
         self._rounds += 1
-        for entrant, tasks in turns[first:] + turns[:first]:
+        for entrant, tasks in (turns[place] for place in order):
             if entrant.endpoint.url in self._gone:
                 continue
             try:
                 with self.around_turn(entrant):
-                    for sample in self._turn(entrant, replace(round_, tasks=tasks)):
+                    for sample in self.turn(entrant, replace(round_, tasks=tasks)):
                         samples.append(sample)
             except (RefusedError, UnreachableError) as error:
                 self.results.failures.append(f"{entrant.name}, {round_.tasks[0].id}: {error}")
@@ -69,6 +69,14 @@ class Race:
             if self.stops_at_loops and any(each.loops for each in samples if each.part is round_.part):
                 break
         self.results.samples += samples
+
+    def order(self, round_: Round, count: int) -> Sequence[int]:
+        """The places of the round's entrants, by turn. Nobody is always first, or always last."""
+        return [(self._rounds + step) % count for step in range(count)]
+
+    def salt(self, entrant: Entrant, round_: Round) -> str:
+        """For one conversation with a lookup server."""
+        return secrets.token_hex(16)
 
     def _marked(self, round_: Round, entrants: Sequence[Entrant]) -> Iterator[list[Task]]:
         """Each entrant's tasks. Where a salt can't empty a prefix cache, a new number before the prompt does.
@@ -92,8 +100,8 @@ class Race:
         marked = {**first, "content": f"[{self._marks.randrange(10**6):06}]\n{first['content']}"}
         return replace(task, messages=[marked, *rest])
 
-    def _turn(self, entrant: Entrant, round_: Round) -> Iterator[Sample]:
-        salts = [secrets.token_hex(16) for _ in round_.tasks]
+    def turn(self, entrant: Entrant, round_: Round) -> Iterator[Sample]:
+        salts = [self.salt(entrant, round_) for _ in round_.tasks]
         fields = entrant.to_the_limit if round_.part in (Part.CONCURRENCY, Part.CONTEXT) else {}
 
         def ask(part: Part, chats: Sequence[list[PlainMessage]], turn: int = 1) -> Sample:
@@ -112,7 +120,7 @@ class Race:
                 chat = [*chat, {"role": "assistant", "content": answer.texts[0]}, user(text)]
                 yield (answer := ask(Part.LATER_TURNS, [chat], turn))
         if round_.then_warm and (entrant.is_lookup or entrant.remembers or entrant.when_warm):
-            entrant = replace(entrant, body={**entrant.body, **entrant.when_warm})
+            entrant = entrant.warm()
             yield ask(Part.CONTEXT_WARM if round_.part is Part.CONTEXT else Part.WARM, chats)
 
     def _sample(self, part: Part, group: str, prompt: str, entrant: Entrant, bodies: list[dict[str, Any]]) -> Sample:

@@ -47,7 +47,7 @@ class ResultFiles:
                 replace(self.json, [])
                 self.json.unlink()
 
-    def save(self, results: Results, **more: Any) -> list[Row]:
+    def save(self, results: Results, *, draw: bool = True, **more: Any) -> list[Row]:
         figures = rows(results)
         document = {
             "format": FORMAT,
@@ -62,7 +62,7 @@ class ResultFiles:
         }
         with _writing(self.json):
             replace(self.json, [json.dumps(document, indent=1).encode(), b"\n"])
-            if drawing := chart.draw_chart(results, figures):
+            if draw and (drawing := chart.draw_chart(results, figures)):
                 replace(self.chart, [drawing.encode()])
             else:
                 self.chart.unlink(missing_ok=True)
@@ -97,7 +97,7 @@ def read_results(file: Path) -> Results:
     return Results(**fields)
 
 
-def new_results(entrants: Sequence[Entrant], **settings: Any) -> Results:
+def new_results(entrants: Sequence[Entrant], /, **settings: Any) -> Results:
     described = [
         {
             "name": each.name,
@@ -131,7 +131,7 @@ def interruptible() -> Iterator[None]:
             signal.signal(each, signal.SIG_DFL)
 
 
-def run_and_report(race: Race, rounds: Sequence[Round], output: ResultFiles) -> None:
+def run_and_report(race: Race, rounds: Sequence[Round], output: ResultFiles, draw_often: bool = True) -> None:
     """It saves as it goes, between rounds, so that even a killed run leaves its results."""
     results = race.results
     saved = 0.0
@@ -140,7 +140,7 @@ def run_and_report(race: Race, rounds: Sequence[Round], output: ResultFiles) -> 
             progress(f"Measuring {round_.part.replace('_', ' ')}", done, len(rounds))
             race.run(round_)
             if results.samples and time.monotonic() - saved > _SAVE_SECONDS:
-                output.save(results)
+                output.save(results, draw=draw_often)
                 saved = time.monotonic()
         results.complete = True
     if not results.samples:

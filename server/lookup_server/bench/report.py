@@ -70,8 +70,8 @@ def _line(row: Row) -> list[str]:
         group,
         row.entrant,
         str(row.prompts),
-        f"{row.first_token_seconds:.3f}",
-        f"{row.total_seconds:.2f}",
+        number(row.first_token_seconds, ".3f"),
+        number(row.total_seconds, ".2f"),
         number(row.decode_tokens_per_second, ".1f"),
         number(row.total_tokens_per_second, ".1f"),
         number(row.acceptance, ".0%"),
@@ -103,9 +103,9 @@ def verdict(results: Results, rows: Sequence[Row]) -> list[str]:
 def _judge(row: Row) -> str:
     decode = row.decode_speedup
     total = row.total_speedup
-    if not (decode and total):
+    if not decode:
         return "no answers that were long enough to compare"
-    ratios = f"{decode.ratio:.2f}x in decoding, {total.ratio:.2f}x with the prompt's time"
+    ratios = f"{decode.ratio:.2f}x in decoding" + (f", {total.ratio:.2f}x with the prompt's time" if total else "")
     if decode.prompts < _ENOUGH_PROMPTS:
         return f"too few prompts to tell ({ratios})"
     if decode.interval[0] > 1 and decode.ratio > _NOTICEABLE:
@@ -122,7 +122,7 @@ def _cautions(results: Results) -> Iterator[str]:
         yield f"Left out because an answer looped: {count} of {asked} {what} in {where}."
     yield from results.notes
     for name in results.names:
-        own = [each for each in results.samples if each.entrant == name]
+        own = [each for each in results.samples if each.entrant == name and not each.reused_prefill]
         if any(each.part is Part.CONCURRENCY and not each.reached_limit for each in own):
             yield f"{name} ended some concurrent answers early, so their lengths were not equal."
         cold = (each for each in own if each.part in (Part.FIRST_TURNS, Part.CONTEXT) and each.prompt_tokens)

@@ -14,6 +14,7 @@ class Part(StrEnum):
     CONCURRENCY = "concurrency"
     CONTEXT = "context"
     CONTEXT_WARM = "context_warm"
+    AGENT = "agent"
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,15 @@ class Sample:
     draft_tokens: int | None
     accepted_tokens: int | None
     looping_answers: int = 0
+    reused_prefill: bool = False  # It got the prompt's KV from another entrant, so only its decoding is comparable.
 
     @property
     def loops(self) -> bool:
-        """A wave lasts as long as its slowest answer, so a stray loop in a large one gains it little."""
-        return 4 * self.looping_answers > len(self.texts)
+        """A wave lasts as long as its slowest answer, so a stray loop in a large one gains it little.
+
+        An agent's conversation is timed whole, so none of its turns can be left out.
+        """
+        return self.part is not Part.AGENT and 4 * self.looping_answers > len(self.texts)
 
     @property
     def key(self) -> tuple[Part, str, str]:
