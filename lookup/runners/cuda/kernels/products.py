@@ -86,7 +86,7 @@ def multiply(
     out = x.new_empty(nodes * top, matrix.source.rows // experts, dtype=torch.float32 if wide else None)
     # Programs that share weights are launched together, so that all but the first find them in the cache.
     grid = triton.cdiv(nodes * top, rows * experts), triton.cdiv(out.shape[1], outputs), min(experts, nodes * top)
-    room = 2 * programs if nodes <= 16 else programs  # The small tile needs half of a program's shared memory at most.
+    room = 2 * programs if nodes <= 16 else programs  # The small tile needs about half of a program's shared memory.
     tiles = triton.cdiv(columns, depth)
     share = triton.cdiv(tiles, max(1, min(room // math.prod(grid), tiles // _LEAST_TILES)))
     splits = triton.cdiv(tiles, share)

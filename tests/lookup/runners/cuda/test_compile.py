@@ -50,7 +50,7 @@ def cases(chip):
     only = ["_attend", "_place_heads"]
     shape = INT8_KV[chip]
     yield {"chip": chip, "dtype": dtype, "shape": shape, "buckets": [2048], "int8_kv": True, "only": only}
-    few_rows = {"shape": "square", "buckets": [1], "format": FORMATS[chip][1], "only": ["_multiply"]}
+    few_rows = {"shape": "square", "buckets": [1], "format": FORMATS[chip][1], "only": ["_multiply", "_add_splits"]}
     yield {"chip": chip, "dtype": dtype, **few_rows}
     experts = {"shape": "square", "format": "GPTQ-64", "ordered": True}
     yield {"chip": chip, "dtype": dtype, "buckets": [64], "only": ["_reorder"], **experts}
