@@ -1,5 +1,6 @@
 """From the engine's tokens to what a client is told of one choice."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lookup import Output, Token
@@ -17,7 +18,7 @@ class ScoredContent(Piece):
 
 @dataclass(slots=True)
 class Delta:
-    """A stretch of one choice: a step's worth, or all of it."""
+    """A stretch of one choice: the tokens of one or more steps, or all of it."""
 
     index: int
     pieces: list[Piece] = field(default_factory=list)
@@ -64,24 +65,28 @@ class ChoiceParser:
         self._released = 0  # bytes of text that those tokens have released
         self._unplaced: list[Scored] = []  # tokens whose text the parser holds
 
-    def read(self, output: Output) -> Delta:
-        delta = Delta(self._index, tokens=list(output.tokens), prompt_logprobs=output.prompt_logprobs)
-        delta.stop_string = output.summary.stop_string if output.summary else None
-        delta.context_full = bool(output.summary and output.summary.context_full)
-        for token in output.tokens:
+    def read(self, outputs: Sequence[Output]) -> Delta:
+        """The outputs are consecutive."""
+        last = outputs[-1]
+        tokens = [token for output in outputs for token in output.tokens]
+        delta = Delta(self._index, tokens=tokens, prompt_logprobs=outputs[0].prompt_logprobs)
+        if last.summary:
+            delta.stop_string = last.summary.stop_string
+            delta.context_full = last.summary.context_full
+        for token in tokens:
             text = token.text
             was_reasoning = self._parser.reasoning
-            if delta.stop_string and self._job.keeps_stop_string and token is output.tokens[-1]:
+            if delta.stop_string and self._job.keeps_stop_string and token is tokens[-1]:
                 text += delta.stop_string
             if token.id in self._hidden:
                 text = text.replace(self._tokenizer.token_bytes(token.id).decode(errors="replace"), "")
             self._add(delta, self._parser.feed(text), [] if token.logprob is None else self._score(token, text))
             self.reasoning_tokens += was_reasoning or self._parser.reasoning
-        if output.finish_reason:
-            cut = output.finish_reason != "stop" or delta.stop_string is not None
+        if last.finish_reason:
+            cut = last.finish_reason != "stop" or delta.stop_string is not None
             self._add(delta, self._parser.finish(cut), self._score_rest())
             delta.broke_off = self._broke_off
-        delta.finish_reason = "tool_calls" if self._calls and output.finish_reason == "stop" else output.finish_reason
+        delta.finish_reason = "tool_calls" if self._calls and last.finish_reason == "stop" else last.finish_reason
         return delta
 
     def _add(self, delta: Delta, pieces: list[Piece], scored: list[Scored]) -> None:

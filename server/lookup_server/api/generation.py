@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from lookup import Failure, Output, QueueFullError, RequestError, Summary
+from lookup_server.api.backlog import Backlog
 from lookup_server.api.choices import ChoiceParser, Delta
 from lookup_server.api.job import Job
 from lookup_server.api.memory_accounting import echo_bytes, job_bytes, output_bytes
@@ -55,7 +56,7 @@ class Generation:
         self.service = service_of(request)
         self._request = request
         self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[tuple[int, Output, int] | Exception] = asyncio.Queue()
+        self._backlog = Backlog(self.service.pacer)
         self._ids: list[int] = []
         self._choices: list[ChoiceParser] = []
         self._summaries: dict[int, Summary] = {}
@@ -100,11 +101,8 @@ class Generation:
         """Yields None after PAUSE_SECONDS of silence. Deltas that the caller has `kept` stay in the memory budget."""
         deadline = self._loop.time() + PAUSE_SECONDS
         while len(self._summaries) < len(self._choices):
-            try:
-                async with asyncio.timeout_at(deadline):
-                    delta = self._read(await self._events.get(), kept)
-            except TimeoutError:
-                delta = None
+            while (delta := self._read(kept)) is None and self._loop.time() < deadline:
+                await self._backlog.wait(deadline)
             yield delta
             if delta is None or delta.pieces:
                 deadline = self._loop.time() + PAUSE_SECONDS
@@ -114,13 +112,16 @@ class Generation:
         choices = [Delta(index) for index in range(len(self._choices))]
         try:
             while len(self._summaries) < len(self._choices):
-                delta = self._read(await self._events.get(), kept=True)
-                choices[delta.index].extend(delta)
+                if delta := self._read(kept=True):
+                    choices[delta.index].extend(delta)
+                else:
+                    await self._backlog.wait()
         finally:
             self.close()
         return choices
 
     def close(self) -> None:
+        self._backlog.close()
         if self._choices:
             self._request_state.ended.remove_done_callback(self._on_end)
         if len(self._summaries) < len(self._choices) or not self._choices:
@@ -165,17 +166,22 @@ class Generation:
         }
         return {"speculative_decoding": figures}
 
-    def _read(self, event: tuple[int, Output, int] | Exception, kept: bool) -> Delta:
-        if isinstance(event, Exception):
-            raise event
-        index, output, size = event
+    def _read(self, kept: bool) -> Delta | None:
+        """What has piled up for one choice, if anything has."""
+        if self._error:
+            raise self._error
+        if not (taken := self._backlog.take()):
+            return None
+        index, outputs = taken
+        size = sum(map(output_bytes, outputs))
         self._unsent_bytes -= size * self.job.stream
         if not kept:
             self._request_state.hold(-size)
-        self._completion_tokens += len(output.tokens)
-        if output.summary:
-            self._summaries[index] = output.summary
-        return self._choices[index].read(output)
+        if summary := outputs[-1].summary:
+            self._summaries[index] = summary
+        delta = self._choices[index].read(outputs)
+        self._completion_tokens += len(delta.tokens)
+        return delta
 
     def _total(self, name: str) -> int:
         return sum(getattr(summary, name) for summary in self._summaries.values())
@@ -190,7 +196,7 @@ class Generation:
             return
         size = output_bytes(event)
         self._unsent_bytes += size
-        self._events.put_nowait((first_choice + event.choice, event, size))
+        self._backlog.put(first_choice + event.choice, event)
         if self.job.stream and self._unsent_bytes > MAX_STREAM_BYTES:
             message = f"The stream is read too slowly: {MAX_STREAM_BYTES // 2**20} MiB of the answer were waiting."
             self._fail(ApiError(408, message, code="slow_reader"))
@@ -214,9 +220,7 @@ class Generation:
         if not self._error:
             self._error = error
             self._cancel()
-            while not self._events.empty():
-                self._events.get_nowait()
-            self._events.put_nowait(error)
+            self._backlog.close()
 
     def _cancel(self) -> None:
         for request_id in self._ids:

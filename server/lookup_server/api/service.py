@@ -8,6 +8,7 @@ from starlette.requests import Request
 
 from lookup.chat.conversation import ChatFormat
 from lookup.engine.engine import InternalEngine
+from lookup_server.api.backlog import Pacer
 from lookup_server.api.mailbox import Mailbox
 from lookup_server.api.thread_pools import ThreadPools
 from lookup_server.http.connections import LEAST_CONNECTIONS, connection_cap
@@ -37,6 +38,7 @@ class Service:
         self.max_connections = connection_cap(connections)
         self.metrics = Metrics(self.model_name, engine.status)
         self.mailbox = Mailbox()
+        self.pacer = Pacer()
         self.thread_pools = ThreadPools()
         self.in_flight = InFlightRequests(self.max_connections * 3 // 4)  # The rest keeps /health answering.
         self.started = int(time.time())

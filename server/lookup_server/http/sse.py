@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from json.encoder import encode_basestring
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -17,7 +18,7 @@ KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which makes no event
 
 _ITEMS_AT_ONCE = 64
 _YIELD_BYTES = 2**16
-_GAP = uuid.uuid4().hex  # stands for a long array. No client can know it.
+_GAP = uuid.uuid4().hex  # stands for a long array, or a template's text. No client can know it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +45,14 @@ class _Encoder(json.JSONEncoder):
         return _GAP
 
     def as_bytes(self, content: Any) -> bytes:
-        """A lone surrogate, which an error message may quote, goes out as its JSON escape."""
-        text = self.encode(content)
-        if not text.isascii():  # Some clients split lines at these characters too.
-            text = text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
-        return text.encode(errors="backslashreplace")
+        return _to_bytes(self.encode(content))
+
+
+def _to_bytes(text: str) -> bytes:
+    """A lone surrogate, which an error message may quote, goes out as its JSON escape."""
+    if not text.isascii():  # Some clients split lines at these characters too.
+        text = text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
+    return text.encode(errors="backslashreplace")
 
 
 def json_parts(content: Any, before: bytes = b"", after: bytes = b"") -> Iterator[bytes]:
@@ -70,6 +74,16 @@ def event_parts(content: Any, name: str = "") -> Iterator[bytes]:
 
 def event(content: Any, name: str = "") -> bytes:
     return b"".join(event_parts(content, name))
+
+
+class EventTemplate:
+    """Events that differ only in one string. The rest of `content(string)` is serialized once."""
+
+    def __init__(self, content: Callable[[str], Any]) -> None:
+        self._before, self._after = event(content(_GAP)).split(f'"{_GAP}"'.encode())
+
+    def fill(self, text: str) -> bytes:
+        return self._before + _to_bytes(encode_basestring(text)) + self._after
 
 
 class JsonResponse(JSONResponse):

@@ -61,8 +61,9 @@ async def _stream(writer: "_Writer", generation: Generation) -> AsyncGenerator[b
     yield event({"type": "message_start", "message": writer.message()}, "message_start")
     try:
         async for delta in generation.deltas_and_pauses():
-            for content in writer.events(delta) if delta else [{"type": "ping"}]:
-                yield event(content, content["type"])
+            contents = writer.events(delta) if delta else [{"type": "ping"}]
+            if events := b"".join(event(content, content["type"]) for content in contents):
+                yield events
     except ApiError as error:
         yield event(error.anthropic_envelope(), "error")
 

@@ -8,12 +8,22 @@ from typing import Any, ClassVar
 
 from starlette.responses import Response
 
+from lookup.chat.reply import Kind, Piece
 from lookup.text.tokenizer import Tokenizer
 from lookup_server.api.choices import Delta, Scored
 from lookup_server.api.generation import Generation
 from lookup_server.api.sampling_schema import ChoicesRequest
 from lookup_server.http.errors import ApiError
-from lookup_server.http.sse import DONE, KEEP_ALIVE, Deferred, EventStream, event, event_parts, json_response
+from lookup_server.http.sse import (
+    DONE,
+    KEEP_ALIVE,
+    Deferred,
+    EventStream,
+    EventTemplate,
+    event,
+    event_parts,
+    json_response,
+)
 
 
 def finite(logprob: float | None) -> float:
@@ -54,6 +64,7 @@ class Envelope(ABC):
             "created": int(time.time()),
             "model": generation.service.model_name,
         }
+        self._templates: dict[tuple[int, Kind], EventTemplate] = {}  # by choice, and the kind of text
 
     @abstractmethod
     def whole(self, choice: Delta) -> dict[str, Any]:
@@ -89,18 +100,47 @@ class Envelope(ABC):
     def _totals(self) -> dict[str, Any]:
         return {"usage": self._generation.usage(), "metrics": self._generation.speculation_figures()}
 
-    async def _events(self) -> AsyncGenerator[bytes, None]:
+    def _chunk(self, choice: dict[str, Any], once: dict[str, Any]) -> dict[str, Any]:
         options = self._body.stream_options
+        chunk = {**self._head, "choices": [choice], **once}
+        if options.include_usage:
+            chunk["usage"] = self._generation.usage() if options.continuous_usage_stats else None
+        return chunk
+
+    def _text_event(self, delta: Delta) -> bytes | None:
+        """The quick way to write a started choice's delta, if it is only text of one kind."""
+        if delta.finish_reason or delta.scored or not delta.pieces:
+            return None
+        kind = delta.pieces[0].kind
+        texts = [piece.text for piece in delta.pieces if piece.kind == kind]
+        if kind not in ("content", "reasoning") or len(texts) < len(delta.pieces) or not any(texts):
+            return None
+
+        def content(text: str) -> dict[str, Any]:
+            [choice] = self.chunks(Delta(delta.index, pieces=[Piece(kind, text)]))
+            return self._chunk(choice, {})
+
+        if not (template := self._templates.get((delta.index, kind))):
+            template = self._templates[delta.index, kind] = EventTemplate(content)
+        return template.fill("".join(texts))
+
+    async def _events(self) -> AsyncGenerator[bytes, None]:
+        body = self._body
+        options = body.stream_options
+        only_text = not (body.return_token_ids or body.return_token_sources or options.continuous_usage_stats)
+        started: set[int] = set()  # choices
         once = self.once()
         try:
             async for delta in self._generation.deltas_and_pauses(kept=False):
                 if delta is None:
                     yield KEEP_ALIVE
                     continue
+                if only_text and delta.index in started and (text_event := self._text_event(delta)):
+                    yield text_event
+                    continue
+                started.add(delta.index)
                 for choice in self.chunks(delta):
-                    usage = {"usage": self._generation.usage() if options.continuous_usage_stats else None}
-                    chunk = {**self._head, "choices": [choice], **once, **(usage if options.include_usage else {})}
-                    for part in event_parts(chunk):
+                    for part in event_parts(self._chunk(choice, once)):
                         yield part
                     once = {}
             if options.include_usage:
