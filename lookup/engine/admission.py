@@ -90,7 +90,22 @@ class Admission:
             elif group.in_flight is None:
                 is_oldest = False
 
-    def _try_admit(self, group: _RequestGroup, may_preempt_later: bool, stats: StepStats) -> bool:
+    def admit_without_preempting(self, stats: StepStats) -> None:
+        """Start sequences in the order of `admit`, and leave the first that can't start, and the rest, to that."""
+        running_by_group = self._kv_manager.running_by_group
+
+        def turn(group: _RequestGroup) -> tuple[int, tuple[int, int]]:
+            first = group.waiting[0]
+            return running_by_group[first.request.group], _arrival(first)
+
+        while self._groups and not self._kv_manager.full:
+            group = min(self._groups.values(), key=turn)
+            if not self._try_admit(group, may_preempt_later=False, stats=stats, may_preempt=False):
+                return
+
+    def _try_admit(
+        self, group: _RequestGroup, may_preempt_later: bool, stats: StepStats, may_preempt: bool = True
+    ) -> bool:
         """Start the group's first waiting sequence, if possible."""
         kv_manager = self._kv_manager
         sequence = group.waiting[0]
@@ -115,7 +130,7 @@ class Admission:
 
         missing_slots = kv_manager.missing_slots(sequence, match.slots)
         if missing_slots > 0 or kv_manager.full:
-            if not self._preempt_for(sequence, missing_slots, may_preempt_later, stats):
+            if not (may_preempt and self._preempt_for(sequence, missing_slots, may_preempt_later, stats)):
                 return False
             group.forget_match()  # Preemption has changed the prefix cache.
             return self._try_admit(group, may_preempt_later, stats)

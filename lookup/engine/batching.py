@@ -36,7 +36,10 @@ def build_batch(scheduled: SchedulerOutput, vocab_size: int) -> tuple[ForwardBat
     initial_counts = {}
     for sequence in scheduled.sequences:
         if sequence.needs_token_counts and not sequence.counted_length and sequence.num_scheduled == sequence.pending:
-            initial_counts[sequence.counts_row] = _initial_counts(sequence, vocab_size)
+            prepare_counts(sequence, vocab_size)
+            assert sequence.initial_counts is not None
+            initial_counts[sequence.counts_row] = sequence.initial_counts
+            sequence.initial_counts = None
             sequence.counted_length = sequence.length
 
     num_nodes = scheduled.trunk_nodes + len(scheduled.draft_slots)
@@ -67,6 +70,12 @@ def build_batch(scheduled: SchedulerOutput, vocab_size: int) -> tuple[ForwardBat
         count_updates=count_updates[:num_updates],
     )
     return batch, sampling
+
+
+def prepare_counts(sequence: SequenceState, vocab_size: int) -> None:
+    """Count the tokens of a sequence that has not sampled since it was admitted, if it needs counts."""
+    if sequence.needs_token_counts and sequence.initial_counts is None:
+        sequence.initial_counts = _initial_counts(sequence, vocab_size)
 
 
 def _segments(scheduled: SchedulerOutput) -> tuple[tuple[Segment, ...], np.ndarray | None]:

@@ -2,8 +2,10 @@
 
 Between two forward passes, the host does only what the next one needs. The rest overlaps the device:
 
-    host     | schedule draft launch | publish the last step |      | verify commit | schedule draft launch | ...
-    device                           | forward                      |                                       | ...
+    host     | schedule draft launch | retire publish admit |      | verify commit | schedule draft launch | ...
+    device                           | forward                     |                                       | ...
+
+It retires and publishes what the last step finished, and admits requests for the next.
 
 The per-token loops are compiled, each for the whole batch. Python schedules, and handles grammars and the like.
 """
@@ -14,7 +16,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lookup.engine.batching import build_batch
+from lookup.engine.batching import build_batch, prepare_counts
 from lookup.engine.commit import commit
 from lookup.engine.constraining import GrammarMasks, constrain, must_step
 from lookup.engine.drafting import Drafting
@@ -31,6 +33,7 @@ from lookup.runners.base import Runner
 
 logger = logging.getLogger(__name__)
 
+_LISTENING_SHARE = 0.75  # of the device's quickest step, so that waiting for requests never leaves it idle
 _NOT_A_NUMBER = (
     "The model's logits hold NaN or infinity. Its weights may be damaged, or it overflows in this type: "
     "try --dtype bfloat16 or float32."
@@ -49,7 +52,10 @@ class DecodeLoop:
         self.drafting = drafting
         self.on_step = on_step
         self.after_events: Callable[[], object] = lambda: None  # once for all the events of a step
+        # Waits at most so many seconds for a new request. It may `add` one, and returns whether anything came.
+        self.listen: Callable[[float], bool] = lambda seconds: False
         self._runner = runner
+        self._quickest_step = 0.0  # on the device, in seconds, once it has run one
         self._stats = StepStats()
         self._live: dict[int, list[SequenceState]] = {}  # each request's unfinished choices
         self._masks = GrammarMasks()
@@ -75,7 +81,12 @@ class DecodeLoop:
             return
         if not self._attempt(self._launch, scheduled):
             return
+        launched = time.perf_counter()
         self.publish()
+        if not self._attempt(self.drafting.open_states, scheduled):
+            return
+        if self._runner.overlaps:
+            self._admit_until(launched + _LISTENING_SHARE * self._quickest_step, scheduled)
         if not self._attempt(self._collect, scheduled):
             return
         rejected_slots = commit(scheduled)
@@ -97,16 +108,26 @@ class DecodeLoop:
         scheduled.batch, sampling = build_batch(scheduled, self._runner.vocab_size)
         self._runner.launch(scheduled.batch, sampling)
 
+    def _admit_until(self, deadline: float, in_flight: SchedulerOutput) -> None:
+        """Requests that come later are admitted between this step and the next."""
+        while True:
+            for sequence in self.scheduler.admit_early(in_flight):
+                prepare_counts(sequence, self._runner.vocab_size)
+            seconds = deadline - time.perf_counter()
+            if seconds <= 0 or not self.listen(seconds):
+                return
+
     def _collect(self, scheduled: SchedulerOutput) -> None:
-        self.drafting.open_states(scheduled)
         scheduled.output = self._runner.collect()
         scheduled.stats.device_seconds = self._runner.busy_seconds
+        self._quickest_step = min(self._quickest_step or self._runner.busy_seconds, self._runner.busy_seconds)
         scheduled.stats.lap("forward")
         verify(scheduled)
         scheduled.stats.lap("verify")
 
     def publish(self) -> None:
         """Learn from the last step, and tell the callers of it and of whatever has ended since."""
+        self.scheduler.retire()  # first, so that the caller's next request finds the answer in the prefix cache
         scheduled = self._unpublished
         self._unpublished = None
         events: list[tuple[Request, Event | SequenceState]] = []
@@ -159,7 +180,8 @@ class DecodeLoop:
             sequence.finish_reason = FINISH_REASONS[finish]
             if sequence.draft_state and inputs.num_new[index]:
                 scheduled.finished_draft_states.append(sequence.draft_state)
-            self._remove_sequence(sequence)
+            self.scheduler.finish(sequence)
+            self._forget(sequence)
         for request_id in failed_requests:
             self._fail(request_id, _NOT_A_NUMBER)
 
@@ -200,11 +222,11 @@ class DecodeLoop:
     def _remove_request(self, request_id: int) -> list[SequenceState]:
         choices = list(self._live.get(request_id, ()))
         for sequence in choices:
-            self._remove_sequence(sequence)
+            self.scheduler.remove(sequence)
+            self._forget(sequence)
         return choices
 
-    def _remove_sequence(self, sequence: SequenceState) -> None:
-        self.scheduler.remove(sequence)
+    def _forget(self, sequence: SequenceState) -> None:
         self._masks.remove(sequence)
         choices = self._live[sequence.request.id]
         choices.remove(sequence)

@@ -23,6 +23,7 @@ class Scheduler:
         self.kv_manager = KVCacheManager(pool, runner, max_running)
         self.admission = Admission(self.kv_manager, token_budget)
         self._runner = runner
+        self._finished: list[SequenceState] = []  # They still count as running, and hold their slots.
         self._draft_budget = runner.draft_budget if runner.supports_rollback else 0
 
     def add(self, choices: list[SequenceState]) -> None:
@@ -37,8 +38,29 @@ class Scheduler:
             self.admission.remove(sequence)
         self.admission.may_admit = True
 
+    def finish(self, sequence: SequenceState) -> None:
+        """Leave freeing a sequence that has its `finish_reason` to `retire`, unless the next step needs its room."""
+        self._finished.append(sequence)
+
+    def retire(self) -> None:
+        while self._finished:
+            self.remove(self._finished.pop(0))
+
+    def admit_early(self, in_flight: SchedulerOutput) -> list[SequenceState]:
+        """While the device runs a step, admit the sequences that can start without disturbing it, and return them."""
+        # A prefix match may plan a snapshot inside a prefill's chunk, or move its windows to other slots.
+        prefills = in_flight.num_decodes < len(in_flight.sequences)
+        if not (self.admission.may_admit and self.admission.waiting) or (prefills and self.pool.attached):
+            return []
+        running = self.kv_manager.running
+        already_running = len(running)
+        self.admission.admit_without_preempting(in_flight.stats)
+        return running[already_running:]
+
     def schedule(self, stats: StepStats) -> SchedulerOutput:
         """Every decode gets its one token, and the prefills share what is left of the token budget."""
+        if self.admission.waiting:
+            self.retire()
         self._allocate_next_slots(stats)
         if self.admission.may_admit and self.admission.waiting and not stats.preemptions:
             self.admission.admit(stats)
@@ -46,7 +68,7 @@ class Scheduler:
         prefills: list[SequenceState] = []
         for sequence in self.kv_manager.running:
             sequence.num_scheduled = 1
-            if not sequence.awaits_mask:
+            if not (sequence.awaits_mask or sequence.finish_reason):
                 (decodes if sequence.decoding else prefills).append(sequence)
         if prefills:
             self.admission.may_admit = True  # A waiting sequence may depend on their progress.
@@ -95,13 +117,16 @@ class Scheduler:
     def _allocate_next_slots(self, stats: StepStats) -> None:
         """Give each running sequence a slot for its next token. While the pool has too few, preempt."""
         pool = self.pool
-        running = self.kv_manager.running
         while True:
+            running = [sequence for sequence in self.kv_manager.running if not sequence.finish_reason]
             need_slot = [sequence for sequence in running if sequence.allocated < sequence.length]
             windows_fit = not pool.windows or all(each.window and each.window.reserve(1) for each in running)
             if windows_fit and len(need_slot) <= pool.available:
                 break
-            self.admission.preempt(stats)
+            if self._finished:
+                self.retire()
+            else:
+                self.admission.preempt(stats)
         for sequence, slot in zip(need_slot, pool.allocate_list(len(need_slot)), strict=True):
             sequence.slots[sequence.allocated] = slot
             sequence.allocated += 1

@@ -100,6 +100,7 @@ class SequenceState(_Record):
         self.detokenizes_in_step = bool(request.matcher or resolved.stop_strings)
 
         self.tokens = self.slots = self._answer = NONE
+        self.initial_counts: np.ndarray | None = None  # its token counts, if they were made ahead of its step
         self.matcher: Matcher | None = None
         self.awaits_mask = False  # It is not scheduled until its grammar mask is ready.
         self.window: WindowCacheManager | None = None  # these two, while it runs on a model that has them
@@ -152,7 +153,7 @@ class SequenceState(_Record):
     def stop_running(self) -> None:
         self._answer = self.tokens[self.prompt_length : self.length].copy()
         self.tokens = self.slots = NONE
-        self.window = self.state = self.draft_state = None
+        self.window = self.state = self.draft_state = self.initial_counts = None
         self.computed = self.allocated = self.tokens_at = self.slots_at = self.draft_state_at = 0
         self.key = -1
         self.counts_row = NO_ROW

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -41,6 +42,8 @@ class Worker:
         self._runner = runner
         self._max_requests = max_requests
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._deferred: deque[int | None] = deque()  # commands that came during a step, and can't be obeyed in one
+        loop.listen = self._listen
         self._lock = threading.Lock()
         self._listeners: dict[int, _Listener] = {}
         self._stopped: str | None = None  # why it takes no more requests
@@ -113,14 +116,26 @@ class Worker:
 
     def _read_inbox(self) -> bool:
         """Act on every message, waiting for one if there is nothing else to do. False means stop."""
-        while self._loop.idle or not self._inbox.empty():
-            message = self._next_command()
+        while self._deferred or self._loop.idle or not self._inbox.empty():
+            message = self._deferred.popleft() if self._deferred else self._next_command()
             if message is None:
                 return False
             if isinstance(message, list):
                 self._loop.add(message)
             else:
                 self._loop.cancel(message)
+        return True
+
+    def _listen(self, seconds: float) -> bool:
+        """Take one message while the device runs a step. False if none came in time."""
+        try:
+            message = self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        if isinstance(message, list):
+            self._loop.add(message)
+        else:
+            self._deferred.append(message)
         return True
 
     def _next_command(self) -> Command:

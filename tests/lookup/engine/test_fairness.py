@@ -7,6 +7,8 @@ from collections import defaultdict
 import pytest
 
 from lookup import Failure
+from lookup.engine.scheduler import Scheduler
+from lookup.engine.worker import Worker
 from tests.support.answers import Pending, params
 from tests.support.ledger import LedgerRunner, expected_answer
 
@@ -116,6 +118,37 @@ def test_a_prompt_that_four_requests_bring_at_once_is_prefilled_once(play, pool,
 
     runner = play(script, slots=16_000, **pool).engine.runner
     assert 3000 < runner.trunk_tokens <= len(SHORT) + 1 + 3000 + 3 * again
+
+
+@pytest.mark.parametrize("slots", [700, 9000])
+@pytest.mark.parametrize("pool", [{}, {"states": 12}, {"window": 9, "window_slots": 600}])
+def test_requests_admitted_while_the_device_runs_get_the_right_answers(start_ledger, monkeypatch, pool, slots):
+    admit_early = Scheduler.admit_early
+    admitted = []
+
+    def with_a_new_request(scheduler, in_flight):
+        """It takes in the script's requests however quick the step is."""
+        while loops and loops[0].listen(0):
+            pass
+        sequences = admit_early(scheduler, in_flight)
+        admitted.extend(sequences)
+        return sequences
+
+    def script(scenario, step):
+        if step < 150 and step % 3 == 1:
+            scenario.ask(step, text(150) + text(step % 40, step), 20, n=1 + step % 2)
+
+    def remembering(worker, loop, *arguments):
+        start_worker(worker, loop, *arguments)
+        loops.append(loop)
+
+    loops = []
+    start_worker = Worker.__init__
+    monkeypatch.setattr(Worker, "__init__", remembering)
+    monkeypatch.setattr(LedgerRunner, "overlaps", True)
+    monkeypatch.setattr(Scheduler, "admit_early", with_a_new_request)
+    Scenario(start_ledger, "auto", script, pool={"slots": slots, **pool})
+    assert admitted
 
 
 @pytest.mark.parametrize("mode", ["off", "auto"])
