@@ -1,6 +1,7 @@
 """A random Llama with a real tokenizer, so small that only the work around the model takes time."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -17,8 +18,8 @@ _SHAPE = {
 }
 
 
-def write_tiny_model(folder: Path, **shape: int) -> Path:
+def write_tiny_model(folder: Path, model_type: str = "llama", **shape: Any) -> Path:
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **_SHAPE | shape)).save_pretrained(folder)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_SHAPE | shape)).save_pretrained(folder)
     AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
     return folder

@@ -24,6 +24,7 @@ from lookup_server.launch import ServerConfig, launch
 STEP_SECONDS = 6e-3
 NODE_SECONDS = 2e-5
 CONTEXT = 8192
+_STATES = 512  # of a hybrid
 _PROGRAMS = 264  # of an H100
 _SPIN_SECONDS = 5e-4  # CUDA spins through the whole wait, which would take half of a small machine.
 
@@ -68,7 +69,6 @@ class SimulatedRunner(Runner):
     device = torch.device("cpu")
     dtype = torch.bfloat16
     overlaps = True
-    pool_size = PoolSize(KVCacheSpec(1), 2**19)
     token_budget = Gpu.token_budget
 
     def __init__(
@@ -79,8 +79,15 @@ class SimulatedRunner(Runner):
         limits = Limits(nodes=self.token_budget, segments=options.max_num_seqs, context=CONTEXT, programs=_PROGRAMS)
         self.vocab_size = model.vocab_size
         self._input_buffers = InputBuffers(model, (), limits, self.device)
+        states = _STATES if self._input_buffers.recurrence else 0
+        self.pool_size = PoolSize(KVCacheSpec(1, state_bytes=bool(states)), 2**19, states=states)
         self._token_counts = TokenCounts(model.vocab_size, self.device, limits.segments)
         self._answers = Answers(self.capacity)
+
+    @property
+    def draft_budget(self) -> int:
+        recurrence = self._input_buffers.recurrence
+        return recurrence.records if recurrence else self.token_budget
 
     def logits(self, batch: ForwardBatch) -> torch.Tensor:
         raise TypeError("A simulated device has sampled tokens, and no logits.")

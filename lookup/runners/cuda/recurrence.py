@@ -19,21 +19,22 @@ state's last inputs are a ring buffer indexed by position, so advancing a state 
 A *tap* says where a kernel finds an input: a node of this step (0 or more), ZERO, or row `-2 - tap` of the pool.
 """
 
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from lookup.jit import entry_point_with_gil, kernel
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.runners.base import NO_STATE, ForwardBatch, Segment
+from lookup.runners.base import NO_STATE, ForwardBatch
 from lookup.runners.cuda.buffers import Fields
 from lookup.runners.cuda.tiling import Limits
 
 CHUNK = MAX_DRAFT_NODES  # rows that the delta rule solves together, so that a draft is one chunk
 SERIAL = 8  # a chain of at most this many rows goes token by token
 ZERO = -1  # the tap of an input before the sequence's start
+_NO_RECORD = -1
 _RECORDS = 256  # draft nodes in a step. Beyond about that many, nodes are no longer cheap on a GPU.
 
 
@@ -63,32 +64,14 @@ class Copy(NamedTuple):
     pool_row: int
 
 
-class _InputLinks:
-    """The inputs that a step's convolutions can read, each linked to the one before it in its text.
+class _Lists(NamedTuple):
+    """The input buffers' fields of the same names, as `Recurrence.fields` describes them."""
 
-    They are numbered as the rows are. After the rows come `width - 1` inputs for each segment's source state.
-    """
-
-    def __init__(self, nodes: int, count: int) -> None:
-        self.taps = np.full(count, ZERO, np.int32)  # where each input is found
-        self.taps[:nodes] = np.arange(nodes)
-        self.previous = np.arange(count)  # An input with nothing before it links to itself.
-
-    def link(self, segment: Segment, parents: np.ndarray, past: list[int], past_taps: list[int]) -> None:
-        """`past` is the inputs before the segment's first node, oldest first, and `past_taps` where they are found."""
-        nodes = slice(segment.start, segment.stop)
-        self.taps[past] = past_taps
-        self.previous[nodes] = segment.start + parents[nodes]  # In a tree, a node follows its parent.
-        self.previous[past[1:]] = past[:-1]
-        self.previous[segment.start] = past[-1]
-
-    def write_windows(self, windows: np.ndarray) -> None:
-        """Fill [row, width] with the taps of each row's inputs, by following the links back from its own."""
-        rows, width = windows.shape
-        inputs = np.arange(rows)
-        for column in reversed(range(width)):
-            windows[:, column] = self.taps[inputs]
-            inputs = self.previous[inputs]
+    taps: np.ndarray
+    records: np.ndarray
+    copies: np.ndarray
+    walks: np.ndarray
+    chunks: np.ndarray
 
 
 class Recurrence:
@@ -97,7 +80,8 @@ class Recurrence:
         self.width = width
         self.records = min(_RECORDS, limits.nodes)
         self._limits = limits
-        self._record_of: dict[int, int] = {}  # the record of each draft node of the last batch
+        self._past = np.empty(width - 1 + self.records, np.int32)  # scratch
+        self._record_of = np.empty(0, np.int32)  # for each node of the last batch
         self._first_record = 0  # of the set that the last batch wrote
         self._rewind_point = self._record_of, self._first_record
 
@@ -131,102 +115,129 @@ class Recurrence:
 
     def write(self, host: SimpleNamespace, batch: ForwardBatch, bucket: int) -> None:
         """Write the batch's taps, records, copies, walks and chunks to the input buffers."""
-        self._validate(batch)
+        segments = batch.segments
+        accepted = [node for segment in segments for node in segment.state.accepted]
+        accepted_records = self._records_of(accepted)
+        # [segment, column]. The columns are those of `Walk`, with the context's length in place of `accepted_start`.
+        columns: list[int] = []
+        for _, context, start, stop, trunk, _, state in segments:
+            columns += (state.source, state.target, start, len(context), len(state.accepted), trunk, stop - start)
+        spans = np.array(columns, np.int64).reshape(len(segments), len(Walk._fields))
+        drafted = len(batch.tokens) - sum(segment.trunk for segment in segments)
+        if max(len(accepted), drafted) > self.records:
+            raise ValueError(f"A step of a recurrent model can draft and accept {self.records} nodes")
+
         self._rewind_point = self._record_of, self._first_record
         self._first_record = self.records - self._first_record  # Switch to the other set of records.
-
-        state_length = self.width - 1  # inputs that a state holds
-        max_rows = self.rows(bucket)
-        links = _InputLinks(nodes=len(batch.tokens), count=max_rows + state_length * len(batch.segments))
-        walks: list[Walk] = []
-        chunks: list[Chunk] = []
-        copies: list[Copy] = []
-        record_of: dict[int, int] = {}
-        next_row = bucket  # Accepted nodes get the rows after the padding.
-        for index, segment in enumerate(batch.segments):
-            walk = Walk(
-                source=segment.state.source,
-                target=segment.state.target,
-                start=segment.start,
-                accepted_start=next_row,
-                accepted=len(segment.state.accepted),
-                trunk=segment.trunk,
-                size=segment.size,
-            )
-            walks.append(walk)
-            chunks += _chunks(index, walk)
-            next_row += walk.accepted
-
-            # Before the segment's first node come the source state's inputs, and then the accepted nodes.
-            state_inputs = range(max_rows + index * state_length, max_rows + (index + 1) * state_length)
-            accepted_rows = range(walk.accepted_start, next_row)
-            past = [*state_inputs, *accepted_rows]
-            links.link(segment, batch.parents, past, self._past_taps(segment))
-
-            # The target state keeps the chain's last inputs. After a short trunk, some of them are from `past`.
-            draft_start = segment.start + segment.trunk
-            if walk.target != NO_STATE:
-                trunk_end = range(max(segment.start, draft_start - state_length), draft_start)
-                last_inputs = [*past, *trunk_end][-state_length:]
-                ring_rows = self._ring(walk.target, length=len(segment.context) + segment.trunk)
-                copies += map(Copy, links.taps[last_inputs].tolist(), ring_rows)
-
-            # Any draft node may be accepted, so each gets a record.
-            for node in range(draft_start, segment.stop):
-                record_of[node] = self._first_record + len(record_of)
-
-        copies += (Copy(tap=node, pool_row=record) for node, record in record_of.items())
-        self._record_of = record_of  # only now, since `_past_taps` reads the last batch's
-
-        host.row_count[0] = next_row
-        links.write_windows(host.taps[:next_row])
-        host.records[:next_row] = -1
-        host.records[list(record_of)] = list(record_of.values())
-        _write_list(copies, host.copies, host.copy_count)
-        _write_list(walks, host.walks, host.walk_count)
-        _write_list(chunks, host.chunks, host.chunk_count)
+        rows = bucket + len(accepted)  # Accepted nodes get the rows after the padding.
+        host.row_count[0] = rows
+        host.walk_count[0] = len(segments)
+        host.taps[len(batch.tokens) : bucket] = ZERO
+        host.records[:rows] = _NO_RECORD
+        lists = _Lists(taps=host.taps, records=host.records, copies=host.copies, walks=host.walks, chunks=host.chunks)
+        host.copy_count[0], host.chunk_count[0] = _write_lists(
+            lists,
+            spans,
+            batch.parents.astype(np.int32),
+            accepted_records,
+            self._past,
+            bucket,
+            self._first_record,
+            self.pool_rows(0),
+        )
+        self._record_of = host.records[: len(batch.tokens)].copy()
 
     def rewind(self) -> None:
         """Undo the last `write`, so that the self-check can run the same batch twice."""
         self._record_of, self._first_record = self._rewind_point
 
-    def _past_taps(self, segment: Segment) -> list[int]:
-        """The taps of the source state's inputs, and then of the accepted nodes' records, oldest first."""
-        source = segment.state.source
-        accepted = segment.state.accepted
-        records = [_pool_tap(self._record_of[node]) for node in accepted]
-        if source == NO_STATE:
-            return [ZERO] * (self.width - 1) + records
-        return [_pool_tap(row) for row in self._ring(source, len(segment.context) - len(accepted))] + records
-
-    def _ring(self, state: int, length: int) -> list[int]:
-        """The rows of the pool that hold the last inputs of a state of `length` tokens, oldest first."""
-        first = self.pool_rows(state)  # after the rows of the states before it
-        ring = self.width - 1
-        return [first + (length + offset) % ring for offset in range(ring)]
-
-    def _validate(self, batch: ForwardBatch) -> None:
-        accepted = [node for segment in batch.segments for node in segment.state.accepted]
-        if not self._record_of.keys() >= set(accepted):
-            raise ValueError("An accepted node was not a draft node of the last step")
-        if max(len(accepted), sum(segment.size - segment.trunk for segment in batch.segments)) > self.records:
-            raise ValueError(f"A step of a recurrent model can draft and accept {self.records} nodes")
+    def _records_of(self, nodes: list[int]) -> np.ndarray:
+        """Where the last batch has saved these draft nodes' inputs."""
+        if not nodes or (min(nodes) >= 0 and max(nodes) < len(self._record_of)):
+            records = self._record_of.take(nodes)
+            if _NO_RECORD not in records.tolist():
+                return records
+        raise ValueError("An accepted node was not a draft node of the last step")
 
 
+@entry_point_with_gil
+def _write_lists(
+    lists: _Lists,
+    spans: np.ndarray,
+    parents: np.ndarray,
+    accepted_records: np.ndarray,  # of all the segments, end to end
+    scratch: np.ndarray,
+    bucket: int,
+    first_record: int,
+    first_ring: int,  # the pool's row at which state 0's last inputs start
+) -> tuple[int, int]:
+    """Returns the number of copies and the number of chunks."""
+    width = lists.taps.shape[1]
+    ring = width - 1  # inputs that a state holds
+    num_copies = 0
+    num_chunks = 0
+    next_row = bucket
+    next_record = first_record
+    for index in range(len(spans)):
+        source, target, start, context, accepted, trunk, size = spans[index]
+        for column, value in enumerate((source, target, start, next_row, accepted, trunk, size)):
+            lists.walks[index, column] = value
+
+        # Before the segment's first node come the source state's inputs, and then the accepted nodes.
+        past = scratch[: ring + accepted]  # their taps, oldest first
+        for age in range(ring):
+            pool_row = first_ring + source * ring + (context - accepted + age) % ring
+            past[age] = ZERO if source == NO_STATE else _pool_tap(pool_row)
+        for offset in range(accepted):
+            past[ring + offset] = _pool_tap(accepted_records[next_row - bucket])
+            for column in range(width):
+                lists.taps[next_row, column] = past[offset + column]
+            next_row += 1
+        for node in range(size):
+            _write_taps(lists.taps[start + node], node, start, parents, past)
+
+        # The target state keeps the chain's last inputs, which are the last taps of the trunk's last node.
+        if target != NO_STATE:
+            for age in range(ring):
+                pool_row = first_ring + target * ring + (context + trunk + age) % ring
+                num_copies = _append(lists.copies, num_copies, lists.taps[start + trunk - 1, 1 + age], pool_row)
+
+        # Any draft node may be accepted, so each gets a record.
+        for row in range(start + trunk, start + size):
+            lists.records[row] = next_record
+            num_copies = _append(lists.copies, num_copies, row, next_record)
+            next_record += 1
+
+        # A long chain is cut into chunks, and a short one needs none. A draft is always one more chunk.
+        chain = accepted + trunk
+        if chain > SERIAL:
+            for first in range(0, chain, CHUNK):
+                num_chunks = _append(lists.chunks, num_chunks, index, first)
+        if size > trunk:
+            num_chunks = _append(lists.chunks, num_chunks, index, chain)
+    return num_copies, num_chunks
+
+
+@kernel
+def _write_taps(taps: np.ndarray, node: int, start: int, parents: np.ndarray, past: np.ndarray) -> None:
+    """Follow a node's ancestors, and then `past`. Nodes count from `start`, and -1 is the last entry of `past`."""
+    for column in range(len(taps) - 1, -1, -1):
+        if node >= 0:
+            taps[column] = start + node
+            node = parents[start + node]
+        else:
+            taps[column] = past[len(past) + node]
+            node -= 1
+
+
+@kernel
+def _append(pairs: np.ndarray, count: int, first: int, second: int) -> int:
+    """Add a `Copy` or a `Chunk` to its list, and return the new count."""
+    pairs[count, 0] = first
+    pairs[count, 1] = second
+    return count + 1
+
+
+@kernel
 def _pool_tap(row: int) -> int:
     return -2 - row
-
-
-def _chunks(index: int, walk: Walk) -> list[Chunk]:
-    """A long chain is cut into chunks, and a short one needs none. A draft is always one more chunk."""
-    chain = walk.accepted + walk.trunk
-    chunks = [Chunk(walk=index, first=first) for first in range(0, chain, CHUNK)] if chain > SERIAL else []
-    if walk.size > walk.trunk:
-        chunks.append(Chunk(walk=index, first=chain))
-    return chunks
-
-
-def _write_list(entries: Sequence[tuple[int, ...]], rows: np.ndarray, count: np.ndarray) -> None:
-    count[0] = len(entries)
-    if entries:
-        rows[: len(entries)] = list(map(tuple, entries))  # numpy converts exact tuples much faster than named ones.
