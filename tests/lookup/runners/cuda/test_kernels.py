@@ -115,7 +115,11 @@ def with_part_changed(**fields):
 
 
 def with_taps_sorted(kernel):
-    return lambda self, segment: sorted(kernel(self, segment))
+    def write(self, host, batch, bucket):
+        kernel(self, host, batch, bucket)
+        host.taps.sort(axis=1)
+
+    return write
 
 
 @pytest.mark.parametrize(
@@ -133,7 +137,7 @@ def with_taps_sorted(kernel):
             "delta rule",
         ),
         ("qwen3.5", DELTA_LAYER, (cuda_kernel_checks, "gates_of"), with_inputs_changed("records", -1), "delta rule"),
-        ("lfm2", {}, (recurrence.Recurrence, "_past_taps"), with_taps_sorted, "convolution"),
+        ("lfm2", {}, (recurrence.Recurrence, "write"), with_taps_sorted, "convolution"),
     ],
 )
 def test_the_self_check_catches_a_wrong_kernel(device, monkeypatch, name, settings, target, corrupt, blamed):
