@@ -21,9 +21,11 @@ SAMPLE_TEXT = (
 )
 # The most telling first, for a model that leaves time for only a few. A large one comes early: where nodes share
 # experts the curve flattens, and going on from the small sizes would make long drafts look too dear ever to try.
-_SIZES = (1, 2, 4, 8, 32, 6, 16, 3, 12, 64, 24, 128, 256, 512, 1024, 2048)
+_SIZES = (1, 2, 4, 8, 32, 3, 6, 16, 5, 12, 64, 24, 128, 256, 512, 1024, 2048)
 _LEAST_SIZES, _SEVERAL = 3, 8
 _MEASURING_SECONDS = 1.25  # a round; sizes that don't fit in it are interpolated or extrapolated
+_REPEATING_SECONDS = 0.5
+_MOST_REPEATS = 4
 _STRIDE = 37
 _LONG_CONTEXT = 1024
 
@@ -43,9 +45,14 @@ def measure_costs(runner: Runner, max_nodes: int, max_model_len: int, text: np.n
             timed[size] = [seconds(size)]
     for size, times in timed.items():
         times.append(seconds(size))
+    # On prose the budget decides among the small sizes, by differences that are no larger than one timing's noise.
+    small = [size for size in timed if size <= _SEVERAL]
+    for _ in range(min(int(_REPEATING_SECONDS / sum(min(timed[size]) for size in small)), _MOST_REPEATS)):
+        for size in small:
+            timed[size].append(seconds(size))
     curve = _curve(timed, max_nodes)
 
-    several = max(size for size in timed if size <= _SEVERAL)
+    several = max(small)
     context = min(_LONG_CONTEXT, max_model_len - several)
     if not context or several == 1:
         return StepCosts(curve)

@@ -140,20 +140,47 @@ def _sample_row(
     low = params["key_low"]
     high = params["key_high"]
     for token in range(size):
-        weights[token] = scores[token] = (scores[token] - peak) / temperature
-    for token in range(0, size, LANES):
-        store(weights, token, exp(load(weights, token)))
-    for token in range(size):
-        uniforms[token] = uniform_noise(salts[token], low, high)
+        scores[token] = (scores[token] - peak) / temperature
 
-    floor = _kth_highest(scores, heap[: params["top_k"]]) if 0 < params["top_k"] < size else _F(-np.inf)
+    # With top-k, only the tokens that pass it get a weight and noise. They move to the front, in order.
+    floor = _F(-np.inf)
+    kept = heap.view(np.int32)
+    filtered = 0 < params["top_k"] < size
+    if filtered:
+        floor = _F(_kth_highest(scores, heap[: params["top_k"]]))
+        size = _keep_at_least(scores, floor, kept)
+        scores = scores[:size]
+        for place in range(size):
+            uniforms[place] = uniform_noise(salts[kept[place]], low, high)
+    else:
+        for token in range(size):
+            uniforms[token] = uniform_noise(salts[token], low, high)
+    for place in range(size):
+        weights[place] = scores[place]
+    for place in range(0, size, LANES):
+        store(weights, place, exp(load(weights, place)))
+
     nucleus = params["top_p"] * _mass(scores, weights, floor) if params["top_p"] < 1 else 0.0
     floor = max(floor, np.log(params["min_p"]))
     while True:
         winner = _gumbel_argmax(scores, weights, uniforms, floor)
         floor = np.nextafter(scores[winner], _F(1))
         if params["top_p"] >= 1 or floor > 0 or _mass(scores, weights, floor) < nucleus:
-            return winner
+            return int(kept[winner]) if filtered else winner
+
+
+@kernel
+def _keep_at_least(scores: np.ndarray, floor: np.float32, kept: np.ndarray) -> int:
+    """Move the scores of at least `floor` to the front, and write their tokens to `kept`. Returns their number."""
+    count = 0
+    for start in range(0, len(scores), LANES):
+        if start + LANES > len(scores) or lane_max(load(scores, start)) >= floor:
+            for token in range(start, min(start + LANES, len(scores))):
+                if scores[token] >= floor:
+                    scores[count] = scores[token]
+                    kept[count] = token
+                    count += 1
+    return count
 
 
 @kernel
