@@ -1,7 +1,12 @@
-"""The cost of updating the drafter with one token and drafting ten. It needs llama-cpp-python, for comparison."""
+"""The cost of updating the drafter with one token and drafting ten.
+
+It times the two calls that the decode loop makes, which include the budget, and the same through `DraftState`'s
+methods, as `lookup replay` uses them. If llama-cpp-python is installed, its lookup is timed too.
+"""
 
 import argparse
 import functools
+import importlib.util
 import statistics
 import sysconfig
 import time
@@ -9,14 +14,15 @@ import timeit
 from pathlib import Path
 
 import numpy as np
-from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from benchmarks.suite import print_table
 from lookup.engine.params import CPU_MODEL
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.offline.tokenizer import backend_of, open_tokenizer
 from lookup.progress import silent
+from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.defaults import default_speculator
-from lookup.spec_decode.draft import Draft, Source
+from lookup.spec_decode.draft import NODE_FIELDS, Draft, Source
 from lookup.spec_decode.ngram.corpus import open_corpus
 from lookup.spec_decode.ngram.history import History
 from lookup.spec_decode.proposers.recycling import RecyclingProposer
@@ -44,7 +50,24 @@ def warm_knowledge(text: np.ndarray, vocab_size: int, corpus: Path | None) -> Sp
     return speculator
 
 
-def ours(speculator: Speculator, text: np.ndarray, start: int, end: int) -> float:
+def engine_calls(speculator: Speculator, text: np.ndarray, start: int, end: int) -> float:
+    """Nodes cost nothing here, so the budget takes the whole tree."""
+    drafter = DraftState(speculator, text[start:end])
+    costs = StepCosts(np.ones(2 + NODES), learns=False)
+    states, counts, max_depths, contexts, sizes = np.array([[drafter.address], [1], [NODES], [end - start], [0]])
+    drafts = np.empty((1, NODE_FIELDS, MAX_DRAFT_NODES), np.int32)
+    steps = list(text[end : end + STEPS, None])
+    drafted = 0
+    began = time.perf_counter()
+    for tokens in steps:
+        if speculator.observe(states, counts, tokens):
+            drafter.refresh()
+        speculator.draft(costs, 1, 0, 0, NODES, True, states, max_depths, contexts, drafts, sizes)
+        drafted += sizes.item()
+    return (time.perf_counter() - began) / drafted * NODES * 1e6
+
+
+def draft_state_methods(speculator: Speculator, text: np.ndarray, start: int, end: int) -> float:
     drafter, drafted, began = DraftState(speculator, text[start:end]), 0, time.perf_counter()
     for position in range(end, end + STEPS):
         drafter.accept(text[position : position + 1])
@@ -53,6 +76,8 @@ def ours(speculator: Speculator, text: np.ndarray, start: int, end: int) -> floa
 
 
 def theirs(text: np.ndarray, start: int, end: int) -> float:
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
     lookup, began = LlamaPromptLookupDecoding(2, NODES), time.perf_counter()
     for position in range(end, end + STEPS, 10):
         lookup(text[start:position])
@@ -66,19 +91,26 @@ def main() -> None:
     backend = backend_of(open_tokenizer(CPU_MODEL, silent)[0])
     sources = [file.read_text("utf-8") for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:60]]
     text = np.concatenate([encoding.ids for encoding in backend.encode_batch(sources)], dtype=np.int32)
-    kinds = [warm_knowledge(text, backend.get_vocab_size(), corpus) for corpus in (None, *corpora[:1])]
+    warm = functools.partial(warm_knowledge, text, backend.get_vocab_size())
+    entrants = {
+        "the engine's calls, µs": functools.partial(engine_calls, warm(None)),
+        "DraftState's methods": functools.partial(draft_state_methods, warm(None)),
+    }
+    if corpora:
+        entrants["the engine's calls, with the corpus"] = functools.partial(engine_calls, warm(corpora[0]))
+    if importlib.util.find_spec("llama_cpp"):
+        entrants["llama-cpp-python"] = theirs
 
     # Each round drafts along new text, which is the same for every length of context.
-    times = np.empty((ROUNDS, len(CONTEXTS), 1 + len(kinds)))
+    times = np.empty((ROUNDS, len(CONTEXTS), len(entrants)))
     for turn, row in np.ndindex(ROUNDS, len(CONTEXTS)):
         end = HISTORY_TOKENS + max(CONTEXTS) + 5000 * turn
-        start = end - CONTEXTS[row]
-        times[turn, row] = [theirs(text, start, end), *(ours(speculator, text, start, end) for speculator in kinds)]
+        times[turn, row] = [entrant(text, end - CONTEXTS[row], end) for entrant in entrants.values()]
     rows = [
-        [f"{context:,}", f"{peer:.0f}", *(f"{each:.1f} ({each / NODES:.2f} a token)" for each in own)]
-        for context, (peer, *own) in zip(CONTEXTS, np.median(times, axis=0), strict=True)
+        [f"{context:,}", *(f"{each:.1f} ({each / NODES:.2f} a token)" for each in medians)]
+        for context, medians in zip(CONTEXTS, np.median(times, axis=0), strict=True)
     ]
-    print_table(["context", "llama-cpp-python µs", "ours µs", "with the corpus"][: 2 + len(kinds)], rows)
+    print_table(["context", *entrants], rows)
     for corpus in corpora:
         seconds = statistics.median(timeit.repeat(functools.partial(open_corpus, corpus), number=1, repeat=200))
         print(f"Opening a corpus of {open_corpus(corpus).tokens:,} tokens: {seconds * 1e6:.0f} µs")

@@ -8,7 +8,7 @@ from lookup.spec_decode.budget import Budget
 from lookup.spec_decode.classic import PromptLookup
 from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.draft import Draft, Source
-from lookup.spec_decode.proposer import CostlyProposer, VerifiedStep
+from lookup.spec_decode.proposer import CostlyProposer
 from lookup.spec_decode.rounds import Rounds, StepTrees
 from lookup.spec_decode.speculator import DraftState, Speculator
 from lookup.spec_decode.tree import TreeLimits
@@ -41,7 +41,7 @@ class Drafting:
                 nodes += len(draft)
                 pairs += len(draft) * sequence.computed
         if automatic and room:
-            self._draft_trees(scheduled, Budget(self.costs, nodes, scheduled.context, pairs, room))
+            self._draft_trees(scheduled, nodes, pairs, room)
         for index, draft in classic_drafts.items():
             scheduled.set_draft(index, draft)
 
@@ -85,7 +85,8 @@ class Drafting:
         inputs = scheduled.inputs
         output = scheduled.output
         if scheduled.top_tokens_wanted and output.top_tokens is not None and output.top_logprobs is not None:
-            step = VerifiedStep(
+            self.speculator.learn(
+                states=inputs.draft_state,
                 recent=scheduled.recent_tokens,
                 root_rows=inputs.root_row,
                 draft_sizes=inputs.draft_size,
@@ -93,7 +94,6 @@ class Drafting:
                 top_tokens=output.top_tokens,
                 top_logprobs=output.top_logprobs,
             )
-            self.speculator.learn(step, scheduled.draft_states)
         for state in scheduled.finished_draft_states:
             state.finish()
         batch = scheduled.batch
@@ -105,25 +105,43 @@ class Drafting:
                 seconds=sum(scheduled.stats.seconds.values()) - scheduled.stats.drafter_seconds,
             )
 
-    def _draft_trees(self, scheduled: SchedulerOutput, budget: Budget) -> None:
+    def _draft_trees(self, scheduled: SchedulerOutput, nodes: int, pairs: int, room: int) -> None:
+        inputs = scheduled.inputs
+        if self.rounds:
+            budget = Budget(self.costs, nodes, scheduled.context, pairs, room)
+            min_probability = self._draft_in_rounds(scheduled, self.rounds, budget)
+        else:
+            min_probability = self.speculator.draft(
+                costs=self.costs,
+                nodes=nodes,
+                context=scheduled.context,
+                pairs=pairs,
+                room=room,
+                branches=self._supports_trees,
+                states=inputs.draft_state,
+                max_depths=inputs.max_depth,
+                contexts=inputs.context,
+                drafts=scheduled.drafts,
+                draft_sizes=inputs.draft_size,
+            )
+        scheduled.top_tokens_wanted = self.speculator.top_tokens_wanted(min_probability)
+
+    def _draft_in_rounds(self, scheduled: SchedulerOutput, rounds: Rounds, budget: Budget) -> float:
+        """`Speculator.draft`, with a costly proposer."""
         inputs = scheduled.inputs
         limits = TreeLimits(
             max_nodes=min(budget.room, MAX_DRAFT_NODES),
             min_probability=budget.min_probability(),
             branches=self._supports_trees,
         )
-        if self.rounds:
-            step = StepTrees(inputs.draft_state, max_depths=inputs.max_depth, contexts=inputs.context, limits=limits)
-            states = [sequence.draft_state for sequence in scheduled.sequences]
-            trees, division = self.rounds.improve(step, states, budget)
-            scheduled.stats.drafter_seconds = self.rounds.seconds
-            scheduled.stats.drafter_passes = self.rounds.passes
-        else:
-            trees = self.speculator.build_trees(inputs.draft_state, inputs.max_depth, limits)
-            division = budget.divide(trees.probabilities, trees.sizes, inputs.context)
+        step = StepTrees(inputs.draft_state, max_depths=inputs.max_depth, contexts=inputs.context, limits=limits)
+        states = [sequence.draft_state for sequence in scheduled.sequences]
+        trees, division = rounds.improve(step, states, budget)
+        scheduled.stats.drafter_seconds = rounds.seconds
+        scheduled.stats.drafter_passes = rounds.passes
         scheduled.drafts = trees.nodes
         inputs.draft_size[:] = division.counts
-        scheduled.top_tokens_wanted = self.speculator.top_tokens_wanted(limits.min_probability)
+        return limits.min_probability
 
 
 def _classic_draft(sequence: SequenceState, room: int) -> Draft:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lookup.jit import entry_point_with_gil
+from lookup.jit import entry_point_with_gil, kernel
 from lookup.spec_decode.costs import StepCosts
 
 MIN_PROBABILITY = 0.002
@@ -13,13 +13,13 @@ MIN_PROBABILITY = 0.002
 CROWD_DISCOUNT = 0.25
 
 
-class _Terms(NamedTuple):
+class Terms(NamedTuple):
     """A step with n draft nodes takes `curve[n] + fixed_seconds + pair_seconds * their context` seconds."""
 
     curve: np.ndarray
     fixed_seconds: float
     pair_seconds: float
-    tokens: float  # what the step is worth with no draft, in accepted nodes
+    nodes: int  # that the step has with no draft
 
 
 class Division(NamedTuple):
@@ -36,11 +36,11 @@ class Budget:
     """One step's choice. Without drafts it has `nodes` nodes, each worth a token, and this `context` and `pairs`."""
 
     def __init__(self, costs: StepCosts, nodes: int, context: int, pairs: int, room: int) -> None:
-        self._terms = _Terms(
+        self._terms = Terms(
             curve=costs.curve[nodes : nodes + room + 1],
             fixed_seconds=float(costs.per_context * context + costs.per_pair * pairs),
             pair_seconds=costs.per_pair,
-            tokens=nodes / (1 - CROWD_DISCOUNT * (1 - 1 / nodes)),
+            nodes=nodes,
         )
         self.room = len(self._terms.curve) - 1
         self._costs = costs
@@ -55,15 +55,11 @@ class Budget:
         self._terms = self._terms._replace(fixed_seconds=self._terms.fixed_seconds + real_seconds / self.slowdown)
 
     def cheapest_node(self) -> float:
-        return _cheapest_node(self._terms.curve)
+        return _thresholds(self._terms)[0]
 
     def min_probability(self) -> float:
         """No node that is less likely can pay, so the tree need not build it."""
-        if not self.room:
-            return 1.0
-        terms = self._terms
-        tokens_per_second = terms.tokens / (terms.curve.item(0) + terms.fixed_seconds)
-        return max(self.cheapest_node() * tokens_per_second, MIN_PROBABILITY)
+        return _thresholds(self._terms)[1]
 
     def count(self, probabilities: np.ndarray) -> int:
         """`divide`, for one sequence with no context."""
@@ -81,6 +77,37 @@ class Budget:
 
 
 @entry_point_with_gil
+def _thresholds(terms: Terms) -> tuple[float, float]:
+    return _cheapest_node(terms.curve), min_probability(terms)
+
+
+@entry_point_with_gil
+def _divide(
+    terms: Terms,
+    probabilities: np.ndarray,
+    sizes: np.ndarray,
+    contexts: np.ndarray,
+    counts: np.ndarray,
+    owners: np.ndarray,
+) -> tuple[float, float]:
+    return divide(terms, probabilities, sizes, contexts, counts, owners)
+
+
+@kernel
+def min_probability(terms: Terms) -> float:
+    if len(terms.curve) == 1:
+        return 1.0
+    tokens_per_second = _worth(terms.nodes) / (terms.curve[0] + terms.fixed_seconds)
+    return float(max(_cheapest_node(terms.curve) * tokens_per_second, MIN_PROBABILITY))
+
+
+@kernel
+def _worth(nodes: int) -> float:
+    """Of a step with no draft, in accepted nodes."""
+    return nodes / (1 - CROWD_DISCOUNT * (1 - 1 / nodes))
+
+
+@kernel
 def _cheapest_node(curve: np.ndarray) -> float:
     """The least that a draft of any size costs for each of its nodes."""
     cheapest = np.inf
@@ -89,9 +116,9 @@ def _cheapest_node(curve: np.ndarray) -> float:
     return cheapest
 
 
-@entry_point_with_gil
-def _divide(
-    terms: _Terms,
+@kernel
+def divide(
+    terms: Terms,
     probabilities: np.ndarray,
     sizes: np.ndarray,
     contexts: np.ndarray,
@@ -101,13 +128,13 @@ def _divide(
     """Add nodes greedily, likeliest first, and then go back to the total with the best rate.
 
     Every total is tried, because the curve has steps: a node that doesn't pay may open the way for several that do.
-    `owners` is scratch space, for the sequence of each node that is added.
+    `counts` must start at 0. `owners` is scratch space, for the sequence of each node that is added.
     """
     best_total = 0
-    best_tokens = terms.tokens
+    best_tokens = _worth(terms.nodes)
     best_seconds = terms.curve[0] + terms.fixed_seconds
     total = 0
-    tokens = terms.tokens
+    tokens = best_tokens
     pairs = 0
     while total < len(owners):
         owner = -1

@@ -2,6 +2,9 @@
 
 It is a multinomial logistic regression, trained online. Each piece of evidence adds a weighted value to one candidate's
 score, and the probabilities are the softmax of the scores. Candidate 0 stands for every token that nobody proposed.
+
+This runs at every node of a draft. So indexes are unsigned, which spares numba's test for negative ones, and a choice
+that depends on the tokens is made with arithmetic, since a branch on it would often be mispredicted.
 """
 
 from typing import NamedTuple
@@ -9,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lookup.jit import array_at, kernel
+from lookup.spec_decode.simd import LANES, exponentiate, inlined
 
 REST = 0  # the candidate for all other tokens
 NO_TOKEN = -2  # It matches no token, and no separator in an index.
@@ -31,41 +35,52 @@ _BIAS_DECAY = 0.995
 _CANDIDATE = np.dtype(
     [
         ("token", "i4"),
-        ("cell", "i4"),  # in `Candidates.cells`
+        ("cell", "u4"),  # in `Candidates.cells`
         ("source", "i4"),  # the one with the strongest claim to it
         ("claim", "f4"),
-        ("score", "f4"),  # and after `score_candidates`, its probability
     ],
     align=True,
 )
-_EVIDENCE = np.dtype([("candidate", "i4"), ("feature", "i4"), ("value", "f4")], align=True)
+_EVIDENCE = np.dtype([("candidate", "u4"), ("feature", "u4"), ("value", "f4")], align=True)
 _HEADER = np.dtype(
     [
         ("capacity", "i8"),
         ("count", "i8"),
         ("evidence_count", "i8"),
+        ("keeps_evidence", "i8"),
+        ("weights_at", "i8"),
         ("first_feature", "i8"),  # of the proposer that is being asked
         ("certain_token", "i8"),  # or NO_TOKEN
         ("certain_source", "i8"),
-    ]
+    ],
+    align=True,
 )
-_BYTES_A_CANDIDATE = _CANDIDATE.itemsize + _MAX_EVIDENCE * _EVIDENCE.itemsize + 2 * 4
+_HEADER_BYTES = _HEADER.itemsize
+_CANDIDATE_BYTES = _CANDIDATE.itemsize
+_CELLS_A_CANDIDATE = 4
+_BYTES_A_CANDIDATE = _CANDIDATE_BYTES + 4 + _CELLS_A_CANDIDATE * 2 + _MAX_EVIDENCE * _EVIDENCE.itemsize
 
 
 class Candidates(NamedTuple):
-    """The candidates for one token. The four arrays lie one after the other in one block of memory."""
+    """The candidates for one token. The first five arrays lie one after the other in one block of memory."""
 
     header: np.ndarray  # of one element
     entries: np.ndarray
-    evidence: np.ndarray
+    scores: np.ndarray  # and after `to_odds`, each one's odds against REST
     cells: np.ndarray  # a hash table from a token to its entry
+    evidence: np.ndarray
+    weights: np.ndarray  # from `first_feature` on
+    first_feature: int
+    keeps_evidence: bool  # Only learning and a second calibration need more than its sum.
 
 
 def candidate_memory(most: int) -> np.ndarray:
     """For proposers that call `add_candidate` at most so often for one token."""
-    capacity = 1 << most.bit_length()
+    capacity = max(1 << most.bit_length(), LANES)
     memory = np.zeros(_HEADER.itemsize + capacity * _BYTES_A_CANDIDATE, np.uint8)
-    memory[: _HEADER.itemsize].view(_HEADER)["capacity"] = capacity
+    header = memory[: _HEADER.itemsize].view(_HEADER)
+    header["capacity"] = capacity
+    header["count"] = capacity  # so that the first `clear` sets every entry
     return memory
 
 
@@ -74,58 +89,80 @@ def new_rest_bias(temperature: float) -> np.ndarray:
     return np.array([3 * max(temperature - 1, 0), _FIRST_PRECISION], np.float32)
 
 
-@kernel
+@inlined
 def candidates_at(address: int) -> Candidates:
+    """As the proposer whose `first_feature` is in the header sees them."""
     header = array_at(address, 1, _HEADER)
     capacity = header[0]["capacity"]
-    entries = array_at(address + header.nbytes, capacity, _CANDIDATE)
-    evidence = array_at(address + header.nbytes + entries.nbytes, capacity * _MAX_EVIDENCE, _EVIDENCE)
-    cells = array_at(address + header.nbytes + entries.nbytes + evidence.nbytes, 2 * capacity, np.int32)
-    return Candidates(header, entries, evidence, cells)
+    first_feature = header[0]["first_feature"]
+    entries_at = address + _HEADER_BYTES
+    scores_at = entries_at + capacity * _CANDIDATE_BYTES
+    cells_at = scores_at + capacity * 4
+    evidence_at = cells_at + capacity * _CELLS_A_CANDIDATE * 2
+    return Candidates(
+        header=header,
+        entries=array_at(entries_at, capacity, _CANDIDATE),
+        scores=array_at(scores_at, capacity, np.float32),
+        cells=array_at(cells_at, capacity * _CELLS_A_CANDIDATE, np.uint16),
+        evidence=array_at(evidence_at, capacity * _MAX_EVIDENCE, _EVIDENCE),
+        weights=array_at(header[0]["weights_at"] + 4 * first_feature, 0, np.float32),
+        first_feature=first_feature,
+        keeps_evidence=header[0]["keeps_evidence"] != 0,
+    )
 
 
-@kernel
-def clear(candidates: Candidates) -> None:
-    header = candidates.header[0]
-    for number in range(1, header["count"]):
-        candidates.cells[candidates.entries[number]["cell"]] = 0
+@inlined
+def clear(address: int, weights: np.ndarray, keeps_evidence: bool) -> Candidates:
+    """Start on another token, whose evidence is scored with `weights`. The result takes the shared features."""
+    header = array_at(address, 1, _HEADER)[0]
+    header["weights_at"] = weights.ctypes.data
+    header["first_feature"] = 0
+    header["keeps_evidence"] = keeps_evidence
+    candidates = candidates_at(address)
+    for number in range(header["count"]):
+        entry = candidates.entries[number]
+        candidates.cells[entry["cell"]] = 0
+        entry["claim"] = -1
+        candidates.scores[number] = 0
     header["count"] = 1
     header["evidence_count"] = 0
-    header["first_feature"] = 0
     header["certain_token"] = NO_TOKEN
     add_evidence(candidates, REST, _REST_FEATURE, 1.0)
+    return candidates
 
 
-@kernel
+@inlined
 def add_candidate(candidates: Candidates, token: int, source: int, claim: float) -> int:
     """Returns the token's number among the candidates. The source with the highest `claim` is credited with it."""
+    header = candidates.header[0]
     cells = candidates.cells
-    cell = token & len(cells) - 1
-    while cells[cell] and candidates.entries[cells[cell]]["token"] != token:
-        cell = cell + 1 & len(cells) - 1
-    if not cells[cell]:
-        cells[cell] = candidates.header[0]["count"]
-        candidates.header[0]["count"] += 1
-        new = candidates.entries[cells[cell]]
-        new["token"] = token
-        new["cell"] = cell
-        new["claim"] = -1
-    entry = candidates.entries[cells[cell]]
-    if claim > entry["claim"]:
-        entry["source"] = source
-        entry["claim"] = claim
-    return int(cells[cell])
+    cell = np.uint32(token & len(cells) - 1)
+    while cells[cell] * np.int64(candidates.entries[cells[cell]]["token"] ^ token):  # It holds another token.
+        cell = np.uint32(cell + 1 & len(cells) - 1)
+    is_new = cells[cell] == 0
+    number = np.uint16(cells[cell] + is_new * header["count"])
+    header["count"] += is_new
+    cells[cell] = number
+    entry = candidates.entries[number]
+    entry["token"] = token
+    entry["cell"] = cell
+    old_claim = entry["claim"]
+    entry["source"] += (np.float32(claim) > old_claim) * (source - entry["source"])
+    entry["claim"] = max(old_claim, np.float32(claim))
+    return int(number)
 
 
-@kernel
+@inlined
 def add_evidence(candidates: Candidates, candidate: int, feature: int, value: float) -> None:
     """`feature` is a position in the calling proposer's `priors`."""
-    header = candidates.header[0]
-    piece = candidates.evidence[header["evidence_count"]]
-    piece["candidate"] = candidate
-    piece["feature"] = header["first_feature"] + feature
-    piece["value"] = value
-    header["evidence_count"] += 1
+    candidates.scores[np.uint64(candidate)] += candidates.weights[np.uint64(feature)] * np.float32(value)
+    if candidates.keeps_evidence:
+        header = candidates.header[0]
+        piece = candidates.evidence[np.uint64(header["evidence_count"])]
+        piece["candidate"] = candidate
+        piece["feature"] = candidates.first_feature + feature
+        piece["value"] = value
+        header["evidence_count"] += 1
 
 
 @kernel
@@ -136,35 +173,41 @@ def set_certain(candidates: Candidates, token: int, source: int) -> None:
 
 
 @kernel
-def score_candidates(candidates: Candidates, weights: np.ndarray, rest_bias: np.ndarray) -> None:
-    """Leave each candidate's probability in its `score`."""
-    entries = candidates.entries[: candidates.header[0]["count"]]
-    for entry in entries:
-        entry["score"] = 0
+def score_again(candidates: Candidates, weights: np.ndarray) -> None:
+    """Sum the kept evidence with other weights."""
+    for number in range(candidates.header[0]["count"]):
+        candidates.scores[number] = 0
     for piece in candidates.evidence[: candidates.header[0]["evidence_count"]]:
-        entries[piece["candidate"]]["score"] += weights[piece["feature"]] * piece["value"]
-    entries[REST]["score"] += rest_bias[_BIAS]
-    rest = entries[REST]["score"]
-    total = np.float32(0)
-    for entry in entries:
-        entry["score"] = np.exp(min(entry["score"] - rest, np.float32(40)))
-        total += entry["score"]
-    for entry in entries:
-        entry["score"] /= total
+        candidates.scores[piece["candidate"]] += weights[piece["feature"]] * piece["value"]
 
 
-@kernel
-def update_weights(candidates: Candidates, weights: np.ndarray, rest_bias: np.ndarray, sampled: int) -> None:
-    """One step of gradient descent, on scored candidates. Every candidate teaches, whether it was drafted or not."""
+@inlined
+def to_odds(candidates: Candidates, rest_bias: np.ndarray) -> float:
+    """Replace the scores with odds, and return their total. A candidate's probability is its share of that."""
+    count = candidates.header[0]["count"]
+    candidates.scores[REST] += rest_bias[_BIAS]
+    rest = candidates.scores[REST]
+    total = 0.0
+    for start in range(0, count, LANES):
+        total += exponentiate(candidates.scores, start, count, rest)
+    return total
+
+
+@inlined
+def update_weights(
+    candidates: Candidates, total_odds: float, weights: np.ndarray, rest_bias: np.ndarray, sampled: int
+) -> None:
+    """One step of gradient descent, after `to_odds`. Every candidate teaches, whether it was drafted or not."""
     entries = candidates.entries
     winner = REST
     for number in range(1, candidates.header[0]["count"]):
         if entries[number]["token"] == sampled:
             winner = number
     # The bias must settle within one answer, so it takes a step of Newton's method.
-    rest = entries[REST]["score"]
+    scale = 1 / total_odds
+    rest = candidates.scores[REST] * scale
     rest_bias[_PRECISION] = max(rest_bias[_PRECISION] * _PRECISION_DECAY, _FIRST_PRECISION) + rest * (1 - rest)
     rest_bias[_BIAS] = rest_bias[_BIAS] * _BIAS_DECAY + ((winner == REST) - rest) / rest_bias[_PRECISION]
     for piece in candidates.evidence[: candidates.header[0]["evidence_count"]]:
-        error = (piece["candidate"] == winner) - entries[piece["candidate"]]["score"]
+        error = (piece["candidate"] == winner) - candidates.scores[piece["candidate"]] * scale
         weights[piece["feature"]] += LEARNING_RATE * error * piece["value"]

@@ -1,7 +1,7 @@
 """The interface of a source of draft tokens. Calibration, the tree and the budget know nothing else of one.
 
 The tree asks for candidates at every node, so that part of a proposer is compiled, and is called by its address.
-The rest is Python, and runs once for a sequence or a step.
+So is the part that learns from every step. The rest is Python.
 """
 
 from abc import ABC, abstractmethod
@@ -13,12 +13,14 @@ import numpy as np
 
 from lookup.jit import array_at, kernel
 from lookup.spec_decode.calibration import Candidates, candidates_at
+from lookup.spec_decode.draft import NODE_FIELDS
+from lookup.spec_decode.simd import SUFFIX, inlined
 
-TAIL = 32  # how many of the latest tokens a query has
-RECENT = 3  # how many of each sequence's last known tokens a VerifiedStep has
+TAIL = SUFFIX  # how many of the latest tokens a query has
+RECENT = 3  # how many of each sequence's last known tokens a report has
 ANY_LENGTH = 2**40  # for `array_at`, where the array is an n-gram index, which holds its own length
 
-# A function of two addresses: `ProposerState.address`, and a query's. The speculator compiles it with numba.
+# A function of two addresses: `ProposerState.address`, and a query's or a report's. It is compiled with numba.
 Hook = Callable[[int, int], None]
 
 QUERY = np.dtype(
@@ -47,7 +49,7 @@ class Query(NamedTuple):
     candidates: Candidates
 
 
-@kernel
+@inlined
 def query_at(address: int) -> Query:
     record = array_at(address, 1, QUERY)[0]
     return Query(
@@ -109,15 +111,38 @@ class ProposerState:
         """The answer is complete."""
 
 
-class VerifiedStep(NamedTuple):
-    """The model's likeliest tokens at each sequence's root, and in the rows after that, at each node of its draft."""
+REPORT = np.dtype(
+    [
+        ("recent_at", "i8"),
+        ("draft_at", "i8"),
+        ("draft_width", "i8"),
+        ("draft_size", "i8"),
+        ("top_tokens_at", "i8"),
+        ("top_logprobs_at", "i8"),
+        ("ranks", "i8"),
+    ]
+)
 
-    recent: np.ndarray  # [sequence, RECENT]: the root's token and those before it, newest first, and then -1
-    root_rows: np.ndarray  # [sequence]
-    draft_sizes: np.ndarray  # [sequence]
-    drafts: np.ndarray  # [sequence, field, node]
-    top_tokens: np.ndarray  # [row, rank]
+
+class Report(NamedTuple):
+    """The model's likeliest tokens at a sequence's root, and in the rows after that, at each node of its draft."""
+
+    recent: np.ndarray  # [RECENT]: the root's token and those before it, newest first, and then -1
+    draft: np.ndarray  # [field, node], with room for more nodes than it has
+    top_tokens: np.ndarray  # [1 + node, rank]
     top_logprobs: np.ndarray
+
+
+@inlined
+def report_at(address: int) -> Report:
+    record = array_at(address, 1, REPORT)[0]
+    shape = (1 + record["draft_size"], record["ranks"])
+    return Report(
+        recent=array_at(record["recent_at"], RECENT, np.int32),
+        draft=array_at(record["draft_at"], (NODE_FIELDS, record["draft_width"]), np.int32),
+        top_tokens=array_at(record["top_tokens_at"], shape, np.int32),
+        top_logprobs=array_at(record["top_logprobs_at"], shape, np.float32),
+    )
 
 
 class Proposer(ABC):
@@ -146,8 +171,8 @@ class Proposer(ABC):
         """How many of the model's likeliest tokens it wants of each node, in a step whose nodes must be so likely."""
         return 0
 
-    def learn(self, step: VerifiedStep, states: Sequence[ProposerState | None]) -> None:  # noqa: B027
-        """Take in those tokens. A device may already be running the next step."""
+    # A hook that takes in a `Report` of those tokens. A device may already be running the next step.
+    learn: Hook | None = None
 
 
 class Trees(NamedTuple):

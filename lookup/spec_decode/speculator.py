@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,22 +12,32 @@ import numpy as np
 from lookup.jit import callback
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.spec_decode.calibration import SHARED_PRIORS, candidate_memory, new_rest_bias
+from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.draft import NODE_FIELDS, Draft, Source
 from lookup.spec_decode.frontier import MAX_SOURCES
 from lookup.spec_decode.ngram.index import CAPACITY, LENGTH, index_of, with_room
 from lookup.spec_decode.proposer import (
     QUERY,
     RECENT,
-    TAIL,
+    REPORT,
     CostlyProposer,
     Hook,
     Proposer,
     RunningSequence,
     SequenceInfo,
     Trees,
-    VerifiedStep,
 )
-from lookup.spec_decode.tree import DRAFT_STATE, PROPOSER, TreeBuilder, TreeLimits, build_trees, observe_tokens
+from lookup.spec_decode.tree import (
+    DRAFT_STATE,
+    PROPOSER,
+    SCRATCH_WORDS,
+    TREE_BUILDER,
+    TreeLimits,
+    build_trees,
+    draft_step,
+    observe_tokens,
+    report_step,
+)
 
 _SPARE_TOKENS = 512  # that a context's index has room for
 _MAX_STOP_IDS = 16  # that the tree leaves out. Any others only waste a node.
@@ -58,6 +68,7 @@ class Speculator:
     def __init__(self, vocab_size: int, proposers: Iterable[Proposer]) -> None:
         self.vocab_size = vocab_size
         self.set_proposers(proposers)
+        self._reserve(1)
 
     def set_proposers(self, proposers: Iterable[Proposer]) -> None:
         """They are asked in this order. No sequence may be open, and the calibration starts again."""
@@ -72,6 +83,7 @@ class Speculator:
         for row, proposer in zip(table, self.proposers, strict=True):
             row["propose_at"] = _compiled(proposer.propose).address
             row["prefetch_at"] = _compiled(proposer.prefetch).address if proposer.prefetch else 0
+            row["learn_at"] = _compiled(proposer.learn).address if proposer.learn else 0
             row["first_feature"] = len(priors)
             row["source"] = self.source_labels.index(proposer.source)
             row["costly"] = costly = isinstance(proposer, CostlyProposer)
@@ -85,13 +97,23 @@ class Speculator:
         query["vocab_size"] = self.vocab_size
         self.weights = np.array([priors] * _CALIBRATIONS, np.float32)
         self.weights[_WITH_COSTLY:] *= discounts
-        self._builder = TreeBuilder(
-            proposers=table,
-            weights=self.weights,
-            query=query,
-            tails=np.zeros((1 + MAX_DRAFT_NODES, TAIL), np.int32),
-            frontier=np.zeros((1 + MAX_DRAFT_NODES) * max_candidates, np.int64),
-        )
+        self._learners = [proposer for proposer in self.proposers if proposer.learn]
+
+        report = np.zeros(1, REPORT)
+        builder = np.zeros(1, TREE_BUILDER)
+        builder["proposers_at"] = table.ctypes.data
+        builder["proposer_count"] = len(table)
+        builder["weights_at"] = self.weights.ctypes.data
+        builder["feature_count"] = len(priors)
+        builder["query_at"] = query.ctypes.data
+        builder["report_at"] = report.ctypes.data
+        self._builder_at: int = builder.ctypes.data
+        self._kept_alive = (builder, table, query, report)
+
+    def _reserve(self, sequences: int) -> None:
+        self._max_sequences = sequences
+        self._scratch = np.empty(sequences * SCRATCH_WORDS, np.int64)
+        self._scratch_at: int = self._scratch.ctypes.data
 
     def proposer(self, kind: type[Kind]) -> Kind:
         return next(proposer for proposer in self.proposers if isinstance(proposer, kind))
@@ -103,7 +125,45 @@ class Speculator:
         no_sequences = np.zeros(0, np.int64)
         self.build_trees(no_sequences, no_sequences, TreeLimits(max_nodes=1, min_probability=1.0, branches=True))
         self.observe(no_sequences, no_sequences, np.zeros(0, np.int32))
+        no_drafts = np.zeros((0, NODE_FIELDS, MAX_DRAFT_NODES), np.int32)
+        costs = StepCosts(np.ones(2), learns=False)
+        self.draft(costs, 1, 0, 0, 0, True, no_sequences, no_sequences, no_sequences, no_drafts, no_sequences)
+        no_rows = np.zeros((0, RECENT), np.int32)
+        self.learn(no_sequences, no_rows, no_sequences, no_sequences, no_drafts, no_rows, no_rows.astype(np.float32))
         index_of(np.zeros(1, np.int32))
+
+    def draft(
+        self,
+        costs: StepCosts,
+        nodes: int,
+        context: int,
+        pairs: int,
+        room: int,
+        branches: bool,
+        states: np.ndarray,
+        max_depths: np.ndarray,
+        contexts: np.ndarray,
+        drafts: np.ndarray,
+        draft_sizes: np.ndarray,
+    ) -> float:
+        """Fill `drafts` and `draft_sizes` as `build_trees` and a `Budget` would. Returns its `min_probability`."""
+        if len(states) > self._max_sequences:
+            self._reserve(len(states))
+        return draft_step(
+            self._builder_at,
+            self._scratch_at,
+            costs.curve,
+            costs.per_context * context + costs.per_pair * pairs,
+            costs.per_pair,
+            nodes,
+            room,
+            branches,
+            states,
+            max_depths,
+            contexts,
+            drafts,
+            draft_sizes,
+        )
 
     def build_trees(self, states: np.ndarray, max_depths: np.ndarray, limits: TreeLimits) -> Trees:
         """`states` has each sequence's `DraftState.address`, or 0."""
@@ -112,23 +172,37 @@ class Speculator:
             probabilities=np.empty((len(states), MAX_DRAFT_NODES)),
             sizes=np.empty(len(states), np.int64),
         )
-        build_trees(self._builder, states, max_depths, limits, trees)
+        build_trees(self._builder_at, states, max_depths, limits, trees)
         return trees
 
     def observe(self, states: np.ndarray, counts: np.ndarray, tokens: np.ndarray) -> list[int]:
         """Each sequence has sampled the next `counts` of `tokens`. Returns the indexes of those to `refresh`."""
-        needs_refresh = np.empty(len(states), bool)
-        if not observe_tokens(self._builder, states, counts, tokens, needs_refresh):
-            return []
-        return list(np.flatnonzero(needs_refresh).tolist())
+        if len(states) > self._max_sequences:
+            self._reserve(len(states))
+        count = observe_tokens(self._builder_at, states, counts, tokens, self._scratch_at)
+        return list(self._scratch[:count].tolist()) if count else []
 
     def top_tokens_wanted(self, min_probability: float) -> int:
-        return max((proposer.top_tokens_wanted(min_probability) for proposer in self.proposers), default=0)
+        wanted = 0
+        for proposer in self._learners:
+            wanted = max(wanted, proposer.top_tokens_wanted(min_probability))
+        return wanted
 
-    def learn(self, step: VerifiedStep, states: Sequence["DraftState | None"]) -> None:
-        """Call it after `observe`, or the calibration would learn from proposers that already know the answer."""
-        for number, proposer in enumerate(self.proposers):
-            proposer.learn(step, [state.proposer_states[number] if state else None for state in states])
+    def learn(
+        self,
+        states: np.ndarray,
+        recent: np.ndarray,
+        root_rows: np.ndarray,
+        draft_sizes: np.ndarray,
+        drafts: np.ndarray,
+        top_tokens: np.ndarray,
+        top_logprobs: np.ndarray,
+    ) -> None:
+        """Pass on a `Report` for each sequence. Its rows of the last two arrays start at its entry of `root_rows`.
+
+        Call it after `observe`, or the calibration would learn from proposers that already know the answer.
+        """
+        report_step(self._builder_at, states, recent, root_rows, draft_sizes, drafts, top_tokens, top_logprobs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +272,7 @@ class DraftState:
         sampled = 1 if temperature > 0 else 0
         self._record["calibrations"] = _WITHOUT_COSTLY + sampled, (_ONLY_COSTLY if costly else _WITH_COSTLY) + sampled
         self.address: int = self._record.ctypes.data
+        self._as_batch = _one(self.address)
 
     def refresh(self) -> None:
         """The context's index is nearly full, or a proposer has asked for this."""
@@ -217,7 +292,7 @@ class DraftState:
         for state in self.refreshed_every_step:
             state.refresh()
         limits = TreeLimits(max_nodes=max_nodes, min_probability=float(min_probability), branches=branches)
-        trees = self._speculator.build_trees(_one(self.address), _one(max_depth), limits)
+        trees = self._speculator.build_trees(self._as_batch, _one(max_depth), limits)
         size = trees.sizes[0]
         return Proposal(trees.nodes[0, :, :size], trees.probabilities[0, :size])
 
@@ -226,22 +301,22 @@ class DraftState:
         most = 1 + MAX_DRAFT_NODES  # that a step can add, and so that the context has room for
         for start in range(0, len(tokens), most):
             part = np.array(tokens[start : start + most], np.int32)
-            if self._speculator.observe(_one(self.address), _one(len(part)), part):
+            if self._speculator.observe(self._as_batch, _one(len(part)), part):
                 self.refresh()
 
     def report(self, known: np.ndarray, draft: Draft, top_tokens: np.ndarray, top_logprobs: np.ndarray) -> None:
         """Pass on the model's likeliest tokens after `known`, and after each node of the draft under it."""
         recent = np.full((1, RECENT), -1, np.int32)
         recent[0, : len(known)] = known[::-1][:RECENT]
-        step = VerifiedStep(
+        self._speculator.learn(
+            states=self._as_batch,
             recent=recent,
             root_rows=_one(0),
             draft_sizes=_one(len(draft)),
             drafts=np.array([[draft.tokens, draft.parents, draft.depths, draft.sources]], np.int32),
-            top_tokens=np.array(top_tokens, np.int32),
-            top_logprobs=np.array(top_logprobs, np.float32),
+            top_tokens=np.array(top_tokens, np.int32, order="C"),
+            top_logprobs=np.array(top_logprobs, np.float32, order="C"),
         )
-        self._speculator.learn(step, [self])
 
 
 def _one(number: int) -> np.ndarray:

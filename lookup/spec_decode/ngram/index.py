@@ -14,6 +14,7 @@ import math
 import numpy as np
 
 from lookup.jit import entry_point, kernel
+from lookup.spec_decode.simd import inlined
 
 ORDERS = 4  # order i is the n-gram of 2**i tokens
 LENGTH, CAPACITY, BUCKETS, TOKENS = 0, 1, 2, 4
@@ -59,29 +60,29 @@ def file_all(index: np.ndarray) -> None:
     _file_by_stride(index, stride)
 
 
-@kernel
+@inlined
 def mix(state: int, token: int) -> int:
     """Extend an n-gram's hash by the token before it. Signed 64-bit arithmetic wraps around."""
     state = (state + token + 1) * -7046029254386353131
     return state ^ (state >> 29 & 0x7FFFFFFFF)
 
 
-@kernel
+@inlined
 def head_at(index: np.ndarray, order: int, state: int) -> int:
     buckets = np.int64(index[BUCKETS])
     return int(TOKENS + np.int64(index[CAPACITY]) * (1 + ORDERS) + order * buckets + (state >> 20 & buckets - 1))
 
 
-@kernel
+@inlined
 def link_at(index: np.ndarray, order: int, position: int) -> int:
     return int(TOKENS + np.int64(index[CAPACITY]) + position * ORDERS + order)
 
 
-@kernel
+@inlined
 def has_token(index: np.ndarray, token: int) -> bool:
     """Whether a token occurs before the last. It misses one whose bucket a later token has taken."""
-    position = index[head_at(index, 0, mix(0, token))]
-    return bool(position and index[TOKENS + position - 1] == token)
+    position = np.uint32(index[np.uint64(head_at(index, 0, mix(0, token)))])
+    return bool((position != 0) & (index[position + (TOKENS - 1)] == token))
 
 
 @kernel

@@ -1,4 +1,7 @@
-"""Finds where the latest tokens occur in an indexed text, and turns those matches into candidates with evidence."""
+"""Finds where the latest tokens occur in an indexed text, and turns those matches into candidates with evidence.
+
+As in `calibration.py`, indexes are unsigned, and few branches depend on the tokens.
+"""
 
 import numpy as np
 
@@ -7,6 +10,7 @@ from lookup.spec_decode.calibration import REST, Candidates, add_candidate, add_
 from lookup.spec_decode.draft import Source
 from lookup.spec_decode.ngram.index import LENGTH, ORDERS, TOKENS, head_at, link_at, mix
 from lookup.spec_decode.proposer import TAIL
+from lookup.spec_decode.simd import common_suffix, inlined
 
 _CHAIN_LINKS = 6
 _ENOUGH_MATCHES = 8  # After this many, shorter n-grams add little.
@@ -39,50 +43,104 @@ FAR = 0
 
 # `position` is that of the `token` after the match. A `length` is at most TAIL.
 MATCH = np.dtype([("position", "i4"), ("length", "i4"), ("token", "i4"), ("relation", "i4")], align=True)
-_LOG = np.log2(np.maximum(np.arange(256), 1)).astype(np.float32)
+_HALF_LOG = np.log2(np.maximum(np.arange(256), 1)).astype(np.float32) / 2
+_FLAG = np.array([0, 1], np.float32)
+
+# The fields of a group: the matches that one token follows. _RELATIONS has a bit for each of theirs, and IN_ANSWER.
+_TOKEN, _LENGTH, _COUNT, _RELATIONS = range(4)
+_CELLS = 512
+SCRATCH = np.dtype(
+    [
+        ("chains", "u4", (ORDERS, _CHAIN_LINKS)),  # positions, and then 0
+        (
+            "groups",
+            "i4",
+            (_CELLS, 4),
+        ),  # a hash table by token, which is empty between calls. A free row has no relations.
+        ("group_cells", "u2", 1 + MAX_MATCHES),  # its rows that are in use
+        ("match_by_position", "u1", _CELLS),  # by its low bits. It is never cleared, so a cell may be stale.
+    ],
+    align=True,
+)
 
 
-@kernel
-def find_near(matches: np.ndarray, index: np.ndarray, tail: np.ndarray, cursor: int, gap: int) -> int:
+@inlined
+def find_near(matches: np.ndarray, scratch: np.void, index: np.ndarray, tail: np.ndarray, cursor: int, gap: int) -> int:
     """Matches around a cursor, `gap` tokens after the answer left it. This is how a copy goes on after an edit."""
     if gap > _MAX_GAP:
         return 0
-    found = _add_match(matches, 0, index, tail, cursor + gap, ALIGNED, 0)  # as many tokens were replaced as written
+    length = index[LENGTH]
+    found = 0
+    if cursor + gap < length:  # as many tokens were replaced as written
+        found = _add_match(matches, found, scratch, index, tail, cursor + gap, ALIGNED, 0)
     if gap:
-        found = _add_match(matches, found, index, tail, cursor, RESUMED, 0)  # tokens were inserted
-        found = _add_match(matches, found, index, tail, cursor + 1, RESUMED, 0)  # or stood in for one
-        for position in range(cursor + 2, min(cursor + _NEARBY, index[LENGTH])):
-            if index[TOKENS + position - 1] == tail[0]:
-                found = _add_match(matches, found, index, tail, position, NEAR, 1)
+        for position in range(cursor, min(cursor + 2, length)):  # tokens were inserted, or stood in for one
+            found = _add_match(matches, found, scratch, index, tail, position, RESUMED, 0)
+        last = tail[0]
+        for position in range(cursor + 2, min(cursor + _NEARBY, length)):
+            if index[np.uint64(TOKENS + position - 1)] == last:
+                found = _add_match(matches, found, scratch, index, tail, position, NEAR, 1)
     return found
 
 
-@kernel
-def find(matches: np.ndarray, found: int, index: np.ndarray, tail: np.ndarray, owners: np.ndarray, tenant: int) -> int:
+@inlined
+def find(
+    matches: np.ndarray,
+    found: int,
+    scratch: np.void,
+    index: np.ndarray,
+    tail: np.ndarray,
+    owners: np.ndarray,
+    tenant: int,
+) -> int:
     """Add the latest matches of each order, longest first. With `owners`, only the tenant's own positions count."""
-    hashes = _hashes(tail, tenant)
+    chains = scratch["chains"]
+    _follow_chains(chains, index, tail, owners, tenant)
     for order in range(ORDERS - 1, -1, -1):
-        position = index[head_at(index, order, hashes[order])]
-        for _ in range(_CHAIN_LINKS):
-            if not 0 < position < index[LENGTH]:  # A damaged file must not lead outside the array.
+        for link in range(_CHAIN_LINKS):
+            position = np.int64(chains[order, link])
+            if not position:
                 break
-            earlier = index[link_at(index, order, position)]  # now, so that its wait overlaps the comparison's
             if not len(owners) or owners[position] == tenant:
-                found = _add_match(matches, found, index, tail, position, FAR, 1 << order)
-            position = earlier
+                found = _add_match(matches, found, scratch, index, tail, position, FAR, 1 << order)
         if found >= _ENOUGH_MATCHES:
             break
     return found
 
 
-@kernel
+@inlined
+def _follow_chains(chains: np.ndarray, index: np.ndarray, tail: np.ndarray, owners: np.ndarray, tenant: int) -> None:
+    """All orders take each link together, so that their waits for memory overlap."""
+    hashes = _hashes(tail, tenant)
+    length = np.uint32(index[LENGTH])
+    links = index[link_at(index, 0, 0) :]
+    heads = (
+        head_at(index, 0, hashes[0]),
+        head_at(index, 1, hashes[1]),
+        head_at(index, 2, hashes[2]),
+        head_at(index, 3, hashes[3]),
+    )
+    for link in range(_CHAIN_LINKS):
+        for order in range(ORDERS):
+            if link:
+                position = np.uint32(links[np.int64(chains[order, link - 1]) * ORDERS + order])
+            else:
+                position = np.uint32(index[np.uint64(heads[order])])
+            position = position if position < length else np.uint32(0)  # A damaged file must not lead outside.
+            chains[order, link] = position
+            prefetch(index, TOKENS + np.int64(position))
+            if len(owners):
+                prefetch(owners, np.int64(position))
+
+
+@inlined
 def prefetch_heads(index: np.ndarray, tail: np.ndarray, tenant: int) -> None:
     hashes = _hashes(tail, tenant)
     for order in range(ORDERS):
         prefetch(index, head_at(index, order, hashes[order]))
 
 
-@kernel
+@inlined
 def _hashes(tail: np.ndarray, seed: int) -> tuple[int, int, int, int]:
     """Of the last 1, 2, 4 and 8 tokens."""
     one = mix(seed, tail[0])
@@ -91,72 +149,110 @@ def _hashes(tail: np.ndarray, seed: int) -> tuple[int, int, int, int]:
     return one, two, four, mix(mix(mix(mix(four, tail[4]), tail[5]), tail[6]), tail[7])
 
 
-@kernel
+@inlined
 def _add_match(
-    matches: np.ndarray, found: int, index: np.ndarray, tail: np.ndarray, position: int, relation: int, shortest: int
+    matches: np.ndarray,
+    found: int,
+    scratch: np.void,
+    index: np.ndarray,
+    tail: np.ndarray,
+    position: int,
+    relation: int,
+    shortest: int,
 ) -> int:
     """Add the match that ends before `position`, if it is new and has `shortest` tokens. Returns the new count."""
-    if position >= index[LENGTH] or (index[TOKENS + position - 1] != tail[0] and shortest):
+    cell = position & _CELLS - 1
+    other = np.int64(scratch["match_by_position"][cell])
+    difference = matches[other]["position"] ^ position | (other >= found)
+    if difference & _CELLS - 1:  # No match has these low bits.
+        scratch["match_by_position"][cell] = found
+    elif not difference or _has_position(matches, found, position):
         return found
-    for other in range(found):
-        if matches[other]["position"] == position:
-            return found
-    length = 0
-    limit = min(TAIL, position)
-    while length < limit and index[TOKENS + position - 1 - length] == tail[length]:
-        length += 1
-    if length < shortest:  # another n-gram with the same hash
-        return found
-    match = matches[found]
+
+    if position >= TAIL:
+        length = common_suffix(index, TOKENS + position, tail)
+    else:
+        length = 0
+        while length < position and index[TOKENS + position - 1 - length] == tail[length]:
+            length += 1
+    match = matches[np.uint64(found)]
     match["position"] = position
     match["length"] = length
     match["relation"] = relation
-    match["token"] = index[TOKENS + position]
-    return found + 1
+    match["token"] = index[np.uint64(TOKENS + position)]
+    return found + (length >= shortest)  # A shorter one is another n-gram with the same hash.
 
 
 @kernel
+def _has_position(matches: np.ndarray, found: int, position: int) -> bool:
+    for other in range(found):  # noqa: SIM110
+        if matches[other]["position"] == position:
+            return True
+    return False
+
+
+@inlined
 def add_matches(
-    candidates: Candidates, matches: np.ndarray, text: np.void, first_feature: int, vocab_size: int
+    candidates: Candidates, matches: np.ndarray, scratch: np.void, text: np.void, first_feature: int, vocab_size: int
 ) -> None:
     """Add each token that follows a match as a candidate, with the evidence of all its matches."""
-    longest = 0
-    for match in matches:
-        longest = max(longest, match["length"])
-    if longest > 1:
-        add_evidence(candidates, REST, first_feature + REST_LOG_LENGTH, _LOG[longest] / 2)
-    done = 0  # a bit for each match whose token has been added
-    for first in range(len(matches)):
-        token = matches[first]["token"]
-        if done >> first & 1 or not 0 <= token < vocab_size:
+    group_count, longest = _group_by_token(matches, scratch, text["answer_start"])
+    add_evidence(candidates, REST, first_feature + REST_LOG_LENGTH, _HALF_LOG[np.uint8(longest)])
+    source = text["source"]
+    followed = text["followed"]
+    share = np.float32(1 / len(matches))
+    for number in range(group_count):
+        group = scratch["groups"][scratch["group_cells"][number]]
+        token = group[_TOKEN]
+        length = group[_LENGTH]
+        count = group[_COUNT]
+        relations = group[_RELATIONS]
+        group[_LENGTH] = 0
+        group[_COUNT] = 0
+        group[_RELATIONS] = 0
+        if not 0 <= token < vocab_size:
             continue
-        length = 0
-        count = 0
-        relations = 0  # a bit for each feature from IN_ANSWER to NEAR
-        for number in range(first, len(matches)):
-            match = matches[number]
-            if match["token"] == token:
-                done |= 1 << number
-                length = max(length, match["length"])
-                count += match["length"] > 0
-                relations |= 1 << match["relation"] | (match["position"] >= text["answer_start"]) << IN_ANSWER
         # On equal lengths, a text followed by its cursor is credited; then the prediction, which the client counts.
-        claim = length + (relations >> ALIGNED & 1) + 0.5 * (text["source"] == Source.PREDICTION.value)
-        candidate = add_candidate(candidates, token, text["source"], claim)
-        if count:
-            add_evidence(candidates, candidate, first_feature + PROPOSED, 1.0)
-            add_evidence(candidates, candidate, first_feature + SHARE, count / len(matches))
-        if length > 1:
-            add_evidence(candidates, candidate, first_feature + LOG_LENGTH, _LOG[length] / 2)
-        if length == TAIL:
-            add_evidence(candidates, candidate, first_feature + LONG, 1.0)
-        if length == longest > 0:
-            add_evidence(candidates, candidate, first_feature + LONGEST, 1.0)
-        if count > 1:
-            add_evidence(candidates, candidate, first_feature + LOG_COUNT, _LOG[count] / 2)
-        for feature in range(IN_ANSWER, NEAR + 1):
-            if relations >> feature & 1:
-                add_evidence(candidates, candidate, first_feature + feature, 1.0)
+        claim = length + (relations >> ALIGNED & 1) + 0.5 * (source == Source.PREDICTION.value)
+        candidate = add_candidate(candidates, token, source, claim)
+        add_evidence(candidates, candidate, first_feature + PROPOSED, _flag(count > 0))
+        add_evidence(candidates, candidate, first_feature + SHARE, np.float32(count) * share)
+        add_evidence(candidates, candidate, first_feature + LOG_LENGTH, _HALF_LOG[np.uint8(length)])
+        add_evidence(candidates, candidate, first_feature + LONG, _flag(length == TAIL))
+        add_evidence(candidates, candidate, first_feature + LONGEST, _flag(length == max(longest, 1)))
+        add_evidence(candidates, candidate, first_feature + LOG_COUNT, _HALF_LOG[np.uint8(count)])
+        if followed:  # No other text has these features.
+            for feature in range(IN_ANSWER, NEAR + 1):
+                add_evidence(candidates, candidate, first_feature + feature, _flag(relations >> feature & 1 != 0))
+
+
+@inlined
+def _flag(condition: bool) -> float:
+    return _FLAG[np.uint8(condition)]  # type: ignore[no-any-return]
+
+
+@inlined
+def _group_by_token(matches: np.ndarray, scratch: np.void, answer_start: int) -> tuple[int, int]:
+    """Returns the number of groups, and the longest match's length."""
+    groups = scratch["groups"]
+    count = 0
+    longest = 0
+    for place in range(len(matches)):
+        match = matches[place]
+        token = match["token"]
+        length = match["length"]
+        cell = token & _CELLS - 1
+        while groups[cell, _RELATIONS] * np.int64(groups[cell, _TOKEN] ^ token):  # It holds another token.
+            cell = cell + 1 & _CELLS - 1
+        group = groups[cell]
+        scratch["group_cells"][np.uint64(count)] = cell
+        count += group[_RELATIONS] == 0
+        group[_TOKEN] = token
+        group[_LENGTH] = max(group[_LENGTH], length)
+        group[_COUNT] += length > 0
+        group[_RELATIONS] |= 1 << match["relation"] | (match["position"] >= answer_start) << IN_ANSWER
+        longest = max(longest, length)
+    return count, longest
 
 
 @kernel

@@ -16,6 +16,7 @@ from lookup.spec_decode.ngram.matches import (
     MAX_MATCHES,
     NO_CURSOR,
     NO_ORIGINAL,
+    SCRATCH,
     TEXT,
     TEXT_FEATURES,
     add_matches,
@@ -38,7 +39,8 @@ _STATE = np.dtype(
     [
         ("texts_at", "i8"),  # a TEXT for each of TEXTS
         ("text_count", "i8"),
-        ("matches_at", "i8"),  # scratch space
+        ("matches_at", "i8"),
+        ("scratch_at", "i8"),
         ("owners_at", "i8"),  # int64: the tenant of each position of the history
         ("triggers_at", "i8"),  # int32: for each token, a bit for each text that it triggers
         ("triggered", "i8"),  # those bits, of the tokens since the last refresh
@@ -62,6 +64,7 @@ class LookupProposer(Proposer):
         self.corpus = NO_TEXT if corpus is None else corpus
         self.codec = codec
         self.matches = np.zeros(MAX_MATCHES, MATCH)
+        self.scratch = np.zeros(1, SCRATCH)
         self.triggers = np.zeros(vocab_size, np.int32)
         for number, text in enumerate(TEXTS):
             tokens = codec.tokens_with(text.trigger) if codec and text.trigger else []
@@ -81,6 +84,7 @@ class LookupProposer(Proposer):
         state = array_at(state_address, 1, _STATE)[0]
         query = query_at(query_address)
         matches = array_at(state["matches_at"], MAX_MATCHES, MATCH)
+        scratch = array_at(state["scratch_at"], 1, SCRATCH)[0]
         length = query.context[LENGTH]
         texts = array_at(state["texts_at"], state["text_count"], TEXT)
         for number, text in enumerate(texts):
@@ -90,16 +94,17 @@ class LookupProposer(Proposer):
             found = 0
             if text["followed"]:
                 gap = length + query.depth - text["cursor_time"]
-                found = find_near(matches, index, query.tail, text["cursor"], gap)
+                found = find_near(matches, scratch, index, query.tail, text["cursor"], gap)
             owners = array_at(state["owners_at"], ANY_LENGTH * text["owned"], np.int64)
-            found = find(matches, found, index, query.tail, owners, state["tenant"] * text["owned"])
+            found = find(matches, found, scratch, index, query.tail, owners, state["tenant"] * text["owned"])
             if text["followed"] and query.sampled >= 0:
                 move_cursor(text, matches[:found], query.sampled, length)
                 if text["original"] != NO_ORIGINAL:
                     choose_spelling(text, texts[text["original"]], length)
             if text["muted"]:
                 found = keep_answer_matches(matches, found, text)
-            add_matches(query.candidates, matches[:found], text, number * TEXT_FEATURES, query.vocab_size)
+            if found:
+                add_matches(query.candidates, matches[:found], scratch, text, number * TEXT_FEATURES, query.vocab_size)
         triggers = array_at(state["triggers_at"], query.vocab_size, np.int32)
         if 0 <= query.sampled < len(triggers) and triggers[query.sampled]:
             state["triggered"] |= triggers[query.sampled]
@@ -139,6 +144,7 @@ class _LookupState(ProposerState):
         self._record["texts_at"] = self._table.ctypes.data
         self._record["text_count"] = len(TEXTS)
         self._record["matches_at"] = proposer.matches.ctypes.data
+        self._record["scratch_at"] = proposer.scratch.ctypes.data
         self._record["owners_at"] = proposer.history.owners.ctypes.data
         self._record["triggers_at"] = proposer.triggers.ctypes.data
         self._record["tenant"] = sequence.tenant

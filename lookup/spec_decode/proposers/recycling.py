@@ -6,15 +6,15 @@ under keys that include the tenant. The bigram table has the same rows, one for 
 
 import mmap
 import secrets
-from collections.abc import Sequence
 
 import numpy as np
 
-from lookup.jit import array_at, entry_point_with_gil, kernel, prefetch
+from lookup.jit import array_at, kernel, prefetch
 from lookup.spec_decode.calibration import REST, add_candidate, add_evidence
-from lookup.spec_decode.draft import NODE_FIELDS, PARENT, TOKEN, Source
+from lookup.spec_decode.draft import PARENT, TOKEN, Source
 from lookup.spec_decode.ngram.index import mix
-from lookup.spec_decode.proposer import RECENT, Proposer, ProposerState, Query, SequenceInfo, VerifiedStep, query_at
+from lookup.spec_decode.proposer import RECENT, Proposer, ProposerState, Query, SequenceInfo, query_at, report_at
+from lookup.spec_decode.simd import inlined
 
 WIDTH = 8  # successors in a row
 _ROWS = 2**18  # 20 MiB
@@ -38,7 +38,6 @@ _PRIORS = (
 
 class _RecyclingState(ProposerState):
     def __init__(self, proposer: "RecyclingProposer", key: int) -> None:
-        self.key = key
         self._record = np.array([(proposer.bigrams.ctypes.data, proposer.table.ctypes.data, key)], _STATE)
         self.address = self._record.ctypes.data
 
@@ -90,22 +89,30 @@ class RecyclingProposer(Proposer):
 
     def warm_up(self) -> None:
         self.table.view(np.uint8)[:: mmap.PAGESIZE] += 0
-        nothing = VerifiedStep(
-            recent=np.zeros((0, RECENT), np.int32),
-            root_rows=np.zeros(0, np.int64),
-            draft_sizes=np.zeros(0, np.int64),
-            drafts=np.zeros((0, NODE_FIELDS, 0), np.int32),
-            top_tokens=np.zeros((0, WIDTH), np.int32),
-            top_logprobs=np.zeros((0, WIDTH), np.float32),
-        )
-        self.learn(nothing, [])
 
     def top_tokens_wanted(self, min_probability: float) -> int:
         return WIDTH if min_probability < _BUSY_PROBABILITY else 0
 
-    def learn(self, step: VerifiedStep, states: Sequence[ProposerState | None]) -> None:
-        keys = [state.key if isinstance(state, _RecyclingState) else 0 for state in states]
-        _record(self.table, np.array(keys, np.int64), step)
+    @staticmethod
+    def learn(state_address: int, report_address: int) -> None:
+        state = array_at(state_address, 1, _STATE)[0]
+        report = report_at(report_address)
+        table = array_at(state["table_at"], _ROWS, _ROW)
+        # The likeliest nodes come last, and the root after them, so that theirs are the newest reports.
+        for row in range(len(report.top_tokens) - 1, -1, -1):
+            key = state["key"]
+            node = row - 1
+            back = 0
+            for _ in range(RECENT):  # up the node's path, and on into the known tokens
+                if node >= 0:
+                    key = mix(key, report.draft[TOKEN, node])
+                    node = report.draft[PARENT, node]
+                elif report.recent[back] >= 0:
+                    key = mix(key, report.recent[back])
+                    back += 1
+                else:
+                    break
+                _blend(table[_place(key)], key, report.top_tokens[row], report.top_logprobs[row])
 
 
 @kernel
@@ -113,14 +120,14 @@ def _place(key: int) -> int:
     return key >> 20 & _ROWS - 1
 
 
-@kernel
+@inlined
 def _prefetch_row(table: np.ndarray, place: int) -> None:
     """A row reaches into a second cache line, where the next row starts."""
     prefetch(table, place)
     prefetch(table, place + 1)
 
 
-@kernel
+@inlined
 def _add_row(query: Query, row: np.void, kind: int) -> None:
     """`kind` is 0 for the bigram table, and else the number of tokens in the row's key."""
     candidates = query.candidates
@@ -131,39 +138,13 @@ def _add_row(query: Query, row: np.void, kind: int) -> None:
         if share < _NEGLIGIBLE:
             break
         mass += share
-        candidate = add_candidate(candidates, row["tokens"][rank], query.source, (1 + kind) * share)
+        candidate = add_candidate(candidates, row["tokens"][rank], query.source, np.float32(1 + kind) * share)
         add_evidence(candidates, candidate, first_feature + _PROPOSED, 1.0)
-        add_evidence(candidates, candidate, first_feature + _ROOT_SHARE, 2 * np.sqrt(share))
-        add_evidence(candidates, candidate, first_feature + _SHARE, 2 * share)
+        add_evidence(candidates, candidate, first_feature + _ROOT_SHARE, np.float32(2) * np.sqrt(share))
+        add_evidence(candidates, candidate, first_feature + _SHARE, share + share)
     if mass:
         add_evidence(candidates, REST, first_feature + _REST_KNOWN, 1.0)
         add_evidence(candidates, REST, first_feature + _REST_MASS, mass)
-
-
-@entry_point_with_gil
-def _record(table: np.ndarray, keys: np.ndarray, step: VerifiedStep) -> None:
-    """A key of 0 is a sequence that has nothing to record."""
-    for sequence, first_key in enumerate(keys):
-        if not first_key:
-            continue
-        draft = step.drafts[sequence]
-        recent = step.recent[sequence]
-        # The likeliest nodes come last, and the root after them, so that theirs are the newest reports.
-        for reporter in range(step.draft_sizes[sequence] - 1, -2, -1):
-            row = step.root_rows[sequence] + 1 + reporter
-            key = first_key
-            node = reporter
-            back = 0
-            for _ in range(RECENT):  # up the node's path, and on into the known tokens
-                if node >= 0:
-                    key = mix(key, draft[TOKEN, node])
-                    node = draft[PARENT, node]
-                elif recent[back] >= 0:
-                    key = mix(key, recent[back])
-                    back += 1
-                else:
-                    break
-                _blend(table[_place(key)], key, step.top_tokens[row], step.top_logprobs[row])
 
 
 @kernel

@@ -3,15 +3,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lookup.spec_decode.budget import Budget
 from lookup.spec_decode.calibration import NO_TOKEN
+from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.defaults import default_speculator
 from lookup.spec_decode.draft import NO_DRAFT, Draft, Source
 from lookup.spec_decode.ngram.history import History
 from lookup.spec_decode.ngram.index import LENGTH, index_of
-from lookup.spec_decode.ngram.matches import MATCH, MAX_MATCHES, find
+from lookup.spec_decode.ngram.matches import MATCH, MAX_MATCHES, SCRATCH, find
 from lookup.spec_decode.proposer import TAIL
 from lookup.spec_decode.proposers.lookup import LookupProposer
+from lookup.spec_decode.simd import LANES, exponentiate
 from lookup.spec_decode.speculator import DraftState
+from lookup.spec_decode.tree import TreeLimits
 from tests.support.kernels import from_python
 
 VOCAB = 5000
@@ -56,7 +60,8 @@ def test_the_index_finds_real_matches_with_their_true_lengths(tokens):
         )
 
     matches, tail = np.zeros(MAX_MATCHES, MATCH), ids((tokens[::-1] + [NO_TOKEN] * TAIL)[:TAIL])
-    found = matches[: _find(matches, 0, index_of(ids(tokens), 4096), tail, np.empty(0, np.int64), 0)]
+    scratch = np.zeros(1, SCRATCH)[0]
+    found = matches[: _find(matches, 0, scratch, index_of(ids(tokens), 4096), tail, np.empty(0, np.int64), 0)]
     assert [(m["length"], m["token"]) for m in found] == [
         (length_at(m["position"]), tokens[m["position"]]) for m in found
     ]
@@ -80,6 +85,34 @@ def test_a_proposal_is_a_best_first_tree_within_its_limits(tokens, size, max_dep
             draft.depths[children] == (draft.depths[node] if node >= 0 else 0) + 1
         ).all()
         assert probabilities[children].sum() <= (probabilities[node] if node >= 0 else 1) + 1e-6
+
+
+def test_exponentiate_agrees_with_numpy_and_leaves_out_the_lanes_after_the_last_score():
+    scores = np.float32([-99, -20.5, -1, 0.3, 2, 17.1, 99, 5])
+    expected = np.exp(np.clip(scores - 2, -40, 40)) * (np.arange(LANES) < 7)
+    total = from_python(exponentiate)(scores, 0, 7, np.float32(2))
+    np.testing.assert_allclose([*scores, total], [*expected, expected.sum()], rtol=1e-5)
+
+
+@pytest.mark.parametrize("room", [1, 7, 200])
+def test_a_step_drafted_in_one_call_is_the_budgets_division_of_the_trees(room):
+    pool = new_speculator()
+    drafters = [new_drafter(np.random.default_rng(seed).integers(0, 3, 90), shared=pool) for seed in range(2)]
+    states = np.array([drafters[0].address, 0, drafters[1].address])
+    depths = np.array([9, 9, 3])
+    contexts = np.array([90, 5, 90])
+    costs = StepCosts(1 + np.arange(100) / 50, per_context=1e-4, per_pair=1e-5)
+    budget = Budget(costs, 3, 185, 185, room)
+    trees = pool.build_trees(states, depths, TreeLimits(min(budget.room, 64), budget.min_probability(), True))
+    counts = budget.divide(trees.probabilities, trees.sizes, contexts).counts
+
+    drafts = np.empty_like(trees.nodes)
+    sizes = np.full(3, 99)
+    least = pool.draft(costs, 3, 185, 185, room, True, states, depths, contexts, drafts, sizes)
+    assert least == budget.min_probability()
+    assert sizes.tolist() == counts.tolist() and sizes.any()
+    for draft, tree, size in zip(drafts, trees.nodes, sizes, strict=True):
+        assert draft[:, :size].tolist() == tree[:, :size].tolist()
 
 
 def test_the_longest_match_wins_and_both_continuations_are_in_the_tree():
