@@ -10,11 +10,12 @@ ROOT = Path(__file__).parent.parent
 PACKAGES = (ROOT / "lookup", ROOT / "server" / "lookup_server")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 COMES_WITH_TORCH = {"triton"}  # Torch's CUDA build installs the one version that it works with.
+IMPORTED_AS = {"pillow": "PIL", "pyyaml": "yaml"}
 
 
 def module_names(requirements):
-    """Each of our dependencies is imported under its distribution's name."""
-    return {re.match(r"[\w.-]+", each)[0].lower().replace("-", "_") for each in requirements}
+    names = {re.match(r"[\w.-]+", each)[0].lower().replace("-", "_") for each in requirements}
+    return {IMPORTED_AS.get(name, name) for name in names}
 
 
 def third_party_imports():

@@ -83,6 +83,8 @@ class StepReport:
     device_seconds: float = 0.0  # for which the device worked on it
     drafter_seconds: float = 0.0  # the part of the draft phase that the trained drafter took
     drafter_passes: int = 0
+    images: int = 0  # of the requests that got their first token
+    image_seconds: tuple[float, ...] = ()  # for each image that was encoded since the last report
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -109,6 +111,8 @@ class Status:
     state_snapshots: int = 0  # states that are only in the prefix cache
     drafter: str | None = None  # the name of the trained drafter that is loaded
     drafter_kind: str | None = None
+    sees_images: bool = False
+    adapters: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)

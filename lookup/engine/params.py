@@ -108,6 +108,7 @@ class SamplingParams:
     prediction: str | None = None  # text that the answer is likely to repeat, for `auto` to draft from
     outline: str | None = None  # the same for fixed text around values, as in a tool call, with 0 in place of each
     speculation: Speculation = Speculation()
+    adapter: str | None = None  # one of `EngineOptions.lora_modules`
     cache_salt: str = ""  # requests with different salts share nothing
     cache_prompt: bool = True  # if not, later requests can neither reuse nor draft from this one's text
 
@@ -172,6 +173,11 @@ class EngineOptions:
     use_drafter: bool = True  # whether any trained drafter is loaded
     bigram_table: bool = True  # whether idle time goes into computing the bigram table
     generation_config: GenerationConfigName = "auto"  # "vllm" ignores the model's sampling defaults
+    lora_modules: Mapping[str, str | PathLike[str]] = field(default_factory=dict, hash=False)  # adapters, by name
+    language_model_only: bool = False  # whether images are refused
+    max_images: int = 16  # in a prompt
+    mmproj: str | PathLike[str] | None = None  # a GGUF's vision tower. None: the one beside it
+    mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for the image processor
     # In place of the model's generation config: the keys of NEUTRAL_SAMPLING, and max_new_tokens.
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
 

@@ -18,9 +18,19 @@ Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True, eq=False)
+class LowRank:
+    """A LoRA adapter's term, `up @ (down @ x)`. The adapter's scale has been multiplied in."""
+
+    adapter: int  # its place in `Model.adapters`
+    down: torch.Tensor  # [rank, column]
+    up: torch.Tensor  # [row, rank]
+
+
+@dataclass(frozen=True, eq=False)
 class Linear:
     matrix: Matrix
     bias: torch.Tensor | None = None
+    low_ranks: tuple[LowRank, ...] = ()  # at most one for each adapter. A node gets that of its segment's.
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,10 +64,15 @@ class Rope:
 
     frequencies: tuple[float, ...]  # each is exact in fp32
     scale: float = 1.0
+    axes: tuple[int, ...] | None = None  # multimodal RoPE: which of a token's three positions each frequency takes
 
     def rotations(self, positions: np.ndarray) -> np.ndarray:
-        """[position, 2, frequency] in fp32: cosines and sines. Angles are rounded to fp32, as in transformers."""
-        angles = (positions[:, None].astype(np.float32) * np.array(self.frequencies, np.float32)).astype(np.float64)
+        """[position, 2, frequency] in fp32: cosines and sines. Angles are rounded to fp32, as in transformers.
+
+        `positions` is [position], or [3, position] if there are `axes`.
+        """
+        by_frequency = positions[:, None] if positions.ndim == 1 else positions[list(self.axes or [0])].T
+        angles = (by_frequency.astype(np.float32) * np.array(self.frequencies, np.float32)).astype(np.float64)
         return np.asarray(np.stack([np.cos(angles), np.sin(angles)], axis=1) * self.scale, np.float32)
 
 
@@ -98,6 +113,7 @@ class Attention:
     gate: Linear | None = None  # its sigmoid multiplies what `output` reads
     narrower_window: int | None = None  # if it sees fewer positions than `kv.window`
     causal: bool = True  # Otherwise a node sees every node of its segment, and the context within its window.
+    sees_whole_images: bool = False  # whether a placeholder also sees the later ones of its own image
 
     @property
     def window(self) -> int | None:
@@ -235,6 +251,8 @@ class Model:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     layer_embeddings: LayerEmbeddings | None = None
+    image_levels: int = 0  # of `ImageNodes.features`. 0: it takes no images.
+    adapters: tuple[str, ...] = ()  # the names of its LoRA adapters
 
     @property
     def vocab_size(self) -> int:

@@ -21,6 +21,7 @@ MIN_SEGMENTS = 64  # A batch may hold this many segments, however low `max_num_s
 _FULL_CHUNKS_UP_TO = 2**15  # tokens of context
 
 NO_STATE = -1
+NO_ADAPTER = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ class Segment(NamedTuple):
     # valid window slot, whose contents must not matter. None: they have the same numbers as the slots.
     window_context: np.ndarray | None = None
     state: StateMove = STATELESS
+    adapter: int = NO_ADAPTER  # its place in `Model.adapters`
 
     @property
     def size(self) -> int:
@@ -63,6 +65,17 @@ class Segment(NamedTuple):
 
     def context_slots(self, windowed: bool) -> np.ndarray:
         return self.window_context if windowed and self.window_context is not None else self.context
+
+
+class ImageNodes(NamedTuple):
+    """The nodes of a batch that are placeholders of images. They all lie in trunks."""
+
+    nodes: np.ndarray  # int32, rising
+    # [level, image node, hidden], on any device. Level 0 replaces the token's embedding, after its scale. With
+    # DeepStack there are more, and level i is added to the residual after i layers.
+    features: torch.Tensor
+    # int32 [image node]: the last node of its image. If any layer `sees_whole_images`, no chunk ends inside an image.
+    last_nodes: np.ndarray
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,10 +92,12 @@ class ForwardBatch:
     segments: tuple[Segment, ...]
     outputs: np.ndarray  # the nodes to sample from, in rising order
     window_slots: np.ndarray | None = None  # as `slots`, for the layers that use window slots. None: the same numbers
-    rope_positions: np.ndarray | None = None  # [node]. None: the same as `positions`
+    rope_positions: np.ndarray | None = None  # [node], or [3, node] for `Rope.axes`. None: as `positions`
     # For a trained drafter's head: the slots whose hidden states the nodes read, and those that the outputs write.
     hidden_slots: np.ndarray | None = None  # [node]
     output_slots: np.ndarray | None = None  # [output]
+    images: ImageNodes | None = None
+    pooled: np.ndarray | None = None  # the nodes for `StepOutput.hidden`, in rising order. They need not be outputs.
 
     def own_slots(self, windowed: bool) -> np.ndarray:
         """The slot mapping of the layers that use window slots, or of the others."""
@@ -99,6 +114,7 @@ class RunnerOptions:
     kv_cache_bytes: int | None  # None: sized from the free memory
     kv_dtype: torch.dtype | None = None  # None: the runner's choice
     context_is_fixed: bool = False  # whether the user asked for `max_model_len`, so that it may not shrink
+    pools: bool = False  # whether batches may have `pooled` nodes
     memory_share: float | None = None  # of a GPU's whole memory, that this process stays within
 
 

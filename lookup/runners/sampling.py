@@ -74,6 +74,7 @@ class StepOutput:
     logprobs: np.ndarray | None = None  # [row], if `SamplingMetadata.wants_logprobs`
     top_tokens: np.ndarray | None = None  # [row, top], likeliest first, if `SamplingMetadata.top`
     top_logprobs: np.ndarray | None = None
+    hidden: np.ndarray | None = None  # [pooled node, hidden]: the residual after the model's last norm
 
 
 def new_token_counts(
