@@ -72,13 +72,13 @@ class SimulatedRunner(Runner):
     token_budget = Gpu.token_budget
 
     def __init__(
-        self, name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress, drafter: object = None
+        self, name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress, *_: object, **__: object
     ) -> None:
-        """It takes the arguments of `load_runner`, and simulates no drafter."""
+        """It takes the arguments of `load_runner`, and simulates no drafter, adapter or image."""
         model = checkpoint.describe()
         limits = Limits(nodes=self.token_budget, segments=options.max_num_seqs, context=CONTEXT, programs=_PROGRAMS)
         self.vocab_size = model.vocab_size
-        self._input_buffers = InputBuffers(model, (), limits, self.device)
+        self._input_buffers = InputBuffers(model, (), limits, self.device, self.dtype)
         states = _STATES if self._input_buffers.recurrence else 0
         self.pool_size = PoolSize(KVCacheSpec(1, state_bytes=bool(states)), 2**19, states=states)
         self._token_counts = TokenCounts(model.vocab_size, self.device, limits.segments)

@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction
 
 from lookup.models.drafters.spec import Kind
 from tests.support.quantized import FORMATS
-from tests.support.shapes import random_model, step_of, steps_with_drafter
+from tests.support.shapes import random_model, step_of, steps_with_drafter, with_adapters, with_images
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227}  # for one block. 89 stands for the smaller chips, such as the A10 and the L4.
 
@@ -51,11 +51,22 @@ SHAPES = {
 
 
 def compile_kernels(
-    chip, dtype, shape, buckets=(1, 16, 64, 2048), format=None, only=None, ordered=False, drafter=None, int8_kv=False
+    chip,
+    dtype,
+    shape,
+    buckets=(1, 16, 64, 2048),
+    format=None,
+    only=None,
+    ordered=False,
+    drafter=None,
+    int8_kv=False,
+    ranks=(),
+    images=False,
 ):
     """Every other bucket launches the kernels of one of the default ones. `only` names the kernels that are wanted.
 
-    With the kind of a `drafter`, it compiles that drafter's passes in place of the target's steps.
+    With the kind of a `drafter`, it compiles that drafter's passes in place of the target's steps. `ranks` are
+    those of the model's LoRA adapters.
     """
     target, kernels, run = GPUTarget("cuda", chip, 32), {}, JITFunction.run
     driver.set_active(
@@ -71,6 +82,8 @@ def compile_kernels(
 
     name, settings = SHAPES[shape]
     model = random_model(name, FORMATS.get(format), meta=True, ordered=ordered, **settings)
+    model = with_adapters(model, ranks) if ranks else model
+    model = with_images(model) if images else model
     kv_dtype = torch.int8 if int8_kv else None
     if drafter:
         _, step = steps_with_drafter(model, drafter, getattr(torch, dtype), "meta", kv_dtype=kv_dtype)
@@ -107,6 +120,10 @@ def every_case():
         yield from ({**target, "shape": shape, **int8_kv} for shape in SHAPES)
         yield from ({**target, "shape": "square", "format": format, **products} for format in FORMATS)
         yield from ({**target, "shape": "ministral-3-8b", "drafter": kind} for kind in get_args(Kind))
+        yield from ({**target, "shape": shape, "ranks": [8, 64], "only": ["_shrink", "_expand"]} for shape in SHAPES)
+        yield from (
+            {**target, "shape": shape, "images": True, "only": ["_attend", "_add_features"]} for shape in SHAPES
+        )
         yield {**target, "shape": "gpt-oss-20b", "format": "MXFP4", **products}
 
 

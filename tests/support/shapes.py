@@ -1,10 +1,12 @@
 """The cuda runner's step for a model of any shape and format, with no checkpoint."""
 
+import dataclasses
 import math
 
 import torch
 
 from benchmarks.gpu.drafter_shapes import random_drafter
+from lookup.models import spec
 from lookup.models.families import describe
 from lookup.models.matrix import Matrix
 from lookup.models.tensors import Tensors
@@ -57,6 +59,55 @@ class RandomTensors:
 def random_model(name, quantization=None, meta=False, ordered=False, **settings):
     """`name` is that of a tiny model, and `settings` change its config."""
     return describe(tiny_config(name, settings, wrapped=False), Tensors(RandomTensors(quantization, meta, ordered)))
+
+
+def replacing(value, kind, change):
+    """A description with `change` applied to each object of this class. What was one object stays one."""
+    done = {}
+
+    def visit(value):
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        if not dataclasses.is_dataclass(value) or isinstance(value, Matrix):
+            return value
+        if id(value) not in done:
+            fields = {each.name: visit(getattr(value, each.name)) for each in dataclasses.fields(value)}
+            copy = dataclasses.replace(value, **fields)
+            done[id(value)] = change(copy) if isinstance(copy, kind) else copy
+        return done[id(value)]
+
+    return visit(value)
+
+
+def with_adapters(model, ranks):
+    """Random adapters of these ranks, on all linears but the experts'. The first leaves out two in three."""
+    generator = torch.Generator().manual_seed(0)
+    experts = {linear.matrix for e in model.find(spec.MoE) for linear in (e.experts.gate, e.experts.up, e.experts.down)}
+    places = {linear.matrix: place for place, linear in enumerate(model.find(spec.Linear))}
+
+    def term(adapter, matrix):
+        down = torch.randn(ranks[adapter], matrix.columns, generator=generator) / matrix.columns**0.5
+        up = torch.randn(matrix.rows, ranks[adapter], generator=generator) / (4 * ranks[adapter]) ** 0.5
+        return spec.LowRank(adapter, down, up)
+
+    def adapted(linear):
+        if linear.matrix in experts:
+            return linear
+        adapters = range(places[linear.matrix] % 3 > 0, len(ranks))
+        return dataclasses.replace(linear, low_ranks=tuple(term(adapter, linear.matrix) for adapter in adapters))
+
+    return dataclasses.replace(replacing(model, spec.Linear, adapted), adapters=tuple(f"rank-{rank}" for rank in ranks))
+
+
+def with_images(model, levels=2):
+    """With all that any vision family has: DeepStack levels, three RoPE axes and attention over whole images."""
+
+    def with_axes(rope):
+        return dataclasses.replace(rope, axes=tuple(index % 3 for index in range(len(rope.frequencies))))
+
+    model = replacing(model, spec.Rope, with_axes)
+    model = replacing(model, spec.Attention, lambda a: dataclasses.replace(a, sees_whole_images=True))
+    return dataclasses.replace(model, image_levels=levels)
 
 
 def step_of(model, dtype, device, limits=H100, kv_dtype=None, drafter=None):

@@ -20,6 +20,7 @@ class Backend:
     programs = 16
     dtypes = (torch.float32, torch.float16)  # the first is the default
     graphs_checked: int | None = 2  # how many buckets the self-check replays; None for all
+    tower_work_bytes = 0  # what a vision tower needs beside its weights
 
     def start_clock(self) -> None:
         self._started = time.perf_counter()
@@ -53,6 +54,7 @@ class Gpu(Backend):
     token_budget = 2048
     dtypes = (torch.bfloat16, torch.float16)
     graphs_checked = None
+    tower_work_bytes = 2 * 2**30
 
     def __init__(self, device: torch.device) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index

@@ -10,6 +10,7 @@ from lookup.models import spec
 from lookup.models.drafters.spec import Tap
 from lookup.progress import Progress
 from lookup.runners.cuda.input_buffers import InputBuffers
+from lookup.runners.cuda.kernels.images import add_features
 from lookup.runners.cuda.kernels.products import take_rows
 from lookup.runners.cuda.kernels.rows import ResidualUpdate, normalize
 from lookup.runners.cuda.parts import AttentionForward, ForwardContext, PartForward, load_part
@@ -38,6 +39,7 @@ class Decoder:
         self.dtype = loader.dtype
         self.products = loader.products
         self._frequencies = {rope: torch.tensor(rope.frequencies).to(loader.device) for rope in model.find(spec.Rope)}
+        self._axes = {rope: torch.tensor(rope.axes).to(loader.device) for rope in self._frequencies if rope.axes}
         self._last_norm = spec.Norm(model.norm.weight * model.logit_scale, model.norm.epsilon)
         self._head = loader.projection(spec.Linear(model.head)).products[0]
         self.tables = [loader.matrix(model.embedding)]
@@ -66,10 +68,13 @@ class Decoder:
             update = ResidualUpdate(take_rows(self.tables[0], tokens, self.dtype), multiplier=model.embedding_scale)
         residual = torch.zeros_like(update.values, dtype=torch.float32)
         context = ForwardContext(buffers, pools, residual, self.rotations(buffers.device.rope_positions[:bucket]))
+        if model.image_levels:
+            add_features(residual, buffers.features[0], buffers.device.feature_rows, replaced=update.values)
         if model.layer_embeddings:
-            context.layer_embeddings = self._layer_embeddings(
-                model.layer_embeddings, tokens, update.values * model.embedding_scale
-            )
+            embedded = update.values * model.embedding_scale
+            if model.image_levels:
+                embedded += residual
+            context.layer_embeddings = self._layer_embeddings(model.layer_embeddings, tokens, embedded)
         tapped: dict[Tap, torch.Tensor] = {}
 
         def read_taps(layers: int) -> None:
@@ -82,6 +87,8 @@ class Decoder:
                 x = None
                 if block is layer.blocks[0]:  # It has added the layer before to the residual, and not yet itself.
                     read_taps(index)
+            if index + 1 < model.image_levels:  # DeepStack. The layer's scale is still to come, with its last update.
+                add_features(residual, buffers.features[index + 1], buffers.device.feature_rows, 1 / update.scale)
         hidden = normalize(residual, self._last_norm, self.dtype, update)
         read_taps(len(model.layers))
         return DecoderOutput(hidden, residual, [tapped[tap] for tap in taps])
@@ -99,9 +106,13 @@ class Decoder:
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def rotations(self, positions: torch.Tensor) -> dict[spec.Rope, torch.Tensor]:
-        """[node, 2, frequency]: cosines and sines."""
-        angles = {rope: positions[:, None] * frequencies for rope, frequencies in self._frequencies.items()}
-        return {rope: torch.stack([each.cos(), each.sin()], 1).mul_(rope.scale) for rope, each in angles.items()}
+        """From [node, axis] to [node, 2, frequency]: cosines and sines."""
+        rotations = {}
+        for rope, frequencies in self._frequencies.items():
+            by_frequency = positions.index_select(1, self._axes[rope]) if rope.axes else positions[:, :1]
+            angles = by_frequency * frequencies
+            rotations[rope] = torch.stack([angles.cos(), angles.sin()], 1).mul_(rope.scale)
+        return rotations
 
     def _block(
         self, block: spec.Block, update: ResidualUpdate, scale: float, context: ForwardContext, x: torch.Tensor | None

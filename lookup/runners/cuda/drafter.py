@@ -55,7 +55,7 @@ class CudaDrafter(DrafterRunner):
         self._require_slots(slots)
         for first in range(0, len(slots), self.max_nodes):
             chunk = slice(first, first + self.max_nodes)
-            bucket = buffers.write_context(slots[chunk], positions[chunk])
+            bucket = buffers.write_context(slots[chunk], positions[..., chunk])
             buffers.upload()
             self.graphs.project_context[bucket]()
             self._backend.wait()

@@ -41,7 +41,7 @@ class DrafterBuffers(InputBuffers):
         host.hidden_slots[:count] = slots
         host.slots[0, :count] = slots
         host.slots[0, count:bucket] = -1
-        host.rope_positions[:count] = positions
+        self.write_rope_positions(positions)
         return bucket
 
     def write_ranked(self, hidden_slots: np.ndarray, previous_tokens: np.ndarray | None) -> int:

@@ -1,5 +1,7 @@
 """The work that a drafter's graphs capture. As the target's, it reads only static buffers and never waits."""
 
+import dataclasses
+
 import torch
 
 from lookup.models.spec import KeyValues
@@ -21,7 +23,7 @@ class DrafterStep(BaseStep):
     def __init__(self, target: Step, progress: Progress) -> None:
         assert target.drafter
         self.drafter = drafter = target.drafter
-        model = drafter.model
+        model = dataclasses.replace(drafter.model, image_levels=0, adapters=())  # Only the target applies those.
         loader = target.drafter_loader
         decoder = Decoder(model, loader, progress)
         self.fusion = FusionForward(drafter.fusion, model, loader) if drafter.fusion else None
@@ -37,7 +39,7 @@ class DrafterStep(BaseStep):
             programs=shared.programs,
             rewritten=MAX_REWRITTEN,
         )
-        buffers = DrafterBuffers(model, own & target.windowed, limits, loader.device)
+        buffers = DrafterBuffers(model, own & target.windowed, limits, loader.device, loader.dtype)
         super().__init__(decoder, buffers, target.pools, target.token_counts)
 
     def forward(self, bucket: int) -> None:

@@ -8,8 +8,9 @@ import torch
 
 from lookup.jit import entry_point_with_gil
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.models.spec import Attention, Convolution, KeyValues, Model
-from lookup.runners.base import NO_STATE, ForwardBatch, PoolSize
+from lookup.models.spec import Attention, Convolution, KeyValues, Model, Rope
+from lookup.runners.base import NO_ADAPTER, NO_STATE, ForwardBatch, ImageNodes, PoolSize
+from lookup.runners.cuda.adapters import TILE_NODES, AdapterTiles, max_tiles, write_tiles
 from lookup.runners.cuda.buffers import Fields, StagingBuffer
 from lookup.runners.cuda.recurrence import Recurrence
 from lookup.runners.cuda.tables import SlotTables, cells_in_upload
@@ -49,8 +50,15 @@ class InputBuffers(StagingBuffer):
 
     takes_masks = True  # of grammars
 
-    def __init__(self, model: Model, windowed: Collection[KeyValues], limits: Limits, device: torch.device) -> None:
+    def __init__(
+        self, model: Model, windowed: Collection[KeyValues], limits: Limits, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self.limits = limits
+        self.image_levels = model.image_levels
+        # [level, image node, hidden]. A tower leaves features on the device, so they are no part of the upload.
+        self.features = torch.zeros(model.image_levels, limits.nodes, model.hidden, dtype=dtype, device=device)
+        self._adapters = len(model.adapters)
+        self._rope_axes = 3 if any(rope.axes for rope in model.find(Rope)) else 1
         self.tables = [SlotTables(limits, device)]
         if windowed:
             self.tables.append(SlotTables(limits, device, max(kv.window or 0 for kv in windowed)))
@@ -65,6 +73,9 @@ class InputBuffers(StagingBuffer):
         masks = limits.nodes if self.takes_masks else 1
         self.masks = StagingBuffer({"words": (torch.int32, (masks, -(-model.vocab_size // 32)))}, device)
         super().__init__(self._fields() | (self.recurrence.fields() if self.recurrence else {}), device)
+        self.adapter_tiles = None
+        if model.adapters:
+            self.adapter_tiles = AdapterTiles(self.device.tile_adapters, self.device.tile_nodes, len(model.adapters))
 
     def write_padding(self) -> None:
         """A step of padding alone, for profiling and capturing."""
@@ -74,6 +85,9 @@ class InputBuffers(StagingBuffer):
         host.items[:] = -1
         host.cells[:] = self.tables[0].sink
         host.sample_counts[:] = 0
+        self._write_images(None, self.limits.nodes)
+        if self._adapters:
+            host.tile_adapters[:] = NO_ADAPTER
         if self.recurrence:
             self.recurrence.write_padding(host)
 
@@ -87,7 +101,7 @@ class InputBuffers(StagingBuffer):
         bucket = limits.bucket(nodes)
         host.tokens[:nodes] = batch.tokens
         host.positions[:nodes] = batch.positions
-        host.rope_positions[:nodes] = batch.positions if batch.rope_positions is None else batch.rope_positions
+        self.write_rope_positions(batch.positions if batch.rope_positions is None else batch.rope_positions)
         host.slots[:, :nodes] = batch.slots
         if batch.window_slots is not None:
             host.slots[1:, :nodes] = batch.window_slots
@@ -98,6 +112,9 @@ class InputBuffers(StagingBuffer):
             raise ValueError(f"A draft can hold {MAX_DRAFT_NODES} nodes")
         if self.recurrence:
             self.recurrence.write(host, batch, bucket)
+        self._write_images(batch.images, bucket)
+        if self._adapters:
+            write_tiles(batch.segments, host.tile_adapters, host.tile_nodes)
 
         table_starts = []  # for each pool, [segment]
         for pool, tables in enumerate(self.tables):
@@ -119,6 +136,11 @@ class InputBuffers(StagingBuffer):
             items = host.items[work.index, : tiling.items]
             _write_items(spans, table_starts[work.pool], splits, tiling.nodes, host.segments[work.index], items)
         return bucket
+
+    def write_rope_positions(self, positions: np.ndarray) -> None:
+        """[node] goes to every axis. Of [3, node], a model with one axis takes the first."""
+        by_node = positions[:, None] if positions.ndim == 1 else positions[: self._rope_axes].T
+        self.host.rope_positions[: len(by_node)] = by_node
 
     def write_sampling(self, sampling: SamplingMetadata) -> None:
         """Everything but the token counts of new requests, which `TokenCounts` uploads."""
@@ -147,9 +169,33 @@ class InputBuffers(StagingBuffer):
         if not _all_below(batch.tokens.astype(np.int64), self._vocab_size):
             raise ValueError("A token lies outside the model's vocabulary")
 
+    def require_known_inputs(self, batch: ForwardBatch) -> None:
+        """As `require_in_bounds`, for what only a target's batch has."""
+        if batch.pooled is not None and not _all_below(batch.pooled.astype(np.int64), len(batch.tokens)):
+            raise ValueError("A pooled node lies outside the batch")
+        for segment in batch.segments:
+            if not NO_ADAPTER <= segment.adapter < self._adapters:
+                raise ValueError(f"The model has no adapter number {segment.adapter}")
+        if (images := batch.images) is None:
+            return
+        wanted = self.image_levels, len(images.nodes), self.features.shape[2]
+        if images.features.shape != wanted:
+            raise ValueError(f"The images' features have the shape {tuple(images.features.shape)}, and not {wanted}")
+
     def release(self, key: int) -> None:
         for tables in self.tables:
             tables.release(key)
+
+    def _write_images(self, images: ImageNodes | None, bucket: int) -> None:
+        if not self.image_levels:
+            return
+        host = self.host
+        host.feature_rows[:bucket] = -1
+        host.last_nodes[:bucket] = -1
+        if images is not None:
+            host.feature_rows[images.nodes] = np.arange(len(images.nodes))
+            host.last_nodes[images.nodes] = images.last_nodes
+            self.features[:, : len(images.nodes)].copy_(images.features)
 
     def _fields(self) -> Fields:
         limits = self.limits
@@ -158,10 +204,10 @@ class InputBuffers(StagingBuffer):
         items = max((each.items for work in self.attention.values() for each in work.tilings.values()), default=0)
         cells = cells_in_upload(limits, limits.nodes)
         by_node = torch.int32, (limits.nodes,)
-        return {
+        fields: Fields = {
             "tokens": by_node,
             "positions": by_node,
-            "rope_positions": by_node,
+            "rope_positions": (torch.int32, (limits.nodes, self._rope_axes)),
             "slots": (torch.int32, (pools, limits.nodes)),
             "owners": by_node,  # the node's segment
             "outputs": by_node,
@@ -175,6 +221,14 @@ class InputBuffers(StagingBuffer):
             "count_updates": (torch.int64, (limits.segments * MAX_COUNTED,)),
             "sample_counts": (torch.int32, (3,)),  # of rows, of `count_updates`, and of top logprobs to report
         }
+        if self.image_levels:  # Both are -1 for a node of text.
+            fields["feature_rows"] = by_node  # into `features`
+            fields["last_nodes"] = by_node  # of the node's image
+        if self._adapters:
+            tiles = max_tiles(limits.nodes, self._adapters)
+            fields["tile_adapters"] = torch.int32, (tiles,)
+            fields["tile_nodes"] = torch.int32, (tiles * TILE_NODES,)
+        return fields
 
 
 @entry_point_with_gil

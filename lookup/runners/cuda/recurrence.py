@@ -120,7 +120,7 @@ class Recurrence:
         accepted_records = self._records_of(accepted)
         # [segment, column]. The columns are those of `Walk`, with the context's length in place of `accepted_start`.
         columns: list[int] = []
-        for _, context, start, stop, trunk, _, state in segments:
+        for _, context, start, stop, trunk, _, state, _ in segments:
             columns += (state.source, state.target, start, len(context), len(state.accepted), trunk, stop - start)
         spans = np.array(columns, np.int64).reshape(len(segments), len(Walk._fields))
         drafted = len(batch.tokens) - sum(segment.trunk for segment in segments)

@@ -1,5 +1,8 @@
 """The `cuda` runner: it writes each batch to the input buffers, and replays the CUDA graphs."""
 
+import dataclasses
+import math
+
 import torch
 
 from lookup.errors import UnsupportedError
@@ -19,6 +22,7 @@ from lookup.runners.sampling import SamplingMetadata, StepOutput
 from lookup.runners.validation import cuda_drafter_checks, cuda_self_check
 
 _DRIVER_BYTES = GIB // 2  # for the graphs themselves, and for kernels that load on first use
+_MMPROJ_WEIGHTS = 500_000_000  # a little more than the towers of Qwen3.5 and Gemma 3 have
 
 
 class CudaRunner(Runner):
@@ -67,6 +71,8 @@ class CudaRunner(Runner):
         # A profile run measures the peak activation memory. It is reserved twice: for the graphs' private pool,
         # and for the self-check's eager steps.
         reserve = 2 * backend.working_memory(lambda: self._profile_run(drafter_step)) + _DRIVER_BYTES
+        if model.image_levels:  # The tower loads with the first image, when the pool has taken the rest.
+            reserve += _tower_weights(checkpoint) * self.dtype.itemsize + backend.tower_work_bytes
         step.pools.allocate(slots=0, window_slots=0, states=0)  # A drafter's scratch slots stay, and so are counted.
         size = self.pool_size = size_pool(step.pools.kv_cache_spec, options, reserve)
         min_slots = cuda_self_check.slots_for_graphs(limits)
@@ -108,6 +114,7 @@ class CudaRunner(Runner):
         step = self.step
         rows = len(batch.outputs)
         self._sampling = sampling
+        self._pooled = batch.pooled
         self._forward(batch, sampling)
         if rows:
             self.graphs.sample[step.input_buffers.limits.bucket(rows)]()
@@ -117,7 +124,10 @@ class CudaRunner(Runner):
     def collect(self) -> StepOutput:
         self.backend.wait()
         self.busy_seconds = self.backend.clocked_seconds()
-        return self.step.read_samples(self._sampling)
+        output = self.step.read_samples(self._sampling)
+        if self._pooled is None:
+            return output
+        return dataclasses.replace(output, hidden=self.step.read_hidden(self._pooled))
 
     def bind_thread(self) -> None:
         self.backend.bind_thread()
@@ -138,6 +148,7 @@ class CudaRunner(Runner):
     def _forward(self, batch: ForwardBatch, sampling: SamplingMetadata | None = None) -> None:
         buffers = self.step.input_buffers
         buffers.require_in_bounds(batch, self.step.pools.size)
+        buffers.require_known_inputs(batch)
         self.backend.wait()  # After `logits` or a failed step, the last upload may still be reading the buffer.
         bucket = buffers.write_batch(batch)
         if sampling:
@@ -154,3 +165,11 @@ class CudaRunner(Runner):
             step.input_buffers.upload()
             step.forward(self.token_budget)
             step.sample(self.token_budget)
+
+
+def _tower_weights(checkpoint: Checkpoint) -> int:
+    """The weights beside the text model's. A GGUF's are in a file that isn't opened until the first image."""
+    if checkpoint.header:
+        return _MMPROJ_WEIGHTS
+    text = {tensor.name for tensor in checkpoint.tensors.values()}
+    return sum(math.prod(tensor.shape) for name, tensor in checkpoint.all_tensors.items() if name not in text)

@@ -110,12 +110,12 @@ class Step(BaseStep):
         device = options.device
         model, drafter = with_tensors_on((model, drafter), device)
         self.drafter = drafter
-        loader = Loader(dtype, device, limits.programs)
         self.windowed = {kv for kv in model.find(KeyValues) if uses_window_slots(kv, options)}
+        buffers = InputBuffers(model, self.windowed, limits, device, dtype)
+        loader = Loader(dtype, device, limits.programs, buffers.adapter_tiles)
         decoder = Decoder(model, loader, progress)
         self.drafter_loader = loader.sibling()
         self._tap_writer = TapWriter(drafter.taps, self.drafter_loader) if drafter and drafter.taps else None
-        buffers = InputBuffers(model, self.windowed, limits, device)
         kv_dtype = options.kv_dtype or dtype
         pools = Pools(model, self.windowed, buffers.recurrence, dtype, kv_dtype, device, drafter, scratch=limits.nodes)
         super().__init__(decoder, buffers, pools, TokenCounts(model.vocab_size, device, limits.segments))
@@ -127,6 +127,11 @@ class Step(BaseStep):
         self.hidden[:bucket].copy_(output.hidden)
         if writer:
             writer(output.tapped, self.pools.hidden_states, self.input_buffers.device.slots[0])
+
+    def read_hidden(self, nodes: np.ndarray) -> np.ndarray:
+        """[node, hidden] in fp32, after the last norm. Call it after `forward`. It waits for the device."""
+        rows = self.hidden.index_select(0, torch.tensor(nodes, device=self.hidden.device))
+        return rows.cpu().float().div_(self.model.logit_scale).numpy()
 
     def sample(self, rows: int) -> None:
         count_tokens(self.token_counts.table, self.input_buffers.device)

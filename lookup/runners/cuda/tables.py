@@ -53,7 +53,7 @@ class SlotTables:
         held = self._held
         window = self.window
         width = self._width
-        for key, past, start, stop, _, window_context, _ in batch.segments:
+        for key, past, start, stop, _, window_context, _, _ in batch.segments:
             past = window_context if window and window_context is not None else past
             if (context := len(past)) + stop - start > width:
                 raise ValueError(f"A sequence of {context + stop - start} tokens is longer than the runner's context")

@@ -1,14 +1,19 @@
 """Moves a model's weights to the device."""
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
+from lookup.errors import UnsupportedError
 from lookup.models.matrix import Matrix
 from lookup.models.spec import Linear, Rope
 from lookup.models.transforms.fuse import FusedLinear, fuse_linears
+from lookup.runners.cuda.adapters import AdapterTiles, LowRanks
+from lookup.runners.cuda.kernels.lora import add_low_ranks
 from lookup.runners.cuda.kernels.products import multiply
 from lookup.runners.cuda.kernels.routing import Routes
 from lookup.runners.cuda.packing import DeviceMatrix
@@ -25,9 +30,14 @@ class Product:
     sizes: list[int]  # of the linears' results
     experts: int
     programs: int  # as many as the device runs at once
+    low_ranks: LowRanks | None = None
+    adapter_tiles: AdapterTiles | None = None
 
     def __call__(self, x: torch.Tensor, routes: Routes | None = None, wide: bool = False) -> torch.Tensor:
-        return multiply(x, self.matrix, self.bias, routes, wide, self.programs)
+        y = multiply(x, self.matrix, self.bias, routes, wide, self.programs)
+        if self.low_ranks and self.adapter_tiles:
+            add_low_ranks(y, x, self.low_ranks, self.adapter_tiles)
+        return y
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class Projection:
         return [y for each in self.products for y in each(x, routes).split(each.sizes, 1)]
 
     def without_first(self) -> "Projection":
-        """The other linears, in the same memory. Not for experts."""
+        """The other linears, in the same memory. Not for experts or adapters."""
         first, *others = self.products
         skipped, *sizes = first.sizes
         if not sizes:
@@ -54,14 +64,17 @@ class Projection:
 class Loader:
     """Keeps a list of the products that it has loaded. Each `Matrix` is loaded once, so tied weights stay tied."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, programs: int = 1) -> None:
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, programs: int = 1, adapter_tiles: AdapterTiles | None = None
+    ) -> None:
         self.dtype, self.device = dtype, device
+        self._adapter_tiles = adapter_tiles
         self._programs = programs
         self.products: list[Product] = []
         self._matrices: dict[Matrix, DeviceMatrix] = {}
 
     def sibling(self) -> "Loader":
-        """For another model, which shares matrices with this one and has its own list of products."""
+        """For another model, which shares matrices with this one, and has its own products and no adapters."""
         loader = Loader(self.dtype, self.device, self._programs)
         loader._matrices = self._matrices
         return loader
@@ -73,15 +86,25 @@ class Loader:
 
     def projection(self, *linears: Linear | None, experts: int = 1) -> Projection:
         """Neighbours in the same format are fused. A None is left out, and has no result."""
-        fused = fuse_linears([linear for linear in linears if linear], experts)
-        products = [self._product(each, experts) for each in fused]
+        present = [linear for linear in linears if linear]
+        remaining = iter(present)
+        products = [
+            self._product(fused, list(itertools.islice(remaining, len(fused.sizes))), experts)
+            for fused in fuse_linears(present, experts)
+        ]
         self.products += products
         return Projection(products)
 
-    def _product(self, fused: FusedLinear, experts: int) -> Product:
+    def _product(self, fused: FusedLinear, linears: Sequence[Linear], experts: int) -> Product:
         bias = None if fused.bias is None else fused.bias.to(self.device, self.dtype)
         matrix = self.matrix(fused.matrix)
-        return Product(matrix, bias, fused.sizes, experts, self._programs)
+        tiles = self._adapter_tiles
+        low_ranks = None
+        if tiles and any(linear.low_ranks for linear in linears):
+            if experts > 1:
+                raise UnsupportedError("LoRA adapters on experts")
+            low_ranks = LowRanks.load(linears, tiles.adapter_count, self.dtype, self.device)
+        return Product(matrix, bias, fused.sizes, experts, self._programs, low_ranks, tiles)
 
 
 def with_tensors_on(description: Description, device: torch.device) -> Description:

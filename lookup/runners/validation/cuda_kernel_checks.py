@@ -9,12 +9,15 @@ import torch
 
 from lookup.models import spec
 from lookup.models.matrix import Matrix
-from lookup.runners.base import ForwardBatch
+from lookup.runners.base import ForwardBatch, ImageNodes
+from lookup.runners.cuda.adapters import LowRanks
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.convolution import convolve
 from lookup.runners.cuda.kernels.delta import delta_rule, gates_of
 from lookup.runners.cuda.kernels.heads import place_heads
+from lookup.runners.cuda.kernels.images import add_features
 from lookup.runners.cuda.kernels.kv_rows import MAX_LEVEL, as_floats, fill_with_noise
+from lookup.runners.cuda.kernels.lora import add_low_ranks
 from lookup.runners.cuda.kernels.products import take_rows
 from lookup.runners.cuda.kernels.routing import Routes, combine, route
 from lookup.runners.cuda.kernels.rows import ResidualUpdate, gate, normalize
@@ -82,6 +85,39 @@ class KernelChecks:
         ):
             self._delta_rule(d)
         self._products()
+        adapted = [product.low_ranks for product in self._step.decoder.products if product.low_ranks]
+        for weights in distinct(adapted, _low_rank_form):
+            self._low_ranks(weights)
+        if self._batch.images is not None:
+            self._features(self._batch.images)
+
+    def _low_ranks(self, weights: LowRanks) -> None:
+        tiles = self._step.input_buffers.adapter_tiles
+        assert tiles
+        x = self._noise(self._bucket, weights.down.shape[-1])
+        terms = reference.low_ranks(weights.linears, self._batch, x)
+        # A base result no larger than the terms, whose errors it would hide, nor too small for fp16.
+        y = self._noise(*terms.shape) * terms.square().mean().sqrt().clamp(min=1e-3)
+        expected = y + terms
+        add_low_ranks(y, x, weights, tiles)
+        self._expect("LoRA", y, expected)
+
+    def _features(self, images: ImageNodes) -> None:
+        buffers = self._step.input_buffers
+        nodes = images.nodes.astype(np.int64)
+        for level, features in enumerate(images.features):
+            residual = self._noise(self._bucket, features.shape[1]).float()
+            embedded = self._noise(*residual.shape)
+            expected = residual.clone()
+            expected[nodes] += 0.5 * features.to(embedded)
+            kept = embedded.clone()
+            if level == 0:
+                kept[nodes] = 0
+            add_features(
+                residual, buffers.features[level], buffers.device.feature_rows, 0.5, None if level else embedded
+            )
+            self._expect("image feature", residual, expected)
+            self._expect("image feature", embedded, kept)
 
     def _norms(self) -> None:
         model = self._step.model
@@ -192,7 +228,7 @@ class KernelChecks:
         every = x.float().repeat_interleave(count // len(x), 0) @ source.floats(rows).to(x.device).T
         every = (every if product.bias is None else every + product.bias[rows]).view(count, product.experts, -1)
         expected = every[torch.arange(count, device=x.device), 0 if chosen is None else chosen]
-        actual = product(x, routes)[:, sample]
+        actual = dataclasses.replace(product, low_ranks=None)(x, routes)[:, sample]
         self._expect("product", actual.reshape(-1, top * len(sample)), expected.reshape(-1, top * len(sample)))
 
     def _noise(self, *shape: int) -> torch.Tensor:
@@ -210,7 +246,19 @@ def distinct(items: Iterable[Item], form: Callable[[Item], Hashable]) -> list[It
 
 def attention_form(a: spec.Attention) -> Hashable:
     options = a.key, a.value, a.query_norm, a.key_norm, a.value_norm, a.sinks
-    return AttentionShape.of(a), a.rope, a.growth, a.causal, a.window, *(each is None for each in options)
+    return (
+        AttentionShape.of(a),
+        a.rope,
+        a.growth,
+        a.causal,
+        a.sees_whole_images,
+        a.window,
+        *(each is None for each in options),
+    )
+
+
+def _low_rank_form(weights: LowRanks) -> Hashable:
+    return weights.down.shape, weights.max_blocks, *(linear.matrix.rows for linear in weights.linears)
 
 
 def _matrix_form(matrix: Matrix) -> tuple[Hashable, ...]:

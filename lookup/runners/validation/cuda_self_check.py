@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from lookup.limits import MAX_DRAFT_NODES
-from lookup.models.spec import KeyValues
-from lookup.runners.base import NO_STATE, ForwardBatch, StateMove
+from lookup.models.spec import KeyValues, Model, Rope
+from lookup.runners.base import NO_ADAPTER, NO_STATE, ForwardBatch, ImageNodes, StateMove
 from lookup.runners.cuda.backend import Backend
 from lookup.runners.cuda.graphs import Graphs
 from lookup.runners.cuda.kernels.kv_rows import fill_with_noise
@@ -122,7 +122,27 @@ def prompts(step: BaseStep, nodes: int) -> ForwardBatch:
     slots = np.arange(slots_for_graphs(step.input_buffers.limits))
     length = max(CONTEXT, nodes // step.input_buffers.limits.segments + 1)
     parts = [SegmentSpec(slots[:CONTEXT], min(length, nodes - start)) for start in range(0, nodes, length)]
-    return make_batch(parts, slots[CONTEXT:], step.model.vocab_size, nodes)
+    return with_optional_inputs(make_batch(parts, slots[CONTEXT:], step.model.vocab_size, nodes), step.model, nodes)
+
+
+def with_optional_inputs(batch: ForwardBatch, model: Model, seed: int = 0) -> ForwardBatch:
+    """Adds whichever the model takes: adapters and the base in turn, RoPE positions that differ by axis, and images."""
+    choices = [*range(len(model.adapters)), NO_ADAPTER]
+    segments = tuple(each._replace(adapter=choices[(seed + each.key) % len(choices)]) for each in batch.segments)
+    batch = dataclasses.replace(batch, segments=segments)
+    random = np.random.default_rng(seed)
+    if any(rope.axes for rope in model.find(Rope)):
+        rope_positions = random.integers(batch.positions + 1, size=(3, len(batch.tokens)), dtype=np.int32)
+        batch = dataclasses.replace(batch, rope_positions=rope_positions)
+    # Two images in each trunk that has room, with text before and after them.
+    inner = [np.arange(each.start + 1, each.start + each.trunk - 1, dtype=np.int32) for each in segments]
+    images = [image for nodes in inner if len(nodes) > 1 for image in np.array_split(nodes, 2)]
+    if not model.image_levels or not images:
+        return batch
+    nodes = np.concatenate(images)
+    features = random.standard_normal((model.image_levels, len(nodes), model.hidden), np.float32)
+    last_nodes = np.concatenate([np.full_like(image, image[-1]) for image in images])
+    return dataclasses.replace(batch, images=ImageNodes(nodes, torch.from_numpy(features), last_nodes))
 
 
 def _shifted(batch: ForwardBatch, shift: int, window_shift: int) -> ForwardBatch:
@@ -153,7 +173,7 @@ def _batches(step: BaseStep, in_place: bool = True) -> Iterator[ForwardBatch]:
     long = np.resize(context, min(_LONG_CONTEXT, step.input_buffers.limits.context))
     long_context = [SegmentSpec(long, 1, bushy_draft(20)), SegmentSpec(long[1:], 1)]
     for seed, parts in enumerate([drafts, [decode_step], beside_a_prompt, long_context]):
-        batch = make_batch(parts, free, step.model.vocab_size, seed)
+        batch = with_optional_inputs(make_batch(parts, free, step.model.vocab_size, seed), step.model, seed)
         window = step.pools.kv_cache_spec.window
         if len(batch.tokens) <= step.input_buffers.limits.nodes:
             yield with_window_slots(batch, window_slots, window) if window else batch

@@ -61,6 +61,12 @@ def attend(
         for row in range(segment.size):
             path = (context + node - segment.start for node in lineage(batch, segment, segment.start + row))
             seen[row, [*range(context), *path][-window if window else 0 :]] = True
+        if a.sees_whole_images and batch.images is not None:
+            for node, last in zip(
+                batch.images.nodes - segment.start, batch.images.last_nodes - segment.start, strict=True
+            ):
+                if 0 <= node < segment.size:
+                    seen[node, context + node : context + last + 1] = True
         if not a.causal:
             seen[:, context:] = True
         slots = torch.tensor([*segment.context.tolist(), *batch.slots[nodes].tolist()], device=kv.device)
@@ -71,6 +77,21 @@ def attend(
         total = total if a.sinks is None else total.logaddexp(a.sinks[:, None, None])
         results.append(torch.einsum("hqk,khd->qhd", (scores - total).exp(), values))
     return torch.cat(results)
+
+
+def low_ranks(linears: Sequence[spec.Linear], batch: ForwardBatch, x: torch.Tensor) -> torch.Tensor:
+    """What each node's adapter adds to these linears' results, side by side."""
+    results = []
+    for linear in linears:
+        y = x.new_zeros(len(x), linear.matrix.rows, dtype=torch.float32)
+        for term in linear.low_ranks:
+            down, up = (weights.to(x).float() for weights in (term.down, term.up))
+            for segment in batch.segments:
+                if segment.adapter == term.adapter:
+                    nodes = slice(segment.start, segment.stop)
+                    y[nodes] = x[nodes].float() @ down.T @ up.T
+        results.append(y)
+    return torch.cat(results, 1)
 
 
 def route(e: spec.MoE, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

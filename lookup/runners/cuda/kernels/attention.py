@@ -5,7 +5,8 @@ A segment's keys are numbered as its table is, and a node sees:
     | context | trunk                  | draft               |
       all       those up to itself       its `ancestors` bits
 
-Without a causal mask, it sees all the nodes of its segment.
+Without a causal mask, it sees all the nodes of its segment. In a layer that sees whole images, a placeholder sees the
+trunk up to its image's last node.
 
 Every length is read on the device, so one captured launch serves every batch of a bucket.
 
@@ -91,6 +92,7 @@ def attend(
         items=items,
         positions=inputs.positions,
         ancestors=inputs.ancestors,
+        last_nodes=inputs.last_nodes if a.sees_whole_images and buffers.image_levels else None,
         window=window,
         scale=_LOG2_E.value * a.scale,
         HEADS=a.heads,
@@ -136,6 +138,7 @@ def _attend(
     items: tl.tensor,
     positions: tl.tensor,
     ancestors: tl.tensor,
+    last_nodes: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
@@ -156,15 +159,48 @@ def _attend(
     pointers = queries, keys, values, out, partials, lse, tables, positions, ancestors
     # A decode in a large batch would fill only a few rows of the bucket's tile, so it takes a narrow one.
     if ROWS > _NARROW and (tl.load(record + _SIZE) - first) * (HEADS // KV_HEADS) <= _NARROW:
-        _tile(pointers, sinks, record, first, split, window, scale, HEADS, KV_HEADS, DIM, _NARROW, KEYS, BLOCK, CAUSAL)
+        _tile(
+            pointers,
+            sinks,
+            last_nodes,
+            record,
+            first,
+            split,
+            window,
+            scale,
+            HEADS,
+            KV_HEADS,
+            DIM,
+            _NARROW,
+            KEYS,
+            BLOCK,
+            CAUSAL,
+        )
     else:
-        _tile(pointers, sinks, record, first, split, window, scale, HEADS, KV_HEADS, DIM, ROWS, KEYS, BLOCK, CAUSAL)
+        _tile(
+            pointers,
+            sinks,
+            last_nodes,
+            record,
+            first,
+            split,
+            window,
+            scale,
+            HEADS,
+            KV_HEADS,
+            DIM,
+            ROWS,
+            KEYS,
+            BLOCK,
+            CAUSAL,
+        )
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _tile(
     pointers: tl.tuple,
     sinks: tl.tensor,
+    last_nodes: tl.tensor,
     record: tl.tensor,
     first: tl.tensor,
     split: tl.tensor,
@@ -206,6 +242,11 @@ def _tile(
     earliest = context + tl.minimum(first, trunk)
     begin = 0 * context
     end = context + stop
+    reach = node  # the last node of the trunk that it sees
+    if last_nodes is not None:
+        last = tl.minimum(tl.load(last_nodes + start + node, real, -1) - start, trunk - 1)
+        reach = tl.maximum(node, last)
+        end = tl.maximum(end, context + tl.max(last, 0) + 1)
     if not CAUSAL:
         earliest = context
         end = context + size
@@ -245,7 +286,7 @@ def _tile(
         block_keys = load_kv(keys, slot, kv_head, dim, present[:, None], KV_HEADS, DIM).to(query.dtype)
         scores = tl.dot(query, tl.trans(block_keys)) * scale
         bit = tl.where(drafted[None, :] < 32, low_bits, high_bits) >> (drafted & 31)[None, :] & 1
-        seen = present[None, :] & tl.where(drafted[None, :] < 0, key[None, :] <= context + node[:, None], bit != 0)
+        seen = present[None, :] & tl.where(drafted[None, :] < 0, key[None, :] <= context + reach[:, None], bit != 0)
         if window is not None:
             place = tl.load(positions + start + key - context, present & (drafted >= 0), 0)
             seen &= tl.where(drafted < 0, key, place)[None, :] > position[:, None] - window

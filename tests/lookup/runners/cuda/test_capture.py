@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 from lookup.models.drafters.spec import Kind
 from lookup.runners.cuda import parts
 from tests.support.quantized import FORMATS
-from tests.support.shapes import make_step, random_model, steps_with_drafter
+from tests.support.shapes import make_step, random_model, step_of, steps_with_drafter, with_adapters, with_images
 
 pytestmark = pytest.mark.triton
 
@@ -64,6 +64,15 @@ def test_the_layers_and_the_head_never_wait_for_the_host(capture, name, format, 
     for bucket in (1, 64, 2048):
         assert set(capture(step.forward, bucket)) >= kernels
     assert capture(step.logits, 0, 8) == ["_multiply"] * bool(format)
+
+
+def test_images_and_adapters_never_wait_for_the_host_and_launch_nothing_in_a_model_without_them(capture):
+    model = random_model("gemma4", FORMATS["Q4_K"], meta=True, hidden_size=768)
+    plain = step_of(model, torch.bfloat16, "meta")
+    full = step_of(with_images(with_adapters(model, [8, 24])), torch.bfloat16, "meta")
+    for bucket in (1, 2048):
+        without = set(capture(plain.forward, bucket))
+        assert set(capture(full.forward, bucket)) - without == {"_add_features", "_shrink", "_expand"}
 
 
 @pytest.mark.parametrize("kind", get_args(Kind))

@@ -9,13 +9,14 @@ from tests.support.compiler import SHARED_KIB
 
 pytestmark = pytest.mark.triton
 
-ON_TENSOR_CORES = {"_attend", "_multiply", "_solve", "_scan"}
+ON_TENSOR_CORES = {"_attend", "_multiply", "_solve", "_scan", "_shrink", "_expand"}
 OTHERS = {
     "_normalize",
     "_gate",
     "_place_heads",
     "_place_keys",
     "_store_rows",
+    "_add_features",
     "_merge",
     "_route",
     "_reorder",
@@ -54,6 +55,10 @@ def cases(chip):
     yield {"chip": chip, "dtype": dtype, **few_rows}
     experts = {"shape": "square", "format": "GPTQ-64", "ordered": True}
     yield {"chip": chip, "dtype": dtype, "buckets": [64], "only": ["_reorder"], **experts}
+    only = ["_shrink", "_expand"]
+    yield {"chip": chip, "dtype": dtype, "shape": "square", "buckets": [64], "ranks": [8, 24], "only": only}
+    only = ["_attend", "_add_features"] if chip == 89 else ["_add_features"]  # That chip has the least shared memory.
+    yield {"chip": chip, "dtype": dtype, "shape": "gemma-4-12b", "buckets": [2048], "images": True, "only": only}
 
 
 def test_every_kernel_compiles_for_each_chip_within_shared_memory_and_its_loads_are_pipelined(pytestconfig):

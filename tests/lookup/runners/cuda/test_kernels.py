@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lookup.models import spec
 from lookup.runners.base import NO_STATE, StateMove
-from lookup.runners.cuda import packing, recurrence
+from lookup.runners.cuda import input_buffers, packing, recurrence
 from lookup.runners.cuda.input_buffers import SEGMENT_COLUMNS
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.heads import place_heads
@@ -19,7 +19,7 @@ from lookup.runners.validation import cuda_kernel_checks, cuda_self_check
 from lookup.runners.validation.batches import SegmentSpec, bushy_draft, make_batch
 from lookup.runners.validation.cuda_kernel_checks import KernelChecks, SelfCheckError
 from tests.support.quantized import FORMATS
-from tests.support.shapes import H100, make_step
+from tests.support.shapes import H100, make_step, random_model, step_of, with_adapters, with_images
 
 SLOTS = np.random.default_rng(0).permutation(800)
 LIMITS = Limits(nodes=640, segments=4, context=300, programs=16)
@@ -144,6 +144,54 @@ def test_the_self_check_catches_a_wrong_kernel(device, monkeypatch, name, settin
     monkeypatch.setattr(*target, corrupt(getattr(*target)))
     with pytest.raises(SelfCheckError, match=f"The {blamed} kernel differs"):
         cuda_self_check.check_kernels(make_step(name, torch.float16, device, SHORT, **settings))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"], ids=["full", "in a window"])
+def test_attention_over_whole_images_that_span_tiles_and_splits(device, name):
+    model = with_images(random_model(name, num_attention_heads=2, num_key_value_heads=1, **ONE_LAYER))
+    step = step_of(model, torch.float16, device, LIMITS)
+    parts = [SegmentSpec(SLOTS[:5], 1), SegmentSpec(SLOTS[-250:], 140, bushy_draft(3))]
+    batch = cuda_self_check.with_optional_inputs(make_batch(parts, SLOTS[5:], 50), model)
+    cuda_self_check.check_batches(step, [batch])
+    assert len(batch.images.nodes) == 138
+    assert step.input_buffers.host.segments[0, 1, SEGMENT_COLUMNS.index("splits")] > 1 or name == "mistral"
+
+
+@pytest.mark.parametrize("trunk", [4, 66], ids=["split", "whole"])
+def test_low_ranks_of_several_blocks_and_tiles_match_the_reference(device, trunk):
+    model = with_adapters(random_model("llama", intermediate_size=150, **ONE_LAYER), [20, 3])
+    parts = [SegmentSpec(SLOTS[:0], size) for size in (trunk, 1, 2, 14)]
+    batch = cuda_self_check.with_optional_inputs(make_batch(parts, SLOTS, 50), model)
+    assert [segment.adapter for segment in batch.segments] == [0, 1, -1, 0]
+    cuda_self_check.check_batches(step_of(model, torch.float16, device, LIMITS), [batch])
+
+
+def with_adapters_swapped(write):
+    return lambda segments, *rest: write([each._replace(adapter=1 - each.adapter % 2) for each in segments], *rest)
+
+
+def with_first_axis_only(write):
+    return lambda buffers, positions: write(buffers, positions[0])
+
+
+def with_features_reversed(kernel):
+    return lambda residual, features, *rest: kernel(residual, features.flip(1), *rest)
+
+
+@pytest.mark.parametrize(
+    ("target", "corrupt", "blamed"),
+    [
+        ((cuda_kernel_checks, "attend"), with_part_changed(sees_whole_images=False), "attention"),
+        ((input_buffers.InputBuffers, "write_rope_positions"), with_first_axis_only, "RoPE"),
+        ((input_buffers, "write_tiles"), with_adapters_swapped, "LoRA"),
+        ((cuda_kernel_checks, "add_features"), with_features_reversed, "image feature"),
+    ],
+)
+def test_the_self_check_catches_wrong_images_and_adapters(device, monkeypatch, target, corrupt, blamed):
+    model = with_images(with_adapters(random_model("llama", **ONE_LAYER), [3, 20]))
+    monkeypatch.setattr(*target, corrupt(getattr(*target)))
+    with pytest.raises(SelfCheckError, match=f"The {blamed} kernel differs"):
+        cuda_self_check.check_kernels(step_of(model, torch.float16, device, SHORT))
 
 
 def test_the_self_check_catches_wrongly_packed_weights(device, monkeypatch):
