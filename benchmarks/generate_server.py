@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 DTYPES = ("float32", "bfloat16")
 
@@ -48,15 +48,22 @@ def faster_dtype(name: str) -> str:
     return min(DTYPES, key=seconds)
 
 
-def serve(name: str, dtype: str, port: int) -> None:
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype=dtype), AutoTokenizer.from_pretrained(name)
+def serve(name: str, dtype: str, port: int, image_edge: int | None = None) -> None:
+    if image_edge:
+        model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
+        tokenizer = AutoProcessor.from_pretrained(name, size={"longest_edge": image_edge})
+    else:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        tokenizer = AutoTokenizer.from_pretrained(name)
 
     class Handler(BaseHTTPRequestHandler):
         disable_nagle_algorithm = True
 
         def do_POST(self) -> None:
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            prompt = tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True, return_tensors="pt")
+            prompt = tokenizer.apply_chat_template(
+                body["messages"], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+            )
             self.send_response(200)
             self.end_headers()
             streamer = Streamer(tokenizer, lambda text: self._event(choices=[{"delta": {"content": text}}]))
@@ -82,9 +89,10 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--dtype", choices=DTYPES, help="Without it, the faster one is printed, and nothing is served.")
     parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--image-edge", type=int, help="For a model that sees: the size that pictures are scaled to.")
     args = parser.parse_args()
     if args.dtype:
-        serve(args.model, args.dtype, args.port)
+        serve(args.model, args.dtype, args.port, args.image_edge)
     else:
         print(faster_dtype(args.model))
 

@@ -17,13 +17,17 @@ from lookup.chat.outline import call_outline
 from lookup.chat.reply import Parser
 from lookup.chat.results import RESULT_MARKERS
 from lookup.chat.template_parser import TemplateParser
+from lookup.chat.texts import with_content_as_text
 from lookup.chat.tools import Tool
+from lookup.text.image_parts import take_images
 from lookup.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chat:
-    messages: Sequence[Message]  # in transformers' form, with an assistant's reasoning as `reasoning_content`
+    # In transformers' form, with an assistant's reasoning as `reasoning_content`. Content is text, or a list of text
+    # and image parts.
+    messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     required: bool = False  # whether the answer must be calls
     parallel: bool = True
@@ -63,15 +67,17 @@ class ChatFormat:
     def render(self, chat: Chat, must_fit: bool = False) -> list[int]:
         """The prompt. Special tokens in users' text are escaped first, so that the markup added later is not."""
         tools = [tool.for_template() for tool in chat.tools]
-        self._tokenizer.check_conversation(chat.messages, {"tools": tools, **self._defaults, **chat.variables})
+        taken, images = take_images(chat.messages)
+        messages = [with_content_as_text(message) for message in taken]
+        self._tokenizer.check_conversation(messages, {"tools": tools, **self._defaults, **chat.variables})
         variables = {**self._defaults, **self._efforts.variables(chat.effort), **chat.variables}
-        messages, tools, variables = self._escaper.mark([chat.messages, tools, variables])
+        messages, tools, variables = self._escaper.mark([messages, tools, variables])
         variables |= {"tools": tools} if tools and self.capabilities.tool_section else {}
         documents = checked_documents(variables.pop("documents", None))
         if documents and self.capabilities.document_fields:
             variables["documents"] = [fit_document(document, self.capabilities) for document in documents]
         fitted = fit(messages, tools, documents, self.capabilities)
-        return self._tokenizer.render_marked(fitted, variables, self._escaper, must_fit)
+        return self._tokenizer.render_marked(fitted, variables, self._escaper, must_fit, images)
 
     def prepare(self, chat: Chat, must_fit: bool = False) -> PreparedChat:
         tokenizer = self._tokenizer

@@ -1,8 +1,11 @@
 """Changes to the text of messages."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from lookup.chat.capabilities import Message
+from lookup.errors import RequestError
+from lookup.text.image_parts import joined_texts
 
 FILLER = "..."  # a turn that a template insists on. Some refuse an empty one.
 
@@ -14,6 +17,16 @@ def joined(messages: Sequence[Message], gap: str = "\n\n") -> Message:
         if key in fields:
             fields[key] = gap.join(message[key] for message in messages if message.get(key))
     return fields
+
+
+def with_content_as_text(message: Mapping[str, Any]) -> Message:
+    """With its parts joined, if it has any. Its images must have been taken out."""
+    parts = message.get("content")
+    if not isinstance(parts, list | tuple):
+        return dict(message)
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        raise RequestError("A message's parts must be text or images.", "messages", "unsupported_content")
+    return {**message, "content": joined_texts([part["text"] for part in parts])}
 
 
 def with_name_in_text(message: Message) -> Message:

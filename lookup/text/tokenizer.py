@@ -6,6 +6,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from lookup.errors import ContextError, LoadError, RequestError, context_exceeded, first_line
 from lookup.models.tokenizer import load_tokenizer
+from lookup.multimodal.processor import open_processor
 from lookup.text.escaping import SpecialTokenEscaper
+from lookup.text.image_parts import ImageSource, take_images
+from lookup.text.image_template import ImageTemplate
 from lookup.text.long_text import SECONDS_PER_CHARACTER, encode_long
 from lookup.text.pacing import pace
 from lookup.text.rendering import render_paced
@@ -33,15 +37,30 @@ _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 class Tokenizer:
     def __init__(
-        self, name: str, path: Path, context: int, chat_template: str | None = None, vocab_size: int | None = None
+        self,
+        name: str,
+        path: Path,
+        context: int,
+        chat_template: str | None = None,
+        vocab_size: int | None = None,
+        *,
+        mmproj: str | PathLike[str] | None = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
+        max_images: int = 16,
+        language_model_only: bool = False,
     ) -> None:
-        """`vocab_size` is the model's, where that is known already: see `fit_model`."""
+        """`vocab_size` is the model's, where that is known already: see `fit_model`. `max_images` is for one prompt."""
         self._name = name
         self._path = path
         self._given_template = chat_template
         self._context = context
         self._vocab_size: int | None = None
         self._tokenizer = load_tokenizer(name, path)
+        self._mmproj = mmproj
+        self._processor_kwargs = dict(processor_kwargs or {})
+        self.max_images = max_images
+        blind = language_model_only or not max_images
+        self.images = None if blind else open_processor(name, path, mmproj, self._processor_kwargs, self._tokenizer)
         vocabulary = self._tokenizer.get_vocab()
         if len(vocabulary) <= len(self._tokenizer.added_tokens_encoder):
             raise LoadError(f"{name} has no tokenizer. Put its tokenizer.json beside config.json.")
@@ -83,6 +102,10 @@ class Tokenizer:
             "context": self._context,
             "chat_template": self._given_template,
             "vocab_size": self._vocab_size,
+            "mmproj": self._mmproj,
+            "processor_kwargs": self._processor_kwargs,
+            "max_images": self.max_images,
+            "language_model_only": self.images is None,
         }
 
     def fit_model(self, vocab_size: int, context: int) -> None:
@@ -149,10 +172,14 @@ class Tokenizer:
         return SpecialTokenEscaper([*self._control_tokens, *(marker for marker in markers if marker in self._markers)])
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> list[int]:
-        """Control tokens in the messages stay text: only the template's own are encoded as such."""
+        """Control tokens in the messages stay text: only the template's own are encoded as such.
+
+        With image parts, the result is an `ImagePrompt`.
+        """
+        messages, images = take_images(messages)
         self.check_conversation(messages, variables)
         escaper = self.escaper()
-        return self.render_marked(escaper.mark(messages), escaper.mark(variables), escaper)
+        return self.render_marked(escaper.mark(messages), escaper.mark(variables), escaper, images=images)
 
     def check_conversation(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> None:
         if not self.has_chat_template:
@@ -169,10 +196,22 @@ class Tokenizer:
         variables: Mapping[str, Any],
         escaper: SpecialTokenEscaper,
         must_fit: bool = False,
+        images: Sequence[ImageSource] = (),
     ) -> list[int]:
-        """For a conversation that has been checked, and in which `escaper` has marked the users' text."""
+        """For a conversation that has been checked, and in which `escaper` has marked the users' text.
+
+        `images` are those that `take_images` took out of it.
+        """
+        if images:
+            self._check_images(images)
+            messages, images = self._image_template.place(messages, images)
         arguments = {"add_generation_prompt": not variables.get("continue_final_message"), **variables}
-        return self.encode_marked(render_paced(self._tokenizer, messages, arguments), escaper, must_fit=must_fit)
+        ids = self.encode_marked(render_paced(self._tokenizer, messages, arguments), escaper, must_fit=must_fit)
+        if not (images and self.images):
+            return ids
+        pictures = [image.picture for image in images]
+        pace()
+        return self.images.expand(ids, pictures)
 
     def encode_marked(
         self, text: str, escaper: SpecialTokenEscaper, continues: bool = False, must_fit: bool = False
@@ -274,6 +313,7 @@ class Tokenizer:
     @functools.cached_property
     def _control_tokens(self) -> list[str]:
         named = getattr(self._tokenizer, "chat_control_tokens", None) or ()
+        image_ids = self.images.token_ids if self.images else ()
         template = str(self._tokenizer.chat_template)
         vocab_size = self._vocab_size or self.size
         return [
@@ -281,9 +321,27 @@ class Tokenizer:
             for token, entry in self._tokenizer.added_tokens_decoder.items()
             if entry.special
             or token >= vocab_size
+            or token in image_ids
             or entry.content in named
             or (entry.content.strip() and entry.content in template)
         ]
+
+    @functools.cached_property
+    def _image_template(self) -> ImageTemplate:
+        return ImageTemplate(self.try_template, self.images.markers if self.images else ())
+
+    def _check_images(self, images: Sequence[ImageSource]) -> None:
+        if not self.images:
+            name = images[0].name
+            message = f"{name} is an image, and {self._name} is loaded as a model that reads only text."
+            raise RequestError(message, name, "unsupported_content")
+        if len(images) > self.max_images:
+            name = images[self.max_images].name
+            message = (
+                f"{name}: a prompt may hold at most {self.max_images} images, and this one has {len(images)}. "
+                "Leave out the older ones, or raise --limit-mm-per-prompt."
+            )
+            raise RequestError(message, name, "too_many_images")
 
     @property
     def _most_read(self) -> int:

@@ -11,7 +11,8 @@ from lookup import RequestError
 from lookup.chat.constraints import Constraint, Json
 from lookup.chat.conversation import Chat
 from lookup.chat.tools import Tool
-from lookup_server.api.content_schema import Content, TextPart, joined, note
+from lookup_server.api.attachments import attach_images
+from lookup_server.api.content_schema import Content, TextPart, note, template_content
 from lookup_server.api.job import Job
 from lookup_server.api.reasoning_schema import OutputFormat, ReasoningFields
 from lookup_server.api.sampling_schema import SamplingRequest
@@ -88,7 +89,8 @@ class MessageBody(Schema):
             {"id": call.id, "type": call.type, "function": call.function.for_template()} for call in self.tool_calls
         ]
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": joined(self.content), **message, **({"tool_calls": calls} if calls else {})}
+        content = template_content(self.content)
+        return {"role": role, "content": content, **message, **({"tool_calls": calls} if calls else {})}
 
 
 class Function(Schema):
@@ -140,6 +142,11 @@ class ConversationRequest(SamplingRequest, ReasoningFields):
     parallel_tool_calls: bool = True
     verbosity: Verbosity = None
     output_format: OutputFormat | None = None  # the name of `output_config.format` in Anthropic's beta
+
+    def attach_images(self, service: Service) -> None:
+        """Before any message is made of the request. For a model that reads only text, they all stay notes."""
+        if service.tokenizer.images:
+            attach_images(self, service.media)
 
     def chat(
         self,

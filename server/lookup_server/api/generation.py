@@ -16,7 +16,7 @@ from lookup_server.api.choices import ChoiceParser, Delta
 from lookup_server.api.job import Job
 from lookup_server.api.memory_accounting import echo_bytes, job_bytes, output_bytes
 from lookup_server.api.preprocessing import preprocess
-from lookup_server.api.service import Service, service_of
+from lookup_server.api.service import Service, models_of
 from lookup_server.http.access import tenant_salt
 from lookup_server.http.body import Body
 from lookup_server.http.errors import ApiError, as_api_error
@@ -37,6 +37,7 @@ async def generate(
     generation = Generation(request)
 
     def prepare(body: Body, request_state: InFlightRequest) -> Body:
+        generation.choose_model(body.model)
         generation.submit(translate(generation.service, body), request_state)
         return body
 
@@ -50,20 +51,26 @@ async def generate(
 
 
 class Generation:
+    service: Service
+    model_name: str  # for the answer: the model's, or its adapter's
     job: Job
 
     def __init__(self, request: Request) -> None:
-        self.service = service_of(request)
         self._request = request
         self._loop = asyncio.get_running_loop()
-        self._backlog = Backlog(self.service.pacer)
+        self._backlog = Backlog(models_of(request).frontend.pacer)
         self._ids: list[int] = []
         self._choices: list[ChoiceParser] = []
         self._summaries: dict[int, Summary] = {}
         self._completion_tokens = 0
-        self._drafter_time = self.service.metrics.drafter_time
         self._unsent_bytes = 0
         self._error: Exception | None = None
+
+    def choose_model(self, name: str | None) -> None:
+        self.service = models_of(self._request).generator(name)
+        self._adapter = self.service.adapter_of(name)
+        self.model_name = self._adapter or self.service.model_name
+        self._drafter_time = self.service.metrics.drafter_time
 
     def submit(self, job: Job, request_state: InFlightRequest) -> None:
         """Not on the event loop: a grammar is compiled here."""
@@ -71,7 +78,9 @@ class Generation:
         self._request_state = request_state
         service = self.service
         salt = tenant_salt(self._request, job.params.cache_salt)
-        params = dataclasses.replace(job.params, cache_salt=salt, skip_special_tokens=job.markers == frozenset())
+        params = dataclasses.replace(
+            job.params, adapter=self._adapter, cache_salt=salt, skip_special_tokens=job.markers == frozenset()
+        )
         if echo_bytes(job) > MAX_WHOLE_BYTES:
             message = f"The prompts' logprobs would be over the limit of {MAX_WHOLE_BYTES // 2**20} MiB. Ask for fewer."
             raise ApiError(400, message, "logprobs", "answer_too_large")
@@ -192,7 +201,7 @@ class Generation:
             return
         if isinstance(event, Failure):
             status = 400 if event.param else 503 if self.service.draining else 500
-            self._fail(ApiError(status, event.message, self.job.fields.get(event.param or "")))
+            self._fail(ApiError(status, event.message, self.job.fields.get(event.param or "", event.param)))
             return
         size = output_bytes(event)
         self._unsent_bytes += size

@@ -1,7 +1,14 @@
 """Memory accounting: the bytes that a job and its answer take in CPython. A test compares them with real use."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 from lookup import Output
+from lookup.multimodal.prompt import ImagePrompt
 from lookup_server.api.job import Job
+
+# Takes bytes from the budget, for the request that this thread prepares.
+HOLD: ContextVar[Callable[[int], None]] = ContextVar("hold", default=lambda size: None)
 
 _CHOICE = 8 * 2**10
 _PROMPT_TOKEN = 8  # in the job's array, and in the engine's
@@ -22,7 +29,13 @@ def job_bytes(job: Job) -> int:
     each += len(params.outline or "") * _PREDICTED_CHARACTER
     each += len(params.logit_bias) * _BIAS + len(params.stop_token_ids) * _STOP_ID
     each += _GRAMMAR + len(params.grammar) * _GRAMMAR_CHARACTER if params.grammar else 0
-    return len(job.prompts) * each + sum(map(len, job.prompts)) * _PROMPT_TOKEN + echo_bytes(job)
+    return len(job.prompts) * each + sum(map(len, job.prompts)) * _PROMPT_TOKEN + echo_bytes(job) + _image_bytes(job)
+
+
+def _image_bytes(job: Job) -> int:
+    """The files, as the engine's process holds them. This process's copy was counted when it was read."""
+    prompts = [prompt for prompt in job.prompts if isinstance(prompt, ImagePrompt)]
+    return sum(len(image.picture.data) for prompt in prompts for image in prompt.images)
 
 
 def echo_bytes(job: Job) -> int:

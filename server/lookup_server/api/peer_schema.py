@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from lookup.chat.constraints import Constraint, Grammar, Json, OneOf, Regex
+from lookup.multimodal.prompt import ImagePrompt
 from lookup_server.api.unsupported import EMPTY, OFF, UNSUPPORTED
 from lookup_server.http.body import RequestBody, Schema, check_fields, lower
 from lookup_server.http.errors import ApiError
@@ -93,6 +94,11 @@ class PeerRequest(RequestBody):
         if self.truncate_prompt_tokens is None:
             return prompt
         keep = context - 1 if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
+        if len(prompt) <= keep:
+            return prompt
+        if isinstance(prompt, ImagePrompt):
+            message = f"truncate_prompt_tokens can't cut a prompt with images, and this one has {len(prompt)} tokens."
+            raise ApiError(400, message, "truncate_prompt_tokens")
         return prompt[:keep] if self.truncation_side == "right" else prompt[-keep:]
 
     def _constraints(self) -> Iterator[Constraint]:

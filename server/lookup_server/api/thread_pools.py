@@ -18,8 +18,9 @@ import contextlib
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 from lookup import QueueFullError
@@ -43,6 +44,14 @@ _CANCEL_POLL_SECONDS = 0.1
 
 Result = TypeVar("Result")
 CheckCancelled = Callable[[], None]  # raises once the result is no longer wanted
+
+_WORKER: ContextVar["_Worker | None"] = ContextVar("worker", default=None)
+
+
+def outside_pools() -> contextlib.AbstractContextManager[None]:
+    """For a worker's wait on the network, during which other requests get its place and its turn."""
+    worker = _WORKER.get()
+    return worker.waiting() if worker else contextlib.nullcontext()
 
 
 class ThreadPools:
@@ -93,6 +102,7 @@ class _Worker:
     def run(self, work: Callable[[], Result], outcome: Future[Result]) -> None:
         self._quantum_start = time.perf_counter()
         PACER.set(self._pace)
+        _WORKER.set(self)
         try:
             outcome.set_result(work())
         except Exception as error:
@@ -100,6 +110,15 @@ class _Worker:
         del outcome  # An error's traceback has this frame, and the cycle would keep the body alive.
         self._end_turn()
         self._call_on_loop(self._finish)
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._spent_seconds += time.perf_counter() - self._quantum_start
+        self._demote()
+        self._end_turn()
+        yield
+        self._wait_for_turn(0.0)
+        self._quantum_start = time.perf_counter()
 
     def _pace(self, expected_seconds: float) -> None:
         self._check_cancelled()
@@ -113,12 +132,15 @@ class _Worker:
                 "Send fewer or simpler schemas, or a shorter conversation."
             )
             raise ApiError(400, message, code="request_too_complex")
-        if not self._demoted:
-            self._demoted = True
-            self._call_on_loop(self._leave_size_pool)
+        self._demote()
         self._wait_for_turn(expected_seconds)
         self._quantum_start = time.perf_counter()
         self._check_cancelled()
+
+    def _demote(self) -> None:
+        if not self._demoted:
+            self._demoted = True
+            self._call_on_loop(self._leave_size_pool)
 
     def _wait_for_turn(self, expected_seconds: float) -> None:
         pool = self._pools.long_call_pool if expected_seconds > _LONG_CALL_SECONDS else self._pools.slow_pool

@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -76,13 +78,16 @@ def _count(body: bytes | bytearray, marks: bytes) -> int:
     return sum(int(np.count_nonzero(np.frombuffer(body, np.uint8) == mark)) for mark in marks)
 
 
-def parse(body: bytes | bytearray, schema: type[Body]) -> Body:
-    """The content type is not consulted, since `curl -d` sends a wrong one. A BOM and UTF-16 are understood."""
+def parse(body: bytes | bytearray, schema: type[Body], blobs: Mapping[str, str] | None = None) -> Body:
+    """The content type is not consulted, since `curl -d` sends a wrong one. A BOM and UTF-16 are understood.
+
+    `blobs` are the strings that `split_blobs` took out of the body.
+    """
     # Estimated beforehand, because decoding holds the GIL and takes many times the body's memory.
     if _count(body, b",[{") > MAX_VALUES:
         raise ApiError(400, f"The request body may hold at most {MAX_VALUES} JSON values.", code="too_many_values")
     try:
-        data = json.loads(body)
+        data = json.loads(body, object_hook=partial(_with_blobs, blobs) if blobs else None)
     except RecursionError:
         raise _too_deep(None) from None
     except ValueError as error:
@@ -98,6 +103,10 @@ def parse(body: bytes | bytearray, schema: type[Body]) -> Body:
         reason = problem["msg"].removeprefix("Value error, ")
         code = "missing_required_parameter" if problem["type"] == "missing" else "invalid_value"
         raise ApiError(400, f"{param}: {reason}." if param else f"{reason}.", param or None, code) from None
+
+
+def _with_blobs(blobs: Mapping[str, str], fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: blobs.get(value, value) if isinstance(value, str) else value for name, value in fields.items()}
 
 
 def check_fields(fields: dict[str, Any]) -> None:

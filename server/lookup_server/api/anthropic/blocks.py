@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from lookup.chat.tools import Tool
-from lookup_server.api.content_schema import TextPart, as_json_text, medium_of
+from lookup_server.api.content_schema import Medium, MediumField, TextPart, as_json_text, medium_of
 from lookup_server.api.conversation_schema import Function, FunctionCall, MessageBody, ToolCall, qualified
 from lookup_server.api.reasoning_schema import Effort
 from lookup_server.http.body import Schema, lower
@@ -113,6 +114,7 @@ class Block(Schema):
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
     tool: ChangedTool | None = None
+    medium: MediumField = None
 
     @model_validator(mode="before")
     @classmethod
@@ -122,14 +124,14 @@ class Block(Schema):
         if kind.endswith(("_tool_use", "_tool_result")) or kind == "browser_state":  # of a tool that Anthropic runs
             return {"type": "text", "text": as_json_text(data, without=("cache_control", "caller"))}
         if kind not in _NEEDED and medium_of(kind):
-            return {"type": kind}
+            return {"type": kind, "medium": Medium(kind.lower(), data)}
         if kind not in _NEEDED:
             raise ValueError(f"blocks of type {kind!r:.40} are not supported, only text, thinking and tools")
         if missing := [name for name in _NEEDED[kind] if data.get(name) is None]:
             raise ValueError(f"{missing[0]} is required in a block of type {kind}")
         if isinstance(citations := data.get("citations"), dict) and citations.get("enabled"):
             raise ValueError("citations are not supported. Ask for quotations in the prompt")
-        return {**data, "type": kind}
+        return {**data, "type": kind, "medium": None}
 
     @property
     def readable(self) -> bool:
@@ -139,16 +141,17 @@ class Block(Schema):
     def parts(self) -> list[TextPart]:
         if self.type == "text":
             return [TextPart(text=self.text)]
-        if self.type not in _NEEDED:
-            return [TextPart(type=self.type, text="")]
+        if self.medium:
+            return [TextPart.of(self.medium)]
         source = self.source or Source()
         texts = [TextPart(text=text) for text in (self.tool_name, self.title, self.context, source.data) if text]
         return [*texts, *parts_of(source.content), *parts_of(self.content)]
 
     @property
-    def medium_type(self) -> str | None:
-        """Its own type, if it is a medium or holds one."""
-        return self.type if self.readable and any(part.medium_type for part in self.parts()) else None
+    def unreadable(self) -> Medium | None:
+        """The first medium that it is or holds, and that the model can't read, under the block's own type."""
+        media = (part.unreadable for part in self.parts()) if self.readable else ()
+        return next((replace(medium, type=self.type) for medium in media if medium), None)
 
 
 Source.model_rebuild()

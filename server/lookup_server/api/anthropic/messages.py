@@ -14,7 +14,7 @@ from lookup_server.api.anthropic.messages_schema import CountRequest, MessagesRe
 from lookup_server.api.choices import Delta
 from lookup_server.api.generation import Generation, generate
 from lookup_server.api.preprocessing import preprocess
-from lookup_server.api.service import service_of
+from lookup_server.api.service import models_of
 from lookup_server.http.errors import ApiError
 from lookup_server.http.in_flight import InFlightRequest
 from lookup_server.http.sse import EventStream, JsonResponse, event
@@ -49,10 +49,9 @@ async def create_message(request: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(request: Request) -> Response:
-    service = service_of(request)
-
     def answer(body: CountRequest, request_state: InFlightRequest) -> Response:
-        return JsonResponse({"input_tokens": len(body.prompt_tokens(service, body.as_chat()))})
+        service = models_of(request).generator(body.model)
+        return JsonResponse({"input_tokens": len(body.prompt_tokens(service, body.as_chat(service)))})
 
     return await preprocess(request, CountRequest, answer)
 
@@ -79,7 +78,7 @@ class _Writer:
         self._text: list[str] = []
 
     def message(self) -> dict[str, Any]:
-        head = {"id": self._id, "type": "message", "role": "assistant", "model": self._generation.service.model_name}
+        head = {"id": self._id, "type": "message", "role": "assistant", "model": self._generation.model_name}
         return {**head, "content": self._blocks, "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
 
     def events(self, delta: Delta) -> Iterator[Event]:

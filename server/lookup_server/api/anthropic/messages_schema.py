@@ -46,11 +46,12 @@ class CountRequest(ConversationRequest, SystemPrompt):
     tool_choice: Choice = Choice()
     context_management: ContextManagement = ContextManagement()
 
-    def as_chat(self) -> Chat:
+    def as_chat(self, service: Service) -> Chat:
+        self.attach_images(service)
         roles = [
             "tool" if turn.blocks("tool_result") or turn.blocks("tool_use") else turn.role for turn in self.messages
         ]
-        refuse_new_media("messages", roles, [[block.medium_type for block in turn.content] for turn in self.messages])
+        refuse_new_media("messages", roles, [[block.unreadable for block in turn.content] for turn in self.messages])
         messages = self._messages()
         last = messages[-1] if messages else None
         continues = last is not None and last.role == "assistant" and not last.tool_calls
@@ -128,4 +129,4 @@ class MessagesRequest(CountRequest):
 
 
 def messages_job(service: Service, body: MessagesRequest) -> Job:
-    return body.job(service, body.as_chat(), "messages", max_tokens=body.limit(least=0))
+    return body.job(service, body.as_chat(service), "messages", max_tokens=body.limit(least=0))

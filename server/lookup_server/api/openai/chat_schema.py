@@ -40,9 +40,10 @@ class ChatRequest(ChoicesRequest, ConversationRequest):  # The first base gives 
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
 
-    def as_chat(self) -> Chat:
+    def as_chat(self, service: Service) -> Chat:
+        self.attach_images(service)
         roles = ["tool" if message.tool_calls else message.role for message in self.messages]
-        refuse_new_media("messages", roles, [[part.medium_type for part in each.content] for each in self.messages])
+        refuse_new_media("messages", roles, [[part.unreadable for part in each.content] for each in self.messages])
         tools = [tool.function.as_tool() for tool in self.tools]
         return self.chat(self.messages, tools, self.tool_choice, effort=self.effort())
 
@@ -52,7 +53,7 @@ def chat_job(service: Service, body: ChatRequest) -> Job:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
     return body.job(
         service,
-        body.as_chat(),
+        body.as_chat(service),
         "messages",
         n=body.n,
         max_tokens=body.limit(),

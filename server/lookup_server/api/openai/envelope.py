@@ -62,7 +62,7 @@ class Envelope(ABC):
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": generation.service.model_name,
+            "model": generation.model_name,
         }
         self._templates: dict[tuple[int, Kind], EventTemplate] = {}  # by choice, and the kind of text
 

@@ -86,7 +86,7 @@ class _Writer:
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": generation.service.model_name,
+            "model": generation.model_name,
             **body.model_dump(include={"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}),
             **body.model_dump(include={"temperature", "top_p", "top_logprobs", "truncation"}),
             "reasoning": {"effort": body.reasoning.effort},

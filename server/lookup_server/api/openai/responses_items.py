@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from lookup.chat.tools import INPUT
-from lookup_server.api.content_schema import Content, TextPart, as_json_text, joined, note
+from lookup_server.api.content_schema import Content, Medium, TextPart, as_json_text, joined, note
 from lookup_server.api.conversation_schema import MAX_TOOLS, FunctionCall, MessageBody, ToolCall, Verbosity, qualified
 from lookup_server.api.openai.format_schema import Format
 from lookup_server.api.openai.responses_tools import ResponseTool, ToolUpdate
@@ -47,7 +47,11 @@ def _as_plain_item(kind: str, data: dict[str, Any]) -> dict[str, Any]:
     if kind.endswith("_call") or kind == "program":
         return {**call, "arguments": as_json_text(data, without=(*_BOOKKEEPING, "status"))}
     if kind.endswith("_output"):
-        return {"type": "function_call_output", "call_id": call_id, "output": as_json_text(data, without=_BOOKKEEPING)}
+        output: dict[str, Any] = {"text": as_json_text(data, without=_BOOKKEEPING)}
+        match data.get("output"):
+            case {"type": "computer_screenshot"} as screenshot:
+                output["medium"] = Medium("computer_screenshot", screenshot)
+        return {"type": "function_call_output", "call_id": call_id, "output": [output]}
     if kind in _NOTICES:
         return {"type": "notice", "content": f"{kind}: {as_json_text(data, without=_BOOKKEEPING)}"}
     if kind == "compaction":

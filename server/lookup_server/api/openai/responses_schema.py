@@ -67,9 +67,10 @@ class ResponseRequest(ConversationRequest):
         formats = (*(item.text.format for item in reversed(self.input)), self.text.format)
         return next(filter(None, formats), Format(type="text"))
 
-    def as_chat(self) -> Chat:
+    def as_chat(self, service: Service) -> Chat:
+        self.attach_images(service)
         roles = [item.speaker for item in self.input]
-        refuse_new_media("input", roles, [[part.medium_type for part in item.content] for item in self.input])
+        refuse_new_media("input", roles, [[part.unreadable for part in item.content] for item in self.input])
         system = [MessageBody(role="system", content=[TextPart(text=self.instructions)])] if self.instructions else []
         efforts = (item.reasoning.effort for item in reversed(self.input))
         return self.chat(
@@ -83,7 +84,7 @@ class ResponseRequest(ConversationRequest):
 
 
 def response_job(service: Service, body: ResponseRequest) -> Job:
-    chat = body.as_chat()
+    chat = body.as_chat(service)
     limit = body.limit()
     if body.truncation == "auto":
         chat = _truncated(service, chat, limit)
@@ -103,7 +104,8 @@ def _truncated(service: Service, chat: Chat, max_tokens: int | None) -> Chat:
         try:
             return len(service.chat_format.render(from_message(first), must_fit=True)) + room <= context
         except RequestError as error:
-            return error.code != "context_length_exceeded"  # Any other fault is reported when the job is made.
+            # Any other fault is reported when the job is made.
+            return error.code not in ("context_length_exceeded", "too_many_images")
 
     starts = [number for number, message in enumerate(chat.messages) if message["role"] in ("user", "assistant")]
     if not starts or fits(0, 1):

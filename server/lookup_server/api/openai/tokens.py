@@ -7,7 +7,7 @@ from lookup_server.api.conversation_schema import MAX_MESSAGES, MessageBody
 from lookup_server.api.openai.chat_schema import ChatRequest
 from lookup_server.api.preprocessing import preprocess
 from lookup_server.api.sampling_schema import TokenIds
-from lookup_server.api.service import service_of
+from lookup_server.api.service import models_of
 from lookup_server.api.unsupported import UNSUPPORTED
 from lookup_server.http.body import RequestBody
 from lookup_server.http.errors import ApiError
@@ -37,21 +37,21 @@ class DetokenizeRequest(RequestBody):
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Response:
-    return JsonResponse(service_of(request).tokenizer.info())
+    service = models_of(request).generator(request.query_params.get("model"))
+    return JsonResponse(service.tokenizer.info())
 
 
 @router.post("/tokenize")
 async def tokenize(request: Request) -> Response:
-    service = service_of(request)
-
     def answer(body: TokenizeRequest, request_state: InFlightRequest) -> Response:
+        service = models_of(request).generator(body.model)
         if (body.prompt is None) != bool(body.messages):
             raise ApiError(400, "Send either prompt or messages.", "prompt")
         if body.prompt is None:
             if body.add_special_tokens:
                 message = "add_special_tokens needs a prompt. The chat template writes those of messages."
                 raise ApiError(400, message, "add_special_tokens", "unsupported_parameter")
-            tokens = body.prompt_tokens(service, body.as_chat())
+            tokens = body.prompt_tokens(service, body.as_chat(service))
         else:
             for name in _OF_A_CONVERSATION:
                 if name in body.model_fields_set and getattr(body, name):
@@ -67,9 +67,8 @@ async def tokenize(request: Request) -> Response:
 
 @router.post("/detokenize")
 async def detokenize(request: Request) -> Response:
-    tokenizer = service_of(request).tokenizer
-
     def answer(body: DetokenizeRequest, request_state: InFlightRequest) -> Response:
+        tokenizer = models_of(request).generator(body.model).tokenizer
         if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < tokenizer.size:
             raise ApiError(400, f"tokens must hold token ids from 0 to {tokenizer.size - 1}.", "tokens")
         skipped = tokenizer.special_ids if body.skip_special_tokens else frozenset()
