@@ -13,7 +13,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationE
 from huggingface_hub.file_download import repo_folder_name
 
 from lookup.errors import LoadError, first_line
-from lookup.models.gguf.choice import choose_file, drafter_beside, model_files
+from lookup.models.gguf.choice import choose_file, drafter_beside, mmprojs_beside, model_files
 from lookup.models.gguf.header import parts_of
 from lookup.models.weight_files import USUAL_NAMES, weight_files
 from lookup.progress import Progress
@@ -57,8 +57,7 @@ def fetch(model: str, progress: Progress, *, weights: bool = True, revision: str
 def fetch_drafter_beside(model: str, file: Path, progress: Progress, revision: str | None = None) -> Path | None:
     """The drafter's GGUF file that is published with `file`, which `fetch` gave for `model`."""
     repo = split_name(model)[0]
-    snapshot = next((folder for folder in file.parents if folder.parent.name == "snapshots"), None)
-    if snapshot is None or any(Path(place).expanduser().exists() for place in (model, repo)):
+    if (snapshot := hub_snapshot(model, file)) is None:
         chosen = drafter_beside(file.name, _files_under(file.parent, "*"))
         return file.parent / chosen if chosen else None
     own = file.relative_to(snapshot).as_posix()
@@ -73,6 +72,34 @@ def fetch_drafter_beside(model: str, file: Path, progress: Progress, revision: s
             return snapshot / cached
         logger.warning("Can't fetch a drafter from %s, if it has one: %s", repo, first_line(error))
         return None
+
+
+def mmprojs_on_disk(model: str, file: Path) -> list[Path]:
+    """The vision towers' files that lie with `file`, which `fetch` gave for `model`. The likeliest is first."""
+    snapshot = hub_snapshot(model, file)
+    root = snapshot or file.parent
+    names = _files_under(root, "**/*" if snapshot else "*")
+    return [root / name for name in mmprojs_beside(file.relative_to(root).as_posix(), names)]
+
+
+def fetch_mmproj_beside(model: str, file: Path) -> list[Path]:
+    """The likeliest one in the same commit of the hub's repo, if there is any."""
+    if (snapshot := hub_snapshot(model, file)) is None:
+        return []
+    repo = split_name(model)[0]
+    try:
+        names = mmprojs_beside(file.relative_to(snapshot).as_posix(), _hub_files(repo, snapshot.name))
+        return [Path(hf_hub_download(repo, name, revision=snapshot.name)) for name in names[:1]]
+    except Exception as error:  # The hub's client has many types for a failed download.
+        logger.warning("Can't fetch an mmproj file from %s, if it has one: %s", repo, first_line(error))
+        return []
+
+
+def hub_snapshot(model: str, file: Path) -> Path | None:
+    """The cache's folder for the commit that `file` is from. None if `model` names something on the disk."""
+    if any(Path(place).expanduser().exists() for place in (model, split_name(model)[0])):
+        return None
+    return next((folder for folder in file.parents if folder.parent.name == "snapshots"), None)
 
 
 def split_name(model: str) -> tuple[str, str | None]:

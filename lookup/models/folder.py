@@ -9,6 +9,7 @@ import torch
 from lookup.errors import LoadError, UnsupportedError
 from lookup.models.config_files import CONFIG, GENERATION_CONFIG, blaming_config, load_config, stated_eos_ids
 from lookup.models.families import describe, require_family
+from lookup.models.images import with_images
 from lookup.models.json_files import read_object, wrong_value
 from lookup.models.mismatch import refuse_surplus
 from lookup.models.packed.scheme import Scheme
@@ -55,7 +56,7 @@ class FolderModel:
             model = describe(self.text_config, Tensors(wrap(self._source)))
             stored = self.all_tensors | self.tensors
             refuse_surplus(self._name, self.text_config, self._source.asked, self._source.unread(), stored)
-        return model
+            return with_images(model, self.config)
 
     def float_bytes(self, dtype: torch.dtype) -> int:
         if not self.unread:

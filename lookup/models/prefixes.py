@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 
 # Multimodal checkpoints keep their text model under one of these, by the version of transformers that wrote them.
 _WRAPPED = re.compile(
-    r"(?:model\.language_model|language_model\.model)\.(?P<body>.*)|language_model\.(?P<head>lm_head.*)"
+    r"(?:model\.(?:language|text)_model|language_model\.model)\.(?P<body>.*)|language_model\.(?P<head>lm_head.*)"
 )
 
 

@@ -1,4 +1,4 @@
-"""Chooses among the GGUF files of a folder or a hub repo: a model by its quantization, and the drafter beside it."""
+"""Chooses among the GGUF files of a folder or a hub repo: a model by its quantization, and the files beside it."""
 
 import re
 from collections.abc import Collection
@@ -37,6 +37,22 @@ def drafter_beside(model: str, names: Collection[str]) -> str | None:
 
     drafters = [file for file in _first_parts(names) if _is_drafter(file) and PurePosixPath(file).parent in folders]
     return min(drafters, key=distance, default=None)
+
+
+def mmprojs_beside(model: str, names: Collection[str]) -> list[str]:
+    """Those in the model's folder or above it: the nearest name first, and then the one nearest to 16 bits."""
+    folders = PurePosixPath(model).parents
+
+    def distance(file: str) -> tuple[int, int, int, str]:
+        return (
+            folders.index(PurePosixPath(file).parent),
+            -_shared_words(_unlabelled(file).replace("MMPROJ", ""), _unlabelled(model)),
+            abs(_bits(file) - 16),
+            file,
+        )
+
+    files = (name for name in names if name.lower().endswith(".gguf") and "mmproj" in _stem(name).lower())
+    return sorted((file for file in files if PurePosixPath(file).parent in folders), key=distance)
 
 
 def choose_file(place: str, names: Collection[str], wanted: str | None) -> str:

@@ -17,6 +17,7 @@ from lookup.models.gguf.header import Header, read_header
 from lookup.models.gguf.source import GgufSource, block_of
 from lookup.models.gguf.translation import largest
 from lookup.models.gguf.vocabulary import generation_config
+from lookup.models.images import with_mmproj_images
 from lookup.models.quantize import Q8_0
 from lookup.models.spec import Model
 from lookup.models.tensors import Tensors, TensorSource
@@ -74,7 +75,7 @@ class GgufModel:
     def describe(self, wrap: Callable[[TensorSource], TensorSource]) -> Model:
         source = GgufSource(self.header, self._translation)
         try:
-            model = describe(self.config, Tensors(wrap(source)))
+            model = with_mmproj_images(describe(self.config, Tensors(wrap(source))), self.header)
         except UnsupportedError as error:
             raise self._unsupported(str(error)) from error
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
