@@ -19,6 +19,9 @@ class PoolingRequest:
     instruction: str | None = None  # for a reranker whose prompt has one
     dimensions: int | None = None  # An embedding is cut to so many, and normalized again.
     truncate: int | None = None  # the most tokens of an input; -1 is the model's limit. None refuses a longer one.
+    max_document_tokens: int | None = None  # A reranker cuts each document to so many.
+    prompt_name: str | None = None  # of one of the checkpoint's prompts, in place of its default one
+    add_special_tokens: bool = True  # If not, an embedder takes texts and token ids exactly as they are.
     cache_salt: str = ""
     field: str = "input"  # the API's name for `inputs`, for errors
 
