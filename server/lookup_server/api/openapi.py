@@ -11,8 +11,10 @@ from pydantic.json_schema import models_json_schema
 from lookup_server.api.anthropic.messages_schema import CountRequest, MessagesRequest
 from lookup_server.api.openai.chat_schema import ChatRequest
 from lookup_server.api.openai.completions import CompletionRequest
+from lookup_server.api.openai.embeddings import EmbeddingRequest
 from lookup_server.api.openai.responses_schema import ResponseRequest
 from lookup_server.api.openai.tokens import DetokenizeRequest, TokenizeRequest
+from lookup_server.api.rerank import RERANK_PATHS, RerankRequest
 from lookup_server.http.body import RequestBody
 from lookup_server.http.sse import JsonResponse
 
@@ -24,6 +26,8 @@ _BODIES: dict[str, type[RequestBody]] = {
     "/v1/responses": ResponseRequest,
     "/v1/messages": MessagesRequest,
     "/v1/messages/count_tokens": CountRequest,
+    "/v1/embeddings": EmbeddingRequest,
+    **dict.fromkeys(RERANK_PATHS, RerankRequest),
     "/tokenize": TokenizeRequest,
     "/detokenize": DetokenizeRequest,
 }
