@@ -33,6 +33,9 @@ STEP_SECONDS = "step_time_seconds_sum"
 DRAFTER_SECONDS = "spec_decode_drafter_seconds_total"
 DRAFTER_PASSES = "spec_decode_drafter_passes_total"
 PER_TOKEN = "request_time_per_output_token"
+# One server may have several models.
+PLACE = "{{model_name}} on {{instance}}"
+BY_PLACE = "instance, model_name"
 
 
 def share(part: str, whole: str, by: str = "", window: str = RECENT) -> str:
@@ -67,9 +70,9 @@ def serving() -> Dashboard:
     summary = [
         figure(
             "Healthy servers",
-            "Servers that answer scrapes now, and have failed no health check in the last minute.",
+            "Servers that answer scrapes now, have no dead model, and have failed no health check in the last minute.",
             "none",
-            f"count({series('info')} unless on (instance) {unhealthy} > 0) or vector(0)",
+            f"count(min by (instance) ({series('model_up')}) == 1 unless on (instance) {unhealthy} > 0) or vector(0)",
             {None: "red", 1: "green"},
         ),
         figure(
@@ -145,36 +148,96 @@ def serving() -> Dashboard:
             "The prefix cache uses the rest.",
             "percentunit",
             {
-                "{{instance}}": series("kv_cache_usage_perc"),
-                "{{instance}} windows": series("window_cache_usage_perc"),
-                "{{instance}} states": series("state_cache_usage_perc"),
+                PLACE: series("kv_cache_usage_perc"),
+                f"{PLACE} windows": series("window_cache_usage_perc"),
+                f"{PLACE} states": series("state_cache_usage_perc"),
             },
         ),
         graph(
             "Prefix cache hits",
             "The share of prompt tokens that were not computed again.",
             "percentunit",
-            {"{{instance}}": share("prefix_cache_hits_total", "prefix_cache_queries_total", by="instance")},
+            {PLACE: share("prefix_cache_hits_total", "prefix_cache_queries_total", by=BY_PLACE)},
         ),
         graph(
             "Device busy",
             "The share of the time that the device works on a step. Under load, the rest is lost to the host.",
             "percentunit",
-            {"{{instance}}": rate("device_busy_seconds_total", by="instance")},
+            {PLACE: rate("device_busy_seconds_total", by=BY_PLACE)},
         ),
         graph(
             "Device memory",
             "Memory taken on the GPU. On a CPU, the process's resident memory.",
             "bytes",
-            {"{{instance}}": series("device_memory_bytes")},
+            {PLACE: series("device_memory_bytes")},
         ),
     ]
     for panel in capacity[3:]:
         panel.span(6)
+    models = [
+        graph(
+            "Models up",
+            "The servers on which each model is alive.",
+            "none",
+            {"{{model_name}}": f"sum by (model_name) ({series('model_up')})"},
+        ),
+        graph(
+            "Requests by model",
+            "Successful responses of the API to requests for a model's work. A base model's include its adapters'.",
+            "reqps",
+            {
+                "{{model_name}}": rate(
+                    RESPONSES, 'route!~"/|/health|/metrics|/v1/models.*"', 'status="200"', by="model_name"
+                )
+            },
+            stacked=True,
+        ),
+        graph(
+            "Requests by adapter",
+            "Requests that named a LoRA adapter.",
+            "reqps",
+            {"{{adapter}}": rate("adapter_requests_total", by="adapter")},
+            stacked=True,
+        ),
+    ]
+    images = [
+        graph(
+            "Images",
+            "Images in prompts, and those that had to be encoded. The rest came from a cache.",
+            "suffix: images/s",
+            {"in prompts": rate("prompt_images_total"), "encoded": rate("image_encoding_time_seconds_count")},
+        ),
+        percentiles("Image encoding", "The vision tower's time for an image.", "image_encoding_time"),
+    ]
+    for panel in images:
+        panel.span(12)
+    pooling = [
+        graph(
+            "Pooled tokens",
+            "Tokens that were embedded or scored.",
+            "suffix: tokens/s",
+            {"{{model_name}}": rate("pooling_tokens_total", by="model_name")},
+        ),
+        percentiles("Pooling request", "From a request's arrival to its embeddings or scores.", "pooling_latency"),
+        graph(
+            "Pooling queue",
+            "Inputs that are not yet embedded or scored.",
+            "short",
+            {"{{model_name}}": f"sum by (model_name) ({series('pooling_inputs_waiting')})"},
+        ),
+    ]
     return build_dashboard(
         "serving",
         "Is it healthy, how fast is it, and is speculation paying?",
-        {"Over the time shown": summary, "Traffic": traffic, "Latency": latency, "Capacity": capacity},
+        {
+            "Over the time shown": summary,
+            "Traffic": traffic,
+            "Latency": latency,
+            "Capacity": capacity,
+            "Models": models,
+            "Images": images,
+            "Embeddings and reranking": pooling,
+        },
     )
 
 

@@ -24,6 +24,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} fails its health checks. Restart it."
 
+      # A server with several models outlives one that dies, and still passes its health checks.
+      - alert: LookupModelDown
+        expr: min by (instance, model_name) (lookup_model_up) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.model_name }} has died on {{ $labels.instance }}. Restart the server."
+
       - alert: LookupRequestsFailing
         expr: |
           sum by (instance, model_name) (rate(lookup_request_success_total{finished_reason="error"}[5m]))

@@ -6,10 +6,10 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from lookup_server import playground
-from lookup_server.api import openapi, operations
+from lookup_server.api import openapi, operations, rerank
 from lookup_server.api.anthropic import messages
-from lookup_server.api.openai import chat, completions, models, responses, tokens
-from lookup_server.api.service import Service
+from lookup_server.api.openai import chat, completions, embeddings, models, responses, tokens
+from lookup_server.api.service import Models
 from lookup_server.http.access import RefuseForeignOrigins, RequireKey
 from lookup_server.http.errors import HANDLED, handle_error
 from lookup_server.http.middleware import Observe
@@ -17,7 +17,7 @@ from lookup_server.http.rebinding import RefuseForeignHosts
 
 
 def create_app(
-    service: Service,
+    served: Models,
     api_keys: Sequence[str] = (),
     cors_origins: Sequence[str] = (),
     host_names: Sequence[str] | None = (),
@@ -25,8 +25,7 @@ def create_app(
 ) -> FastAPI:
     """`host_names` are the public names under which browsers may use a server that has no keys. None allows any."""
     app = FastAPI(title="lookup-server", openapi_url=None)
-    app.state.service = service
-    for routes in (chat, completions, responses, messages, tokens, models, operations, openapi):
+    for routes in (chat, completions, responses, messages, tokens, embeddings, rerank, models, operations, openapi):
         app.include_router(routes.router)
     if with_playground:
         app.include_router(playground.router)
@@ -46,5 +45,5 @@ def create_app(
     app.add_middleware(RefuseForeignOrigins, cors_origins)
     if host_names is not None and not api_keys and "*" not in cors_origins:
         app.add_middleware(RefuseForeignHosts, host_names, cors_origins)
-    app.add_middleware(Observe, service.metrics)
+    app.add_middleware(Observe, served)
     return app

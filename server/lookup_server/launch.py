@@ -1,4 +1,4 @@
-"""A server's life: it listens, loads the model, serves, and drains."""
+"""A server's life: it listens, loads the models, serves, and drains."""
 
 import contextlib
 import functools
@@ -6,37 +6,26 @@ import ipaddress
 import logging
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from lookup import EngineOptions, LoadError, RequestError
 from lookup.footprint import release_startup_memory
+from lookup.pooling.base import Pooler
 from lookup.progress import Progress
 from lookup_server.cli.console import show_progress
+from lookup_server.config import ModelConfig, ServerConfig
 from lookup_server.http.connections import LEAST_CONNECTIONS
-from lookup_server.http.listen import HttpServer, banner, listen, starting
+from lookup_server.http.listen import HttpServer, listen, starting
+from lookup_server.process.pooler import PoolerProcess
 from lookup_server.process.proxy import EngineProcess
 
 if TYPE_CHECKING:
     from lookup.engine.engine import InternalEngine
+    from lookup_server.api.service import Models
+    from lookup_server.placement import Placement
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerConfig:
-    """The settings that are not the engine's."""
-
-    host: str
-    port: int
-    names: Sequence[str] = ()
-    keys: Sequence[str] = ()
-    origins: Sequence[str] = ()
-    allowed_hosts: Sequence[str] = ()
-    playground: bool = True
-    template_variables: Mapping[str, Any] = field(default_factory=dict)
-    own_process: bool | None = None  # for the engine. None: unless it runs on the CPU, whose kernels free the GIL
 
 
 def load_engine(model: str | None, options: EngineOptions, progress: Progress) -> "InternalEngine":
@@ -46,52 +35,100 @@ def load_engine(model: str | None, options: EngineOptions, progress: Progress) -
 
 
 def launch(
-    model: str | None,
-    options: EngineOptions,
-    config: ServerConfig,
-    load: Callable[..., "InternalEngine"] = load_engine,
+    configs: Sequence[ModelConfig], config: ServerConfig, load: Callable[..., "InternalEngine"] = load_engine
 ) -> None:
     # The socket comes first, so that a taken port is reported before minutes of loading. The imports load torch.
     with listen(config.host, config.port) as listener, contextlib.ExitStack() as closing:
         address = listener.getsockname()[0]
         with starting(listener, config.playground), show_progress() as progress:
             progress("Starting", 0, None)
-            load = functools.partial(load, model, options)
-            own_process = config.own_process
-            if own_process is None:
-                own_process = accelerator_count(options.device, options.runner) > 0
-            engine = EngineProcess(load, progress) if own_process else load(progress=progress)
-            closing.callback(engine.close)
-            from lookup_server.api.service import Service
+            models = _load_models(configs, config, load, progress, closing)
             from lookup_server.app import create_app
+            from lookup_server.banner import banner
 
-            status = engine.status()
-            if not status.has_chat_template:
-                logger.warning("%s has no chat template. Use /v1/completions, or pass --chat-template.", status.model)
-            elif config.template_variables:
-                try:
-                    engine.tokenizer.check_conversation([{}], config.template_variables)
-                except RequestError as error:
-                    raise LoadError(f"--default-chat-template-kwargs: {error}") from None
-            connections = max(LEAST_CONNECTIONS, 2 * (options.max_num_seqs + (options.max_queue or 0)))
-            service = Service(engine, config.names or [status.model], config.template_variables, connections)
-            app = create_app(
-                service,
-                config.keys,
-                config.origins,
-                _host_names(config, address),
-                config.playground,
-            )
+            app = create_app(models, config.keys, config.origins, _host_names(config, address), config.playground)
         log_exposure(address, bool(config.keys))
-        server = HttpServer(app, service, banner(service, listener, bool(config.keys)))
+        server = HttpServer(app, models, banner(models, listener, bool(config.keys)))
         release_startup_memory()
         server.run([listener])
     if server.engine_died:
         print("lookup: The engine has died. The log above has the cause.", file=sys.stderr, flush=True)
     # The interpreter can crash if it exits while a worker is inside a tokenizer.
-    if service.thread_pools.num_workers:
+    if models.thread_pools.num_workers:
         os._exit(server.engine_died)
     sys.exit(int(server.engine_died))
+
+
+def _load_models(
+    configs: Sequence[ModelConfig],
+    config: ServerConfig,
+    load: Callable[..., "InternalEngine"],
+    progress: Progress,
+    closing: contextlib.ExitStack,
+) -> "Models":
+    """One after another, since each sizes its KV cache from the memory that is free."""
+    from lookup_server.api.service import Models, require_distinct
+    from lookup_server.placement import loading_order, place
+
+    require_distinct([(each.names or [each.model or ""], each.options.lora_modules) for each in configs])
+    placements = place(configs, progress)
+    loaded = {}
+    for number in loading_order(placements):
+        placement = placements[number]
+        if len(placements) == 1:
+            loaded[number] = _load(placement, config.own_process, load, progress)
+        else:
+            name = placement.config.model or ""
+            try:
+                loaded[number] = _load(placement, True, load, functools.partial(_report_for, name, progress))
+            except LoadError as error:
+                raise LoadError(f"Can't load {name}: {error}") from None
+        closing.callback(loaded[number].close)
+
+    requests = sum(each.options.max_num_seqs + (each.options.max_queue or 0) for each in configs)
+    models = Models(max(LEAST_CONNECTIONS, 2 * requests), config.media_domains)
+    for number, each in enumerate(configs):
+        model = loaded[number]
+        names = each.names or [model.status().model]
+        if isinstance(model, Pooler):
+            models.add_pooler(model, names)
+        else:
+            _check_template(model, each)
+            models.add_generator(model, names, each.template_variables)
+    return models
+
+
+def _load(
+    placement: "Placement", own_process: bool | None, load: Callable[..., "InternalEngine"], progress: Progress
+) -> "InternalEngine | EngineProcess | Pooler":
+    from lookup.pooling.loading import load_pooler
+
+    model = placement.config.model
+    options = placement.options
+    if own_process is None:
+        own_process = accelerator_count(options.device, options.runner) > 0
+    if placement.task == "generate":
+        load = functools.partial(load, model, options)
+        return EngineProcess(load, progress, placement.share) if own_process else load(progress=progress)
+    assert model
+    if own_process:
+        return PoolerProcess(functools.partial(load_pooler, model, options), progress, placement.share)
+    return load_pooler(model, options, progress)
+
+
+def _report_for(model: str, progress: Progress, stage: str, done: int, total: int | None) -> None:
+    progress(f"{stage} ({model})", done, total)
+
+
+def _check_template(engine: "InternalEngine | EngineProcess", config: ModelConfig) -> None:
+    status = engine.status()
+    if not status.has_chat_template:
+        logger.warning("%s has no chat template. Use /v1/completions, or pass --chat-template.", status.model)
+    elif config.template_variables:
+        try:
+            engine.tokenizer.check_conversation([{}], config.template_variables)
+        except RequestError as error:
+            raise LoadError(f"--default-chat-template-kwargs: {error}") from None
 
 
 def accelerator_count(device: str, runner: str) -> int:

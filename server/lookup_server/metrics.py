@@ -2,16 +2,20 @@
 
 import bisect
 import functools
+import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib.metadata import version
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 
 from lookup import Failure, Output, Status, StepReport
 from lookup.limits import MAX_DRAFT_NODES
+from lookup.pooling.base import PoolerStatus
 from lookup.spec_decode.draft import Source
 
 # From a GPU's drafted token to a CPU's long prompt, in steps of about 1.5.
@@ -28,6 +32,13 @@ def _without_folders(model_name: str) -> str:
     return os.path.basename(os.path.abspath(path)) if is_local else model_name
 
 
+def model_label(model_name: str, taken: Collection[str]) -> str:
+    """Models in different folders can have the same last part. The later ones get a number."""
+    label = _without_folders(model_name)
+    numbered = (f"{label}-{number}" for number in itertools.count(2))
+    return next(each for each in itertools.chain([label], numbered) if each not in taken)
+
+
 class DrafterTime(NamedTuple):
     """The trained drafter's time since the start, and the steps that decoded in that time."""
 
@@ -38,12 +49,108 @@ class DrafterTime(NamedTuple):
         return (self.seconds - earlier.seconds) / max(self.steps - earlier.steps, 1)
 
 
-class Metrics:
-    def __init__(self, model_name: str, read_status: Callable[[], Status]) -> None:
+class ModelMetrics:
+    """The series that a model has whatever its task."""
+
+    def __init__(self, label: str) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        model_name = _without_folders(model_name)
+        self.label = label
         self._registry = CollectorRegistry()
-        self._model = model_name
+        self._http = Counter(
+            "lookup_http_requests", "HTTP responses.", ["model_name", "route", "status"], registry=self._registry
+        )
+        self._rejections = self._counter(
+            "admission_rejections", "Requests refused because the queue or the memory budget was full."
+        )
+        self._up = self._gauge("model_up", "1 while the model can answer, and 0 once it has died.")
+        self._memory = self._gauge("device_memory_bytes", "Memory taken on the device. On a CPU, resident memory.")
+
+    def record_rejection(self) -> None:
+        self._rejections.inc()
+
+    def record_response(self, route: str, status: int) -> None:
+        self._http.labels(self.label, route, str(status)).inc()
+
+    def collect(self) -> Iterable[Metric]:
+        return self._registry.collect()
+
+    def _describe(self, status: Status | PoolerStatus, **labels: str) -> None:
+        facts = ("device", "runner", "dtype", "speculation", "max_model_len", "kv_slots", "drafter", "drafter_kind")
+        labels = {name: str(getattr(status, name, None) or "") for name in facts} | labels
+        self._gauge("info", "Always 1. Its labels say what is served.", version=version("lookup-server"), **labels).set(
+            1
+        )
+
+    def _set_status(self, status: Status | PoolerStatus) -> None:
+        self._up.set(status.alive)
+        self._memory.set(status.device_memory_bytes)
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        family = Histogram(f"lookup_{name}_seconds", text, ["model_name"], buckets=_SECONDS, registry=self._registry)
+        return family.labels(self.label)
+
+    def _counter(self, name: str, text: str) -> Counter:
+        return Counter(f"lookup_{name}", text, ["model_name"], registry=self._registry).labels(self.label)
+
+    def _counters(self, name: str, text: str, label: str, values: list[str]) -> dict[str, Counter]:
+        """Every series starts at zero, or `rate` would miss its first increase."""
+        family = Counter(f"lookup_{name}", text, ["model_name", label], registry=self._registry)
+        return {value: family.labels(self.label, value) for value in values}
+
+    def _gauge(self, name: str, text: str, **labels: str) -> Gauge:
+        family = Gauge(f"lookup_{name}", text, ["model_name", *labels], registry=self._registry)
+        return family.labels(self.label, *labels.values())
+
+
+def render(models: Sequence[ModelMetrics]) -> bytes:
+    return generate_latest(_Merged(models))
+
+
+class _Merged(Collector):
+    """The text format wants each family once, with every model's samples in it."""
+
+    def __init__(self, models: Sequence[ModelMetrics]) -> None:
+        self._models = models
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for model in self._models:
+            for family in model.collect():
+                if family.name in families:
+                    families[family.name].samples += family.samples
+                else:
+                    families[family.name] = family
+        return families.values()
+
+
+class PoolerMetrics(ModelMetrics):
+    """Of an embedder or a reranker."""
+
+    def __init__(self, label: str, read_status: Callable[[], PoolerStatus]) -> None:
+        super().__init__(label)
+        self._read_status = read_status
+        self._latency = self._histogram("pooling_latency", "The time to answer a request for embeddings or scores.")
+        self._tokens = self._counter("pooling_tokens", "Tokens embedded or scored.")
+        self._waiting = self._gauge("pooling_inputs_waiting", "Inputs that are not yet embedded or scored.")
+        status = read_status()
+        self._describe(status, task=status.task)
+
+    def record(self, tokens: int, seconds: float) -> None:
+        self._tokens.inc(tokens)
+        self._latency.observe(seconds)
+
+    def collect(self) -> Iterable[Metric]:
+        status = self._read_status()
+        self._set_status(status)
+        self._waiting.set(status.waiting)
+        return super().collect()
+
+
+class Metrics(ModelMetrics):
+    """Of a model that generates."""
+
+    def __init__(self, label: str, read_status: Callable[[], Status]) -> None:
+        super().__init__(label)
         self._read_status = read_status
         histogram = self._histogram
         counter = self._counter
@@ -61,7 +168,7 @@ class Metrics:
             buckets=_PHASE_SECONDS,
             registry=self._registry,
         )
-        self._phase = functools.cache(functools.partial(phases.labels, model_name))
+        self._phase = functools.cache(functools.partial(phases.labels, label))
 
         sources = [source.label for source in Source]
         self._drafts = counter("spec_decode_num_drafts", "Drafts verified.")
@@ -83,15 +190,11 @@ class Metrics:
         self._decode_steps = counter("decode_steps", "Steps after a choice's first token, with a draft or without.")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or computed.")
         self._generated = counter("generation_tokens", "Tokens generated.")
-        self._rejections = counter(
-            "admission_rejections", "Requests refused because the queue or the memory budget was full."
-        )
         self._preemptions = counter("num_preemptions", "Times that a choice gave up its KV slots.")
         self._prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self._http = Counter(
-            "lookup_http_requests", "HTTP responses.", ["model_name", "route", "status"], registry=self._registry
-        )
+        self._images = counter("prompt_images", "Images in prompts, cached or encoded.")
+        self._image_seconds = histogram("image_encoding_time", "The vision tower's time for an image.")
 
         self._running = self._gauge("num_requests_running", "Choices being computed.")
         self._waiting = self._gauge("num_requests_waiting", "Choices waiting for admission.")
@@ -99,20 +202,20 @@ class Metrics:
         self._window_usage = self._gauge("window_cache_usage_perc", "The same for the slots of sliding windows.")
         self._state_usage = self._gauge("state_cache_usage_perc", "The same for recurrent states.")
         self._snapshots = self._gauge("state_snapshots", "Recurrent states that only the prefix cache holds.")
-        self._memory = self._gauge("device_memory_bytes", "Memory taken on the device. On a CPU, resident memory.")
         self._bigram_table = self._gauge(
             "base_table_ratio", "How full the bigram table is. Below 1, idle time fills it."
         )
         status = read_status()
-        facts = ("device", "runner", "dtype", "speculation", "max_model_len", "kv_slots")
-        labels = {"version": version("lookup-server"), **{name: str(getattr(status, name)) for name in facts}}
-        labels["drafter"] = _without_folders(status.drafter) if status.drafter else ""
-        labels["drafter_kind"] = status.drafter_kind or ""
-        self._gauge("info", "Always 1. Its labels say what is served.", **labels).set(1)
+        self._describe(status, task="generate", drafter=_without_folders(status.drafter) if status.drafter else "")
+        self.adapter_requests = self._counters(
+            "adapter_requests", "Requests that named a LoRA adapter.", "adapter", list(status.adapters)
+        )
 
     def record_step(self, step: StepReport) -> None:
         for phase, seconds in step.seconds.items():
             self._phase(phase).observe(seconds)
+        for seconds in step.image_seconds:
+            self._image_seconds.observe(seconds)
         for counter, amount in (
             (self._busy, step.device_seconds),
             (self._drafts, step.drafts),
@@ -120,6 +223,7 @@ class Metrics:
             (self._drafter_passes, step.drafter_passes),
             (self._decode_steps, step.decode_steps),
             (self._prompt_tokens, step.prompt_tokens),
+            (self._images, step.images),
             (self._generated, step.generated_tokens),
             (self._preemptions, step.preemptions),
             (self._prefix_queries, step.prefix_queries),
@@ -137,42 +241,20 @@ class Metrics:
         for position in range(min(max(lengths, default=0), POSITIONS)):
             self._by_position[str(position)].inc(len(lengths) - bisect.bisect_right(lengths, position))
 
-    def record_rejection(self) -> None:
-        self._rejections.inc()
-
-    def record_response(self, route: str, status: int) -> None:
-        self._http.labels(self._model, route, str(status)).inc()
-
     def time_request(self, arrived: float) -> "RequestTimer":
         return RequestTimer(self, arrived)
 
-    def render(self) -> bytes:
+    def collect(self) -> Iterable[Metric]:
         status = self._read_status()
+        self._set_status(status)
         self._running.set(status.running)
         self._waiting.set(status.waiting)
         self._kv_usage.set(status.kv_slots_used / status.kv_slots)
         self._window_usage.set(status.window_slots_used / max(status.window_slots, 1))
         self._state_usage.set(status.states_used / max(status.states, 1))
         self._snapshots.set(status.state_snapshots)
-        self._memory.set(status.device_memory_bytes)
         self._bigram_table.set(status.base_table_filled)
-        return generate_latest(self._registry)
-
-    def _histogram(self, name: str, text: str) -> Histogram:
-        family = Histogram(f"lookup_{name}_seconds", text, ["model_name"], buckets=_SECONDS, registry=self._registry)
-        return family.labels(self._model)
-
-    def _counter(self, name: str, text: str) -> Counter:
-        return Counter(f"lookup_{name}", text, ["model_name"], registry=self._registry).labels(self._model)
-
-    def _counters(self, name: str, text: str, label: str, values: list[str]) -> dict[str, Counter]:
-        """Every series starts at zero, or `rate` would miss its first increase."""
-        family = Counter(f"lookup_{name}", text, ["model_name", label], registry=self._registry)
-        return {value: family.labels(self._model, value) for value in values}
-
-    def _gauge(self, name: str, text: str, **labels: str) -> Gauge:
-        family = Gauge(f"lookup_{name}", text, ["model_name", *labels], registry=self._registry)
-        return family.labels(self._model, *labels.values())
+        return super().collect()
 
 
 class RequestTimer:

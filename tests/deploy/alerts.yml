@@ -97,3 +97,15 @@ tests:
           - exp_labels: { severity: warning, instance: bad, model_name: m }
             exp_annotations:
               summary: One request in twenty waits over 10 seconds for admission on bad. Add a replica.
+
+  - interval: 1m
+    input_series:
+      - { series: 'lookup_model_up{instance="one", model_name="dead"}', values: 1 1 0x8 }
+      - { series: 'lookup_model_up{instance="one", model_name="alive"}', values: 1x10 }
+    alert_rule_test:
+      - { alertname: LookupModelDown, eval_time: 2m }
+      - alertname: LookupModelDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: one, model_name: dead }
+            exp_annotations: { summary: dead has died on one. Restart the server. }

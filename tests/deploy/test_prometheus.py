@@ -1,5 +1,7 @@
 """A real Prometheus, with the committed configuration, scrapes a real server."""
 
+import base64
+import contextlib
 import json
 import math
 import re
@@ -13,8 +15,14 @@ from urllib.request import urlopen
 import pytest
 import yaml
 
+from lookup import EngineOptions
+from lookup.pooling.loading import load_pooler
+from tests.support.adapters import save_tiny_adapter
+from tests.support.asking import create
+from tests.support.hosting import EMBEDDER, dictated_engine, hosting_all
 from tests.support.programs import free_ports, need, run, running
 from tests.support.servers import serving, wait_until
+from tests.support.vision import picture_bytes, save_tiny_vision
 
 CONFIGURATION = Path("deploy/prometheus")
 ALERT_TESTS = Path(__file__).with_name("alerts.yml")
@@ -29,6 +37,8 @@ QUERIES = {
 # The traffic below neither fails nor overloads the server, and it has ended by the time of the queries.
 # The server has no trained drafter.
 ZERO = re.compile(r"serving: (Failed requests|Errors: engine|Queue|Overload|KV cache)|speculation: Drafter")
+# These need a server with an adapter, a vision tower and an embedder.
+BEYOND_TEXT = [name for name in QUERIES if re.match("serving: (Requests by adapter|Image|Pool)", name)]
 
 
 @dataclass
@@ -58,8 +68,8 @@ def server(tiny):
         yield started
 
 
-@pytest.fixture(scope="module")
-def prometheus(server, tmp_path_factory):
+@contextlib.contextmanager
+def scraping(server, tmp_path_factory):
     program = need("prometheus")
     folder = shutil.copytree(CONFIGURATION, tmp_path_factory.mktemp("prometheus") / "configuration")
     (folder / "targets.yml").write_text(yaml.dump([{"targets": [f"127.0.0.1:{server.port}"]}]))
@@ -67,6 +77,12 @@ def prometheus(server, tmp_path_factory):
     client = Prometheus(f"http://{address}")
     command = [program, "--config.file", folder / "prometheus.yml", "--storage.tsdb.path", folder / "data"]
     with running([*command, "--web.listen-address", address], lambda: client.values("up") == [1]):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def prometheus(server, tmp_path_factory):
+    with scraping(server, tmp_path_factory) as client:
         yield client
 
 
@@ -96,12 +112,35 @@ def total(answers, key):
     return sum(answer.metrics["speculative_decoding"][key] for answer in answers)
 
 
-@pytest.mark.parametrize("name", QUERIES)
+@pytest.mark.parametrize("name", [name for name in QUERIES if name not in BEYOND_TEXT])
 def test_every_panels_query_has_data(name, server, prometheus, answers):
     values = prometheus.values(QUERIES[name], model=MODEL, instance=f"127.0.0.1:{server.port}")
     assert values and all(math.isfinite(value) and value >= 0 for value in values)
     assert any(values) != bool(ZERO.match(name))
     assert not any(prometheus.values(QUERIES[name], instance="another"))
+
+
+def test_the_panels_of_adapters_images_and_embeddings_have_data(tmp_path, tmp_path_factory):
+    base = save_tiny_vision(tmp_path / "base", "smolvlm")
+    adapter = save_tiny_adapter(base, tmp_path / "adapter")
+    loaded = {
+        "sees": dictated_engine(base, lora_modules={"tuned": adapter}, bigram_table=False),
+        "embeds": load_pooler(EMBEDDER, EngineOptions(device="cpu", threads=1)),
+    }
+    url = f"data:image/png;base64,{base64.b64encode(picture_bytes(0)).decode()}"
+    with hosting_all(loaded) as server, scraping(server, tmp_path_factory) as prometheus:
+        for _ in range(2):
+            create(server, [{"type": "image_url", "image_url": {"url": url}}], model="tuned", max_tokens=2)
+        server.client.embeddings.create(model="embeds", input="Hello")
+        wait_until(lambda: prometheus.values("lookup_pooling_tokens_total > 0"))
+        for name in BEYOND_TEXT:
+            values = prometheus.values(QUERIES[name])
+            assert values and all(math.isfinite(value) for value in values), name
+            assert any(values) == ("Pooling queue" not in name), name
+        assert prometheus.values(QUERIES["serving: Healthy servers: stat"]) == [1]
+        assert server.metric("prompt_images_total") == 2
+        assert server.metric("image_encoding_time_seconds_count") == 1
+        run(need("promtool"), "check", "metrics", input=server.request("GET", "/metrics")[1])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,12 @@
 import contextlib
 import functools
+import os
+import shlex
 
 import pytest
+from typer.testing import CliRunner
 
+from lookup_server.cli.main import app
 from tests.support.dialects import DIALECTS, save_dialect
 from tests.support.hosting import hosting
 from tests.support.models import SMOL
@@ -31,3 +35,27 @@ def dialect(tmp_path_factory):
 @pytest.fixture
 def hosted(dialect):
     return dialect("hermes")
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """What a command line would launch: one model's settings, or a list of several."""
+    launched = []
+    monkeypatch.setattr("lookup_server.launch.launch", lambda *all: launched.append(all))
+    monkeypatch.setattr("lookup_server.cli.main.configure_logging", lambda: None)
+    monkeypatch.setattr("lookup_server.cli.serve.configure_logging", lambda level: None)
+
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "API_KEY" not in name})
+
+    def parse(line, **variables):
+        os.environ.update(variables)
+        result = CliRunner().invoke(app, ["serve", *shlex.split(line)], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        models, server_config = launched.pop()
+        found = [
+            {name: getattr(each, name) for each in (model, model.options, server_config) for name in dir(each)}
+            for model in models
+        ]
+        return found if len(found) > 1 else found[0]
+
+    return parse

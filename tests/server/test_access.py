@@ -9,8 +9,9 @@ import uuid
 import openai
 import pytest
 
-from lookup_server.launch import ServerConfig, _host_names
-from lookup_server.metrics import Metrics
+from lookup_server.config import ServerConfig
+from lookup_server.launch import _host_names
+from lookup_server.metrics import Metrics, model_label, render
 from tests.support.asking import CHAT, chat_arguments, user
 from tests.support.hosting import hosting
 from tests.support.servers import serving
@@ -202,5 +203,5 @@ def test_the_version_and_the_schemas_need_the_key(guarded):
 def test_metrics_name_a_local_model_without_its_folders(keyless, monkeypatch, tmp_path, name, label):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ann" / "model").mkdir(parents=True)
-    text = Metrics(name, keyless.engine.status).render().decode()
+    text = render([Metrics(model_label(name, ()), keyless.engine.status)]).decode()
     assert set(re.findall(r'model_name="(.*?)"', text)) == {label}

@@ -23,11 +23,11 @@ from lookup_server.app import create_app
 from lookup_server.cli.main import main
 import lookup_server.app
 
-def breaking(service, *others):
+def breaking(models, *others):
     def run(*arguments):
         raise RuntimeError("The device is gone")
-    service.engine.runner.run = run
-    return create_app(service, *others)
+    models.services[0].engine.runner.run = run
+    return create_app(models, *others)
 
 lookup_server.app.create_app = breaking
 main()
@@ -121,7 +121,7 @@ def test_the_drain_refuses_new_requests_and_is_bounded(tiny, monkeypatch):
         stream = create(server, "Hi", "off", stream=True, **ENDLESS)
         server.http.handle_exit(signal.SIGTERM, None)
         assert server.request("GET", "/health")[0] == server.request("POST", CHAT, {"messages": user("Hi")})[0] == 503
-        assert not any(request.ended.done() for request in list(server.service.in_flight.open))
+        assert not any(request.ended.done() for request in list(server.models.in_flight.open))
         clock.now += listen.DRAIN_SECONDS
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)

@@ -3,11 +3,11 @@
 import json
 import os
 import re
-import shlex
 import socket
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,26 +20,6 @@ from lookup_server.http.listen import listen, starting
 from tests.support.asking import CHAT, user
 from tests.support.models import TEMPLATE, save_tiny_model
 from tests.support.servers import Endpoint, serving
-
-
-@pytest.fixture
-def settings(monkeypatch):
-    """What a command line would launch."""
-    launched = []
-    monkeypatch.setattr("lookup_server.launch.launch", lambda *all: launched.append(all))
-    monkeypatch.setattr("lookup_server.cli.main.configure_logging", lambda: None)
-    monkeypatch.setattr("lookup_server.cli.serve.configure_logging", lambda level: None)
-
-    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "API_KEY" not in name})
-
-    def parse(line, **variables):
-        os.environ.update(variables)
-        result = CliRunner().invoke(app, ["serve", *shlex.split(line)], catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        model, options, server_config = launched.pop()
-        return {"model": model} | {name: getattr(each, name) for each in (options, server_config) for name in dir(each)}
-
-    return parse
 
 
 @pytest.mark.parametrize(
@@ -89,6 +69,27 @@ def settings(monkeypatch):
         ("--reasoning off", {"template_variables": {"enable_thinking": False}}),
         ("""--allowed-origins '["https://a.example", "*"]'""", {"origins": ["https://a.example", "*"]}),
         ("--cors-origins http://a.example,http://[::1]:3", {"origins": ["http://a.example", "http://[::1]:3"]}),
+        (
+            """--enable-lora --lora-modules x=p/x '{"name": "y", "path": "y=1", "base_model_name": "a/b"}' a/b""",
+            {"model": "a/b", "lora_modules": {"x": "p/x", "y": "y=1"}},
+        ),
+        (
+            "--lora p/x.v2.GGUF,p/y.v1 --lora z.gguf",
+            {"lora_modules": {"x.v2": "p/x.v2.GGUF", "y.v1": "p/y.v1", "z": "z.gguf"}},
+        ),
+        ("""--limit-mm-per-prompt '{"image": {"count": 3}, "video": 0}'""", {"max_images": 3}),
+        ("--limit-mm-per-prompt image=4,audio=0", {"max_images": 4, "language_model_only": False}),
+        ("--limit-mm-per-prompt.image 0 --limit_mm_per_prompt.video 1", {"language_model_only": True}),
+        ("--no-mmproj", {"language_model_only": True}),
+        ("-mm tower.gguf", {"mmproj": Path("tower.gguf")}),
+        (
+            """--mm-processor-kwargs '{"size": {"a": 1}}' --mm-processor-kwargs.size.longest_edge 512""",
+            {"mm_processor_kwargs": {"size": {"a": 1, "longest_edge": 512}}},
+        ),
+        ("a/b --allowed-media-domains a.example b.example,c:81", {"media_domains": ["a.example", "b.example", "c:81"]}),
+        ("--embeddings a/b", {"model": "a/b", "task": "embed"}),
+        ("--reranking --embedding --pooling rank", {"task": "rerank"}),
+        ("--runner pooling --convert classify", {"task": "rerank", "runner": "auto"}),
         ("--allowed-host a.example,b.example", {"allowed_hosts": ["a.example", "b.example"]}),
     ],
 )
@@ -155,7 +156,18 @@ def test_flags_for_what_is_done_anyway_get_one_log_line(settings, caplog):
     ("line", "remedy"),
     [
         ("--tensor-parallel-size 2", "one server for each GPU"),
-        ("--enable-lora", "Merge the adapter"),
+        ("--lora-scaled a.gguf:0.5", "keeps the scale"),
+        ("--lora-modules sql", "NAME=PATH"),
+        ("--lora a/x.gguf,b/X.gguf", "Two adapters are named"),
+        ("--limit-mm-per-prompt.image -1", "whole number"),
+        ("--limit-mm-per-prompt.images 1", "no medium"),
+        ("--limit-mm-per-prompt 4", "a JSON object"),
+        ("--allowed-media-domains '*'", "must list hosts"),
+        ("--pooling cls", "read from the model's files"),
+        ("--image-max-tokens 64", "--mm-processor-kwargs"),
+        ("a/b c/d --engine-process off", "own process"),
+        ("--api-key a secret c/d", "put them first"),
+        ("a/b --hf-token a secret", "put them first"),
         ("-ngl 20 --device cuda", "--device cpu"),
         ("--n-cpu-moe 20 --device cuda", "--device cpu"),
         ("--repeat-penalty 1.1 --repetition-penalty 1.2", "only one"),
@@ -207,15 +219,17 @@ def test_flags_that_place_the_model_are_needless_where_there_is_no_choice(settin
     monkeypatch.setattr("lookup.runners.select.resolve_device", lambda *_: torch.device("cuda" if gpus else "cpu"))
     monkeypatch.setattr("torch.accelerator.device_count", lambda: gpus)
     with pytest.raises(LoadError) as error:
-        settings("-ngl 20 -cmoe -sm layer --enable-lora")
-    assert re.findall(r"(-\S+) (?:\w+ )?is not supported", str(error.value)) == ["--enable-lora", *refused]
+        settings("-ngl 20 -cmoe -sm layer --context-shift")
+    assert re.findall(r"(-\S+) (?:\w+ )?is not supported", str(error.value)) == ["--context-shift", *refused]
 
 
 def test_all_refusals_come_at_once(settings):
-    line = "a/b -tp 2 --lora x --frobnicate=secret --port x --dtype int3 -ctk q4_0 -c lots --top-p 7 --min-p 7"
+    line = "a/b -tp 2 --lora-scaled x --frobnicate=secret --port x --dtype int3 -ctk q4_0 -c lots --top-p 7 --min-p 7"
     with pytest.raises(LoadError) as error:
         settings(f"{line} --api-key '' --cors-origin nowhere", LLAMA_ARG_SSL_KEY_FILE="key.pem")
-    causes = "-tp --lora --frobnicate --port --dtype q4_0 lots top_p min_p --api-key nowhere LLAMA_ARG_SSL_KEY_FILE"
+    causes = (
+        "-tp --lora-scaled --frobnicate --port --dtype q4_0 lots top_p min_p --api-key nowhere LLAMA_ARG_SSL_KEY_FILE"
+    )
     assert [cause for cause in causes.split() if cause not in str(error.value)] == []
     assert len(str(error.value).splitlines()) == 12 and "secret" not in str(error.value)
 

@@ -6,11 +6,14 @@ import threading
 
 from lookup import EngineOptions
 from lookup.engine.engine import InternalEngine
-from lookup_server.api.service import Service
+from lookup.pooling.base import Pooler
+from lookup_server.api.service import Models, Service
 from lookup_server.app import create_app
 from lookup_server.http.listen import HttpServer, listen
 from tests.conftest import with_cheap_nodes
 from tests.support.servers import Endpoint, wait_until
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class DictatedEngine(InternalEngine):
@@ -58,9 +61,15 @@ class Gate:
 
 
 class Hosted(Endpoint):
-    def __init__(self, http, service, port):
+    """`model`, `service` and `engine` are the first model's. `models` has them all."""
+
+    def __init__(self, http, models, port):
+        service = models.services[0]
         super().__init__(service.model_name, port)
-        self.http, self.service, self.engine = http, service, service.engine
+        self.http = http
+        self.models = models
+        self.service = service
+        self.engine = service.engine if isinstance(service, Service) else None
 
     @property
     def prompt(self):
@@ -76,17 +85,35 @@ class Hosted(Endpoint):
             self.engine.script = None
 
 
+def dictated_engine(model, **options):
+    return with_cheap_nodes(DictatedEngine(model, EngineOptions(device="cpu", threads=1, **options)))
+
+
 @contextlib.contextmanager
-def hosting(model, keys=(), origins=(), connections=1024, **options):
-    engine = DictatedEngine(model, EngineOptions(device="cpu", threads=1, **options))
-    with with_cheap_nodes(engine), listen("127.0.0.1", 0) as listener:
-        service = Service(engine, ["tiny"], connections=connections)
-        server = HttpServer(create_app(service, keys, origins), service, "")
+def hosting(model, keys=(), origins=(), connections=1024, media_domains=(), **options):
+    """One generating model, named "tiny"."""
+    with hosting_all({"tiny": dictated_engine(model, **options)}, keys, origins, connections, media_domains) as hosted:
+        yield hosted
+
+
+@contextlib.contextmanager
+def hosting_all(loaded, keys=(), origins=(), connections=1024, media_domains=()):
+    """`loaded` has engines, as from `dictated_engine`, and poolers, by name. It closes them at the end."""
+    models = Models(connections, media_domains)
+    with contextlib.ExitStack() as closing, listen("127.0.0.1", 0) as listener:
+        for model in loaded.values():
+            closing.callback(model.close)
+        for name, model in loaded.items():
+            if isinstance(model, Pooler):
+                models.add_pooler(model, [name])
+            else:
+                models.add_generator(model, [name])
+        server = HttpServer(create_app(models, keys, origins), models, "")
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             wait_until(lambda: server.started)
-            hosted = Hosted(server, service, listener.getsockname()[1])
+            hosted = Hosted(server, models, listener.getsockname()[1])
             with hosted.client:
                 yield hosted
         finally:

@@ -59,14 +59,14 @@ class Endpoint:
 
     def wait_until_idle(self):
         gauges = {"lookup_num_requests_running", "lookup_num_requests_waiting", "lookup_kv_cache_usage_perc"}
-        wait_until(lambda: [sample.value for sample in self.samples() if sample.name in gauges] == [0, 0, 0])
+        wait_until(lambda: {sample.value for sample in self.samples() if sample.name in gauges} == {0})
 
 
 class Server(Endpoint):
     def __init__(self, process, log_file):
         self.process, self._log_file = process, log_file
         found = wait_until(lambda: re.search(r"Serving (.+) at http://127.0.0.1:(\d+)", self.log) or self._died(), 300)
-        super().__init__(found[1], int(found[2]))
+        super().__init__(found[1].split(", ")[0], int(found[2]))
 
     def _died(self):
         assert self.process.poll() is None, self.log

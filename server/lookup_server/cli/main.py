@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from lookup import LoadError
-from lookup_server.cli import bench, check, corpus, replay, serve
+from lookup_server.cli import batch, bench, check, corpus, replay, serve
 from lookup_server.cli.console import configure_logging
+from lookup_server.cli.serve_command import ServeCommand
 
 _HELP = {"help_option_names": ["--help", "-h"]}
 _FROM_ENVIRONMENT = {"auto_envvar_prefix": "LOOKUP"}
@@ -21,7 +22,8 @@ app = typer.Typer(
     context_settings=_HELP,
 )
 # Without `short_help`, the list of commands would cut each summary to one line.
-app.command(cls=serve.ServeCommand, context_settings=_FROM_ENVIRONMENT)(serve.serve)
+app.command(cls=ServeCommand, context_settings=_FROM_ENVIRONMENT)(serve.serve)
+app.command(short_help=batch.batch.__doc__)(batch.batch)
 app.command(short_help=check.check.__doc__, context_settings=_FROM_ENVIRONMENT)(check.check)
 app.command(short_help=bench.bench.__doc__)(bench.bench)
 app.command(short_help=replay.replay.__doc__)(replay.replay)

@@ -6,14 +6,11 @@ import typer
 
 from lookup.engine.params import DtypeName, KvCacheDtypeName, QuantizationName, RunnerName
 
-Model = Annotated[
-    str | None,
-    typer.Argument(
-        envvar="LOOKUP_MODEL",
-        help="A hub name, a folder, a GGUF file, or OWNER/REPO:Q4_K_M for one on the hub. "
-        "Default: SmolLM2-360M-Instruct on a CPU, SmolLM2-1.7B-Instruct on a GPU.",
-    ),
-]
+MODEL_HELP = (
+    "A hub name, a folder, a GGUF file, or OWNER/REPO:Q4_K_M for one on the hub. "
+    "Default: SmolLM2-360M-Instruct on a CPU, SmolLM2-1.7B-Instruct on a GPU."
+)
+Model = Annotated[str | None, typer.Argument(envvar="LOOKUP_MODEL", help=MODEL_HELP)]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]
 Device = Annotated[str, typer.Option(help="auto, or a torch device: cpu, cuda, cuda:1, mps.")]
 Dtype = Annotated[DtypeName, typer.Option(case_sensitive=False, help="The type of unquantized weights in memory.")]

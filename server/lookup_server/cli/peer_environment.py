@@ -24,6 +24,9 @@ _HONOURED = {
     "LLAMA_ARG_WEBUI": (_OFF, "--no-ui"),
     "LLAMA_ARG_NO_UI": (".+", "--no-ui"),
     "LLAMA_ARG_NO_WEBUI": (".+", "--no-ui"),
+    "LLAMA_ARG_MMPROJ_AUTO": (_OFF, "--no-mmproj"),
+    "LLAMA_ARG_NO_MMPROJ_AUTO": (".+", "--no-mmproj"),
+    "LLAMA_ARG_NO_MMPROJ": (".+", "--no-mmproj"),
     "LLAMA_ARG_OFFLINE": (_ON, "--offline"),
     "LLAMA_OFFLINE": (_ON, "--offline"),
 }

@@ -1,6 +1,7 @@
 """Rewrites a command line for vLLM or llama-server as one of ours. docs/moving.md has the mapping."""
 
 import difflib
+import json
 import re
 from collections import deque
 from collections.abc import Mapping
@@ -18,6 +19,10 @@ _ON_OR_OFF = {
     "auto": None,
 }
 _THEIR_DEFAULTS = {("--runner", "generate"), ("--reasoning", "auto"), ("--reasoning-effort", "default")}
+_TASK_SWITCHES = {"--embedding": "embed", "--embeddings": "embed", "--rerank": "rerank", "--reranking": "rerank"}
+_TASKS = {"embedding": "embed", "score": "rerank", "classify": "rerank", "none": "auto"}
+_JSON_FLAGS = ("--limit-mm-per-prompt", "--mm-processor-kwargs")
+_LIST_FLAGS = ("--served-model-name", "--api-key", "--allowed-media-domains")  # Several values may follow each.
 _HUB_VARIABLES = {"--hf-token": "HF_TOKEN", "--download-dir": "HF_HUB_CACHE"}
 # Their flags that take a value, and are honoured though none of ours has the same form.
 _CONVERTED = (
@@ -53,9 +58,9 @@ class Translation:
     template_variables: dict[str, object] = field(default_factory=dict)
 
 
-def translate(arguments: list[str], takes_value: Mapping[str, bool]) -> Translation:
+def translate(arguments: list[str], takes_value: Mapping[str, bool], into: Translation | None = None) -> Translation:
     """`takes_value` has our own flags. It reads to the end, whatever is refused on the way."""
-    return _Translator(arguments, takes_value).run()
+    return _Translator(arguments, takes_value, into or Translation()).run()
 
 
 def _is_flag(word: str) -> bool:
@@ -66,30 +71,43 @@ def _canonical_flag(word: str) -> str:
     """vLLM can set one key of a JSON flag, as in --compilation-config.mode."""
     flag = word.partition("=")[0].replace("_", "-")
     base = flag.partition(".")[0]
-    return base if base in FOREIGN else RENAMED.get(flag, flag)
+    return base if base in FOREIGN or base in _JSON_FLAGS else RENAMED.get(flag, flag)
+
+
+def _json_or_text(text: str) -> object:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
 
 
 class _Translator:
-    def __init__(self, arguments: list[str], takes_value: Mapping[str, bool]) -> None:
+    def __init__(self, arguments: list[str], takes_value: Mapping[str, bool], result: Translation) -> None:
         self._rest = deque(arguments)
         self._takes_value = takes_value
         self._has_model_flag = any(_canonical_flag(word) == "--model" for word in arguments)
-        self._result = Translation()
+        self._result = result
 
     def run(self) -> Translation:
         result = self._result
+        last_flag = ""
+        followed: list[str] = []  # the flag before each run of arguments
         while self._rest:
             word = self._rest.popleft()
             if word == "--":
                 result.positional += self._rest
+                followed += [word] if self._rest else []
                 break
             if _is_flag(word):
+                last_flag = _canonical_flag(word)
                 self._read_flag(word)
             else:
-                result.positional.append(word)
-        if len(result.positional) > 1:  # They are not quoted, since one may be a key.
+                result.positional += [word, *self._take_values()]
+                followed.append(last_flag)
+        # A stray one may be a key, so it is neither quoted nor looked up on the hub.
+        if len(result.positional) > 1 and (len(followed) > 1 or followed[0] in _LIST_FLAGS):
             result.refusals.append(
-                f"{len(result.positional)} arguments follow no flag. Only the model may: put it first."
+                f"{len(result.positional)} arguments follow no flag. Only the models may: put them first."
             )
             result.positional.clear()
         return result
@@ -106,9 +124,12 @@ class _Translator:
             self._read_setting(given, flag, values)
         elif flag in self._takes_value and not equals:
             result.settings.append((flag, None))
+        elif flag in _TASK_SWITCHES and not equals:
+            if ("--task", "rerank") not in result.settings:
+                result.settings.append(("--task", _TASK_SWITCHES[flag]))
         elif flag == "--offline" and not equals:
             result.hub_variables["HF_HUB_OFFLINE"] = "1"
-        elif flag in self._takes_value or flag == "--offline":
+        elif flag in self._takes_value or flag in _TASK_SWITCHES or flag == "--offline":
             result.refusals.append(f"{given} takes no value.")
         else:
             self._take_values()
@@ -122,7 +143,7 @@ class _Translator:
 
     def _is_known(self, word: str) -> bool:
         flag = _canonical_flag(word)
-        return flag in self._takes_value or flag in FOREIGN or flag in _CONVERTED
+        return flag in self._takes_value or flag in FOREIGN or flag in _CONVERTED or flag in _TASK_SWITCHES
 
     def _unknown(self, given: str) -> str:
         close = difflib.get_close_matches(given, [*self._takes_value, *RENAMED, *FOREIGN], n=1, cutoff=0.85)
@@ -166,8 +187,11 @@ class _Translator:
             values = [self._rest.popleft()]
         if not values:
             self._result.refusals.append(f"{given} needs a value.")
-        elif self._model_is_named and flag in ("--served-model-name", "--api-key"):
+        elif self._model_is_named and flag in _LIST_FLAGS:
             values += self._take_values()
+        elif flag == "--lora-modules":
+            while self._rest and re.match(r"\s*\{|[^-].*=", self._rest[0]):
+                values.append(self._rest.popleft())
         for value in values:
             self._convert(given, flag, value)
 
@@ -192,6 +216,16 @@ class _Translator:
                 result.needless.append(f"{given} {value}")
             case "--runner" | "--reasoning" | "--reasoning-effort" if (flag, lowered) in _THEIR_DEFAULTS:
                 result.needless.append(f"{given} {value}")
+            case "--runner" if lowered == "pooling":
+                if "--task" not in dict(settings):
+                    settings.append(("--task", "embed"))
+            case "--task":
+                settings.append((flag, _TASKS.get(lowered, lowered)))
+            case _ if flag in _JSON_FLAGS and "." in given:
+                nested = _json_or_text(value)
+                for key in reversed(given.split(".")[1:]):
+                    nested = {key.replace("-", "_"): nested}
+                settings.append((flag, json.dumps(nested)))
             case "--device":
                 settings.append((flag, "cpu" if lowered == "none" else re.sub(r"^cuda(?=\d+$)", "cuda:", lowered)))
             case "--allowed-origins" | "--cors-origins":  # a JSON list, or a list with commas

@@ -14,6 +14,9 @@ RENAMED = {
     **dict.fromkeys(("-n", "--predict", "--n-predict"), "--max-new-tokens"),
     **dict.fromkeys(("--no-ui", "--no-webui"), "--no-playground"),
     **dict.fromkeys(("--gpu-layers", "--n-gpu-layers"), "-ngl"),
+    **dict.fromkeys(("--no-mmproj", "--no-mmproj-auto"), "--language-model-only"),
+    "-mm": "--mmproj",
+    "--convert": "--task",
     "-t": "--threads",
     "-a": "--alias",
     "-q": "--quantization",
@@ -49,7 +52,7 @@ _ONE = r"1(\.0*)?"
 
 _ONE_GPU = "One model runs on one GPU. Serve quantized weights that fit, or one server for each GPU behind a router."
 _WHOLE = "A model runs on one device, whole. Leave the flag out, try smaller weights, or pass --device cpu."
-_TEXT_ONLY = "Only text is served. Leave the flag out."
+_POOLING = "Pooling is read from the model's files. Leave the flag out."
 _SAMPLERS = "The samplers are the penalties, temperature, top-k, top-p and min-p. Leave the flag out."
 _IN_CONFIG = "Set it in the config.json of a local copy of the model."
 NO_TLS = "Put a proxy that ends TLS in front."
@@ -74,7 +77,7 @@ _VLLM_SWITCHES = """
     --kv-sharing-fast-prefill --enable-mamba-shared-prefix-checkpoint --enable-mamba-cache-stochastic-rounding
     --scheduler-reserve-full-isl --enable-prefill-hold --use-v2-block-manager --use-tqdm-on-load --monokernel
     --release-weight-page-cache --shuffle-safetensors-files --disable-frontend-multiprocessing
-    --language-model-only --skip-mm-profiling --disable-chunked-mm-input --disable-mm-preprocessor-cache
+    --enable-lora --fully-sharded-loras --skip-mm-profiling --disable-chunked-mm-input --disable-mm-preprocessor-cache
     --interleave-mm-strings --mm-device-do-normalize
     --disable-log-stats --disable-log-requests --enable-log-requests --enable-log-outputs --enable-log-deltas
     --disable-uvicorn-access-log --log-error-stack --aggregate-engine-logging --enable-logging-iteration-details
@@ -99,8 +102,8 @@ _VLLM_VALUES = """
     --long-prefill-token-threshold --num-scheduler-steps --scheduling-policy --async-scheduling-depth --stream-interval
     --spec-tokens --num-speculative-tokens --ngram-prompt-lookup-max --ngram-prompt-lookup-min
     --speculative-draft-tensor-parallel-size --speculative-max-model-len --speculative-disable-by-batch-size
-    --limit-mm-per-prompt --media-io-kwargs --allowed-local-media-path --video-pruning-rate --encoder-cache-size
-    --mm-processor-kwargs --mm-processor-cache-gb --mm-processor-cache-type --mm-shm-cache-max-object-size-mb
+    --media-io-kwargs --allowed-local-media-path --video-pruning-rate --encoder-cache-size
+    --mm-processor-cache-gb --mm-processor-cache-type --mm-shm-cache-max-object-size-mb
     --mm-encoder-tp-mode --mm-encoder-attn-backend --max-loras --max-lora-rank --max-cpu-loras --lora-dtype
     --max-log-len --disable-access-log-for-endpoints --show-hidden-metrics-for-version --otlp-traces-endpoint
     --kv-cache-metrics-sample --profiler-config --shutdown-timeout --sse-keep-alive-interval
@@ -111,7 +114,7 @@ _LLAMA_SWITCHES = """
     --swa-full -kvu --kv-unified -no-kvu --no-kv-unified -kvo --kv-offload --op-offload --no-op-offload
     --cache-idle-slots --no-cache-idle-slots -bs --backend-sampling -e --escape --no-escape --no-skip-chat-parsing
     --spec-default --spec-draft-cpu-moe -cmoed --cpu-moe-draft --spec-draft-backend-sampling
-    --no-spec-draft-backend-sampling --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload
+    --no-spec-draft-backend-sampling --mmproj-auto --mmproj-offload --no-mmproj-offload --lora-init-without-apply
     --metrics --slots --no-slots --props --ui --webui --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent
     --cors-credentials --no-cors-credentials --reuse-port --perf --no-perf -v --verbose --log-verbose --log-disable
     --log-prefix --no-log-prefix --log-timestamps --no-log-timestamps --log-jsonl --no-log-jsonl
@@ -131,7 +134,7 @@ _LLAMA_VALUES = """
     --prio-batch-draft --poll-batch-draft
     --xtc-threshold --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --adaptive-decay
     --dynatemp-exp --mirostat-lr --mirostat-ent --reasoning-budget-message
-    --image-min-tokens --image-max-tokens --mtmd-batch-max-tokens --media-path --tags
+    --mtmd-batch-max-tokens --media-path --tags
     --ui-config --webui-config --ui-config-file --webui-config-file --log-file -lv --verbosity --log-verbosity
 """
 # llama-server has dozens of settings for speculation. Those that are not switches, above, all take one value.
@@ -140,12 +143,12 @@ NEEDLESS_PREFIXES = ("--spec-draft-", "--spec-ngram-")
 # A string is the remedy for a flag that is refused.
 FOREIGN: dict[str, Needless | str] = {
     **_all(_VLLM_SWITCHES + _VLLM_SWITCHES.replace(" --", " --no-") + _LLAMA_SWITCHES, _SWITCH),
-    **_all("--enable-prefix-caching --no-enable-lora -ep -O0 -O1 -O2 -O3", _SWITCH),
+    **_all("--enable-prefix-caching --no-language-model-only -ep -O0 -O1 -O2 -O3", _SWITCH),
     **_all(_VLLM_VALUES + _LLAMA_VALUES, Needless()),
     **dict.fromkeys(DRAFTER_FLAGS, Needless()),  # unless they name a drafter
     **_all("-fa --flash-attn -fit --fit --log-colors", Needless(takes="on or off")),
     **_all(
-        "--cudagraph-capture-sizes --cuda-graph-sizes --ignore-patterns --allowed-media-domains --numa-bind-nodes"
+        "--cudagraph-capture-sizes --cuda-graph-sizes --ignore-patterns --numa-bind-nodes"
         " --numa-bind-cpus --collect-detailed-traces",
         Needless(takes="values"),
     ),
@@ -171,14 +174,18 @@ FOREIGN: dict[str, Needless | str] = {
         "auto|hf|pt|safetensors|fastsafetensors|instanttensor|runai_streamer|gguf|mistral",
         "The format is read from the files. Leave the flag out.",
     ),
-    **_only("--task --convert", "auto|generate|none", _TEXT_ONLY),
-    **_all("-mm --mmproj -mmu --mmproj-url --embedding --embeddings --rerank --reranking --pooling", _TEXT_ONLY),
-    **_all("--enable-lora --lora-modules --lora --lora-scaled", "Merge the adapter into the weights, and serve those."),
+    **_only("--pooling", "rank", _POOLING),
+    **_only("--embd-normalize", "2", _POOLING),
+    **_all("--pooler-config --override-pooler-config", _POOLING),
+    **_only("--image-min-tokens --image-max-tokens", "-1", "Set an image's size with --mm-processor-kwargs."),
+    **_all("-mmu --mmproj-url", "Download the file, and pass --mmproj."),
+    **_all("--lora-scaled", "An adapter keeps the scale that it was trained with. Pass --lora."),
+    **_all("--default-mm-loras", "A request names its adapter as its model. Pass --lora-modules."),
     **_all("--rope-scaling --rope-scale --rope-theta --rope-freq-base --rope-freq-scale --yarn-orig-ctx", _IN_CONFIG),
     **_all("--hf-overrides --hf-config-path --override-kv --disable-sliding-window", _IN_CONFIG),
     **_all("--tokenizer --tokenizer-revision", "The tokenizer is the model's own. Put another beside the weights."),
     **_all("-mu --model-url -dr --docker-repo", "Download the file, and name it as the model."),
-    **_all("--models-dir --models-preset --models-max", "A server has one model. Start one server for each."),
+    **_all("--models-dir --models-preset --models-max", "Name the models after `lookup serve`, or in --config."),
     # What an answer is.
     **_only("--dry-multiplier --xtc-probability --dynatemp-range --mirostat", _ZERO, _SAMPLERS),
     **_only("--typical --typical-p", _ONE, _SAMPLERS),
@@ -202,5 +209,4 @@ FOREIGN: dict[str, Needless | str] = {
     **_all("--middleware --uds --root-path --api-prefix --path", USE_PROXY),
     **_only("--allowed-methods --allowed-headers --cors-methods --cors-headers", r'\*|\["\*"\]', USE_PROXY),
     **_all("--tools -ag --agent --tool-server --mcp-servers-config --mcp-servers-json", "Clients run their own tools."),
-    "--config": "Pass the settings as flags, or as LOOKUP_ variables.",
 }

@@ -1,24 +1,32 @@
-"""`lookup serve`."""
+"""The flags of `lookup serve`, and the settings that they give one model. serve_command.py runs it for each."""
 
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
-from typer.core import TyperCommand, TyperOption
 
 from lookup import EngineOptions, LoadError
 from lookup.engine.params import REPEAT_WINDOW, Mode
 from lookup_server.cli import options
 from lookup_server.cli.console import configure_logging
 from lookup_server.cli.keys import api_keys
-from lookup_server.cli.peer_environment import read_environment
-from lookup_server.cli.peer_flags import Translation, translate
-from lookup_server.cli.values import host_names, json_object, read_text, token_count, web_origin
-
-logger = logging.getLogger(__name__)
+from lookup_server.cli.peer_flags import Translation
+from lookup_server.cli.values import (
+    host_names,
+    image_limit,
+    json_object,
+    lora_adapters,
+    media_domains,
+    merged_objects,
+    read_text,
+    token_count,
+    web_origin,
+)
+from lookup_server.config import ModelConfig, ServerConfig
 
 Default = Annotated[float | None, typer.Option(help="For requests that send none.")]
 WholeDefault = Annotated[int | None, typer.Option(help="For requests that send none.")]
@@ -26,30 +34,20 @@ LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Value = TypeVar("Value")
 
 
-class ServeCommand(TyperCommand):
-    """The parser would stop at the first bad flag, so it gets only the good ones. `serve` reports all the others."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ours = {name: each for each in self.get_params(ctx) if isinstance(each, TyperOption) for name in each.opts}
-        implied, refusals = read_environment()
-        translation = translate(implied + args, {name: not option.is_flag for name, option in ours.items()})
-        translation.refusals += refusals
-        accepted = []
-        for flag, value in translation.settings:
-            try:
-                if value is not None:
-                    ours[flag].process_value(ctx, [value] if ours[flag].multiple else value)
-                accepted.append(flag if value is None else f"{flag}={value}")
-            except typer.BadParameter as error:
-                translation.refusals.append(f"{flag}: {error.message}")
-        ctx.obj = translation
-        return super().parse_args(ctx, [*accepted, "--", *translation.positional])
+@dataclass(frozen=True)
+class Settings:
+    model: ModelConfig | None  # None if a flag was refused
+    server: ServerConfig
 
 
 def serve(
     ctx: typer.Context,
-    model: options.Model = None,
+    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=options.MODEL_HELP)] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of flags, with a table for each model.")] = None,
     model_flag: Annotated[str | None, typer.Option("--model", help="MODEL, as a flag.", show_envvar=False)] = None,
+    task: Annotated[
+        Literal["auto", "generate", "embed", "rerank"], typer.Option(help="What the model must be able to do.")
+    ] = "auto",
     revision: options.Revision = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
@@ -72,6 +70,13 @@ def serve(
     speculation: Annotated[Mode, typer.Option(case_sensitive=False, help="A request can override this.")] = "auto",
     draft_model: options.DraftModel = None,
     no_drafter: options.NoDrafter = False,
+    lora_modules: Annotated[list[str] | None, typer.Option(help="LoRA adapters to serve: NAME=PATH ...")] = None,
+    lora: Annotated[list[str] | None, typer.Option(help="An adapter, named after its file. Repeatable.")] = None,
+    language_model_only: Annotated[bool, typer.Option("--language-model-only", help="Refuse images.")] = False,
+    limit_mm_per_prompt: Annotated[list[str] | None, typer.Option(help='Default: {"image": 16}.')] = None,
+    allowed_media_domains: Annotated[list[str] | None, typer.Option(help="Hosts to fetch images from.")] = None,
+    mmproj: Annotated[Path | None, typer.Option(help="A GGUF's vision tower. Default: the one beside it.")] = None,
+    mm_processor_kwargs: Annotated[list[str] | None, typer.Option(help="For the image processor, as JSON.")] = None,
     corpus: Annotated[Path | None, typer.Option(help="A file from `lookup corpus build`, to draft from.")] = None,
     history: Annotated[Path | None, typer.Option(help="A file that keeps the history across restarts.")] = None,
     no_history: Annotated[bool, typer.Option("--no-history", help="Never draft from other requests.")] = False,
@@ -104,15 +109,13 @@ def serve(
         Literal["auto", "on", "off"], typer.Option(help="Whether the engine has its own. auto: except on a CPU.")
     ] = "auto",
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False, help="warning hides the requests.")] = "info",
-) -> None:
-    """Serve a model over the OpenAI API.
+) -> Settings:
+    """Serve one model or several over the OpenAI API.
 
     The common flags of vLLM and llama-server work too.
     """
     translation: Translation = ctx.obj
     os.environ.update(translation.hub_variables)  # The hub's client reads them when it is imported.
-    from lookup_server.launch import ServerConfig, launch
-
     configure_logging(getattr(logging, log_level.upper()))
     refusals = translation.refusals
 
@@ -123,9 +126,7 @@ def serve(
             refusals.append(str(error))
             return None
 
-    if model and model_flag and model != model_flag and model != os.environ.get("LOOKUP_MODEL"):
-        refusals.append(f"Two models are named: {model} and {model_flag}. Name one.")
-    model = model_flag or model
+    [model] = models or [None]
     if translation.hub_file and model:
         model = f"{model.partition(':')[0]}:{translation.hub_file}"
     elif translation.hub_file:
@@ -155,6 +156,7 @@ def serve(
         defaults.setdefault("repeat_last_n", REPEAT_WINDOW)
     for name, value in defaults.items():
         checked(EngineOptions, sampling_defaults={name: value})
+    max_images = checked(image_limit, limit_mm_per_prompt or ())
     engine_options = checked(
         EngineOptions,
         device=device.lower(),
@@ -180,26 +182,35 @@ def serve(
         gpu_memory_utilization=gpu_memory_utilization,
         generation_config=generation_config,
         sampling_defaults=defaults,
+        lora_modules=checked(lora_adapters, lora_modules or (), lora or ()) or {},
+        language_model_only=language_model_only or max_images == 0,
+        max_images=max_images or EngineOptions.max_images,
+        mmproj=mmproj,
+        mm_processor_kwargs=checked(merged_objects, "--mm-processor-kwargs", mm_processor_kwargs or ()) or {},
     )
     names = [served_model_name, *(name.strip() for each in alias or () for name in each.split(","))]
     variables = checked(json_object, "--default-chat-template-kwargs", default_chat_template_kwargs) or {}
     server_config = ServerConfig(
         host=host,
         port=port,
-        names=list(dict.fromkeys(filter(None, names))),
         keys=checked(api_keys, api_key or (), api_key_file) or [],
         origins=[origin for each in cors_origin or () if each and (origin := checked(web_origin, each))],
         allowed_hosts=[name for each in allowed_host or () for name in checked(host_names, each) or ()],
         playground=not no_playground,
-        template_variables=translation.template_variables | variables,
+        media_domains=[name for each in allowed_media_domains or () for name in checked(media_domains, each) or ()],
         own_process={"auto": None, "on": True, "off": False}[engine_process],
     )
     checked(_settle_conditional_flags, translation, device.lower(), runner)
-    if refusals or engine_options is None:
-        raise LoadError("\nlookup: ".join(dict.fromkeys(refusals)))
-    if translation.needless:
-        logger.info("These flags are not needed here: %s.", ", ".join(translation.needless))
-    launch(model, engine_options, server_config)
+    if engine_options is None:
+        return Settings(None, server_config)
+    model_config = ModelConfig(
+        model=model,
+        options=engine_options,
+        names=list(dict.fromkeys(filter(None, names))),
+        task=None if task == "auto" else task,
+        template_variables=translation.template_variables | variables,
+    )
+    return Settings(model_config, server_config)
 
 
 def _settle_conditional_flags(translation: Translation, device: str, runner: str) -> None:

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import errno
-import json
 import logging
-import shlex
 import socket
 import threading
 import time
@@ -22,7 +20,7 @@ from lookup_server.http.connections import ACCEPTED_AT_ONCE, LEAST_CONNECTIONS, 
 from lookup_server.http.errors import ApiError, draining
 
 if TYPE_CHECKING:
-    from lookup_server.api.service import Service
+    from lookup_server.api.service import Models
 
 logger = logging.getLogger(__name__)
 
@@ -95,63 +93,39 @@ class _Server(uvicorn.Server):
 
 
 class HttpServer(_Server):
-    """Runs until a signal has drained it or the engine has died, and then closes the engine.
+    """Runs until a signal has drained it or every model has died, and then closes the models.
 
     uvicorn's own way would stop listening at once, leaving /health unanswered, and end by raising the signal again.
     """
 
-    def __init__(self, app: ASGIApp, service: "Service", greeting: str) -> None:
-        super().__init__(app, service.max_connections)
-        self._service = service
+    def __init__(self, app: ASGIApp, models: "Models", greeting: str) -> None:
+        super().__init__(app, models.frontend.max_connections)
+        self._models = models
+        self._frontend = models.frontend
         self._greeting = greeting
         self._deadline = 0.0
         self.engine_died = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.mailbox.loop = asyncio.get_running_loop()
+        self._models.bind_loop()
         await super().startup(sockets)
         print(self._greeting, flush=True)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the wait."""
-        self._deadline = time.monotonic() + (0 if self._service.draining else DRAIN_SECONDS)
-        self._service.draining = True
+        self._deadline = time.monotonic() + (0 if self._frontend.draining else DRAIN_SECONDS)
+        self._frontend.draining = True
 
     async def main_loop(self) -> None:
         await super().main_loop()
-        service = self._service
-        if service.draining and (requests := self.server_state.tasks):
+        if self._frontend.draining and (requests := self.server_state.tasks):
             logger.info("Finishing %d requests, for up to %d s. Ctrl-C stops now.", len(requests), DRAIN_SECONDS)
             while requests and time.monotonic() < self._deadline:
                 await asyncio.sleep(0.05)
-        self.engine_died = not service.engine.alive
+        self.engine_died = not self._models.any_alive
         if not self.engine_died:
-            service.in_flight.end_all(draining())  # What is unfinished gets an error, not a cut connection.
-        await asyncio.to_thread(service.engine.close)
+            self._frontend.in_flight.end_all(draining())  # What is unfinished gets an error, not a cut connection.
+        await asyncio.to_thread(self._models.close)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or not self._service.engine.alive or self._service.draining
-
-
-def banner(service: "Service", listener: socket.socket, needs_key: bool) -> str:
-    status = service.engine.status()
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    body = json.dumps({"model": service.model_name, "messages": [{"role": "user", "content": "Say hello."}]})
-    key = ' -H "Authorization: Bearer $LOOKUP_API_KEY"' if needs_key else ""
-    states = f" and {status.states:,} recurrent states" if status.states else ""
-    drafter = f"{status.drafter} ({status.drafter_kind})" if status.drafter else "none"
-    return f"""
-Serving {service.model_name} at {url}/v1
-
-  device       {status.device}
-  runner       {status.runner}, {status.dtype} weights
-  KV capacity  {status.kv_slots:,} tokens{states} ({status.kv_bytes / 2**30:.1f} GiB)
-  context      {status.max_model_len:,} tokens
-  speculation  {status.speculation}
-  drafter      {drafter}
-  metrics      {url}/metrics
-
-curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}
-"""
+        return await super().on_tick(counter) or not self._models.any_alive or self._frontend.draining

@@ -4,6 +4,7 @@ import logging
 import re
 import time
 import uuid
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -11,7 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lookup_server.http.body import FIELD_NAMES
 from lookup_server.http.errors import ANTHROPIC_PATH, as_api_error
-from lookup_server.metrics import Metrics
+
+if TYPE_CHECKING:
+    from lookup_server.api.service import Models
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +26,9 @@ _POLLED = ("/health", "/metrics")
 class Observe:
     """Gives a request its id and its log line, and counts it by the route's pattern, so that labels stay few."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, models: "Models") -> None:
         self._app = app
-        self._metrics = metrics
+        self._models = models
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -33,6 +36,8 @@ class Observe:
             return
         state = scope.setdefault("state", {})
         state["arrived"] = time.perf_counter()
+        models = self._models.for_request()
+        state["models"] = models
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if _REQUEST_ID.fullmatch(given) else f"req_{uuid.uuid4().hex}"
         status = 0
@@ -44,7 +49,7 @@ class Observe:
                 MutableHeaders(scope=message)["X-Request-Id"] = request_id
                 if scope["path"].startswith(ANTHROPIC_PATH):
                     MutableHeaders(scope=message)["Request-Id"] = request_id
-                self._metrics.record_response(getattr(scope.get("route"), "path", "other"), status)
+                models.record_response(getattr(scope.get("route"), "path", "other"), status)
             await send(message)
 
         try:

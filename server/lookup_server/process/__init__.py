@@ -1,1 +1,1 @@
-"""The engine in a process of its own, where it doesn't share the GIL with the HTTP server."""
+"""A model in a process of its own, where it shares the GIL with neither the HTTP server nor another model."""

@@ -1,7 +1,8 @@
 """What the two processes say to each other: pickled tuples, each led by its kind.
 
-To the engine: (method, call number, *arguments), for submit, cancel, status and close.
-From it: ("progress", stage, done, total), ("reply", call number, result or error), ("step", reports, events).
+To the model: (method, call number, *arguments), for submit, cancel, status and close.
+From it: ("progress", stage, done, total), and ("reply", call number, result or error). Then an engine sends
+("step", reports, events), and a pooler ("done", call number, result or error).
 """
 
 import contextlib
