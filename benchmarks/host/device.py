@@ -19,7 +19,8 @@ from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.tiling import Limits
 from lookup.runners.sampler import TokenCounts
 from lookup.runners.sampling import SamplingMetadata, StepOutput
-from lookup_server.launch import ServerConfig, launch
+from lookup_server.config import ModelConfig, ServerConfig
+from lookup_server.launch import launch
 
 STEP_SECONDS = 6e-3
 NODE_SECONDS = 2e-5
@@ -126,4 +127,5 @@ def load(model: str, options: EngineOptions, progress: Progress) -> InternalEngi
 
 if __name__ == "__main__":
     served = EngineOptions(device="cpu", max_model_len=CONTEXT, max_queue=256)
-    launch(sys.argv[1], served, ServerConfig(host="127.0.0.1", port=0, own_process=True), load)
+    models = [ModelConfig(model=sys.argv[1], options=served, task="generate")]
+    launch(models, ServerConfig(host="127.0.0.1", port=0, own_process=True), load)

@@ -90,7 +90,7 @@ def test_too_large_a_body_is_refused_by_its_length_or_as_it_arrives(hosted):
     with hosted.connect() as connection:
         connection.request("POST", CHAT, iter([b" " * 2**20] * 33))
         assert connection.getresponse().status == 413
-    wait_until(lambda: hosted.service.in_flight.held == 0)
+    wait_until(lambda: hosted.models.in_flight.held == 0)
 
 
 def test_too_large_an_answer_is_given_up(hosted, monkeypatch):
@@ -104,9 +104,9 @@ def test_bodies_in_flight_are_bounded_together(hosted, monkeypatch):
     monkeypatch.setattr("lookup_server.http.in_flight.BUDGET_BYTES", 2**18 + 2**17 - 1)
     with hosted.connect() as connection:
         connection.request("POST", CHAT, b" " * 2**18, {"Content-Length": 2**19})
-        wait_until(lambda: hosted.service.in_flight.held > 2**18 + 2**16 - 1)
+        wait_until(lambda: hosted.models.in_flight.held > 2**18 + 2**16 - 1)
         assert hosted.request("POST", CHAT, GOOD)[0] == 429
-    wait_until(lambda: hosted.service.in_flight.held == 0)
+    wait_until(lambda: hosted.models.in_flight.held == 0)
     assert hosted.request("POST", CHAT, GOOD)[0] == 200
 
 

@@ -57,11 +57,11 @@ def test_schemas_that_take_long_hold_up_nobody_and_stop_with_their_clients(roomy
     with contextlib.ExitStack() as clients:
         for _ in range(20):
             clients.enter_context(roomy.connect()).request("POST", CHAT, json.dumps(tools_with_unsupported_patterns()))
-        wait_until(lambda: roomy.service.thread_pools.num_workers == 20 and validation.calls)
+        wait_until(lambda: roomy.models.thread_pools.num_workers == 20 and validation.calls)
         assert create(roomy, "Hi").usage.completion_tokens
-    wait_until(lambda: not roomy.service.in_flight.open)
+    wait_until(lambda: not roomy.models.in_flight.open)
     validation.permits.release(100_000)
-    wait_until(lambda: not roomy.service.thread_pools.num_workers)
+    wait_until(lambda: not roomy.models.thread_pools.num_workers)
     assert validation.calls == 1
 
 

@@ -80,11 +80,11 @@ def test_nothing_more_is_tokenized_for_clients_that_have_gone(roomy, monkeypatch
     with contextlib.ExitStack() as clients:
         for _ in range(3):
             clients.enter_context(roomy.connect()).request("POST", "/tokenize", json.dumps({"prompt": HUGE}))
-        wait_until(lambda: counting.lengths and roomy.service.in_flight.held > 3 * len(HUGE))
-    wait_until(lambda: not roomy.service.in_flight.open)
+        wait_until(lambda: counting.lengths and roomy.models.in_flight.held > 3 * len(HUGE))
+    wait_until(lambda: not roomy.models.in_flight.open)
     counting.may_go.set()
-    wait_until(lambda: not roomy.service.thread_pools.num_workers)
-    assert len(counting.lengths) == 1 and roomy.service.in_flight.held == 0
+    wait_until(lambda: not roomy.models.thread_pools.num_workers)
+    assert len(counting.lengths) == 1 and roomy.models.in_flight.held == 0
 
 
 def test_the_drain_answers_503_to_what_is_still_being_prepared_and_does_not_wait_for_it(model, monkeypatch):
@@ -93,10 +93,10 @@ def test_the_drain_answers_503_to_what_is_still_being_prepared_and_does_not_wait
         with hosting(model, speculation="off") as server:
             counting = count_tokenizing(server, monkeypatch)
             replies = [clients.submit(server.request, "POST", CHAT, {"messages": user(HUGE)}) for _ in range(3)]
-            wait_until(lambda: counting.lengths and server.service.in_flight.held > 3 * len(HUGE))
+            wait_until(lambda: counting.lengths and server.models.in_flight.held > 3 * len(HUGE))
             server.http.handle_exit(signal.SIGTERM, None)
             assert [reply.result()[0] for reply in replies] == [503] * 3
-        assert not server.engine.alive and server.service.thread_pools.num_workers
+        assert not server.engine.alive and server.models.thread_pools.num_workers
         counting.may_go.set()
 
 
@@ -112,7 +112,7 @@ def test_queued_choices_and_prompts_are_counted_and_the_next_large_request_gets_
             )
             statuses.append(clients.enter_context(connection.getresponse()).status)
         assert statuses == [200] * 7 + [429] * 3 and roomy.request("POST", "/tokenize", {"prompt": "a"})[0] == 200
-    wait_until(lambda: not roomy.service.in_flight.held)
+    wait_until(lambda: not roomy.models.in_flight.held)
     gate.opened.set()
     roomy.wait_until_idle()
 
