@@ -146,7 +146,7 @@ class Admission:
 
     def _no_token_budget(self, sequence: SequenceState, uncached_tokens: int) -> bool:
         """Whether other prefills would take the whole step. The sequence would then only tie up slots."""
-        prefills = [other for other in self._kv_manager.running if not other.decoding]
+        prefills = [other for other in self._kv_manager.running if not (other.decoding or other.awaits_image)]
         shorter = sum(other.pending for other in prefills if other.pending <= uncached_tokens)
         return shorter >= self._token_budget and any(_arrival(other) < _arrival(sequence) for other in prefills)
 

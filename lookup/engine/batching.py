@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lookup.engine.image_batching import with_images
+from lookup.engine.pooling import with_pooled_nodes
 from lookup.engine.scheduler_output import InputBatch, SchedulerOutput
 from lookup.engine.sequence import SEQUENCE_RECORD, SequenceState
 from lookup.jit import array_at, entry_point_with_gil, kernel
@@ -61,6 +63,8 @@ def build_batch(scheduled: SchedulerOutput, vocab_size: int) -> tuple[ForwardBat
         outputs=nodes.outputs[:num_rows],
         window_slots=window_slots,
     )
+    batch = with_images(batch, scheduled.sequences)
+    batch = with_pooled_nodes(batch, scheduled)
     sampling = SamplingMetadata(
         row_params=row_params,
         top=max(max_logprobs, scheduled.top_tokens_wanted),
@@ -94,7 +98,8 @@ def _segments(scheduled: SchedulerOutput) -> tuple[tuple[Segment, ...], np.ndarr
             window_context = window.window_slots[:computed]
             window_slots += [window.window_slots[computed : computed + trunk], window.draft_slots]
         state = sequence.state.move if sequence.state else STATELESS
-        segments.append(Segment(sequence.key, context, start, stop, trunk, window_context, state))
+        adapter = sequence.request.adapter.number
+        segments.append(Segment(sequence.key, context, start, stop, trunk, window_context, state, adapter))
     return tuple(segments), np.concatenate(window_slots).astype(np.int32) if window_slots else None
 
 

@@ -1,17 +1,21 @@
 """Loads a model and builds the engine's parts around it."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from lookup.engine.adapters import Adapter, identify_adapters
 from lookup.engine.defaults import ModelDefaults
 from lookup.engine.drafting import Drafting
 from lookup.engine.events import StepReport
 from lookup.engine.generation_config import read_settings
+from lookup.engine.image_encoder import ImageEncoder
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
 from lookup.engine.scheduler import Scheduler
@@ -41,9 +45,21 @@ from lookup.text.grammar import Grammars
 from lookup.text.tokenizer import Tokenizer
 from lookup.text.vocabulary import fingerprint
 
+if TYPE_CHECKING:
+    from lookup.multimodal.tower import Tower
+
 logger = logging.getLogger(__name__)
 
 MIN_PREFILL_BUDGET = 32  # tokens of each step that are left for prefill, however many sequences are decoding
+_FOR_POOLING: dict[str, Any] = {
+    "speculation": "off",
+    "corpus": None,
+    "history": None,
+    "use_history": False,
+    "draft_model": None,
+    "language_model_only": True,
+    "mmproj": None,
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +74,7 @@ class EngineParts:
     loop: DecodeLoop
     bigram_table: BigramTable | None
     history_file: HistoryFile | None
+    adapters: dict[str, Adapter]
 
 
 def open_model(model: str | None, options: EngineOptions, progress: Progress) -> tuple[Checkpoint, RunnerOptions]:
@@ -87,14 +104,33 @@ def open_drafter(checkpoint: Checkpoint, options: EngineOptions, progress: Progr
 
 
 def build_engine(
-    model: str | None, options: EngineOptions, progress: Progress, on_step: Callable[[StepReport], object] | None
+    model: str | None,
+    options: EngineOptions,
+    progress: Progress,
+    on_step: Callable[[StepReport], object] | None,
+    pools: bool = False,
 ) -> EngineParts:
+    if pools:
+        options = dataclasses.replace(options, **_FOR_POOLING)
     checkpoint, runner_options = open_model(model, options, progress)
+    runner_options = dataclasses.replace(runner_options, pools=pools)
     settings = read_settings(checkpoint, options)
-    tokenizer = Tokenizer(checkpoint.name, checkpoint.path, runner_options.max_model_len, options.chat_template)
+    tokenizer = Tokenizer(
+        checkpoint.name,
+        checkpoint.path,
+        runner_options.max_model_len,
+        options.chat_template,
+        mmproj=options.mmproj,
+        processor_kwargs=options.mm_processor_kwargs,
+        max_images=options.max_images,
+        language_model_only=options.language_model_only,
+    )
     corpus, history, history_file = _open_files(checkpoint.name, tokenizer, options)
     drafter = open_drafter(checkpoint, options, progress)
-    runner = load_runner(options.runner, checkpoint, runner_options, progress, drafter)
+    takes_images = tokenizer.images is not None
+    runner = load_runner(
+        options.runner, checkpoint, runner_options, progress, drafter, options.lora_modules, takes_images
+    )
     if options.speculation == "drafter" and not runner.drafter:
         runner.close()
         raise LoadError(f"--speculation drafter needs a trained drafter, and {checkpoint.name} has none.")
@@ -114,14 +150,18 @@ def build_engine(
     defaults = ModelDefaults(settings, eos_ids, runner.vocab_size, context, speculation)
 
     progress("Compiling and warming up", 0, None)
-    speculator = default_speculator(runner.vocab_size, history, corpus, tokenizer)
+    speculator = (
+        Speculator(runner.vocab_size, [])
+        if pools
+        else default_speculator(runner.vocab_size, history, corpus, tokenizer)
+    )
     if drafter and runner.drafter:
         _add_drafter(speculator, runner, drafter, context)
     warm_up(runner, pool, speculator, defaults, tokenizer)
 
     token_budget = max(runner.token_budget, options.max_num_seqs + MIN_PREFILL_BUDGET)
     costs = StepCosts(np.ones(token_budget + 1), learns=False)
-    if runner.supports_rollback:
+    if runner.supports_rollback and not pools:
         sample_tokens = np.array(tokenizer.encode_fragment(SAMPLE_TEXT), np.int32)
         costs = measure_costs(runner, token_budget, context, sample_tokens)
 
@@ -138,6 +178,7 @@ def build_engine(
         )
     scheduler = Scheduler(pool, runner, token_budget, options.max_num_seqs)
     drafting = Drafting(speculator, costs, runner.supports_trees)
+    encoder = _image_encoder(checkpoint, tokenizer, runner, runner_options.threads)
     return EngineParts(
         model=checkpoint.name,
         max_model_len=context,
@@ -146,10 +187,24 @@ def build_engine(
         defaults=defaults,
         grammars=Grammars(tokenizer.to_json, runner.vocab_size, defaults.eos_ids),
         runner=runner,
-        loop=DecodeLoop(runner, scheduler, drafting, on_step),
+        loop=DecodeLoop(runner, scheduler, drafting, on_step, encoder),
         bigram_table=bigram_table,
         history_file=history_file,
+        adapters=identify_adapters(runner.adapters, options),
     )
+
+
+def _image_encoder(checkpoint: Checkpoint, tokenizer: Tokenizer, runner: Runner, threads: int) -> ImageEncoder | None:
+    processor = tokenizer.images
+    if processor is None or not runner.image_levels:
+        return None
+
+    def load() -> "Tower":
+        from lookup.multimodal.tower import load_tower
+
+        return load_tower(checkpoint, processor, runner.device, runner.dtype)
+
+    return ImageEncoder(load, threads)
 
 
 def _add_drafter(speculator: Speculator, runner: Runner, files: DrafterFiles, context: int) -> None:

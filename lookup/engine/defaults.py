@@ -30,12 +30,12 @@ class ModelDefaults:
             if not self._suppression.leaves_a_token:
                 raise LoadError("The model's generation config suppresses every token. Correct the file.")
 
-    def prompt(self, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
+    def prompt(self, token_ids: Sequence[int] | np.ndarray, needs_answer: bool = True) -> np.ndarray:
         if isinstance(token_ids, str):
             raise RequestError("The prompt must be token ids: see Engine.render and Engine.encode.", "prompt")
         if len(token_ids) == 0:
             raise RequestError("The prompt is empty.", "prompt")
-        if len(token_ids) >= self._context:
+        if len(token_ids) + needs_answer > self._context:
             raise context_exceeded(self._context, len(token_ids))
         return self._token_array(token_ids, "prompt")
 

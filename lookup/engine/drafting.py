@@ -1,5 +1,7 @@
 """The decode loop's side of speculation: it gives a step's sequences their drafts, and reports back what happened."""
 
+import numpy as np
+
 from lookup.engine.params import TREE_MODES
 from lookup.engine.scheduler_output import SchedulerOutput
 from lookup.engine.sequence import SequenceState
@@ -59,11 +61,13 @@ class Drafting:
                 sequence.tokens[: sequence.length],
                 prompt_length=sequence.prompt_length,
                 salt=request.params.cache_salt,
+                adapter_digest=request.adapter.digest,
                 private=not request.params.cache_prompt,
                 prediction=request.prediction,
                 outline=request.outline,
                 forced_tokens=sequence.matcher.forced if sequence.matcher else None,
                 stop_ids=request.resolved.stop_ids,
+                placeholder_ids=request.images.placeholder_ids if request.images else (),
                 temperature=request.resolved.temperature,
                 running=sequence,
                 costly=None if mode == "auto" else mode == "drafter",
@@ -74,6 +78,8 @@ class Drafting:
 
     def observe(self, scheduled: SchedulerOutput) -> None:
         """Show the speculator the step's new tokens. The next drafts need this."""
+        if not any(scheduled.draft_states):
+            return
         inputs = scheduled.inputs
         for index in self.speculator.observe(inputs.draft_state, inputs.num_new, scheduled.packed_tokens):
             state = scheduled.draft_states[index]
@@ -97,7 +103,8 @@ class Drafting:
         for state in scheduled.finished_draft_states:
             state.finish()
         batch = scheduled.batch
-        if len(batch.outputs) == len(batch.tokens):  # Prefill needs no logits, and would make nodes look cheaper.
+        # Prefill needs no logits, and would make nodes look cheaper. A picture may take more nodes than the curve has.
+        if len(batch.outputs) == len(batch.tokens) and batch.images is None:
             self.costs.observe(
                 nodes=len(batch.tokens),
                 context=scheduled.context,
@@ -148,4 +155,7 @@ def _classic_draft(sequence: SequenceState, room: int) -> Draft:
     settings = sequence.request.resolved.speculation
     size = min(settings.num_pred_tokens, sequence.remaining - 1, room)
     lookup = PromptLookup(settings.max_ngram_size, size, match=settings.match)
-    return Draft.chain(lookup(sequence.tokens[: sequence.length]), Source.CONTEXT)
+    tokens = lookup(sequence.tokens[: sequence.length])
+    if images := sequence.request.images:
+        tokens = tokens[np.logical_and.accumulate(~np.isin(tokens, images.placeholder_ids))]
+    return Draft.chain(tokens, Source.CONTEXT)

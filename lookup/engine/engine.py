@@ -8,20 +8,23 @@ import queue
 from collections.abc import Callable, Generator, Mapping, Sequence
 from os import PathLike
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 
-from lookup.engine.builder import build_engine
+from lookup.engine.adapters import BASE_MODEL, Adapter
+from lookup.engine.builder import EngineParts, build_engine
 from lookup.engine.drafting import Drafting
 from lookup.engine.events import Event, Failure, Output, Status, StepReport
 from lookup.engine.kv_cache_manager import KVCacheManager
-from lookup.engine.params import TREE_MODES, EngineOptions, SamplingParams
-from lookup.engine.request import Request
+from lookup.engine.params import TREE_MODES, EngineOptions, SamplingParams, Speculation
+from lookup.engine.request import Pooled, Pooling, Request
+from lookup.engine.request_images import RequestImages
 from lookup.engine.scheduler import Scheduler
 from lookup.engine.sequence import SequenceState
 from lookup.engine.worker import Worker
 from lookup.errors import EngineError, RequestError
+from lookup.multimodal.prompt import ImagePrompt
 from lookup.progress import Progress, silent
 from lookup.runners.base import Runner
 from lookup.spec_decode.ngram.index import index_of
@@ -33,6 +36,7 @@ from lookup.text.tokenizer import Tokenizer
 
 _DEFAULT_OPTIONS = EngineOptions()
 _DEFAULT_PARAMS = SamplingParams()
+_NO_SPECULATION = Speculation(mode="off")
 
 
 class Engine:
@@ -50,7 +54,11 @@ class Engine:
         progress: Progress = silent,
         on_step: Callable[[StepReport], object] | None = None,
     ) -> None:
-        self._parts = parts = build_engine(None if model is None else str(model), options, progress, on_step)
+        self._start(build_engine(None if model is None else str(model), options, progress, on_step), options)
+
+    def _start(self, parts: EngineParts, options: EngineOptions) -> None:
+        self._parts = parts
+        self._max_images = options.max_images
         self._ids = itertools.count()
         limit = None if options.max_queue is None else options.max_num_seqs + options.max_queue
         self._worker = Worker(parts.loop, parts.runner, parts.bigram_table, limit)
@@ -59,7 +67,10 @@ class Engine:
         atexit.register(self.close)  # An interpreter that exits in the middle of a step can crash.
 
     def render(self, messages: Sequence[Mapping[str, Any]], **template_variables: Any) -> list[int]:
-        """A conversation as token ids, through the chat template. Raises RequestError."""
+        """A conversation as token ids, through the chat template. Raises RequestError.
+
+        The list also carries any images of the messages, so pass it on as it is.
+        """
         return self._parts.tokenizer.render(messages, template_variables)
 
     def encode(self, text: str) -> list[int]:
@@ -88,6 +99,8 @@ class Engine:
         parts = self._parts
         tokens = parts.defaults.prompt(prompt)
         resolved = parts.defaults.resolve(params, len(tokens))
+        adapter = self._adapter(params.adapter)
+        images = self._images(prompt, tokens, params) if isinstance(prompt, ImagePrompt) and prompt.images else None
         prediction = None
         if params.prediction and resolved.speculation.mode in TREE_MODES:
             guess = params.prediction.encode(errors="replace").decode()  # A guess need not be valid Unicode.
@@ -113,9 +126,46 @@ class Engine:
             matcher=matcher,
             prediction=prediction,
             outline=outline,
+            adapter=adapter,
+            images=images,
         )
         self._worker.submit([SequenceState(request, choice) for choice in range(params.n)], on_event)
         return request_id
+
+    def _adapter(self, name: str | None) -> Adapter:
+        adapters = self._parts.adapters
+        if name is None:
+            return BASE_MODEL
+        if name not in adapters:
+            known = f"The adapters are: {', '.join(adapters)}." if adapters else "Load it with --lora-modules."
+            raise RequestError(f"There is no adapter named {name!r:.100}. {known}", "adapter")
+        return adapters[name]
+
+    def _images(self, prompt: ImagePrompt, tokens: np.ndarray, params: SamplingParams) -> RequestImages:
+        parts = self._parts
+        if not parts.loop.encoder:
+            raise RequestError(f"{parts.model} is running without a vision tower, and takes no images.", "prompt")
+        if len(prompt.images) > self._max_images:
+            raise RequestError(
+                f"The prompt has {len(prompt.images)} images. The limit is {self._max_images}.", "prompt"
+            )
+        tenant = params.cache_salt if params.cache_prompt else None
+        images = RequestImages(prompt, tokens, parts.loop.encoder, tenant, whole=parts.runner.sees_whole_images)
+        if images.longest_whole_block > (limit := parts.loop.scheduler.max_step_nodes):
+            raise RequestError(
+                f"An image has {images.longest_whole_block} tokens, and this runner takes {limit} at once. "
+                "Ask for fewer with --mm-processor-kwargs.",
+                "prompt",
+            )
+        size = parts.runner.pool_size
+        at_once = min(size.kv_cache_spec.window - 1 + images.longest_whole_block, len(tokens))
+        if size.window_slots and at_once > size.window_slots:
+            raise RequestError(
+                f"The KV cache has no room for an image of {images.longest_whole_block} tokens beside its sliding "
+                "window. Raise --kv-cache-gib.",
+                "prompt",
+            )
+        return images
 
     def cancel(self, request_id: int) -> None:
         """End a request's unfinished choices with the reason "abort". Harmless if there are none."""
@@ -169,6 +219,8 @@ class Engine:
             state_snapshots=states.only_cached if states else 0,
             drafter=runner.drafter.drafter.name if runner.drafter else None,
             drafter_kind=runner.drafter.drafter.kind if runner.drafter else None,
+            sees_images=parts.loop.encoder is not None,
+            adapters=tuple(parts.adapters),
         )
 
     def close(self) -> None:
@@ -192,7 +244,64 @@ class InternalEngine(Engine):
     """An engine whose parts are in reach, for the server, the benchmarks and the tests. It is not public API.
 
     Only `tokenizer` and `grammars` are for any thread. Use the other parts from `on_step`, or while the engine is idle.
+    One that `pools` can `pool`, and loads nothing for speculation or images.
     """
+
+    def __init__(
+        self,
+        model: str | PathLike[str] | None = None,
+        options: EngineOptions = _DEFAULT_OPTIONS,
+        *,
+        progress: Progress = silent,
+        on_step: Callable[[StepReport], object] | None = None,
+        pools: bool = False,
+    ) -> None:
+        self._pools = pools
+        self._start(build_engine(None if model is None else str(model), options, progress, on_step, pools), options)
+
+    def pool(
+        self,
+        tokens: Sequence[int] | np.ndarray,
+        pooling: Pooling,
+        salt: str,
+        on_done: Callable[[np.ndarray | Exception], object],
+        beside: int | None = None,
+    ) -> int:
+        """`submit` for the last token's hidden state, or the mean of all. The tokens may fill the whole context.
+
+        `on_done` gets the fp32 vector, not normalized, or an EngineError. It is not called after a `cancel`.
+        """
+        if not self._pools:
+            raise EngineError("This engine was not started with pools=True.")
+        if pooling not in get_args(Pooling):
+            raise RequestError(f"pooling must be last or mean, not {pooling!r:.40}.", "pooling")
+        parts = self._parts
+        prompt = parts.defaults.prompt(tokens, needs_answer=False)
+        pooled = Pooled(pooling)
+
+        def on_event(event: Event) -> None:
+            if isinstance(event, Failure):
+                on_done(EngineError(event.message))
+            elif event.finish_reason != "abort":
+                on_done((pooled.total / (len(prompt) if pooling == "mean" else 1)).astype(np.float32))
+
+        # The mean needs every token's hidden state, and the prefix cache has none.
+        params = SamplingParams(
+            max_tokens=0, speculation=_NO_SPECULATION, cache_salt=salt, cache_prompt=pooling == "last"
+        )
+        request_id = next(self._ids)
+        request = Request(
+            id=request_id,
+            group=request_id if beside is None else beside,
+            prompt=prompt,
+            params=params,
+            resolved=parts.defaults.resolve(params, len(prompt)),
+            on_event=functools.partial(self._worker.deliver, request_id),
+            new_text=functools.partial(parts.tokenizer.stream, prompt[:0], (), True),
+            pooled=pooled,
+        )
+        self._worker.submit([SequenceState(request, choice=0)], on_event)
+        return request_id
 
     @property
     def tokenizer(self) -> Tokenizer:

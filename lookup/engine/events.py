@@ -132,6 +132,8 @@ class StepStats:
     device_seconds: float = 0.0
     drafter_seconds: float = 0.0
     drafter_passes: int = 0
+    images: int = 0
+    image_seconds: tuple[float, ...] = ()
     mark: float = field(default_factory=time.perf_counter)  # the end of the last lap
 
     def lap(self, phase: str) -> None:
@@ -156,4 +158,6 @@ class StepStats:
             device_seconds=self.device_seconds,
             drafter_seconds=self.drafter_seconds,
             drafter_passes=self.drafter_passes,
+            images=self.images,
+            image_seconds=self.image_seconds,
         )

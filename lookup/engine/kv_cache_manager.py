@@ -71,26 +71,34 @@ class KVCacheManager:
             return InFlightPrefix(leader=sibling, position=sibling.prompt_length)
         if not self.uses_prefix_cache(sequence):
             if sibling and self._runner.supports_rollback:
-                return PrefixHit(slots=pool.resumable(sibling.slots[: sequence.prompt_length - 1]), fork=0)
+                return PrefixHit(slots=self._resumable(sequence, sibling.slots[: sequence.prompt_length - 1]), fork=0)
             return PrefixHit(slots=NONE, fork=0)
 
         # A token whose logits are needed can't come from the cache: the last one, and any for prompt logprobs.
         reusable = len(request.prompt_logprobs) if request.scoring_prompt else sequence.length - 1
-        tokens = sequence.known_tokens()[:reusable]
-        salt = request.params.cache_salt
+        keys = sequence.cache_keys(0, reusable)
+        namespace = request.namespace
 
         # Cache what the running prefills have computed so far, and note how many tokens each has in common with these.
         shared_lengths: dict[SequenceState, int] = {}
         for other in self.running:
-            if not other.decoding and self.uses_prefix_cache(other) and other.request.params.cache_salt == salt:
+            if not other.decoding and self.uses_prefix_cache(other) and other.request.namespace == namespace:
                 self.insert_prefix(other)
-                shared_lengths[other] = shared_length(tokens, other.tokens[: other.length])
+                shared_lengths[other] = shared_length(keys, other.cache_keys(0, other.length))
 
-        cached_slots = pool.match_prefix(salt, tokens)
-        hit_slots = pool.resumable(cached_slots)
+        cached_slots = pool.match_prefix(namespace, keys)
+        hit_slots = self._resumable(sequence, cached_slots)
         if in_flight := self._prefill_to_wait_for(shared_lengths, hit_length=len(hit_slots)):
             return in_flight
         return PrefixHit(slots=hit_slots, fork=max([len(cached_slots), *shared_lengths.values()]))
+
+    def _resumable(self, sequence: SequenceState, slots: np.ndarray) -> np.ndarray:
+        """A picture that is computed in one chunk can't be resumed in its middle."""
+        slots = self.pool.resumable(slots)
+        images = sequence.request.images
+        while images and (start := images.whole_block_at(len(slots)).start) < len(slots):
+            slots = self.pool.resumable(slots[:start])
+        return slots
 
     @staticmethod
     def _prefill_to_wait_for(shared_lengths: dict[SequenceState, int], hit_length: int) -> InFlightPrefix | None:
@@ -116,7 +124,9 @@ class KVCacheManager:
         if pool.windows and self.running:
             window_start = max(0, len(hit_slots) + 1 - pool.window)
             hit_window = pool.windows.of_slot[hit_slots[window_start:]]
-            needed = pool.windows.count_unreferenced(hit_window) + min(uncached, pool.window) + watermark
+            images = sequence.request.images
+            at_once = pool.window + (images.longest_whole_block if images else 0)
+            needed = pool.windows.count_unreferenced(hit_window) + min(uncached, at_once) + watermark
             missing = max(missing, needed - pool.windows.available)
         return missing
 
@@ -156,6 +166,8 @@ class KVCacheManager:
         if sequence.needs_token_counts:
             sequence.counts_row = heapq.heappop(self._free_counts_rows)
             sequence.counted_length = 0
+        if sequence.request.images:
+            sequence.request.images.encode_from(computed)
         self.running.append(sequence)
         self.running_by_group[sequence.request.group] += 1
 
@@ -172,8 +184,8 @@ class KVCacheManager:
             sequence.state.release()
         self.insert_prefix(sequence)
         if self.pool.limit_bytes is not None and self.uses_prefix_cache(sequence) and sequence.computed:
-            salt = sequence.request.params.cache_salt
-            self._retention.remember(salt, sequence.tokens[: sequence.computed], sequence.prompt_length)
+            keys = sequence.cache_keys(0, sequence.computed)
+            self._retention.remember(sequence.request.namespace, keys, sequence.prompt_length)
         was_over_limit = self.pool.excess_bytes() > 0
         self.pool.release(sequence.slots[: sequence.allocated])
         if was_over_limit:
@@ -185,11 +197,11 @@ class KVCacheManager:
 
     def insert_prefix(self, sequence: SequenceState) -> None:
         """Put a running sequence's computed tokens in the prefix cache."""
-        if not self.uses_prefix_cache(sequence):
-            return
         computed = sequence.computed
-        salt = sequence.request.params.cache_salt
-        slots_changed = self.pool.insert_prefix(salt, sequence.tokens[:computed], sequence.slots[:computed])
+        if not (computed and self.uses_prefix_cache(sequence)):
+            return
+        keys = sequence.cache_keys(0, computed)
+        slots_changed = self.pool.insert_prefix(sequence.request.namespace, keys, sequence.slots[:computed])
         if slots_changed:  # The runner may keep a copy of the old ones under the old key.
             self._runner.release(sequence.key)
             sequence.key = next(self._keys)

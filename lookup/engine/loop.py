@@ -21,8 +21,11 @@ from lookup.engine.commit import commit
 from lookup.engine.constraining import GrammarMasks, constrain, must_step
 from lookup.engine.drafting import Drafting
 from lookup.engine.events import Event, Failure, Output, StepReport, StepStats
+from lookup.engine.image_encoder import ImageEncoder
 from lookup.engine.outputs import build_outputs, record_prompt_logprobs
+from lookup.engine.pooling import pool
 from lookup.engine.request import Request
+from lookup.engine.request_images import RequestImages
 from lookup.engine.scheduler import Scheduler
 from lookup.engine.scheduler_output import FINISH_REASONS, NAN_LOGITS, SchedulerOutput
 from lookup.engine.sequence import SequenceState
@@ -34,6 +37,7 @@ from lookup.runners.base import Runner
 logger = logging.getLogger(__name__)
 
 _LISTENING_SHARE = 0.75  # of the device's quickest step, so that waiting for requests never leaves it idle
+_ENCODER_WAIT_SECONDS = 0.1  # A finished picture or a request ends the wait sooner.
 _NOT_A_NUMBER = (
     "The model's logits hold NaN or infinity. Its weights may be damaged, or it overflows in this type: "
     "try --dtype bfloat16 or float32."
@@ -47,7 +51,9 @@ class DecodeLoop:
         scheduler: Scheduler,
         drafting: Drafting,
         on_step: Callable[[StepReport], object] | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> None:
+        self.encoder = encoder
         self.scheduler = scheduler
         self.drafting = drafting
         self.on_step = on_step
@@ -58,6 +64,7 @@ class DecodeLoop:
         self._quickest_step = 0.0  # on the device, in seconds, once it has run one
         self._stats = StepStats()
         self._live: dict[int, list[SequenceState]] = {}  # each request's unfinished choices
+        self._images: dict[int, RequestImages] = {}  # of those requests that have any
         self._masks = GrammarMasks()
         self._unpublished: SchedulerOutput | None = None
         self._early_endings: list[tuple[Request, Event | SequenceState]] = []  # failures, and aborted sequences
@@ -71,11 +78,15 @@ class DecodeLoop:
         stats = self._stats
         if self._masks.sequences:
             self._update_masks()
+        if self._images:
+            self._collect_images()
         scheduled = self.scheduler.schedule(stats)
         stats.lap("schedule")
+        if self.encoder:
+            self.encoder.engine_is_busy = bool(scheduled.sequences)
         if not scheduled.sequences:
             self.publish()
-            self._masks.wait()
+            self._wait()
             stats.seconds.clear()
             stats.mark = time.perf_counter()
             return
@@ -93,12 +104,22 @@ class DecodeLoop:
         self.scheduler.advance(scheduled, rejected_slots)
         self.drafting.observe(scheduled)
         self._postprocess(scheduled)
+        if self.encoder:
+            stats.image_seconds = self.encoder.take_seconds()
         stats.lap("commit")
 
         self._unpublished = scheduled
         self._stats = StepStats(mark=stats.mark)
         self._publish_unless_overlapped()
         self._stats.lap("commit")
+
+    def _wait(self) -> None:
+        """Nothing can run until a picture or a grammar mask is ready."""
+        running = self.scheduler.kv_manager.running
+        if running and all(sequence.awaits_image for sequence in running):
+            self.listen(_ENCODER_WAIT_SECONDS)
+        else:
+            self._masks.wait()
 
     def _launch(self, scheduled: SchedulerOutput) -> None:
         self.drafting.draft(scheduled, self.scheduler.draft_room(scheduled))
@@ -123,6 +144,7 @@ class DecodeLoop:
         self._quickest_step = min(self._quickest_step or self._runner.busy_seconds, self._runner.busy_seconds)
         scheduled.stats.lap("forward")
         verify(scheduled)
+        pool(scheduled)
         scheduled.stats.lap("verify")
 
     def publish(self) -> None:
@@ -148,7 +170,10 @@ class DecodeLoop:
     def add(self, choices: list[SequenceState]) -> None:
         if self.idle:
             self._stats = StepStats()
-        self._live[choices[0].request.id] = choices
+        request = choices[0].request
+        self._live[request.id] = choices
+        if request.images:
+            self._images[request.id] = request.images
         self.scheduler.add(choices)
         self._masks.add(choices)
 
@@ -195,6 +220,13 @@ class DecodeLoop:
                 self.scheduler.add([sequence])
                 self._stats.preemptions += 1
 
+    def _collect_images(self) -> None:
+        assert self.encoder
+        self.encoder.collect()
+        for request_id, images in list(self._images.items()):
+            if failure := images.failure():
+                self._fail(request_id, failure.message, failure.param)
+
     def _publish_unless_overlapped(self) -> None:
         """Publish now, unless that can overlap the next forward pass."""
         if self.idle or not self._runner.overlaps:
@@ -232,3 +264,5 @@ class DecodeLoop:
         choices.remove(sequence)
         if not choices:
             del self._live[sequence.request.id]
+            if images := self._images.pop(sequence.request.id, None):
+                images.release()

@@ -4,7 +4,7 @@ import numpy as np
 
 from lookup.engine.events import Output, Token
 from lookup.engine.request import Request
-from lookup.engine.scheduler_output import FINISH_REASONS, NAN_LOGITS, InputBatch, SchedulerOutput
+from lookup.engine.scheduler_output import FINISH_REASONS, LENGTH, NAN_LOGITS, InputBatch, SchedulerOutput
 from lookup.jit import entry_point_with_gil
 from lookup.runners.sampling import StepOutput
 from lookup.spec_decode.draft import SOURCE
@@ -22,7 +22,7 @@ def record_prompt_logprobs(scheduled: SchedulerOutput) -> None:
 
 
 def build_outputs(scheduled: SchedulerOutput, source_labels: list[str]) -> list[tuple[Request, Output]]:
-    """An Output for each sequence that sampled. This also completes the step's stats."""
+    """An Output for each sequence that sampled, or has been pooled. This also completes the step's stats."""
     inputs = scheduled.inputs
     stats = scheduled.stats
     labels = [*source_labels, None]  # A bonus token's source is -1.
@@ -66,6 +66,12 @@ def build_outputs(scheduled: SchedulerOutput, source_labels: list[str]) -> list[
         if not is_first:
             stats.decode_steps += 1
         elif sequence.choice == 0:
+            stats.prompt_tokens += sequence.prompt_length
+            stats.images += len(request.images or ())
+    for index in scheduled.pooling:
+        if inputs.finish[index] == LENGTH:
+            sequence = scheduled.sequences[index]
+            outputs.append((sequence.request, Output(choice=0, tokens=(), finish_reason="length")))
             stats.prompt_tokens += sequence.prompt_length
     if len(scheduled.draft_slots):
         _record_draft_stats(scheduled, source_labels)

@@ -61,6 +61,16 @@ def _require_one_of(name: str, value: object, choices: object) -> None:
         raise RequestError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r:.40}.", name)
 
 
+def _check_adapters(modules: object) -> None:
+    if not isinstance(modules, Mapping):
+        raise LoadError(f"lora_modules must map each adapter's name to its path, not {modules!r:.40}.")
+    for name, path in modules.items():
+        if not isinstance(name, str) or not name.strip():
+            raise LoadError(f"The adapter {path} needs a name: pass --lora-modules NAME=PATH.")
+        if not isinstance(path, str | PathLike) or not str(path).strip():
+            raise LoadError(f"The adapter {name} needs a path or a hub name, not {path!r:.40}.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
     """How a request is drafted. It changes the speed, never the answer. The last three fields tune `classic`."""
@@ -129,6 +139,8 @@ class SamplingParams:
         _require("n", self.n, 1, MAX_CHOICES, whole=True)
         _require("min_tokens", self.min_tokens, 0, math.inf if self.max_tokens is None else self.max_tokens, whole=True)
         _require("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS, whole=True)
+        if not isinstance(self.adapter, str | None):
+            raise RequestError(f"adapter must be an adapter's name, not {self.adapter!r:.40}.", "adapter")
         for bias in self.logit_bias.values():
             _require("logit_bias", bias, -100, 100)
         if len(self.prediction or "") > MAX_PREDICTION_LENGTH:
@@ -194,6 +206,7 @@ class EngineOptions:
             _require("max_model_len", self.max_model_len, 2, whole=True)
             _require("max_num_seqs", self.max_num_seqs, 1, 1024, whole=True)
             _require("max_queue", self.max_queue, 0, whole=True)
+            _require("max_images", self.max_images, 0, whole=True)
             _require("kv_cache_gib", self.kv_cache_gib, 0)
             _require("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
             _require("max_new_tokens", self.sampling_defaults.get("max_new_tokens"), 1, whole=True)
@@ -205,6 +218,14 @@ class EngineOptions:
                 SamplingParams(**{name: self.sampling_defaults[name]})
         except RequestError as error:
             raise LoadError(str(error)) from None
+        _check_adapters(self.lora_modules)
+        settings = self.mm_processor_kwargs
+        if not isinstance(settings, Mapping) or not all(isinstance(name, str) for name in settings):
+            raise LoadError(
+                f"mm_processor_kwargs must map the image processor's settings to values, not {settings!r:.40}."
+            )
+        if self.mmproj and self.language_model_only:
+            raise LoadError("--mmproj and --language-model-only contradict each other. Pass only one.")
         if self.draft_model and not self.use_drafter:
             raise LoadError("--draft-model and --no-drafter contradict each other. Pass only one.")
         if self.history and not self.use_history:

@@ -3,14 +3,27 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
+from lookup.engine.adapters import BASE_MODEL, Adapter
 from lookup.engine.events import Event, Token
 from lookup.engine.params import SamplingParams, Speculation
+from lookup.engine.request_images import RequestImages
 from lookup.engine.suppression import Suppression
 from lookup.text.matcher import Matcher
 from lookup.text.stream import TextStream
+
+Pooling = Literal["last", "mean"]
+
+
+@dataclass(eq=False, slots=True)
+class Pooled:
+    """The vector of a request that pools its prompt."""
+
+    method: Pooling
+    total: np.ndarray = field(default_factory=lambda: np.zeros(0))  # float64: the sum of the hidden states so far
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +73,16 @@ class Request:
     matcher: Matcher | None = None  # at the grammar's start
     prediction: np.ndarray | None = None  # as an n-gram index
     outline: np.ndarray | None = None  # likewise
+    adapter: Adapter = BASE_MODEL
+    images: RequestImages | None = None
+    pooled: Pooled | None = None
     arrived: float = field(default_factory=time.perf_counter)
     prompt_logprobs: list[Token] = field(default_factory=list)
+
+    @property
+    def namespace(self) -> tuple[str, int]:
+        """Only requests with the same one share a prefix."""
+        return self.params.cache_salt, self.adapter.number
 
     @property
     def scoring_prompt(self) -> bool:

@@ -3,6 +3,8 @@
 Prefill and decode share a batch, and are the same operation: a sequence has known tokens that are not yet computed.
 """
 
+import sys
+
 import numpy as np
 
 from lookup.engine.admission import Admission
@@ -20,6 +22,8 @@ class Scheduler:
     def __init__(self, pool: SlotPool, runner: Runner, token_budget: int, max_running: int) -> None:
         self.pool = pool
         self.token_budget = token_budget
+        # What a picture may stretch a step to. The cuda runner's buffers have a fixed size.
+        self.max_step_nodes = token_budget if runner.name == "cuda" else sys.maxsize
         self.kv_manager = KVCacheManager(pool, runner, max_running)
         self.admission = Admission(self.kv_manager, token_budget)
         self._runner = runner
@@ -62,7 +66,8 @@ class Scheduler:
         if self.admission.waiting:
             self.retire()
         self._allocate_next_slots(stats)
-        if self.admission.may_admit and self.admission.waiting and not stats.preemptions:
+        just_preempted = stats.preemptions and self.kv_manager.running
+        if self.admission.may_admit and self.admission.waiting and not just_preempted:
             self.admission.admit(stats)
         decodes: list[SequenceState] = []
         prefills: list[SequenceState] = []
@@ -77,7 +82,8 @@ class Scheduler:
 
     def draft_room(self, scheduled: SchedulerOutput) -> int:
         """Drafts get the budget that is left, and never cause a preemption."""
-        return min(self.token_budget - scheduled.trunk_nodes, self._draft_budget, self.pool.nodes_available)
+        left = max(self.token_budget - scheduled.trunk_nodes, 0)  # A picture may have taken more than all of it.
+        return min(left, self._draft_budget, self.pool.nodes_available)
 
     def allocate_draft_slots(self, scheduled: SchedulerOutput) -> None:
         sizes = scheduled.inputs.draft_size.tolist()
@@ -120,7 +126,7 @@ class Scheduler:
         while True:
             running = [sequence for sequence in self.kv_manager.running if not sequence.finish_reason]
             need_slot = [sequence for sequence in running if sequence.allocated < sequence.length]
-            windows_fit = not pool.windows or all(each.window and each.window.reserve(1) for each in running)
+            windows_fit = not pool.windows or all(_window_fits(each) for each in running)
             if windows_fit and len(need_slot) <= pool.available:
                 break
             if self._finished:
@@ -135,24 +141,56 @@ class Scheduler:
         """Divide `budget` tokens into chunks, and return the sequences that got one.
 
         The oldest is sure of half, so that it can't starve. The rest goes by shortest remaining work: to the end of
-        the prompt, or to the position that a waiting sequence needs.
+        the prompt, or to the position that a waiting sequence needs. If the oldest has reached a picture that can't be
+        cut, it gets the whole of that, even beyond the budget.
         """
+        prefills = [sequence for sequence in prefills if not sequence.awaits_image]
+        if not prefills:
+            return []
         awaited = self.admission.awaited_prefills()
         oldest = min(prefills, key=lambda sequence: sequence.request.id)
         max_chunks = {sequence: self._max_chunk(sequence) for sequence in prefills}
         chunks = dict.fromkeys(prefills, 0)
-        chunks[oldest] = min(max_chunks[oldest], (budget + 1) // 2)
-        budget -= chunks[oldest]
+        half = _cut_before_picture(oldest, min(max_chunks[oldest], (budget + 1) // 2))
+        max_nodes = self.max_step_nodes - (self.token_budget - budget)
+        chunks[oldest] = max(half, _min_chunk(oldest)) if _min_chunk(oldest) <= max_nodes else 0
+        budget = max(budget - chunks[oldest], 0)
         for sequence in sorted(prefills, key=lambda each: awaited.get(each, each.length) - each.computed):
-            more = min(max_chunks[sequence] - chunks[sequence], budget)
-            chunks[sequence] += more
-            budget -= more
+            chunk = _cut_before_picture(sequence, min(max_chunks[sequence], chunks[sequence] + budget))
+            budget -= chunk - chunks[sequence]
+            chunks[sequence] = chunk
         for sequence, chunk in chunks.items():
-            sequence.num_scheduled = sequence.window.reserve(chunk) if sequence.window and chunk else chunk
+            sequence.num_scheduled = chunk
+            if sequence.window and chunk:
+                sequence.num_scheduled = _cut_before_picture(sequence, min(chunk, sequence.window.room))
+                sequence.window.reserve(sequence.num_scheduled)
         return [sequence for sequence in prefills if sequence.num_scheduled]
 
     def _max_chunk(self, sequence: SequenceState) -> int:
         chunk = min(sequence.pending, self._runner.prompt_budget(sequence.computed))
         if sequence.request.scoring_prompt:
             chunk = min(chunk, SCORED_CHUNK)
-        return sequence.state.limit_chunk(chunk) if sequence.state else chunk
+        if sequence.state:
+            chunk = sequence.state.limit_chunk(chunk)
+        images = sequence.request.images
+        if images and (unready := images.first_unready(sequence.computed)) is not None:
+            chunk = min(chunk, unready - sequence.computed)
+        return max(chunk, _min_chunk(sequence))
+
+
+def _min_chunk(sequence: SequenceState) -> int:
+    images = sequence.request.images
+    return len(images.whole_block_at(sequence.computed)) if images else 1
+
+
+def _cut_before_picture(sequence: SequenceState, chunk: int) -> int:
+    """Shorten a chunk that would end inside a picture that can't be cut."""
+    images = sequence.request.images
+    return images.whole_block_at(sequence.computed + chunk).start - sequence.computed if images else chunk
+
+
+def _window_fits(sequence: SequenceState) -> bool:
+    """Reserve a window slot for its next token, and see that there are enough for any picture that this begins."""
+    window = sequence.window
+    assert window
+    return bool(window.reserve(1)) and (sequence.request.images is None or window.room >= _min_chunk(sequence))

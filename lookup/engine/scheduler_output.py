@@ -66,6 +66,9 @@ class SchedulerOutput:
         self.inputs.address[:] = [sequence.address for sequence in sequences]
         self.recent_tokens = np.empty((len(sequences), RECENT), np.int32)  # each one's last tokens, newest first
         self.trunk_nodes, self.context, self.pairs = _fill_inputs(self.inputs, self.recent_tokens)
+        self.pooling = [index for index in range(num_decodes, len(sequences)) if sequences[index].request.pooled]
+        for index in self.pooling:
+            self.inputs.samples[index] = False
         self.drafts = np.empty((len(sequences), NODE_FIELDS, MAX_DRAFT_NODES), np.int32)
         self.draft_slots = NONE  # of all the drafts, end to end
         self.top_tokens_wanted = 0  # how many of each node's likeliest tokens the proposers want

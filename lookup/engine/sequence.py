@@ -95,7 +95,8 @@ class SequenceState(_Record):
         self.penalty_window = resolved.penalties.window if resolved.penalties.active else 0
         digest = hashlib.blake2b(f"{resolved.seed} {choice}".encode(), digest_size=8).digest()
         self.seed = int.from_bytes(digest, "little", signed=True)
-        self.needs_token_counts = bool(resolved.penalties.active or resolved.min_tokens or len(resolved.bias_ids))
+        adjusts_logits = resolved.penalties.active or resolved.min_tokens or len(resolved.bias_ids)
+        self.needs_token_counts = bool(adjusts_logits and not request.pooled)
         # Stop strings and grammars decide what the next step does, so detokenizing can't overlap that step.
         self.detokenizes_in_step = bool(request.matcher or resolved.stop_strings)
 
@@ -129,9 +130,22 @@ class SequenceState(_Record):
     def decoding(self) -> bool:
         return self.computed + 1 == self.length > self.prompt_length
 
+    @property
+    def awaits_image(self) -> bool:
+        """Whether the next token of a running sequence belongs to a picture that is not yet encoded."""
+        images = self.request.images
+        return images is not None and images.first_unready(self.computed) == self.computed
+
     def known_tokens(self) -> np.ndarray:
         """The prompt and the answer so far, of a waiting sequence."""
         return np.concatenate([self.request.prompt, self._answer]) if len(self._answer) else self.request.prompt
+
+    def cache_keys(self, start: int, stop: int) -> np.ndarray:
+        """These tokens as the prefix cache knows them, with a hash of its picture in place of each placeholder."""
+        tokens = self.tokens if len(self.tokens) else self.known_tokens()
+        if (images := self.request.images) is None:
+            return tokens[start:stop]
+        return np.concatenate([images.cache_keys[start:stop], tokens[max(start, self.prompt_length) : stop]])
 
     def start_running(self) -> None:
         request = self.request

@@ -30,11 +30,12 @@ def warm_up(
 ) -> None:
     run_one_token(runner, pool)
 
-    speculator.warm_up()
-    costs = StepCosts(np.ones(3))
-    budget = Budget(costs, nodes=1, context=0, pairs=0, room=1)
-    budget.count(np.array([budget.min_probability()]))
-    costs.observe(nodes=1, context=0, pairs=0, seconds=1)
+    if speculator.proposers:
+        speculator.warm_up()
+        costs = StepCosts(np.ones(3))
+        budget = Budget(costs, nodes=1, context=0, pairs=0, room=1)
+        budget.count(np.array([budget.min_probability()]))
+        costs.observe(nodes=1, context=0, pairs=0, seconds=1)
 
     # The loop's own phases, on a dummy step with one draft node and no forward pass.
     scheduled = SchedulerOutput([_dummy_sequence(defaults, tokenizer)], num_decodes=0, stats=StepStats())

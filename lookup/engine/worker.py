@@ -1,6 +1,7 @@
 """The thread that owns the model. Other threads reach it only through messages."""
 
 import contextlib
+import enum
 import logging
 import queue
 import threading
@@ -22,7 +23,13 @@ logger = logging.getLogger(__name__)
 QUIET_SECONDS = 2.0  # without a message, before idle work starts
 REST_SECONDS = 1.0  # between two steps of idle work, while other programs need the cores
 
-Command = list[SequenceState] | int | None  # a new request's choices, a request to cancel, or the order to stop
+
+class _Signal(enum.Enum):
+    STOP = enum.auto()
+    WAKE = enum.auto()  # A picture has been encoded.
+
+
+Command = list[SequenceState] | int | _Signal  # a new request's choices, a request to cancel, or a signal
 
 
 @dataclass(slots=True)
@@ -42,8 +49,10 @@ class Worker:
         self._runner = runner
         self._max_requests = max_requests
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._deferred: deque[int | None] = deque()  # commands that came during a step, and can't be obeyed in one
+        self._deferred: deque[Command] = deque()  # commands that came during a step, and can't be obeyed in one
         loop.listen = self._listen
+        if loop.encoder:
+            loop.encoder.on_result = lambda: self._inbox.put(_Signal.WAKE)
         self._lock = threading.Lock()
         self._listeners: dict[int, _Listener] = {}
         self._stopped: str | None = None  # why it takes no more requests
@@ -59,19 +68,21 @@ class Worker:
         return table.filled if table else 1.0
 
     def submit(self, choices: list[SequenceState], on_event: Callable[[Event], object]) -> None:
+        request = choices[0].request
+        limited = not request.pooled or request.group == request.id  # The inputs to pool are refused together.
         with self._lock:
             if self._stopped:
                 raise EngineError(self._stopped)
-            if self._max_requests is not None and len(self._listeners) >= self._max_requests:
+            if limited and self._max_requests is not None and len(self._listeners) >= self._max_requests:
                 raise QueueFullError(f"The queue is full: {len(self._listeners)} requests are running or waiting.")
-            self._listeners[choices[0].request.id] = _Listener(on_event, len(choices))
+            self._listeners[request.id] = _Listener(on_event, len(choices))
             self._inbox.put(choices)
 
     def cancel(self, request_id: int) -> None:
         self._inbox.put(request_id)
 
     def stop(self) -> None:
-        self._inbox.put(None)
+        self._inbox.put(_Signal.STOP)
 
     def join(self) -> None:
         if threading.current_thread() is not self._thread:
@@ -110,6 +121,8 @@ class Worker:
         for request_id in list(self._listeners):
             self.deliver(request_id, Failure(message=reason))
         self._loop.after_events()
+        if self._loop.encoder:
+            self._loop.encoder.close()
         self._runner.close()
         if self._bigram_table:
             self._bigram_table.save()
@@ -118,16 +131,16 @@ class Worker:
         """Act on every message, waiting for one if there is nothing else to do. False means stop."""
         while self._deferred or self._loop.idle or not self._inbox.empty():
             message = self._deferred.popleft() if self._deferred else self._next_command()
-            if message is None:
+            if message is _Signal.STOP:
                 return False
             if isinstance(message, list):
                 self._loop.add(message)
-            else:
+            elif isinstance(message, int):
                 self._loop.cancel(message)
         return True
 
     def _listen(self, seconds: float) -> bool:
-        """Take one message while the device runs a step. False if none came in time."""
+        """Take one message while the device runs a step, or the encoder a picture. False if none came in time."""
         try:
             message = self._inbox.get(timeout=seconds)
         except queue.Empty:

@@ -1,6 +1,7 @@
 """A radix tree from token prefixes to the slots that hold their keys and values."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,36 +16,36 @@ class _RadixNode:
 
     tokens: np.ndarray
     slots: np.ndarray
-    salt: str
+    namespace: Hashable
     parent: "_RadixNode | None"
-    children: "dict[tuple[str, int], _RadixNode]" = field(default_factory=dict)
+    children: "dict[tuple[Hashable, int], _RadixNode]" = field(default_factory=dict)
 
     @property
-    def edge(self) -> tuple[str, int]:
-        return self.salt, int(self.tokens[0])
+    def edge(self) -> tuple[Hashable, int]:
+        return self.namespace, int(self.tokens[0])
 
 
 class PrefixCache:
-    """A salt is part of every edge's key, so salts share no prefix, and an evicted salt leaves nothing behind."""
+    """A namespace is part of every edge's key, so no two share a prefix, and an evicted one leaves nothing behind."""
 
     def __init__(self) -> None:
-        self._root = _RadixNode(tokens=NONE, slots=NONE, salt="", parent=None)
+        self._root = _RadixNode(tokens=NONE, slots=NONE, namespace="", parent=None)
         # Least recently used first. A node is touched after its descendants, so the first is a leaf, or referenced.
         self._lru: OrderedDict[_RadixNode, None] = OrderedDict()
 
-    def match(self, salt: str, tokens: np.ndarray) -> np.ndarray:
+    def match(self, namespace: Hashable, tokens: np.ndarray) -> np.ndarray:
         """The slots of the longest cached prefix of `tokens`."""
-        path = self._descend(salt, tokens)
+        path = self._descend(namespace, tokens)
         self._touch(path)
         return np.concatenate([NONE, *(node.slots for node in path)])
 
-    def insert(self, salt: str, tokens: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    def insert(self, namespace: Hashable, tokens: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """Insert a prefix, and return the tree's slots for the part of it that was there already."""
-        path = self._descend(salt, tokens)
+        path = self._descend(namespace, tokens)
         found = np.concatenate([NONE, *(node.slots for node in path)])
         if (known := len(found)) < len(tokens):
             parent = path[-1] if path else self._root
-            leaf = _RadixNode(tokens[known:].copy(), slots[known:].copy(), salt, parent)
+            leaf = _RadixNode(tokens[known:].copy(), slots[known:].copy(), namespace, parent)
             parent.children[leaf.edge] = leaf
             path.append(leaf)
         self._touch(path)
@@ -75,14 +76,14 @@ class PrefixCache:
             nodes += node.children.values()
         return np.concatenate([node.slots for node in nodes])
 
-    def _descend(self, salt: str, tokens: np.ndarray) -> list[_RadixNode]:
+    def _descend(self, namespace: Hashable, tokens: np.ndarray) -> list[_RadixNode]:
         """The path of the longest cached prefix. A node that matches only in part is split there."""
         path = []
         node = self._root
-        while len(tokens) and (child := node.children.get((salt, int(tokens[0])))):
+        while len(tokens) and (child := node.children.get((namespace, int(tokens[0])))):
             shared = shared_length(child.tokens, tokens)
             if shared < len(child.tokens):
-                head = _RadixNode(child.tokens[:shared].copy(), child.slots[:shared].copy(), salt, node)
+                head = _RadixNode(child.tokens[:shared].copy(), child.slots[:shared].copy(), namespace, node)
                 child.tokens = child.tokens[shared:].copy()
                 child.slots = child.slots[shared:].copy()
                 child.parent = head

@@ -5,6 +5,7 @@ remembered even after their slots are evicted, like the ghost entries of an ARC 
 and evict each other's first turn, are recognized at their second.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,7 @@ _LONG_GRACE_REQUESTS = 2
 class Conversation:
     """A request's prompt and answer."""
 
-    salt: str
+    namespace: Hashable
     tokens: np.ndarray
     prompt_length: int
     opening: bytes
@@ -37,16 +38,17 @@ class Retention:
         self._recent: list[Conversation] = []  # oldest first
         self._requests = 0
 
-    def remember(self, salt: str, tokens: np.ndarray, prompt_length: int) -> None:
+    def remember(self, namespace: Hashable, tokens: np.ndarray, prompt_length: int) -> None:
         """A prompt continues an earlier one if it repeats at least half of it, and then has something new."""
         self._requests += 1
         prompt = tokens[:prompt_length]
-        latest = Conversation(salt, tokens.copy(), len(prompt), prompt[:_OPENING].tobytes(), self._requests)
+        opening = prompt[:_OPENING].astype(np.int64).tobytes()  # A later turn with a picture has wider keys.
+        latest = Conversation(namespace, tokens.copy(), len(prompt), opening, self._requests)
         kept = []
         for earlier in self._recent:
             if self._requests - earlier.number >= REMEMBERED_REQUESTS:
                 continue
-            if earlier.opening == latest.opening and earlier.salt == salt and len(prompt) >= _OPENING:
+            if earlier.opening == latest.opening and earlier.namespace == namespace and len(prompt) >= _OPENING:
                 shared = shared_length(earlier.tokens, prompt)
                 if 2 * shared >= earlier.prompt_length:
                     latest.continued |= earlier.continued or shared < len(prompt)

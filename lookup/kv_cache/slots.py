@@ -1,5 +1,7 @@
 """The allocator of the KV cache's slots, with the prefix cache behind it."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from lookup.kv_cache.allocator import NONE, Allocator
@@ -37,9 +39,9 @@ class SlotPool(Allocator):
         """How many more nodes have a place for their keys and values."""
         return min(self.available, self.windows.available) if self.windows else self.available
 
-    def match_prefix(self, salt: str, tokens: np.ndarray) -> np.ndarray:
+    def match_prefix(self, namespace: Hashable, tokens: np.ndarray) -> np.ndarray:
         """The slots of the longest cached prefix. `share` them before allocating, or they may be evicted."""
-        return self._cache.match(salt, tokens) if self._cache else NONE
+        return self._cache.match(namespace, tokens) if self._cache else NONE
 
     def resumable(self, slots: np.ndarray) -> np.ndarray:
         """Cut a cached prefix back to the longest that can be resumed, which needs its last window and its state."""
@@ -54,14 +56,14 @@ class SlotPool(Allocator):
             can_resume &= missing == missing[window_starts]
         return slots[: np.flatnonzero(can_resume)[-1]]
 
-    def insert_prefix(self, salt: str, tokens: np.ndarray, slots: np.ndarray) -> bool:
+    def insert_prefix(self, namespace: Hashable, tokens: np.ndarray, slots: np.ndarray) -> bool:
         """Insert computed tokens, whose slots the caller references, into the prefix cache.
 
         Where the cache has them already, its slots replace the caller's in `slots`. Returns whether any did.
         """
         if not self._cache:
             return False
-        cached_slots = self._cache.insert(salt, tokens, slots)
+        cached_slots = self._cache.insert(namespace, tokens, slots)
         self._cached[slots[len(cached_slots) :]] = True
         duplicates = np.flatnonzero(cached_slots != slots[: len(cached_slots)])
         if not len(duplicates):
@@ -87,7 +89,7 @@ class SlotPool(Allocator):
         assert self.limit_bytes is not None
         is_spared = np.zeros(self.capacity, bool)
         for conversation in spared:  # A match also makes them the most recently used, so eviction reaches them last.
-            is_spared[self.match_prefix(conversation.salt, conversation.tokens)] = True
+            is_spared[self.match_prefix(conversation.namespace, conversation.tokens)] = True
         kept = self.count_unreferenced(np.flatnonzero(is_spared))
         while self.only_cached > kept and (excess := self.excess_bytes(incoming)):
             self._evict(min(self.only_cached - kept, -(-excess // max(self._token_bytes, 1)), _TRIM_STEP))

@@ -101,8 +101,8 @@ class StateCacheManager:
         self._accepted = accepted
 
         if self._planned:
-            if position == self._planned[0]:
-                self._planned.popleft()
+            if position >= self._planned[0]:  # A picture that can't be cut may have carried the chunk past it.
+                self._planned = deque(planned for planned in self._planned if planned > position)
                 self._snapshot(high_priority=True)
         elif self._takes_checkpoints and not finished:
             # Checkpoint now if the next step would end more than SLACK tokens past the last snapshot.

@@ -35,6 +35,11 @@ class WindowCacheManager:
     def referenced(self) -> np.ndarray:
         return self.window_slots[self._start : self._stop]
 
+    @property
+    def room(self) -> int:
+        """The most tokens that `reserve` could make room for."""
+        return self._stop - self._computed + self._pool.available
+
     def reserve(self, count: int) -> int:
         """Make room for up to `count` tokens after those computed, and return for how many there is room."""
         stop = min(self._computed + count, self._stop + self._pool.available)

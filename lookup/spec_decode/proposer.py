@@ -83,6 +83,9 @@ class RunningSequence(Protocol):
     seed: int
     temperature: float
 
+    def cache_keys(self, start: int, stop: int) -> np.ndarray:
+        """These tokens, with a hash of its picture in place of each placeholder."""
+
 
 @dataclass(slots=True, kw_only=True)
 class SequenceInfo:

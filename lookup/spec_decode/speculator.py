@@ -51,9 +51,9 @@ _BESIDE_COSTLY = 0.5  # what the other evidence is first taken to be worth there
 Kind = TypeVar("Kind", bound=Proposer)
 
 
-def tenant_id(salt: str) -> int:
-    """History files store this, so it must never change."""
-    digest = hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=8).digest()
+def tenant_id(salt: str, adapter_digest: bytes = b"") -> int:
+    """History files store this, so it must never change. An adapter keys the hash, so no salt can stand in for one."""
+    digest = hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=8, key=adapter_digest).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 
@@ -219,7 +219,7 @@ class Proposal:
 class DraftState:
     """What the speculator keeps of one sequence while it runs. `tokens` are its prompt and its answer so far.
 
-    `costly` limits it to the costly proposer, or to the others.
+    `costly` limits it to the costly proposer, or to the others. Neither stop tokens nor placeholders are drafted.
 
     The engine passes a whole batch's addresses to the speculator. The last three methods do that for one.
     """
@@ -231,11 +231,13 @@ class DraftState:
         *,
         prompt_length: int | None = None,
         salt: str = "",
+        adapter_digest: bytes = b"",
         private: bool = False,
         prediction: np.ndarray | None = None,
         outline: np.ndarray | None = None,
         forced_tokens: Callable[[int], list[int]] | None = None,
         stop_ids: Iterable[int] = (),
+        placeholder_ids: Iterable[int] = (),
         temperature: float = 0.0,
         running: RunningSequence | None = None,
         costly: bool | None = None,
@@ -245,7 +247,7 @@ class DraftState:
         self._sequence = SequenceInfo(
             context=index_of(tokens, _SPARE_TOKENS),
             prompt_length=len(tokens) if prompt_length is None else prompt_length,
-            tenant=tenant_id(salt),
+            tenant=tenant_id(salt, adapter_digest),
             private=private,
             prediction=prediction,
             outline=outline,
@@ -262,7 +264,7 @@ class DraftState:
         # Compiled code reads these arrays through the record, so they must live as long as it does.
         self._state_addresses = np.array([state.address if state else 0 for state in self.proposer_states], np.int64)
         self._rest_biases = np.stack([new_rest_bias(temperature)] * 2)
-        self._stop_ids = np.array(sorted(stop_ids)[:_MAX_STOP_IDS], np.int32)
+        self._stop_ids = np.array([*placeholder_ids, *sorted(stop_ids)[:_MAX_STOP_IDS]], np.int32)
         self._record = np.zeros(1, DRAFT_STATE)
         self._record["context_at"] = self._sequence.context.ctypes.data
         self._record["proposer_states_at"] = self._state_addresses.ctypes.data

@@ -42,6 +42,9 @@ class _MadeUpSequence:
     seed: int = 0
     temperature: float = 0.0
 
+    def cache_keys(self, start: int, stop: int) -> np.ndarray:
+        return self.tokens[start:stop]
+
 
 class _Timer:
     def __init__(self, runner: Runner, passes: Passes) -> None:

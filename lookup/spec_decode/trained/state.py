@@ -106,9 +106,9 @@ class DrafterState(ProposerState):
         return np.fromiter(self._rare_tokens, np.int32, len(self._rare_tokens))
 
     def _walk(self, stop: int, writes: bool) -> None:
-        span = slice(self._written, stop)
-        sequence = self.sequence
-        count, self._hash = _walk_stamps(self._stamps, sequence.tokens[span], sequence.slots[span], self._hash, writes)
+        keys = self.sequence.cache_keys(self._written, stop).astype(np.int32, copy=False)
+        slots = self.sequence.slots[self._written : stop]
+        count, self._hash = _walk_stamps(self._stamps, keys, slots, self._hash, writes)
         self._written += count
 
 
