@@ -166,6 +166,10 @@ class Runner(ABC):
     vocab_size: int
     pool_size: PoolSize
     drafter: "DrafterRunner | None" = None  # With a head, every forward pass also writes its nodes' hidden states.
+    adapters: tuple[str, ...] = ()  # the names of its LoRA adapters. `Segment.adapter` is a place in this.
+    image_levels: int = 0  # of `ImageNodes.features`. 0: it takes no images.
+    # Whether each image must lie within one batch. On `cuda`, no batch may exceed `token_budget`, even for an image.
+    sees_whole_images: bool = False
     supports_trees = True  # whether a draft may be a tree, and not only a chain
     # Whether all its past lies in slots and numbered states. Speculation and the prefix cache both need that.
     supports_rollback = True

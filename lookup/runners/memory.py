@@ -10,8 +10,9 @@ from lookup.host import available_memory
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.drafters.spec import Drafter
 from lookup.models.matrix import Matrix
-from lookup.models.spec import KeyValues, Model
+from lookup.models.spec import KeyValues, LowRank, Model
 from lookup.runners.base import KVCacheSpec, PoolSize, RunnerOptions
+from lookup.sharing import cache_room
 
 GIB = 2**30
 _CPU_POOL_BYTES = 4 * GIB
@@ -33,7 +34,12 @@ def free_memory(device: torch.device) -> int:
 
 
 def require_room(
-    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, dequantized: bool = False, drafter_bytes: int = 0
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    device: torch.device,
+    dequantized: bool = False,
+    drafter_bytes: int = 0,
+    adapter_bytes: int = 0,
 ) -> None:
     needed = checkpoint.weight_bytes(dtype, dequantized)
     free = free_memory(device)
@@ -44,11 +50,29 @@ def require_room(
             f"{checkpoint.name} doesn't fit: its weights need {needed / GIB:.1f} GiB, and {device} has "
             f"{free / GIB:.1f} GiB free. Choose a smaller model{narrower}, or free some memory."
         )
+    if needed + adapter_bytes > free:
+        raise LoadError(
+            f"The adapters don't fit beside {checkpoint.name}: they need {adapter_bytes / GIB:.2f} GiB, and {device} "
+            f"has {(free - needed) / GIB:.2f} GiB left. Serve fewer adapters, or free some memory."
+        )
+    needed += adapter_bytes
     if needed + drafter_bytes > free:
         raise LoadError(
             f"The drafter doesn't fit beside {checkpoint.name}: it needs {drafter_bytes / GIB:.2f} GiB, and {device} "
             f"has {(free - needed) / GIB:.2f} GiB left. Choose a smaller drafter, or free some memory."
         )
+
+
+def adapter_bytes(model: Model) -> int:
+    """Of a runner's copy of the LoRA adapters, in their own types."""
+    return sum(each.nbytes for each in {half for term in model.find(LowRank) for half in (term.down, term.up)})
+
+
+def tower_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
+    """Of all that a folder has beside its text model. The vision tower loads later, so the pool must leave it room."""
+    text = {tensor.name for tensor in checkpoint.tensors.values()}
+    others = (tensor for name, tensor in checkpoint.all_tensors.items() if name not in text)
+    return sum(math.prod(tensor.shape) for tensor in others) * dtype.itemsize
 
 
 def drafter_weight_bytes(drafter: Drafter, target: Model, dtype: torch.dtype) -> int:
@@ -196,9 +220,10 @@ def _pool_bytes(kv_cache_spec: KVCacheSpec, options: RunnerOptions, reserve: int
     if options.device.type not in ("cpu", "mps"):
         if options.memory_share:
             return min(size, free, _left_of_share(options.device, options.memory_share) - (reserve or free // 16))
+        free = cache_room(free)
         return min(size, free * 3 // 4 if reserve is None else free * 19 // 20)
     one_context = _least_bytes(kv_cache_spec, context)
     if kv_cache_spec.state_bytes or kv_cache_spec.window_slot_bytes:
         one_context = one_context * 3 // 2  # States or window slots may take a third of the pool.
     # Host memory is shared with other programs, so take at most half of what is free.
-    return min(size, max(_CPU_POOL_BYTES, one_context), free // 2)
+    return min(size, max(_CPU_POOL_BYTES, one_context), cache_room(free) // 2)

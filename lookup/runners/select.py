@@ -1,12 +1,14 @@
 """Chooses the device and the runner."""
 
+import dataclasses
 import gc
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +16,7 @@ import torch
 from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.drafters.spec import Drafter
-from lookup.models.spec import Model
+from lookup.models.spec import Attention, Model
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
 
@@ -63,17 +65,31 @@ def _driver_advice() -> str:
 
 
 def load_runner(
-    name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress, drafter: "DrafterFiles | None" = None
+    name: str,
+    checkpoint: Checkpoint,
+    options: RunnerOptions,
+    progress: Progress,
+    drafter: "DrafterFiles | None" = None,
+    adapters: Mapping[str, str | os.PathLike[str]] = MappingProxyType({}),
+    images: bool = False,
 ) -> Runner:
-    """Imports are late, so that a start pays only for the runner that it uses."""
+    """`adapters` has each LoRA adapter's folder, file or hub name. `images` says whether batches may have any.
+
+    Imports are late, so that a start pays only for the runner that it uses.
+    """
     device = options.device.type
     interpreted = name == "cuda" and device == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if name not in ("auto", "transformers", device) and not interpreted:
         raise LoadError(f"The {name} runner can't run on the device {options.device}. Try --runner auto.")
     try:
-        if runner := _load_native(name, checkpoint, options, progress, drafter):
+        if runner := _load_native(name, checkpoint, options, progress, drafter, adapters, images):
             runner.quantization = checkpoint.quantization
             return runner
+        if adapters:
+            raise LoadError(
+                f"The adapter {next(iter(adapters))} needs the cpu or the cuda runner, and {checkpoint.name} would run "
+                "on the transformers runner. Merge it into its base model, and serve the result."
+            )
         if drafter and drafter.named:
             raise LoadError(
                 f"The drafter {drafter.name} needs the cpu or the cuda runner, and {checkpoint.name} would run on the "
@@ -84,7 +100,7 @@ def load_runner(
         gc.collect()  # A native runner that gave up may still hold its weights.
         from lookup.runners.transformers.load import load_transformers_runner
 
-        return load_transformers_runner(checkpoint, options, progress)
+        return load_transformers_runner(checkpoint, options, progress, images)
     except UnsupportedError as error:  # from dequantizing its weights for transformers
         raise LoadError(
             f"{checkpoint.name} has {error}, which no runner implements. Choose another version of it."
@@ -102,14 +118,30 @@ def load_runner(
 
 
 def _load_native(
-    name: str, checkpoint: Checkpoint, options: RunnerOptions, progress: Progress, files: "DrafterFiles | None"
+    name: str,
+    checkpoint: Checkpoint,
+    options: RunnerOptions,
+    progress: Progress,
+    files: "DrafterFiles | None",
+    adapters: Mapping[str, str | os.PathLike[str]],
+    images: bool,
 ) -> Runner | None:
     """None leaves the model to transformers. A runner that was asked for by name raises instead."""
     if (load := NATIVE.get(options.device.type if name == "auto" else name)) is None:
         return None
     try:
         model = checkpoint.describe()
-        return _load_with_drafter(partial(load, checkpoint, model, options, progress), model, options, files)
+        if not images:
+            model = dataclasses.replace(model, image_levels=0)
+        if adapters:
+            from lookup.models.adapters.loading import load_adapters
+
+            model = load_adapters(checkpoint, model, adapters, progress)
+        runner = _load_with_drafter(partial(load, checkpoint, model, options, progress), model, options, files)
+        runner.adapters = model.adapters
+        runner.image_levels = model.image_levels
+        runner.sees_whole_images = bool(model.image_levels) and any(a.sees_whole_images for a in model.find(Attention))
+        return runner
     except UnsupportedError as error:
         if name != "auto":
             raise LoadError(f"The {name} runner does not implement {error}. Try --runner transformers.") from error

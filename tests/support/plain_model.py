@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from lookup.models import spec
+from lookup.runners.base import NO_ADAPTER
 
 
 def norm(x, norm):
@@ -28,24 +29,37 @@ class PlainModel:
 
     def __init__(self, model, inputs=lambda x, matrix: x, stored=lambda x: x):
         self.model, self._inputs, self._stored = model, inputs, stored
+        self._adapter, self._images, self._rope_positions = NO_ADAPTER, None, None
 
-    def logits(self, tokens):
+    def logits(self, tokens, **inputs):
+        model = self.model
+        logits = model.logit_scale * self.linear(self.hidden(tokens, **inputs), spec.Linear(model.head))
+        return model.logit_cap * torch.tanh(logits / model.logit_cap) if model.logit_cap else logits
+
+    def hidden(self, tokens, adapter=NO_ADAPTER, images=None, rope_positions=None):
+        """The residual after the last norm. `images` are `ImageNodes`, with positions for nodes."""
         model, tokens = self.model, np.array(tokens)
         x, self._kv = model.embedding.floats(tokens) * model.embedding_scale, {}
+        self._adapter, self._images, self._rope_positions = adapter, images, rope_positions
+        if images:
+            x[images.nodes] = images.features[0].float()
         if each := model.layer_embeddings:
             shape = len(x), len(model.layers), -1
             projected = norm(each.projection_scale * self.linear(x, each.projection).view(shape), each.norm)
             self._entries = each.scale * (projected + each.table_scale * each.table.floats(tokens).view(shape))
-        for layer in model.layers:
+        for done, layer in enumerate(model.layers, 1):
             for block in layer.blocks:
                 total = sum(norm(self.part(b.part, norm(x, b.norm), x), b.post_norm) for b in block.branches)
                 x = x + block.multiplier * norm(total, block.post_norm)
             x = x * layer.scale
-        logits = model.logit_scale * self.linear(norm(x, model.norm), spec.Linear(model.head))
-        return model.logit_cap * torch.tanh(logits / model.logit_cap) if model.logit_cap else logits
+            if images and done < len(images.features):
+                x[images.nodes] += images.features[done].float()
+        return norm(x, model.norm)
 
     def linear(self, x, linear):
-        return functional.linear(self._inputs(x, linear.matrix), linear.matrix.floats(), linear.bias)
+        y = functional.linear(self._inputs(x, linear.matrix), linear.matrix.floats(), linear.bias)
+        terms = (term for term in linear.low_ranks if term.adapter == self._adapter)
+        return y + sum(x @ term.down.float().T @ term.up.float().T for term in terms)
 
     def part(self, part, x, residual):
         match part:
@@ -69,12 +83,16 @@ class PlainModel:
 
     def attention(self, a, x):
         positions = np.arange(len(x))
+        turns = positions if self._rope_positions is None else self._rope_positions
+        last_seen = positions.copy()
+        if a.sees_whole_images and self._images:
+            last_seen[self._images.nodes] = self._images.last_nodes
 
         def heads(linear, by=None, rope=None):
             y = norm(self.linear(x, linear).unflatten(1, (-1, a.kv.head_dim)), by)
             if rope is None:
                 return y
-            (cos, sin), half = torch.tensor(rope.rotations(positions))[:, :, None].unbind(1), len(rope.frequencies)
+            (cos, sin), half = torch.tensor(rope.rotations(turns))[:, :, None].unbind(1), len(rope.frequencies)
             low, high, rest = y.split([half, half, a.kv.head_dim - 2 * half], -1)
             return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
@@ -85,7 +103,7 @@ class PlainModel:
             self._kv[a.kv] = heads(a.key, a.key_norm, a.rope), heads(a.value or a.key, a.value_norm)
         keys, values = (self._stored(y).repeat_interleave(a.heads // a.kv.heads, 1) for y in self._kv[a.kv])
         back = torch.tensor(positions[:, None] - positions)
-        hidden = (back < 0) | (back >= (a.kv.window or len(x)))
+        hidden = torch.tensor(positions > last_seen[:, None]) | (back >= (a.kv.window or len(x)))
         scores = (torch.einsum("qhd,khd->hqk", queries, keys) * a.scale).masked_fill(hidden, -torch.inf)
         if a.sinks is not None:
             scores = torch.cat([scores, a.sinks[:, None, None].expand(-1, len(x), 1)], -1)

@@ -17,6 +17,7 @@ class FusedLinear:
     matrix: Matrix
     bias: torch.Tensor | None  # [row]. None if none of the linears has a bias.
     sizes: list[int]  # the outputs of each linear, for one expert
+    linears: tuple[Linear, ...]  # that it is made of
 
 
 def fuse_linears(linears: Sequence[Linear], experts: int = 1) -> list[FusedLinear]:
@@ -42,4 +43,4 @@ def _fuse(linears: list[Linear], experts: int) -> FusedLinear:
     if present := [linear.bias for linear in linears if linear.bias is not None]:
         biases = [present[0].new_zeros(each.matrix.rows) if each.bias is None else each.bias for each in linears]
         bias = torch.cat(biases)[torch.from_numpy(order)]
-    return FusedLinear(matrix, bias, sizes=[height // experts for height in heights])
+    return FusedLinear(matrix, bias, sizes=[height // experts for height in heights], linears=tuple(linears))

@@ -63,6 +63,7 @@ class AttentionPlan(NamedTuple):
     causal: int  # Otherwise a segment is all trunk, and each of its nodes sees all the others.
     positions: Array
     parents: Array
+    ahead: Array  # [node]: how many later nodes it sees too, which are the rest of its image
     tables: Array  # for each segment, its context's slots and then its nodes', as offsets into the pool
     segments: Array
     partial: Array  # [KV head, segment, span, query] of [padded head_dim]: each query's sum over one span
@@ -175,19 +176,22 @@ def attend(op: Attend, task: int) -> None:
     window = plan.window
     positions = plan.positions[start:]
     parents = plan.parents[start:]
+    ahead = plan.ahead[start:]
 
     # The task's keys are `begin` to `end` in the table. Up to `known`, a key's place there is its position.
     low = span * SPAN
     high = (span + 1) * SPAN
     known = context + trunk
     last_node = (first + count - 1) // group
+    last_seen = last_node
     begin = high
-    seen = context + last_node + 1 if plan.causal else known
-    end = min(seen, high if high <= known else known + MAX_TASK_KEYS)
     windowed = known if plan.causal else context  # A key before this place is masked if it lies outside the window.
     for node in range(first // group, last_node + 1):
         oldest = positions[node] - window + 1
         begin = max(low, min(begin, oldest if plan.causal else min(oldest, context)) // LANES * LANES)
+        last_seen = max(last_seen, node + ahead[node])
+    seen = context + last_seen + 1 if plan.causal else known
+    end = min(seen, high if high <= known else known + MAX_TASK_KEYS)
     length = max(end - begin, 0)
     table = plan.tables[segment["table"] + begin :]
     keys = kv[head * PAGE]
@@ -210,7 +214,8 @@ def attend(op: Attend, task: int) -> None:
         for key in range(min(window_start, windowed, end) - begin):
             scores[key] = -np.inf
         # The tree mask hides every node but the ancestors. From the trunk up, all earlier nodes are ancestors.
-        other = last_node if plan.causal and end > context else -1
+        node += ahead[node]
+        other = last_seen if plan.causal and end > context else -1
         while other >= trunk or other > node:
             if (other != node or not window_start <= positions[other] < high) and begin <= context + other < end:
                 scores[context + other - begin] = -np.inf

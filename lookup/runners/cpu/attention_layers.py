@@ -42,8 +42,10 @@ class AttentionLayers:
         self._parents = parents
         self._nodes = parents.rows
         self._positions = builder.space.buffer(self._nodes, dtype=np.int32)
+        self._takes_images = model.image_levels > 0
+        self._ahead: dict[bool, Buffer] = {}  # by whether a layer sees whole images. The other buffer stays zero.
         self._rotations: dict[spec.Rope, Buffer] = {}
-        self._plans: dict[tuple[_Store, int, int, bool], attention.AttentionPlan] = {}
+        self._plans: dict[tuple[_Store, int, int, bool, bool], attention.AttentionPlan] = {}
         self._projected: set[spec.Attention] = set()  # the layers of `add_projection`
         self._borrowed: list[_Store] = target._stores if target else []
         shapes = collections.defaultdict(list)
@@ -69,7 +71,12 @@ class AttentionLayers:
         self._set_rotations(batch.positions if batch.rope_positions is None else batch.rope_positions)
         for store in self._stores:
             space.fill(store.slots, store.pool.row_of_slot[batch.own_slots(store.sliding)])
-        for (store, group, window, _), plan in self._plans.items():
+        if rest_of_image := self._ahead.get(True):
+            ahead = np.zeros(len(batch.positions), np.int32)
+            if batch.images:
+                ahead[batch.images.nodes] = batch.images.last_nodes - batch.images.nodes
+            space.fill(rest_of_image, ahead)
+        for (store, group, window, *_), plan in self._plans.items():
             tasks = attention.plan_tasks(batch, group, window, store.sliding)
             space.fill(plan.tables, store.pool.offset_of_slot[tasks.tables])
             space.fill(plan.segments, tasks.segments)
@@ -166,7 +173,10 @@ class AttentionLayers:
         group = a.heads // a.kv.heads
         window = a.window or _NO_WINDOW
         space = self._builder.space
-        key = (store, group, window, a.causal)
+        whole_images = a.sees_whole_images and self._takes_images
+        if whole_images not in self._ahead:
+            self._ahead[whole_images] = space.buffer(self._nodes, dtype=np.int32)
+        key = (store, group, window, a.causal, whole_images)
         if key not in self._plans:
             self._plans[key] = attention.AttentionPlan(
                 kv_heads=a.kv.heads,
@@ -176,6 +186,7 @@ class AttentionLayers:
                 causal=a.causal,
                 positions=self._positions,
                 parents=self._parents,
+                ahead=self._ahead[whole_images],
                 tables=space.buffer(space.count(), dtype=np.int64),
                 segments=space.buffer(space.count(), dtype=attention.SEGMENT),
                 partial=space.buffer(space.count(), store.pool.width),

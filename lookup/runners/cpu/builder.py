@@ -12,9 +12,10 @@ from lookup.models import spec
 from lookup.models.matrix import Matrix
 from lookup.models.quantized import BLOCK_COLUMNS
 from lookup.models.transforms.fuse import FusedLinear, fuse_linears
-from lookup.runners.cpu import operands, products, rows
+from lookup.runners.cpu import lora, operands, products, rows
 from lookup.runners.cpu.buffers import Buffer, Count, padded, zeros
 from lookup.runners.cpu.integer_panels import IntegerLayout
+from lookup.runners.cpu.lora_packing import pack_low_ranks
 from lookup.runners.cpu.operations import Kernel
 from lookup.runners.cpu.packing import BLOCK, Packed, layout_of, pack
 from lookup.runners.cpu.program import Program
@@ -47,8 +48,8 @@ def constant(values: torch.Tensor) -> np.ndarray:
 class Builder:
     """Layers share a buffer that has the same name and shape. So two results in use at once need different names."""
 
-    def __init__(self, dtype: torch.dtype | None, beside: "Builder | None" = None) -> None:
-        """It shares the embeddings and heads that `beside` has packed."""
+    def __init__(self, dtype: torch.dtype | None, beside: "Builder | None" = None, adapters: int = 0) -> None:
+        """It shares the embeddings and heads that `beside` has packed. `adapters` is how many the model has."""
         self.program = Program()
         self.streaming: np.ndarray = beside.streaming if beside else new_streaming()
         self._dtype = dtype
@@ -57,6 +58,8 @@ class Builder:
         self._tables: dict[Matrix, Packed] = dict(beside._tables) if beside else {}
         self._weights: dict[tuple[spec.Linear, ...], list[Packed]] = {}
         self._whole: dict[Count, Groups] = {}
+        self._adapters = adapters
+        self.adapter_tiles = self.space.buffer(self.space.count(), dtype=lora.TILE)  # the step's nodes, by adapter
 
     def set_rows(self, count: Count, size: int) -> None:
         """For a step: set a count of rows that are all multiplied by the same matrices."""
@@ -107,7 +110,8 @@ class Builder:
         results: list[Buffer] = []
         for number, each in enumerate(fused):
             out = self.buffer((name, number), x.rows, weights[number].bias.shape[1])
-            self._multiply(out, inputs[number], weights[number], groups, adds=False)
+            expand = self._shrink(out, x, each, weights[number])
+            self._multiply(out, inputs[number], weights[number], groups, adds=False, expand=expand)
             results += map(out.from_column, itertools.accumulate(each.sizes[:-1], initial=0))
         return results
 
@@ -116,7 +120,8 @@ class Builder:
         [fused] = fuse_linears([linear])
         weights = self._pack(fused, count=1)
         groups = self._all_of(x.rows)
-        self._multiply(out, self._input(x, linear.matrix, weights, groups, prepared={}), weights, groups, adds=True)
+        operand = self._input(x, linear.matrix, weights, groups, prepared={})
+        self._multiply(out, operand, weights, groups, adds=True, expand=self._shrink(out, x, fused, weights))
         return out
 
     def norm(self, name: str, x: Buffer, norm: spec.Norm | None, parts: int = 1, apart: int | None = None) -> Buffer:
@@ -197,7 +202,22 @@ class Builder:
         out = self.exact(name, x.rows, -(-depth // operands.RUN), operands.RUN_STRIDE)
         return self.by_row(operands.cut_row, operands.Cut(out, x, depth))
 
-    def _multiply(self, out: Buffer, x: Buffer, weights: Packed, groups: Groups, adds: bool) -> None:
+    def _shrink(self, out: Buffer, x: Buffer, fused: FusedLinear, base: Packed) -> lora.Expand | None:
+        """Add the first half of any adapters' terms. Returns the second half, which goes with the base's matmul."""
+        if not any(linear.low_ranks for linear in fused.linears):
+            return None
+        packed = pack_low_ranks(fused.linears, self._adapters, self._dtype)
+        strips = packed.downs.shape[1]
+        tiles = self.adapter_tiles
+        shrunk = self.buffer("shrunk", x.rows, strips * lora.STRIP)
+        shrink = lora.Shrink(shrunk, x, fused.matrix.columns, tiles, packed.downs, packed.weights)
+        self.program.add(lora.shrink, shrink, tiles.rows, strips)
+        integers = isinstance(base.layout.value, IntegerLayout)
+        return lora.Expand(out, shrunk, tiles, packed.ups, packed.weights, integers, self.streaming)
+
+    def _multiply(
+        self, out: Buffer, x: Buffer, weights: Packed, groups: Groups, adds: bool, expand: lora.Expand | None
+    ) -> None:
         integers = isinstance(weights.layout.value, IntegerLayout)
         run = products.multiply_integers if integers else products.multiply_floats
         self.program.add(
@@ -206,3 +226,5 @@ class Builder:
             groups.count,
             weights.panels.shape[1] // 2,
         )
+        if expand:
+            self.program.extend(lora.expand, expand)

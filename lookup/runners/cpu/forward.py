@@ -8,8 +8,12 @@ from lookup.progress import Progress
 from lookup.runners.base import ForwardBatch, PoolSize, RunnerOptions
 from lookup.runners.cpu.builder import Builder
 from lookup.runners.cpu.hidden_states import HiddenStates
+from lookup.runners.cpu.images import ImageFeatures
 from lookup.runners.cpu.layers import Layers
+from lookup.runners.cpu.lora_packing import plan_tiles
 from lookup.runners.cpu.program import Interpreter
+
+_NO_NODES = np.empty(0, np.int32)
 
 
 class Forward:
@@ -24,19 +28,27 @@ class Forward:
         progress: Progress,
         hidden_states: HiddenStates | None = None,
     ) -> None:
-        builder = self.builder = Builder(options.dtype)
+        builder = self.builder = Builder(options.dtype, adapters=len(model.adapters))
         self.model = model
         self.hidden_states = hidden_states
         self.layers = Layers(builder, model, size, options, kv_dtype)
         self._slots = builder.space.buffer(self.layers.nodes, dtype=np.int32)
         self._outputs = builder.space.buffer(builder.space.count(), dtype=np.int32)
+        self._pooled = builder.space.buffer(builder.space.count(), dtype=np.int32) if options.pools else None
+        self._images = ImageFeatures(builder, model) if model.image_levels else None
 
         residual = self.layers.embed()
+        if self._images:
+            self._images.add_level(residual, 0)
         for done in self.layers.add(residual):
+            if self._images and done:
+                self._images.add_level(residual, done)
             if hidden_states:
                 hidden_states.add_taps(builder, residual, done, self._slots)
             if done:
                 progress("Loading weights", done, len(model.layers))
+        if self._pooled:
+            self._hidden = builder.norm("pooled", builder.gather(residual, self._pooled, model.hidden), model.norm)
         last = builder.norm("normed", builder.gather(residual, self._outputs, model.hidden), model.norm)
         self._logits = builder.logits(last, model, model.head)
         self.interpreter = Interpreter(builder.program, options.threads)
@@ -50,9 +62,20 @@ class Forward:
         space.fill(self._outputs, batch.outputs)
         if self.hidden_states:
             space.fill(self._slots, batch.slots)
-        # A prefill chunk with no outputs can stop after the last write of keys, values or a state.
-        self.interpreter.run(stop=None if len(batch.outputs) else builder.program.persistent)
+        if self.model.adapters:
+            space.fill(builder.adapter_tiles, plan_tiles(batch))
+        if self._images:
+            self._images.set_inputs(batch.images)
+        pooled = _NO_NODES if batch.pooled is None else batch.pooled
+        if self._pooled:
+            space.fill(self._pooled, pooled)
+        # A prefill chunk with no results can stop after the last write of keys, values or a state.
+        self.interpreter.run(stop=None if len(batch.outputs) or len(pooled) else builder.program.persistent)
         return space.read(self._logits)
+
+    def pooled_states(self) -> np.ndarray:
+        """Of the last run's pooled nodes."""
+        return self.builder.space.read(self._hidden)[:, : self.model.hidden].copy()
 
     def close(self) -> None:
         self.interpreter.close()

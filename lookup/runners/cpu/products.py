@@ -37,6 +37,17 @@ class Matmul(NamedTuple):
 
 
 @kernel
+def float_streams(rows: int) -> int:
+    """With two streams, a task's panels are one from each half of the matrix. With one, they are neighbours."""
+    return 2 if rows <= FEW_ROWS else 1
+
+
+@kernel
+def integer_streams(rows: int, streaming: np.ndarray) -> int:
+    return int(streaming[STREAMS]) if rows <= _STREAMED_ROWS else 1
+
+
+@kernel
 def multiply_floats(op: Matmul, task: int) -> None:
     layout = op.weights.layout
     depth = op.weights.depth
@@ -49,7 +60,7 @@ def multiply_floats(op: Matmul, task: int) -> None:
     stride = len(op.x)
     size = panels.shape[1]
     pace = size // depth
-    if rows <= FEW_ROWS:
+    if float_streams(rows) == 2:
         # A panel from each half, so that a thread's run of blocks is two unbroken streams.
         x = op.x[0, start]
         two_panel_tile(layout, op.tile, x, stride, rows, panels[block], half * size, depth, op.streaming[AHEAD], pace)
@@ -80,7 +91,7 @@ def multiply_integers(op: Matmul, task: int) -> None:
     last = group["last"]
     stride = len(op.x)
     streamed = last - group["first"] <= _STREAMED_ROWS
-    streams = op.streaming[STREAMS] if streamed else 1  # Two are a panel from each half, as for floats.
+    streams = integer_streams(last - group["first"], op.streaming)
     ahead = op.streaming[AHEAD] if streamed else 2 * PREFETCH_BYTES
     apart = half * panels.shape[1]
     for turn in range(2 // streams):

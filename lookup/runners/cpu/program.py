@@ -13,6 +13,7 @@ from lookup.runners.cpu.buffers import BufferSpace, Count, zeros
 from lookup.runners.cpu.operations import COUNTS, FIRST_BUFFER, SCRATCH, Encoded, Kernel
 from lookup.runners.cpu.simd import I64, Emitter, Value, instruction
 from lookup.runners.cpu.thread_pool import claim, finish, new_counters
+from lookup.sharing import threads_now
 
 
 class _Phase(NamedTuple):
@@ -49,12 +50,16 @@ class Program:
 
         So a run of such operations is one phase, and a row passes through them all while it is in the cache.
         """
-        joins = self._open_rows == rows
-        self.add(run, operation, rows)
-        if joins:
-            added = self.phases.pop()
-            self.phases[-1] = self.phases[-1]._replace(last=added.last)
+        if self._open_rows == rows:
+            self.extend(run, operation)
+        else:
+            self.add(run, operation, rows)
         self._open_rows = rows
+
+    def extend(self, run: Kernel, operation: Any) -> None:
+        """Each task of the last phase runs this too. Of that phase's results, a task may touch only its own."""
+        self.operations.append(Encoded(run, operation))
+        self.phases[-1] = self.phases[-1]._replace(last=len(self.operations))
 
     def mark_persistent(self) -> None:
         """The latest operation writes something that later steps read."""
@@ -83,7 +88,7 @@ class Interpreter:
     def run(self, start: int = 0, stop: int | None = None) -> None:
         """Run the phases `start` to `stop`."""
         space = self._program.space
-        threads = len(self._scratch)
+        threads = threads_now(len(self._scratch))
         table = self._phases[start:stop]
         # A thread that outlives its step must not see the next one's counts.
         counts = space.counts.copy()

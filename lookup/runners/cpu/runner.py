@@ -25,11 +25,13 @@ from lookup.runners.cpu.sampling import new_scratch, sample_tokens
 from lookup.runners.cpu.shortlist import shortlist_bytes
 from lookup.runners.cpu.simd import READS_FP16
 from lookup.runners.memory import (
+    adapter_bytes,
     compute_kv_cache_spec,
     drafter_slot_bytes,
     drafter_weight_bytes,
     require_room,
     size_pool,
+    tower_bytes,
     uses_window_slots,
 )
 from lookup.runners.sampler import token_salts, with_logprobs
@@ -63,8 +65,11 @@ class CpuRunner(Runner):
             spec = dataclasses.replace(spec, slot_bytes=spec.slot_bytes + added)
             drafter_bytes = drafter_weight_bytes(drafter, model, self.dtype) + shortlist_bytes(drafter, model)
             drafter_bytes += scratch_slot_count(options) * added
-        require_room(checkpoint, self.dtype, self.device, drafter_bytes=drafter_bytes)
-        self.pool_size = size_pool(spec, options, checkpoint.weight_bytes(self.dtype) + drafter_bytes)
+        adapters = adapter_bytes(model)
+        require_room(checkpoint, self.dtype, self.device, drafter_bytes=drafter_bytes, adapter_bytes=adapters)
+        tower = tower_bytes(checkpoint, torch.float32) if model.image_levels else 0
+        reserve = checkpoint.weight_bytes(self.dtype) + drafter_bytes + adapters + tower
+        self.pool_size = size_pool(spec, options, reserve)
         torch.set_num_threads(options.threads)
         hidden_states = None
         if drafter and drafter.taps:
@@ -90,8 +95,11 @@ class CpuRunner(Runner):
         torch.set_num_threads(1)
 
     def run(self, batch: ForwardBatch, sampling: SamplingMetadata) -> StepOutput:
+        output = self._output_of(np.ascontiguousarray(self.logits(batch).numpy()), sampling)
+        return output if batch.pooled is None else dataclasses.replace(output, hidden=self.forward.pooled_states())
+
+    def _output_of(self, logits: np.ndarray, sampling: SamplingMetadata) -> StepOutput:
         """The commonest steps avoid torch, whose operations are slow after a forward pass has flushed the caches."""
-        logits = np.ascontiguousarray(self.logits(batch).numpy())
         top_tokens = None
         top_logprobs = None
         if sampling.wants_logprobs:  # Logprobs that a client will see are computed as the reference sampler does.

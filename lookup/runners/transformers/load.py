@@ -19,6 +19,7 @@ from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
 from lookup.runners.memory import GIB, require_room
 from lookup.runners.transformers.faults import certain_faults, check_report, refuse_encoder, refuse_faults
+from lookup.runners.transformers.images import image_levels, whole_image_argument
 from lookup.runners.transformers.model import CausalModel
 from lookup.runners.transformers.pooled import PooledRunner, fits_a_pool
 from lookup.runners.transformers.stateful import StatefulRunner
@@ -30,7 +31,9 @@ Value = TypeVar("Value")
 _TOWER = re.compile("tower|visual|vision_model|projector")
 
 
-def load_transformers_runner(checkpoint: Checkpoint, options: RunnerOptions, progress: Progress) -> Runner:
+def load_transformers_runner(
+    checkpoint: Checkpoint, options: RunnerOptions, progress: Progress, images: bool = False
+) -> Runner:
     dtype = checkpoint.allowed(options.dtype) or _default_dtype(checkpoint, options.device)
     if checkpoint.quantize_to:
         raise LoadError(
@@ -57,12 +60,14 @@ def load_transformers_runner(checkpoint: Checkpoint, options: RunnerOptions, pro
     model = CausalModel(load_module(checkpoint, dtype).to(options.device))
 
     with torch.inference_mode(), _as_load_errors(checkpoint):
-        logits, cache = model(torch.zeros((1, 2), dtype=torch.long, device=options.device), cache=None, keep=1)
+        logits, cache, _ = model(torch.zeros((1, 2), dtype=torch.long, device=options.device), cache=None, keep=1)
     runner_type = PooledRunner if fits_a_pool(model, cache) else StatefulRunner
     runner = runner_type(model, cache, options)
     runner.device = options.device
     runner.dtype = dtype
     runner.vocab_size = logits.shape[-1]
+    runner.image_levels = image_levels(checkpoint.config) if images else 0
+    runner.sees_whole_images = bool(runner.image_levels and whole_image_argument(checkpoint.config))
     return runner
 
 

@@ -8,22 +8,28 @@ distance between two columns is the distance between their positions, as sliding
 """
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from lookup.runners.base import ForwardBatch, FreeMasks, KVCacheSpec, Runner, RunnerOptions, Segment
+from lookup.runners.base import ForwardBatch, FreeMasks, KVCacheSpec, RunnerOptions, Segment
 from lookup.runners.memory import size_pool
 from lookup.runners.pages import discard_rows, mapped_rows
-from lookup.runners.transformers.model import CausalModel
+from lookup.runners.transformers.images import pass_images
+from lookup.runners.transformers.model import CausalModel, TransformersRunner
 
 _KV_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 _SHARED_PASS_TOKENS = 8  # a longer prefill chunk runs alone, or every other row would be padded to its length
 
 Storage = tuple[torch.Tensor, torch.Tensor]  # keys and values: [slot, head, size]
+
+
+class _Rows(NamedTuple):
+    nodes: np.ndarray
+    values: torch.Tensor  # a row for each
 
 
 def fits_a_pool(model: CausalModel, cache: Any) -> bool:
@@ -60,8 +66,7 @@ class _SlotLayer(DynamicLayer):
         return self._length
 
 
-class PooledRunner(Runner):
-    name = "transformers"
+class PooledRunner(TransformersRunner):
     supports_trees = False
 
     def __init__(self, model: CausalModel, sample_cache: Any, options: RunnerOptions) -> None:
@@ -89,21 +94,25 @@ class PooledRunner(Runner):
         for rows in self._host_rows:
             discard_rows(rows, free.slots)
 
-    @torch.inference_mode()
-    def logits(self, batch: ForwardBatch) -> torch.Tensor:
+    def _compute(self, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
         passes: dict[object, list[Segment]] = defaultdict(list)
         for segment in batch.segments:
             if segment.trunk > _SHARED_PASS_TOKENS:
                 passes["alone", segment.key].append(segment)
             else:
                 passes[self._model.takes_padding or (len(segment.context), segment.size)].append(segment)
-        nodes, logits = zip(*(self._forward(batch, segments) for segments in passes.values()), strict=True)
-        if len(passes) == 1:
-            return logits[0]  # type: ignore[no-any-return]
-        return torch.cat(logits)[self._upload(np.argsort(np.concatenate(nodes)))]
+        results = [self._forward(batch, segments) for segments in passes.values()]
+        hidden = [states for _, states in results if states]
+        return self._in_order([logits for logits, _ in results]), self._in_order(hidden) if hidden else None
 
-    def _forward(self, batch: ForwardBatch, segments: list[Segment]) -> tuple[np.ndarray, torch.Tensor]:
-        """The outputs among these segments' nodes, and their logits."""
+    def _in_order(self, passes: list[_Rows]) -> torch.Tensor:
+        if len(passes) == 1:
+            return passes[0].values
+        order = np.argsort(np.concatenate([each.nodes for each in passes]))
+        return torch.cat([each.values for each in passes])[self._upload(order)]
+
+    def _forward(self, batch: ForwardBatch, segments: list[Segment]) -> tuple[_Rows, _Rows | None]:
+        """The logits of the outputs among these segments' nodes, and the hidden states of the pooled ones."""
         past = max(len(segment.context) for segment in segments)
         width = max(segment.size for segment in segments)
         nodes = np.full((len(segments), width), -1)
@@ -115,16 +124,23 @@ class PooledRunner(Runner):
         table[:, past:] = np.where(real, batch.slots[nodes], self._sink)
 
         rows, columns = np.nonzero(np.isin(nodes, batch.outputs))
-        keep = width - int(columns.min(initial=width - 1))
+        keep = width - int(columns.min(initial=width))
         slots = self._upload(table)
-        logits, _ = self._model(
+        positions = batch.positions if batch.rope_positions is None else batch.rope_positions
+        output = self._model(
             self._upload(batch.tokens[nodes] * real),
             Cache(layers=[_SlotLayer(storage, slots, past) for storage in self._storage]),
             keep,
+            images=pass_images(batch.images, nodes),
+            pools=batch.pooled is not None,
             attention_mask=self._upload(table < self.capacity),
-            position_ids=self._upload(batch.positions[nodes] * real),
+            position_ids=self._upload(positions[..., nodes] * real),
         )
-        return nodes[rows, columns], logits[self._upload(rows), self._upload(columns - (width - keep))]
+        logits = _Rows(nodes[rows, columns], output.logits[self._upload(rows), self._upload(columns - (width - keep))])
+        if batch.pooled is None or output.hidden is None:
+            return logits, None
+        rows, columns = np.nonzero(np.isin(nodes, batch.pooled))
+        return logits, _Rows(nodes[rows, columns], output.hidden[self._upload(rows), self._upload(columns)])
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array.astype(np.int64)).to(self._model.device)

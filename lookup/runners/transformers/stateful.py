@@ -3,24 +3,48 @@
 Each sequence keeps the model's own cache and has its own forward pass. Such a state can't roll back or be shared.
 """
 
-from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
-from lookup.runners.base import ForwardBatch, KVCacheSpec, PoolSize, Runner, RunnerOptions
+from lookup.runners.base import ForwardBatch, ImageNodes, KVCacheSpec, PoolSize, RunnerOptions
 from lookup.runners.memory import size_pool
-from lookup.runners.transformers.model import CausalModel
+from lookup.runners.transformers.images import pass_images
+from lookup.runners.transformers.model import CausalModel, TransformersRunner
 
 
-@dataclass
 class _State:
-    cache: Any = None
-    unseen: list[int] = field(default_factory=list)  # tokens that the cache doesn't cover yet
+    """A sequence's cache, and the inputs that it doesn't cover yet."""
+
+    def __init__(self) -> None:
+        self.cache: Any = None
+        self.has_rope_positions = False  # Otherwise the model counts positions itself.
+        self.clear()
+
+    def clear(self) -> None:
+        self.unseen: list[int] = []
+        self.positions = np.empty(0, np.int64)  # [token], or [3, token]
+        self._placeholders: list[int] = []  # places in `unseen`
+        self._features: list[torch.Tensor] = []
+
+    def add(self, batch: ForwardBatch, nodes: np.ndarray) -> None:
+        if images := pass_images(batch.images, nodes):
+            self._placeholders += (len(self.unseen) + np.flatnonzero(images.places)).tolist()
+            self._features.append(images.features)
+        self.unseen += batch.tokens[nodes].tolist()
+        self.has_rope_positions |= batch.rope_positions is not None
+        new = (batch.positions if batch.rope_positions is None else batch.rope_positions)[..., nodes]
+        axes = np.broadcast_shapes(self.positions.shape[:-1], new.shape[:-1])
+        self.positions = np.hstack([np.broadcast_to(each, (*axes, each.shape[-1])) for each in (self.positions, new)])
+
+    def images(self) -> ImageNodes | None:
+        """With places in `unseen` for nodes. The model finds where an image ends by itself."""
+        nodes = np.array(self._placeholders, np.int32)
+        return ImageNodes(nodes, torch.cat(self._features, dim=1), last_nodes=nodes) if self._features else None
 
 
-class StatefulRunner(Runner):
-    name = "transformers"
+class StatefulRunner(TransformersRunner):
     supports_trees = supports_rollback = False
 
     def __init__(self, model: CausalModel, sample_cache: Any, options: RunnerOptions) -> None:
@@ -36,30 +60,47 @@ class StatefulRunner(Runner):
             size_pool(KVCacheSpec(slot_bytes), options) if slot_bytes else PoolSize(KVCacheSpec(0), unbounded)
         )
 
-    @torch.inference_mode()
-    def logits(self, batch: ForwardBatch) -> torch.Tensor:
-        rows = [torch.empty((0, self.vocab_size), device=self.device)]
+    def _compute(self, batch: ForwardBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        logits = [torch.empty((0, self.vocab_size), device=self.device)]
+        hidden = []
         for segment in batch.segments:
+            nodes = np.arange(segment.start, segment.stop)
             state = self._states.setdefault(segment.key, _State())
-            state.unseen += batch.tokens[segment.start : segment.stop].tolist()
-            if wanted := int(((batch.outputs >= segment.start) & (batch.outputs < segment.stop)).sum()):
-                rows.append(self._advance(state, wanted).float())
-        return torch.cat(rows)
+            state.add(batch, nodes)
+            wanted = int(np.isin(nodes, batch.outputs).sum())
+            pooled = np.flatnonzero(np.isin(nodes, () if batch.pooled is None else batch.pooled))
+            if wanted or len(pooled):
+                its_logits, its_hidden = self._advance(state, wanted, pools=len(pooled) > 0)
+                logits.append(its_logits.float())
+                if its_hidden is not None:
+                    hidden.append(its_hidden[-segment.size :][pooled])
+        return torch.cat(logits), torch.cat(hidden) if hidden else None
 
-    def _advance(self, state: _State, wanted: int) -> torch.Tensor:
+    def _advance(self, state: _State, wanted: int, pools: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Many recurrent layers prefill several tokens only from an empty cache, so a prompt's chunks run together."""
-        tokens = torch.tensor([state.unseen], device=self.device)
-        if state.cache is None:
-            logits, state.cache = self._model(tokens, cache=None, keep=wanted)
-        else:
-            steps = []
-            for token in tokens.split(1, dim=1):
-                step, state.cache = self._model(token, state.cache, keep=1)
-                steps.append(step)
-            logits = torch.cat(steps[-wanted:], dim=1)
+        count = len(state.unseen)
+        width = count if state.cache is None else 1
+        images = state.images()
+        outputs = []
+        for first in range(0, count, width):
+            places = np.arange(first, first + width)[None]
+            positions = {}
+            if state.has_rope_positions:
+                positions["position_ids"] = torch.from_numpy(state.positions[..., places]).to(self.device)
+            output = self._model(
+                torch.tensor([state.unseen[first : first + width]], device=self.device),
+                state.cache,
+                keep=min(width, max(0, first + width - (count - wanted))),
+                images=pass_images(images, places),
+                pools=pools,
+                **positions,
+            )
+            state.cache = output.cache
+            outputs.append(output)
         if state.cache is not None:
-            state.unseen = []
-        return logits[0]
+            state.clear()
+        hidden = [output.hidden[0] for output in outputs if output.hidden is not None]
+        return torch.cat([output.logits[0] for output in outputs]), torch.cat(hidden) if pools else None
 
     def release(self, key: int) -> None:
         self._states.pop(key, None)

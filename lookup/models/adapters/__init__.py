@@ -1,0 +1,1 @@
+"""Readers of LoRA adapters: PEFT folders, repos on the hub, and GGUF files."""
