@@ -42,7 +42,7 @@ def launch(
         address = listener.getsockname()[0]
         with starting(listener, config.playground), show_progress() as progress:
             progress("Starting", 0, None)
-            models = _load_models(configs, config, load, progress, closing)
+            models = load_models(configs, config, load, progress, closing)
             from lookup_server.app import create_app
             from lookup_server.banner import banner
 
@@ -59,7 +59,7 @@ def launch(
     sys.exit(int(server.engine_died))
 
 
-def _load_models(
+def load_models(
     configs: Sequence[ModelConfig],
     config: ServerConfig,
     load: Callable[..., "InternalEngine"],
