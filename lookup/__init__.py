@@ -6,12 +6,17 @@ from typing import TYPE_CHECKING, Any
 from lookup.engine.events import Failure, Output, Status, StepReport, Summary, Token
 from lookup.engine.params import EngineOptions, SamplingParams, Speculation
 from lookup.errors import EngineError, LoadError, QueueFullError, RequestError
+from lookup.offline.llm_outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from lookup.spec_decode.classic import PromptLookup
 
 if TYPE_CHECKING:
     from lookup.engine.engine import Engine
+    from lookup.offline.llm import LLM
 
 __all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EmbeddingRequestOutput",
     "Engine",
     "EngineError",
     "EngineOptions",
@@ -21,7 +26,9 @@ __all__ = [
     "PromptLookup",
     "QueueFullError",
     "RequestError",
+    "RequestOutput",
     "SamplingParams",
+    "ScoringRequestOutput",
     "Speculation",
     "Status",
     "StepReport",
@@ -29,8 +36,10 @@ __all__ = [
     "Token",
 ]
 
+_ON_DEMAND = {"Engine": "lookup.engine.engine", "LLM": "lookup.offline.llm"}  # because they load torch
+
 
 def __getattr__(name: str) -> Any:
-    if name == "Engine":  # on demand, because it loads torch
-        return importlib.import_module("lookup.engine.engine").Engine
+    if name in _ON_DEMAND:
+        return getattr(importlib.import_module(_ON_DEMAND[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
