@@ -14,8 +14,8 @@ if __name__ == "__main__":
         page.get_by_role("button", name="Code edit").click()
         page.wait_for_timeout(10_000)  # Chromium's start-up would take cores from the first answer.
         page.get_by_role("button", name="Compare").click()
-        page.locator("#verdict:not(:empty), #error:not(:empty)").wait_for(timeout=600_000)
+        page.locator(".verdict:not(:empty), #error:not(:empty)").wait_for(timeout=600_000)
         if error := page.locator("#error").text_content():
             sys.exit(error)
         page.screenshot(path="docs/playground.png", full_page=True)
-        print(page.locator("#verdict").text_content())
+        print(page.locator(".verdict").text_content())

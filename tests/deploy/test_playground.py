@@ -1,5 +1,6 @@
 """The playground in headless Chromium. Replies that a model can't be made to give are scripted."""
 
+import base64
 import json
 import re
 
@@ -9,7 +10,9 @@ from playwright.sync_api import expect
 from lookup.spec_decode.draft import Source
 from lookup_server.http.listen import listen, starting
 from tests.support.browser import chromium
+from tests.support.hosting import hosting
 from tests.support.servers import serving
+from tests.support.vision import picture_bytes, save_tiny_vision
 
 KEY = "key-for-the-test"
 CHAT = "**/v1/chat/completions"
@@ -26,7 +29,9 @@ def browser():
 
 @pytest.fixture(scope="module")
 def server(browser, tiny):
-    with serving(tiny(), "--served-model-name", "tiny", "--threads", 1, "--api-key", KEY) as started:
+    with serving(
+        tiny(), "--served-model-name", "tiny", "--alias", "small", "--threads", 1, "--api-key", KEY
+    ) as started:
         yield started
 
 
@@ -57,6 +62,11 @@ def script(page, *events):
     page.route(CHAT, lambda route: route.fulfill(content_type="text/event-stream", body=body))
 
 
+def list_models(page, *cards):
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
+    page.get_by_label("API key").dispatch_event("change")
+
+
 def chunk(tokens, model="tiny"):
     choice = {"token_sources": [{"text": text, "source": source} for text, source in tokens]}
     return {"model": model, "choices": [choice], "usage": {"completion_tokens": len(tokens)}}
@@ -84,7 +94,7 @@ def test_compare_shows_the_servers_answer_sources_and_figures(page, server):
     assert float(on.locator(".per-step").text_content()) == pytest.approx(19 / figures["num_decode_steps"], abs=0.01)
     assert off.locator("[data-source]").count() == 0
     assert off.locator(".per-step").text_content() == "1.00"
-    assert page.locator("#verdict").text_content().startswith("The same answer, at ")
+    assert page.locator(".verdict").text_content().startswith("The same answer, at ")
     assert server.metric("prefix_cache_hits_total") == hits  # Neither run had a head start.
 
 
@@ -92,7 +102,7 @@ def test_both_runs_sample_alike(page):
     page.get_by_label("Speculation").select_option("auto")
     page.get_by_label("Temperature").fill("1.5")
     press(page, "Compare")
-    assert page.locator("#verdict").text_content().startswith("The same answer")
+    assert page.locator(".verdict").text_content().startswith("The same answer")
 
 
 @pytest.mark.parametrize(
@@ -138,6 +148,9 @@ def test_bad_input_gets_its_reason_and_is_kept(page, field, value, message):
 
 
 def test_text_from_the_server_is_never_html(page):
+    list_models(page, {"id": MARKUP})
+    expect(page.locator("#model")).to_have_text(MARKUP)
+    page.locator("#prompt").fill(MARKUP)
     script(page, chunk([(MARKUP, "context"), (MARKUP, None)], model=MARKUP), {"error": {"message": MARKUP}})
     press(page, "Run")
     assert page.locator(".answer").text_content() == MARKUP * 2
@@ -160,8 +173,7 @@ def test_every_source_has_a_colour_of_its_own_and_a_legend(page):
 def test_a_server_with_a_drafter_gets_its_name_its_modes_and_its_time(page):
     assert page.locator("#mode option").all_text_contents() == ["auto", "classic"]
     card = {"id": "tiny", "drafter": {"name": "small", "kind": "draft model"}}
-    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [card]}))
-    page.get_by_label("API key").dispatch_event("change")
+    list_models(page, card)
     expect(page.locator("#drafter")).to_have_text("drafter: small (draft model)")
     assert page.locator("#mode option").all_text_contents() == ["auto", "lookup", "drafter", "classic"]
 
@@ -180,7 +192,7 @@ def test_a_broken_stream_is_reported_and_its_text_kept(page):
     press(page, "Compare")
     assert "connection closed" in page.get_by_role("alert").text_content()
     assert page.locator(".answer").all_text_contents() == ["So far", ""]
-    assert page.locator("#verdict").text_content() == ""
+    assert page.locator(".verdict").text_content() == ""
 
 
 def test_stop_is_no_error_and_the_next_run_works(page):
@@ -199,7 +211,7 @@ def test_stop_is_no_error_and_the_next_run_works(page):
 def test_a_few_tokens_are_too_short_to_time(page):
     page.get_by_label("Max tokens").fill("5")
     press(page, "Compare")
-    assert page.locator("#verdict").text_content() == "The same answer, too short to time."
+    assert page.locator(".verdict").text_content() == "The same answer, too short to time."
 
 
 def test_the_right_key_clears_the_error_of_a_wrong_one(page):
@@ -287,11 +299,12 @@ def test_a_new_error_replaces_the_old_one(page):
 @pytest.mark.parametrize(("field", "value"), [("#prompt", "x" * 600), ("#key", "wrong")], ids=["prompt", "key"])
 def test_a_run_that_fails_at_once_keeps_the_last_answer(page, field, value):
     press(page, "Compare")
-    before = page.locator("#verdict, #runs").all_text_contents()
+    before = page.locator(".verdict, .runs").all_text_contents()
+    page.locator("#prompt").fill("And then?")
     page.locator(field).fill(value)
     press(page, "Run")
     assert page.locator("#error").text_content()
-    assert page.locator("#verdict, #runs").all_text_contents() == before
+    assert page.locator(".verdict, .runs").all_text_contents() == before
 
 
 def stream_by_hand(page):
@@ -328,7 +341,7 @@ def test_the_verdict_says_whether_speculation_was_faster_or_slower(page, millise
         send(chunk([("x", None)]))
         send(chunk([("x", None)] * 21), taken)
         send("[DONE]")
-    assert re.search(words, page.locator("#verdict").text_content())
+    assert re.search(words, page.locator(".verdict").text_content())
 
 
 @pytest.mark.parametrize(("width", "height"), [(390, 720), (320, 520), (1280, 720)])
@@ -342,6 +355,8 @@ def test_the_newest_text_and_stop_stay_in_view_unless_the_reader_scrolls_away(pa
             send(lines)
             newest = page.locator(".answer").nth(card).locator("span").last
             expect(newest).to_be_in_viewport(ratio=1, timeout=2000)
+            box = newest.bounding_box()
+            assert box["y"] + box["height"] <= page.locator("#composer").bounding_box()["y"]
             expect(page.locator("#stop")).to_be_in_viewport(ratio=1, timeout=2000)
         if card == 0:
             send("[DONE]")
@@ -355,3 +370,130 @@ def test_the_legend_explains_each_source_without_hovering(page):
     text = page.inner_text("#legend")
     assert "history earlier answers" in text
     assert all(re.search(rf"^{source.label} \w+ \w+", text, re.MULTILINE) for source in Source)
+
+
+def say(page, text, button="Run"):
+    """Returns the body of the turn's first request."""
+    page.locator("#prompt").fill(text)
+    with page.expect_request(CHAT) as sent:
+        press(page, button)
+    return sent.value.post_data_json
+
+
+def hand_over(page, how, name, data):
+    """Pastes or drops a file."""
+    page.locator("#prompt").evaluate(
+        """(target, [how, name, bytes]) => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([new Uint8Array(bytes)], name, { type: "image/png" }));
+            const init = { bubbles: true, cancelable: true, clipboardData: transfer, dataTransfer: transfer };
+            target.dispatchEvent(how === "paste" ? new ClipboardEvent(how, init) : new DragEvent(how, init));
+        }""",
+        [how, name, list(data)],
+    )
+
+
+def picture_part(data):
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(data).decode()}"}}
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeing")
+    save_tiny_vision(folder, "smolvlm")
+    with hosting(folder) as hosted:
+        yield hosted
+
+
+@pytest.mark.parametrize(("width", "height"), [(1280, 800), (390, 720)], ids=["desktop", "phone"])
+def test_a_conversation_of_three_turns_with_a_picture(browser, seeing, width, height, tmp_path):
+    picture = picture_bytes(1, (96, 64))
+    questions = ["What is this?", "Which colour?", "Are you sure?"]
+    answers = ["A pattern of dots.", "Red and red and red and red and red.", "Yes."]
+    with browser.new_page(viewport={"width": width, "height": height}) as page:
+        page.goto(seeing.url)
+        page.get_by_text("System prompt").click()
+        page.get_by_role("textbox", name="System prompt").fill("Be brief.")
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Add a picture").click()
+        chooser.value.set_files({"name": "dots.png", "mimeType": "image/png", "buffer": picture})
+        bodies = []
+        for question, answer, button in zip(questions, answers, ["Run", "Compare", "Run"], strict=True):
+            with seeing.saying(answer):
+                bodies.append(say(page, question, button))
+            assert page.locator("#error").text_content() == ""
+            assert page.locator("#prompt").input_value() == ""
+            expect(page.locator(".answer").last).to_be_in_viewport(ratio=1)
+            expect(page.locator("#prompt")).to_be_in_viewport(ratio=1)
+        page.screenshot(path=tmp_path / "conversation.png", full_page=True)
+
+        assert bodies[2]["messages"] == [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": [picture_part(picture), {"type": "text", "text": questions[0]}]},
+            {"role": "assistant", "content": answers[0]},
+            {"role": "user", "content": questions[1]},
+            {"role": "assistant", "content": answers[1]},
+            {"role": "user", "content": questions[2]},
+        ]
+        assert bodies[0]["cache_salt"] != bodies[1]["cache_salt"] == bodies[2]["cache_salt"]
+        assert page.locator(".question").all_text_contents() == questions
+        assert page.locator(".answer").all_text_contents() == [answers[0], answers[1], answers[1], answers[2]]
+        compared = page.locator(".turn").nth(1)
+        assert compared.locator(".verdict").text_content().startswith("The same answer")
+        assert compared.locator("[data-mode=auto] [data-source]").count() > 0
+        assert page.get_by_alt_text("dots.png").evaluate("picture => picture.naturalWidth") == 96
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+        press(page, "New chat")
+        with seeing.saying("Hello."):
+            assert [message["content"] for message in say(page, "Hi")["messages"]] == ["Be brief.", "Hi"]
+        assert page.locator(".turn").count() == 1
+
+
+def test_pictures_are_pasted_dropped_removed_and_kept_when_a_run_fails(page):
+    list_models(page, {"id": "tiny", "sees_images": True})
+    expect(page.get_by_role("button", name="Add a picture")).to_be_visible()
+    pictures = [picture_bytes(seed, (16, 16)) for seed in range(3)]
+    for how, name, picture in zip(["paste", "drop", "drop"], "abc", pictures, strict=True):
+        hand_over(page, how, name, picture)
+    hand_over(page, "drop", "notes.png", b"Only text")
+    expect(page.locator("#error")).to_have_text("Not a PNG, JPEG, WebP or GIF picture: notes.png")
+    press(page, "Remove b")
+    script(page, {"error": {"message": "A bad step"}})
+    assert say(page, "")["messages"][0]["content"] == [picture_part(pictures[0]), picture_part(pictures[2])]
+    assert page.locator("#attached img").count() == 2
+
+
+def test_one_text_model_with_an_alias_has_no_picker_and_takes_no_picture(page):
+    expect(page.locator("#model")).to_have_text("tiny")
+    assert page.locator("#models").is_hidden() and page.locator("#attach").is_hidden()
+    hand_over(page, "paste", "a.png", picture_bytes(0, (16, 16)))
+    expect(page.locator("#error")).to_have_text("tiny can't see pictures.")
+
+
+def test_the_picker_knows_every_model_and_sends_the_chosen_one(page):
+    list_models(
+        page,
+        {"id": "vectors", "task": "embed"},
+        {"id": "eyes", "task": "generate", "sees_images": True},
+        {"id": "tiny", "task": "generate", "parent": "eyes"},
+    )
+    options = page.locator("#models option")
+    expect(options).to_have_text(["vectors (embeddings only)", "eyes (sees pictures)", "tiny (adapter of eyes)"])
+    assert options.evaluate_all("all => all.map(option => option.disabled)") == [True, False, False]
+    page.get_by_label("Model").select_option("eyes")
+    assert page.locator("#attach").is_visible()
+    page.get_by_label("Model").select_option("tiny")
+    assert page.locator("#attach").is_hidden()
+    assert say(page, "abc")["model"] == page.locator(".answered-by").inner_text() == "tiny"
+
+
+def test_the_last_message_can_be_edited_and_is_then_answered_afresh(page):
+    say(page, "First")
+    before = say(page, "Second")
+    press(page, "Edit this message")
+    assert page.locator("#prompt").input_value() == "Second"
+    after = say(page, "Changed")
+    assert after["messages"] == [*before["messages"][:2], {"role": "user", "content": "Changed"}]
+    assert after["cache_salt"] != before["cache_salt"]
+    assert page.locator(".question").all_text_contents() == ["First", "Changed"]

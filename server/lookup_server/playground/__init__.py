@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import re
 from importlib.resources import files
 
 from fastapi import APIRouter, Response
@@ -10,17 +9,25 @@ from fastapi.responses import HTMLResponse
 
 router = APIRouter()
 
-_PAGE = files(__name__).joinpath("index.html").read_text(encoding="utf-8")
+# They become one module, in this order. The page is one response, so it works while the model loads and needs no key.
+_SCRIPT_FILES = ("api.js", "models.js", "pictures.js", "composer.js", "answers.js", "conversation.js")
 
 
-def _hash_of(tag: str) -> str:
-    [text] = re.findall(rf"<{tag}\b[^>]*>(.*?)</{tag}>", _PAGE, re.DOTALL)
+def _read(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash_of(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
+_SCRIPT = "\n".join(map(_read, _SCRIPT_FILES))
+_STYLE = _read("style.css")
+_PAGE = _read("index.html").replace("</style>", f"{_STYLE}</style>").replace("</script>", f"{_SCRIPT}</script>")
+
 # The browser runs the page's own script and style and nothing else, and talks to this server only.
 _POLICY = (
-    f"default-src 'none'; script-src {_hash_of('script')}; style-src {_hash_of('style')}; connect-src 'self'; "
+    f"default-src 'none'; script-src {_hash_of(_SCRIPT)}; style-src {_hash_of(_STYLE)}; connect-src 'self'; "
     "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
 

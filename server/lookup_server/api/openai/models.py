@@ -35,6 +35,7 @@ def _card(service: Service | PoolerService, name: str, started: int) -> dict[str
         "owned_by": "lookup-server",
         "task": service.task,
         "sees_images": service.sees_images,
+        "root": name if name in service.adapters else service.model_name,  # For an alias, it is not the id.
         "parent": service.model_name if name in service.adapters else None,
         "max_model_len": service.max_model_len,
         "drafter": service.drafter,
