@@ -8,7 +8,7 @@ import io
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from os import PathLike
 from pathlib import Path
@@ -33,11 +33,14 @@ class ImageSource:
     def __init__(self, name: str, read: Callable[[], bytes]) -> None:
         self.name = name  # of its part of the request
         self._read = read
+        self._picture: Picture | None = None
 
-    @cached_property
     def picture(self) -> Picture:
-        pace()
-        return read_picture(self._read(), self.name)
+        """Not a `cached_property`: in Python 3.11 all instances share its lock, so one fetch would hold up the rest."""
+        if self._picture is None:
+            pace()
+            self._picture = read_picture(self._read(), self.name)
+        return self._picture
 
 
 def take_images(messages: Sequence[Mapping[str, Any]]) -> tuple[list[Mapping[str, Any]], list[ImageSource]]:

@@ -209,7 +209,7 @@ class Tokenizer:
         ids = self.encode_marked(render_paced(self._tokenizer, messages, arguments), escaper, must_fit=must_fit)
         if not (images and self.images):
             return ids
-        pictures = [image.picture for image in images]
+        pictures = [image.picture() for image in images]
         pace()
         return self.images.expand(ids, pictures)
 

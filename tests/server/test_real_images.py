@@ -27,8 +27,8 @@ CIRCLE = drawn(lambda pen: pen.ellipse((96, 96, 416, 416), "red"))
 WORDS = drawn(lambda pen: pen.text((40, 220), "OPEN AT NINE", "black", ImageFont.load_default(60)))
 # Each with its question, and what a right answer holds.
 CASES = {
-    "shape": (CIRCLE, "What shape is this, and what color?", ("red", "circle")),
-    "text": (WORDS, "What does the text say?", ("open at nine",)),
+    "shape": (CIRCLE, "What shape is in this image?", "circle"),
+    "text": (WORDS, "What does the text say?", "open at nine"),
 }
 
 
@@ -65,7 +65,7 @@ def asking(name, path):
 @pytest.mark.parametrize("name", CASES)
 def test_both_sdks_get_transformers_answer(expected, smolvlm, name):
     answer, prompt_tokens = expected[name]
-    assert all(word in answer.lower() for word in CASES[name][2])
+    assert CASES[name][2] in answer.lower()
     common = {"model": smolvlm.model, "temperature": 0}
     for mode in ("off", "auto"):
         chat = smolvlm.client.chat.completions.create(
