@@ -21,7 +21,7 @@ def test_choices_take_turns_and_each_gets_its_outputs_in_order():
         backlog.put(1, output(7))
         return [(choice, [each.tokens[0].id for each in outputs]) for choice, outputs in iter(backlog.take, None)]
 
-    assert asyncio.run(drained()) == [(0, [*range(64)]), (1, [7]), (0, [*range(64, 70)])]
+    assert asyncio.run(drained()) == [(0, [0]), (1, [7]), (0, [*range(1, 65)]), (0, [*range(65, 70)])]
 
 
 def test_only_outputs_between_the_first_and_the_last_wait_for_the_pacer():

@@ -42,6 +42,7 @@ class Backlog:
         self._loop = asyncio.get_running_loop()
         self._outputs: dict[int, list[Output]] = {}  # by choice, in the order of their turns
         self._started: set[int] = set()
+        self._read: set[int] = set()
         self._waiter: asyncio.Future[None] | None = None
         self._paced = False  # whether the pacer will wake the reader
         self._alarm: asyncio.TimerHandle | None = None
@@ -56,14 +57,19 @@ class Backlog:
             self._pacer.add(self._on_turn)
 
     def take(self) -> tuple[int, list[Output]] | None:
-        """The choice that has waited longest, and its oldest outputs."""
+        """The choice that has waited longest, and its oldest outputs.
+
+        Its first output comes alone, because clients time decoding from the first chunk on.
+        """
         if not self._outputs:
             return None
         choice = next(iter(self._outputs))
         outputs = self._outputs.pop(choice)
-        if len(outputs) > _OUTPUTS_AT_ONCE:
-            self._outputs[choice] = outputs[_OUTPUTS_AT_ONCE:]
-        return choice, outputs[:_OUTPUTS_AT_ONCE]
+        most = _OUTPUTS_AT_ONCE if choice in self._read else 1
+        self._read.add(choice)
+        if len(outputs) > most:
+            self._outputs[choice] = outputs[most:]
+        return choice, outputs[:most]
 
     def wait(self, deadline: float | None = None) -> asyncio.Future[None]:
         """It is done by the deadline, and may be done earlier with nothing to take. Deadlines must not go back."""

@@ -101,7 +101,7 @@ def test_a_head_that_gives_nan_leaves_a_hybrid_targets_steps_alone(pair, opened,
 def test_a_head_shares_the_targets_matrices_and_counts_in_a_slot(opened):
     runner = opened("MTP")
     ours = runner.drafter.step.decoder
-    assert ours.tables[0] is runner.step.decoder.tables[0] and ours._head is runner.step.decoder._head
+    assert ours.tables[0] is runner.step.decoder.tables[0] and ours._head.matrix is runner.step.decoder._head.matrix
     pools = runner.step.pools
     by_slot = [pools.hidden_states[None], *pools.kv.values()]
     assert len(by_slot) == 3 and runner.slot_bytes == sum(pool[:, 0].nbytes for pool in by_slot)
