@@ -1,6 +1,7 @@
 """A model's files, whatever their kind: its config, its description, and the size of its weights."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -86,10 +87,18 @@ class Checkpoint:
             return self._stored.float_bytes(dtype)
         return sum(matrix.bytes(dtype) for matrix in (self._described or self.describe()).find(Matrix))
 
+    def allow_no_head(self) -> None:
+        """For a model that only gives its hidden states. Call it before the model is described or loaded."""
+        self._stored.allow_no_head()
+
     def describe(self) -> Model:
         """The model as the native runners know it. Raises UnsupportedError, or LoadError for a wrong tensor."""
         self._described = self._stored.describe(self._quantizing)
         return self._described
+
+    def describe_through(self, wrap: Callable[[TensorSource], TensorSource]) -> Model:
+        """The text model, with every tensor asked of what `wrap` makes of the files' source."""
+        return self._stored.describe(wrap)
 
     def state_dict(self, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """Every weight dequantized, under transformers' names."""

@@ -21,6 +21,7 @@ from lookup.progress import Progress
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_MODULE_WEIGHTS = re.compile(r"\d+_\w+/(model\.safetensors|pytorch_model\.bin)")  # of sentence-transformers
 _OTHER_FORMATS = ["onnx/*", "original/*"]
 
 
@@ -120,6 +121,7 @@ def _from_hub(repo: str, wanted: str | None, weights: bool, revision: str | None
         if weights and (files := weight_files(repo, folder, names)):
             if missing := set(files).difference(names):
                 raise LoadError(f"{repo} lacks {min(missing)}, which its index lists. Choose another version of it.")
+            files += filter(_MODULE_WEIGHTS.fullmatch, names)
             # The folder is named after its commit, so the weights are those that the index was read from.
             snapshot_download(repo, revision=folder.name, allow_patterns=[glob.escape(file) for file in files])
         return folder

@@ -46,6 +46,12 @@ class FolderModel:
             self.unread = "weights that are not in safetensors files"
         self.dtype = self._dtype()
 
+    def allow_no_head(self) -> None:
+        """The embedding stands in for a head that is missing, and takes no more memory."""
+        if self.tensors and not any(name.startswith("lm_head.") for name in self.tensors):
+            self.config.tie_word_embeddings = True
+            self.text_config.tie_word_embeddings = True
+
     def describe(self, wrap: Callable[[TensorSource], TensorSource]) -> Model:
         if self.unread:
             raise UnsupportedError(self.unread)
@@ -84,8 +90,8 @@ class FolderModel:
         has_config = (folder / CONFIG).is_file()
         if (folder / "adapter_config.json").is_file() and not self._weight_files:
             raise LoadError(
-                f"{name} is a LoRA adapter, not a whole model, and adapters are not served. Merge it into its base "
-                "model with peft's merge_and_unload(), save that with save_pretrained(), and name the new folder."
+                f"{name} is a LoRA adapter, not a whole model. Name its base model, and add "
+                f"--lora-modules NAME={name}. Or merge the two with peft's merge_and_unload(), and name the result."
             )
         if (folder / "params.json").is_file() and not (has_config and self._weight_files):
             raise LoadError(

@@ -14,7 +14,7 @@ _QWEN3_5_SECTIONS = (11, 11, 10)
 
 
 def with_images(model: Model, config: Config) -> Model:
-    """`config` is the wrapper's. A model of another family keeps `image_levels` 0, and is left to transformers."""
+    """`config` is the wrapper's. In the families that are not named here, features only replace embeddings."""
     if getattr(config, "vision_config", None) is None:
         return model
     match config.model_type:
@@ -27,9 +27,9 @@ def with_images(model: Model, config: Config) -> Model:
             return _gemma3(model)
         case "gemma4" | "gemma4_unified":
             return _gemma4(model, config)
-        case "mistral3" | "idefics3" | "smolvlm":
-            return dataclasses.replace(model, image_levels=1)
-    return model
+    # Granite scales the features as it does the embeddings, which the native runners don't.
+    scales_features = config.get_text_config(decoder=True).model_type.startswith("granite")
+    return dataclasses.replace(model, image_levels=0 if scales_features else 1)
 
 
 def with_mmproj_images(model: Model, header: Header) -> Model:

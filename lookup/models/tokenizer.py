@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lookup.errors import LoadError, first_line
+from lookup.models.json_files import read_object
 
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
@@ -19,9 +20,9 @@ def load_tokenizer(name: str, path: Path) -> Any:
 
     try:
         if (path / "tokenizer.json").is_file():
-            return _from_tokenizer_json(path)
+            return _with_image_template(_from_tokenizer_json(path), name, path)
         if path.is_dir():
-            return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            return _with_image_template(AutoTokenizer.from_pretrained(path, trust_remote_code=False), name, path)
         return build_tokenizer(read_part(path.with_name(parts_of(path.name)[0])))
     except LoadError:
         raise
@@ -33,6 +34,14 @@ def load_tokenizer(name: str, path: Path) -> Any:
                 "Put a tokenizer.json beside it, or serve a GGUF file of the model."
             ) from error
         raise LoadError(f"Can't load the tokenizer of {name}: {first_line(error)} Download it again.") from error
+
+
+def _with_image_template(tokenizer: Any, name: str, folder: Path) -> Any:
+    """Some image-text models keep their template only in their processor's file, or keep one for text beside it."""
+    template = read_object(name, folder / "chat_template.json").get("chat_template")
+    if isinstance(template, str) and "image" not in str(tokenizer.chat_template):
+        tokenizer.chat_template = template
+    return tokenizer
 
 
 def _from_tokenizer_json(folder: Path) -> Any:

@@ -29,7 +29,7 @@ class ImagePrompt(list[int]):
     def __init__(
         self, ids: Iterable[int], images: tuple[PromptImage, ...], rope_positions: np.ndarray | None = None
     ) -> None:
-        """`rope_positions` is int32 [3, token], for a model with several RoPE axes. Later tokens go on from its maximum."""
+        """`rope_positions` is int32 [3, token], for several RoPE axes. Later tokens go on from its maximum."""
         super().__init__(ids)
         self.images = images
         self.rope_positions = rope_positions

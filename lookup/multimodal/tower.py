@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from lookup.errors import EngineError
-from lookup.host import usable_cores
 from lookup.models.checkpoint import Checkpoint
+from lookup.multimodal.cpu_tuning import tune_for_cpu
 from lookup.multimodal.pictures import decode
 from lookup.multimodal.processor import ImageProcessor
 from lookup.multimodal.prompt import Picture
@@ -19,30 +19,25 @@ _TURN_SECONDS = 0.05  # that a tower computes for before it leaves the cores to 
 _POLL_SECONDS = 0.01
 
 
-class Cancelled(Exception):  # noqa: N818
+class Cancelled(Exception):
     """Nobody wants the picture any more."""
 
 
-def load_tower(
-    checkpoint: Checkpoint,
-    processor: ImageProcessor,
-    device: torch.device,
-    dtype: torch.dtype,
-    threads: int | None = None,
-) -> "Tower":
+def load_tower(checkpoint: Checkpoint, processor: ImageProcessor, device: torch.device, dtype: torch.dtype) -> "Tower":
     """`dtype` is the text model's. Raises LoadError."""
     if device.type == "cpu":
         dtype = torch.bfloat16 if dtype != torch.float32 and _multiplies_bfloat16() else torch.float32
     model = load_vision_model(checkpoint, processor.family.settings, dtype).to(device)
     processor.family.prepare_tower(model)
-    return Tower(model, processor, threads or usable_cores())
+    if device.type == "cpu" and dtype == torch.float32:
+        tune_for_cpu(model)
+    return Tower(model, processor)
 
 
 class Tower:
-    def __init__(self, model: Any, processor: ImageProcessor, threads: int) -> None:
+    def __init__(self, model: Any, processor: ImageProcessor) -> None:
         self._model = model
         self._processor = processor
-        self._threads = threads
         self._on_cpu = model.device.type == "cpu"
         self._lock = threading.Lock()
         self._cancelled: Callable[[], bool] = _never
@@ -57,14 +52,12 @@ class Tower:
     ) -> torch.Tensor:
         """[level, placeholder, hidden]. Raises Cancelled, or RequestError for a picture that turns out to be damaged.
 
-        It sets the calling thread's number of torch threads, so the engine's own thread must not call it.
+        It computes with the calling thread's number of torch threads.
         """
         expected = sum(self._processor.layout(picture).is_placeholder)
         with self._lock, torch.inference_mode():
             self._cancelled = cancelled
             self._engine_is_busy = engine_is_busy if engine_is_busy and self._on_cpu else _never
-            if self._on_cpu and torch.get_num_threads() != self._threads:
-                torch.set_num_threads(self._threads)
             self._stop_if_cancelled()
             image = decode(picture)
             self._turn_start = time.monotonic()

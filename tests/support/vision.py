@@ -16,11 +16,11 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from tests.support.models import EOS, tiny_config
+from tests.support.models import DENSE, EOS, tiny_config
 
 VISION_FAMILIES = ("qwen3.5", "qwen3-vl", "gemma3", "gemma4", "mistral3", "smolvlm")
-# Variants of those, and `llava`, which only the transformers runner serves.
-OTHER_VISION_MODELS = ("gemma4-causal", "smolvlm2", "llava")
+# Variants of those, one with no `Family` of its own, and one that only the transformers runner serves.
+OTHER_VISION_MODELS = ("gemma4-causal", "gemma4-unified", "smolvlm2", "llava", "qwen2.5-vl")
 
 _SIGLIP = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SIGLIP |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.2}
@@ -66,6 +66,9 @@ _MODELS = {
     "qwen3-vl": _QWEN
     | {"type": "qwen3_vl", "text": ("qwen3-vl", {"num_hidden_layers": 3})}
     | {"tower": _QWEN["tower"] | {"deepstack_visual_indexes": [0, 1]}},
+    "qwen2.5-vl": _QWEN
+    | {"type": "qwen2_5_vl", "text": ("qwen3-vl", {}), "processor": ("qwen2_5_vl", "Qwen2_5_VL", {})}
+    | {"tower": _QWEN["tower"] | {"window_size": 16, "fullatt_block_indexes": [1]}},
     "gemma3": {
         "type": "gemma3",
         "text": ("gemma3", {}),
@@ -79,6 +82,10 @@ _MODELS = {
     },
     "gemma4": _GEMMA4,
     "gemma4-causal": _GEMMA4 | {"text": ("gemma4", {})},
+    # Its own image processor can't be imported without torchvision.
+    "gemma4-unified": _GEMMA4
+    | {"type": "gemma4_unified", "text": ("gemma4-unified", {})}
+    | {"tower": {"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32}},
     "mistral3": {
         "type": "mistral3",
         "text": ("ministral3", {}),
@@ -134,9 +141,12 @@ def save_tiny_vision(folder, family, dtype=torch.float32, settings=None):
     if text_name == "gemma4":
         sizes["vocab_size_per_layer_input"] = len(tokenizer)
     text = tiny_config(text_name, sizes | text_settings | (settings or {}), wrapped=False)
+    if family == "qwen2.5-vl":
+        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}
+        text = DENSE | sizes | {"rope_parameters": rope, "bos_token_id": 1, "eos_token_id": EOS}
     tower = copy.deepcopy(spec["tower"])
     if "qwen" in family:
-        tower["out_hidden_size"] = text.hidden_size
+        tower["out_hidden_size"] = (DENSE | (settings or {}))["hidden_size"]
     config = AutoConfig.for_model(spec["type"], text_config=text, vision_config=tower, **spec.get("own", {}))
     config.pad_token_id = 0
     for role, token in spec["tokens"].items():
@@ -188,6 +198,8 @@ def reference_tokens(folder, messages, count, **processor_kwargs):
     inputs = reference_inputs(folder, messages, **processor_kwargs)
     model = reference_vision_model(str(folder))
     model.generation_config.eos_token_id = None
+    if model.config.model_type == "gemma4_unified":  # Only so does it use the masks that it documents.
+        model.generation_config.cache_implementation = "static"
     prompt = inputs["input_ids"][0].tolist()
     if not count:
         return prompt, []
@@ -228,6 +240,9 @@ def _reference_processor(folder):
     arguments = json.loads(Path(folder, "processor_config.json").read_text()) | dict.fromkeys(whole.get_attributes())
     del arguments["processor_class"]
     arguments["image_processor"] = getattr(pixels, f"{name}ImageProcessorPil").from_pretrained(folder)
+    if kind == "gemma4_unified":
+        arguments["image_processor"].patch_size = 4
+        arguments["image_processor"].pooling_kernel_size = 1
     arguments["tokenizer"] = PreTrainedTokenizerFast.from_pretrained(folder)
     with (
         mock.patch.object(whole, "check_argument_for_proper_class"),

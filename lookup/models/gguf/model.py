@@ -1,5 +1,6 @@
 """A GGUF file as a model."""
 
+import dataclasses
 import logging
 import math
 from collections import Counter
@@ -72,6 +73,11 @@ class GgufModel:
         self.dtype = next(narrow, torch.bfloat16 if self.quantization else torch.float32)
         self._log_requantizing()
 
+    def allow_no_head(self) -> None:
+        """A file with no head is tied already. A reranker's rows for its score are left to the pooler."""
+        spare = (*self._translation.spare, "cls.output.weight")
+        self._translation = dataclasses.replace(self._translation, spare=spare)
+
     def describe(self, wrap: Callable[[TensorSource], TensorSource]) -> Model:
         source = GgufSource(self.header, self._translation)
         try:
@@ -97,9 +103,7 @@ class GgufModel:
         header = self.header
         kind = "mmproj" if header.architecture == "clip" else str(header.metadata.get("general.type"))
         if kind in _NO_MODELS:
-            remedy = (
-                "Merge it into its base model with llama-export-lora." if kind == "adapter" else "Name the model's."
-            )
+            remedy = "Name its base model, and give it in --lora-modules." if kind == "adapter" else "Name the model's."
             raise LoadError(f"{self._name} is the file of {_NO_MODELS[kind]}, not of a whole model. {remedy}")
         if is_only_head(header):
             raise LoadError(

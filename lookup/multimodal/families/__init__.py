@@ -13,6 +13,8 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma4_unified": Gemma4Unified,
     "idefics3": Idefics3,
     "mistral3": Mistral3,
+    "qwen2_5_vl": Qwen,
+    "qwen2_vl": Qwen,
     "qwen3_5": Qwen,
     "qwen3_5_moe": Qwen,
     "qwen3_vl": Qwen,

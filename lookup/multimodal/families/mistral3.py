@@ -43,7 +43,15 @@ class Mistral3(Family):
 
     def features(self, model: Any, image: "Image") -> "Tensor":
         inputs = self._inputs(model, image, patch_size=self._side)
-        features: Tensor = model.get_image_features(inputs["pixel_values"], inputs["image_sizes"]).pooler_output[0]
+        pixels = inputs["pixel_values"]
+        sizes = inputs["image_sizes"]
+        features: Tensor
+        if model.config.vision_feature_layer == -1:
+            # `get_image_features` keeps every layer's states, and fails on an icon that has one placeholder.
+            states = model.vision_tower(pixels, image_sizes=sizes).last_hidden_state[0]
+            features = model.multi_modal_projector(states, sizes)
+        else:
+            features = model.get_image_features(pixels, sizes).pooler_output[0]
         return features[None]
 
     @property

@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3.5: a grid of placeholders in the picture's own shape."""
+"""Qwen2-VL and later, and Qwen3.5: a grid of placeholders in the picture's own shape."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, GenerationConfig
-from transformers.utils import logging as transformers_logging
 
 from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.prefixes import with_usual_prefix
+from lookup.models.quiet import quietly
 from lookup.models.safetensor_files import read_together
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
@@ -74,7 +74,7 @@ def load_transformers_runner(
 def load_module(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """transformers' own model, on the host. Of a multimodal checkpoint, only what text needs is loaded."""
     refuse_encoder(checkpoint)
-    with _quietly(), _as_load_errors(checkpoint):
+    with quietly(), _as_load_errors(checkpoint):
         model_class = _model_class(checkpoint)
         is_text_only = model_class.config_class is type(checkpoint.text_config)
         config = checkpoint.text_config if is_text_only else checkpoint.config
@@ -164,18 +164,3 @@ def _default_dtype(checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
     if lacks_bfloat16 and checkpoint.dtype == torch.bfloat16:
         return torch.float32 if checkpoint.overflows_float16 else torch.float16
     return checkpoint.dtype
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """With no progress bars, and no report that lists every tensor of the towers."""
-    shown = transformers_logging.is_progress_bar_enabled()
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    transformers_logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        if shown:
-            transformers_logging.enable_progress_bar()

@@ -197,7 +197,7 @@ def test_no_damage_to_a_header_escapes_as_another_error(tmp_path):
     [
         ({"general.architecture": "rwkv6"}, {}, "has the architecture 'rwkv6'.*only for gemma3"),
         ({"general.architecture": "clip"}, {}, "vision or audio tower"),
-        ({"general.type": "adapter"}, {}, "LoRA adapter.*llama-export-lora"),
+        ({"general.type": "adapter"}, {}, "LoRA adapter.*--lora-modules"),
         ({"llama.block_count": None}, {}, "has no llama.block_count"),
         ({"llama.attention.head_count": "four"}, {}, "metadata of .* makes no sense"),
         ({"llama.block_count": 2**30}, {}, "block_count is 1,073,741,824, which is more than its tensors allow"),

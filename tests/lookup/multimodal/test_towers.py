@@ -14,7 +14,7 @@ from lookup.models.tokenizer import load_tokenizer
 from lookup.multimodal.pictures import read_picture
 from lookup.multimodal.processor import open_processor
 from lookup.multimodal.tower import Cancelled, load_tower
-from tests.support.models import save_tiny_model
+from tests.support.models import TEMPLATE, save_tiny_model
 from tests.support.vision import (
     OTHER_VISION_MODELS,
     VISION_FAMILIES,
@@ -74,7 +74,8 @@ def test_the_text_model_gets_the_ids_positions_and_features_that_transformers_gi
         assert prompt.rope_positions.tolist() == given["position_ids"][-3:, 0].tolist()
     else:
         assert prompt.rope_positions is None
-    assert Checkpoint("tiny", folder).describe().image_levels == (0 if family == "llava" else len(features))
+    if family != "qwen2.5-vl":  # Its text model is not a native one.
+        assert Checkpoint("tiny", folder).describe().image_levels == len(features)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +85,14 @@ def test_the_text_model_gets_the_ids_positions_and_features_that_transformers_gi
 def test_which_layers_see_whole_images(vision_folder, family, expected):
     model = Checkpoint("tiny", vision_folder(family)).describe()
     assert [attention.sees_whole_images for attention in model.find(Attention)] == expected
+
+
+def test_the_processors_template_is_used_where_the_tokenizers_has_no_images(vision_folder, tmp_path):
+    folder = shutil.copytree(vision_folder("llava"), tmp_path / "model")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert load_tokenizer("tiny", folder).chat_template == template
 
 
 def test_a_model_without_a_tower_or_an_image_processor_has_no_processor(tmp_path):
@@ -124,7 +133,7 @@ def test_a_template_that_drops_an_image_is_an_error(vision_folder):
 
 
 @pytest.mark.parametrize(
-    ("kind", "reason"), [("qwen2_vl", "RoPE"), ("mllama", "cross-attention"), ("paligemma", "image tokens")]
+    ("kind", "reason"), [("glm4v", "RoPE"), ("mllama", "cross-attention"), ("paligemma", "image tokens")]
 )
 def test_an_architecture_that_needs_more_than_embeddings_is_refused_by_name(vision_folder, tmp_path, kind, reason):
     folder = shutil.copytree(vision_folder("llava"), tmp_path / "model")
