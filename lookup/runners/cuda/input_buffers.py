@@ -55,7 +55,7 @@ class InputBuffers(StagingBuffer):
     ) -> None:
         self.limits = limits
         self.image_levels = model.image_levels
-        # [level, image node, hidden]. A tower leaves features on the device, so they are no part of the upload.
+        # [level, image node, hidden]. Few steps have any, so they take a copy of their own.
         self.features = torch.zeros(model.image_levels, limits.nodes, model.hidden, dtype=dtype, device=device)
         self._adapters = len(model.adapters)
         self._rope_axes = 3 if any(rope.axes for rope in model.find(Rope)) else 1

@@ -1,7 +1,6 @@
 """The `cuda` runner: it writes each batch to the input buffers, and replays the CUDA graphs."""
 
 import dataclasses
-import math
 
 import torch
 
@@ -17,12 +16,13 @@ from lookup.runners.cuda.drafter_step import DrafterStep
 from lookup.runners.cuda.graphs import capture_graphs
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import Limits
-from lookup.runners.memory import GIB, drafter_weight_bytes, require_room, size_pool
+from lookup.runners.memory import GIB, adapter_bytes, drafter_weight_bytes, require_room, size_pool, tower_bytes
 from lookup.runners.sampling import SamplingMetadata, StepOutput
 from lookup.runners.validation import cuda_drafter_checks, cuda_self_check
 
 _DRIVER_BYTES = GIB // 2  # for the graphs themselves, and for kernels that load on first use
-_MMPROJ_WEIGHTS = 500_000_000  # a little more than the towers of Qwen3.5 and Gemma 3 have
+# A GGUF's tower is in a file that isn't read until the first image. Qwen3.5's and Gemma 3's take a little less.
+_MMPROJ_BYTES = GIB
 
 
 class CudaRunner(Runner):
@@ -51,7 +51,9 @@ class CudaRunner(Runner):
         if options.kv_dtype not in (None, torch.int8, *backend.dtypes):
             raise UnsupportedError(f"a KV cache in {str(options.kv_dtype).removeprefix('torch.')} on {self.device}")
         drafter_bytes = drafter_weight_bytes(drafter, model, self.dtype) if drafter else 0
-        require_room(checkpoint, self.dtype, self.device, drafter_bytes=drafter_bytes)
+        require_room(
+            checkpoint, self.dtype, self.device, drafter_bytes=drafter_bytes, adapter_bytes=adapter_bytes(model)
+        )
         limits = Limits(
             nodes=max(backend.token_budget, 2 * options.max_num_seqs),
             segments=max(options.max_num_seqs, MIN_SEGMENTS),
@@ -72,7 +74,8 @@ class CudaRunner(Runner):
         # and for the self-check's eager steps.
         reserve = 2 * backend.working_memory(lambda: self._profile_run(drafter_step)) + _DRIVER_BYTES
         if model.image_levels:  # The tower loads with the first image, when the pool has taken the rest.
-            reserve += _tower_weights(checkpoint) * self.dtype.itemsize + backend.tower_work_bytes
+            reserve += _MMPROJ_BYTES if checkpoint.header else tower_bytes(checkpoint, self.dtype)
+            reserve += backend.tower_work_bytes
         step.pools.allocate(slots=0, window_slots=0, states=0)  # A drafter's scratch slots stay, and so are counted.
         size = self.pool_size = size_pool(step.pools.kv_cache_spec, options, reserve)
         min_slots = cuda_self_check.slots_for_graphs(limits)
@@ -165,11 +168,3 @@ class CudaRunner(Runner):
             step.input_buffers.upload()
             step.forward(self.token_budget)
             step.sample(self.token_budget)
-
-
-def _tower_weights(checkpoint: Checkpoint) -> int:
-    """The weights beside the text model's. A GGUF's are in a file that isn't opened until the first image."""
-    if checkpoint.header:
-        return _MMPROJ_WEIGHTS
-    text = {tensor.name for tensor in checkpoint.tensors.values()}
-    return sum(math.prod(tensor.shape) for name, tensor in checkpoint.all_tensors.items() if name not in text)

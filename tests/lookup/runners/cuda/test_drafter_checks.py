@@ -16,7 +16,7 @@ from lookup.runners.validation import cuda_drafter_checks, cuda_kernel_checks, c
 from lookup.runners.validation.batches import SegmentSpec, make_batch
 from lookup.runners.validation.cuda_drafter_checks import DrafterKernelChecks
 from lookup.runners.validation.cuda_kernel_checks import SelfCheckError
-from tests.support.shapes import random_model, steps_with_drafter
+from tests.support.shapes import random_model, steps_with_drafter, with_adapters, with_images
 
 SLOTS = np.random.default_rng(0).permutation(800)
 LIMITS = Limits(nodes=64, segments=4, context=300, programs=4)
@@ -54,6 +54,17 @@ def test_right_kernels_and_graphs_pass(device, kind):
     _, step = steps(device, kind, change=with_attention())
     check_kernels(step)
     check_graphs(step)
+
+
+@pytest.mark.parametrize("kind", ["MTP", "DFlash"])
+def test_a_drafter_takes_three_rope_axes_and_neither_images_nor_adapters(device, kind):
+    model = with_images(with_adapters(random_model("llama", num_hidden_layers=1, num_key_value_heads=1), [3]))
+    target, step = steps_with_drafter(model, kind, torch.float16, device, LIMITS)
+    batch = make_batch([SegmentSpec(SLOTS[-9:], 6)], SLOTS, 50)
+    batch = dataclasses.replace(cuda_self_check.with_optional_inputs(batch, target.model), images=None)
+    assert batch.rope_positions.shape == (3, 6) and batch.segments[0].adapter == 0
+    cuda_self_check.check_batches(step, [batch], DrafterKernelChecks(step, window=1000))
+    assert not any(product.low_ranks for product in step.decoder.products)
 
 
 @pytest.mark.parametrize("window", [None, 3, 70])
