@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from lookup.engine.events import Event, Failure
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.neighbours import Neighbours
@@ -109,6 +111,8 @@ class Worker:
         reason = "The engine is closed."
         try:
             self._runner.bind_thread()
+            # At its first use of torch, a thread takes the count that was set last, which may be the image encoder's.
+            torch.get_num_threads()
             while self._read_inbox():
                 if not self._loop.idle:
                     self._loop.step()

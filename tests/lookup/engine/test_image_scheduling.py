@@ -92,6 +92,7 @@ class Tower:
 
     def encode(self, each, cancelled, engine_is_busy):
         self.engine_is_busy = engine_is_busy
+        self.threads = torch.get_num_threads()
         self.started.put(each)
         while not self.open.wait(0.001):
             if cancelled():
@@ -112,7 +113,9 @@ def start(start_engine, long_context, monkeypatch):
         tower, steps = Tower(), []
         with monkeypatch.context() as patch:
             patch.setattr(builder, "load_runner", lambda *_: runners[-1])
-            patch.setattr(builder, "_image_encoder", lambda *_: image_encoder.ImageEncoder(tower.load, threads=1))
+            patch.setattr(
+                builder, "_image_encoder", lambda *_: image_encoder.ImageEncoder(tower.load, options.get("threads", 1))
+            )
             engine = start_engine(long_context, on_step=steps.append, **options)
         engine.tower, engine.steps = tower, steps
         return engine
@@ -262,6 +265,15 @@ def test_an_error_fails_only_its_request_and_is_not_cached(start, error, failure
     assert pending[1].choices()[1].ids == expected(good)
     engine.tower.errors.clear()
     assert answer(engine, bad).ids == expected(bad)
+
+
+def test_the_encoder_and_the_engine_keep_their_own_torch_threads(start, monkeypatch):
+    monkeypatch.setattr(SeeingRunner, "bind_thread", lambda runner: torch.set_num_threads(1))
+    before, counts = torch.get_num_threads(), queue.SimpleQueue()
+    engine = start(threads=2)
+    engine.submit(prompt_of(picture(1), [1]), params(max_tokens=1), lambda event: counts.put(torch.get_num_threads()))
+    assert (counts.get(timeout=60), engine.tower.threads) == (1, 2)
+    torch.set_num_threads(before)
 
 
 def test_closing_stops_the_encoder(start):
