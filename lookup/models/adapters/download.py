@@ -7,7 +7,9 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 
 from lookup.models.adapters.peft import CONFIG, WEIGHT_FILES
+from lookup.models.adapters.spec import AdapterError
 from lookup.models.download import fetch, split_name
+from lookup.models.gguf.choice import model_files
 from lookup.progress import Progress
 
 
@@ -20,13 +22,15 @@ def fetch_adapter(place: str, progress: Progress) -> Path:
         return path
     if not path.exists() and split_name(place)[1] is None:
         progress(f"Fetching {place}", 0, None)
+        names: list[str] = []
         # The hub's client has many types for a failed download. `fetch` meets the same fault, and explains it.
         with suppress(Exception):
             names = [file.rfilename for file in model_info(place, timeout=10).siblings or ()]
             if CONFIG in names:
                 return _download(place, names)
-            return fetch(place, progress)
-        if cached := _from_cache(place):
+        if names and CONFIG not in names and not model_files(names):
+            raise AdapterError(f"has no {CONFIG} and no GGUF file. Name the repo of an adapter, not of a whole model.")
+        if not model_files(names) and (cached := _from_cache(place)):
             return cached
     return fetch(place, progress)
 
