@@ -1,5 +1,6 @@
 """A vision tower, which turns a picture into the features of its placeholders."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -39,6 +40,10 @@ class Tower:
         self._model = model
         self._processor = processor
         self._on_cpu = model.device.type == "cpu"
+        self._stream = None
+        if model.device.type == "cuda":  # On the default stream, the engine's steps would queue behind a picture.
+            self._stream = torch.cuda.Stream(model.device)
+            self._stream.wait_stream(torch.cuda.current_stream(model.device))
         self._lock = threading.Lock()
         self._cancelled: Callable[[], bool] = _never
         self._engine_is_busy: Callable[[], bool] = _never
@@ -50,18 +55,19 @@ class Tower:
     def encode(
         self, picture: Picture, cancelled: Callable[[], bool], engine_is_busy: Callable[[], bool] | None = None
     ) -> torch.Tensor:
-        """[level, placeholder, hidden]. Raises Cancelled, or RequestError for a picture that turns out to be damaged.
+        """[level, placeholder, hidden] on the host. Raises Cancelled, or RequestError for a damaged picture.
 
         It computes with the calling thread's number of torch threads.
         """
         expected = sum(self._processor.layout(picture).is_placeholder)
-        with self._lock, torch.inference_mode():
+        on_stream = torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+        with self._lock, on_stream, torch.inference_mode():
             self._cancelled = cancelled
             self._engine_is_busy = engine_is_busy if engine_is_busy and self._on_cpu else _never
             self._stop_if_cancelled()
             image = decode(picture)
             self._turn_start = time.monotonic()
-            features = self._processor.family.features(self._model, image)
+            features = self._processor.family.features(self._model, image).cpu()
         if features.shape[1] != expected:
             raise EngineError(
                 f"The tower of {self._processor.name} gave {features.shape[1]} features for the {expected} "
