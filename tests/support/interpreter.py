@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from lookup.runners.cuda import runner  # noqa: F401  # A kernel first imported under `interpret` would bypass the tape.
 from lookup.runners.cuda.backend import Backend
 from lookup.runners.cuda.kernels import attention
 
