@@ -114,6 +114,8 @@ def build_engine(
         options = dataclasses.replace(options, **_FOR_POOLING)
     checkpoint, runner_options = open_model(model, options, progress)
     runner_options = dataclasses.replace(runner_options, pools=pools)
+    if pools:
+        checkpoint.allow_no_head()
     settings = read_settings(checkpoint, options)
     tokenizer = Tokenizer(
         checkpoint.name,

@@ -1,5 +1,6 @@
 """Chooses what runs an embedder or a reranker, and builds the pooler around it."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from lookup.pooling.rerank_prompt import PromptBuilder, find_prompt
 from lookup.progress import Progress
 from lookup.runners.select import resolve_device
 
+logger = logging.getLogger(__name__)
+
 _UNSTATED_LIMIT = 8192
 _NO_TOKENIZER_LIMIT = 10**9  # transformers writes a larger number where a tokenizer has none.
 
@@ -34,6 +37,8 @@ def build_pooler(name: str, path: Path, recipe: Recipe, options: EngineOptions, 
     if header and header.architecture not in GGUF_FAMILIES:
         return _from_bert_gguf(name, header, recipe, options)
     config = None if header else load_config(name, path).get_text_config()
+    if getattr(config, "auto_map", None):
+        logger.warning("%s comes with code of its own, which is never run. Its results may differ without it.", name)
     tokenizer = load_tokenizer(name, path)
     prompt = None
     score = None

@@ -144,3 +144,9 @@ def test_the_work_stops_when_the_client_leaves(served, poolers, monkeypatch):
     resume.set()
     vectors(served, "next")
     assert batches[1:] == [1]
+
+
+def test_the_openapi_document_describes_both_routes(served):
+    schemas = json.loads(served.request("GET", "/openapi.json")[1])["components"]["schemas"]
+    assert "dimensions" in schemas["EmbeddingRequest"]["properties"]
+    assert "top_n" in schemas["RerankRequest"]["properties"]

@@ -126,3 +126,10 @@ def test_a_local_folder_of_gguf_files_is_chosen_from_in_the_same_way(tmp_path):
     assert fetch(f"{tmp_path}:Q8_0", silent) == tmp_path / "M-Q8_0.gguf"
     with pytest.raises(LoadError, match=r"There is no file .*M-Q5_0\.gguf"):
         fetch(str(tmp_path / "M-Q5_0.gguf"), silent)
+
+
+def test_the_weights_of_an_embedder_s_dense_module_are_downloaded_too(tmp_path):
+    wanted = ["2_Dense/config.json", "2_Dense/model.safetensors", "config.json", "model.safetensors"]
+    with mock_hub({"a/b": {name: json.dumps({name: 1}).encode() for name in [*wanted, "openvino/model.bin"]}}) as hub:
+        assert fetched(hub, tmp_path, "a/b") == [COMMIT]
+    assert sorted(hub.downloads) == wanted
