@@ -81,7 +81,8 @@ def open_model(model: str | None, options: EngineOptions, progress: Progress) ->
     """Fetch the model, and settle what its runner needs to know."""
     device = resolve_device(options.device, options.runner)
     model = model or (CPU_MODEL if device.type == "cpu" else GPU_MODEL)
-    checkpoint = Checkpoint(model, fetch(model, progress, revision=options.revision), options.quantization)
+    path = options.local_path or fetch(model, progress, revision=options.revision)
+    checkpoint = Checkpoint(model, path, options.quantization)
     return checkpoint, RunnerOptions(
         device=device,
         dtype=None if options.dtype == "auto" else getattr(torch, options.dtype),

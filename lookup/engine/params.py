@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from lookup.errors import LoadError, RequestError
@@ -180,6 +181,7 @@ class EngineOptions:
     quantization: QuantizationName | None = None  # of unquantized weights, as they load
     kv_cache_dtype: KvCacheDtypeName = "auto"
     revision: str | None = None  # a branch, tag or commit on the hub
+    local_path: Path | None = None  # the model's folder or GGUF file, if the caller has fetched it already
     gpu_memory_utilization: float | None = None  # the share of a GPU's memory to stay within; `kv_cache_gib` wins
     draft_model: str | PathLike[str] | None = None  # a trained drafter. None: the model's own, if it has one
     use_drafter: bool = True  # whether any trained drafter is loaded

@@ -22,7 +22,7 @@ def load_pooler(model: str | PathLike[str], options: EngineOptions, progress: Pr
     from lookup.pooling.builder import build_pooler
 
     name = str(model)
-    path = fetch(name, progress, revision=options.revision)
+    path = options.local_path or fetch(name, progress, revision=options.revision)
     task = task_of(name, path)
     if task == "generate":
         raise LoadError(

@@ -5,7 +5,6 @@ import multiprocessing
 import re
 from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -43,7 +42,6 @@ _DEFAULTS = EngineOptions()
 class Placement:
     config: ModelConfig
     task: Task
-    path: Path | None  # None for the default model, which the engine fetches
     device: torch.device
     options: EngineOptions
     share: Share | None = None  # None for a lone model
@@ -78,7 +76,7 @@ def _identify(config: ModelConfig, progress: Progress) -> Placement:
         )
     if task != "generate" and options.lora_modules:
         raise LoadError(f"{name} doesn't generate text, so it takes no LoRA adapter. Name the adapter's base first.")
-    return Placement(config=config, task=task, path=path, device=device, options=options)
+    return Placement(config=config, task=task, device=device, options=dataclasses.replace(options, local_path=path))
 
 
 def _among_several(placement: Placement) -> EngineOptions:
@@ -133,9 +131,9 @@ def _device(options: EngineOptions) -> torch.device:
 
 def _unclaimed_bytes(placement: Placement) -> int:
     """What a generator that has yet to load will need for its weights, and for a KV cache of a given size."""
-    assert placement.config.model and placement.path
     options = placement.options
-    checkpoint = Checkpoint(placement.config.model, placement.path, options.quantization)
+    assert placement.config.model and options.local_path
+    checkpoint = Checkpoint(placement.config.model, options.local_path, options.quantization)
     dtype = checkpoint.dtype if placement.device.type == "cpu" else torch.bfloat16
     if options.dtype != "auto":
         dtype = getattr(torch, options.dtype)

@@ -1,8 +1,11 @@
 """How several models divide the cores and the memory."""
 
+import dataclasses
+
 import pytest
 
 from lookup import EngineOptions, LoadError, sharing
+from lookup.engine.builder import open_model
 from lookup.models.checkpoint import Checkpoint
 from lookup.progress import silent
 from lookup.runners.base import KVCacheSpec, RunnerOptions
@@ -98,10 +101,16 @@ def test_a_share_of_the_gpu_is_the_whole_servers(configs):
     assert [each.options.gpu_memory_utilization for each in placements] == [0.4, None, 0.4]
 
 
-def test_a_lone_model_keeps_its_options_and_the_whole_machine(configs):
+def test_a_lone_model_keeps_its_options_and_the_whole_machine(configs, tiny):
     [config, *_] = configs(device="cpu")
     [lone] = place([config], silent)
-    assert lone.options is config.options and lone.share is None
+    assert lone.options == dataclasses.replace(config.options, local_path=tiny()) and lone.share is None
+
+
+def test_a_model_that_was_fetched_for_its_task_is_not_fetched_again(tiny, monkeypatch):
+    monkeypatch.delattr("lookup.engine.builder.fetch")
+    checkpoint, _ = open_model("a/b", EngineOptions(device="cpu", local_path=tiny()), silent)
+    assert (checkpoint.name, checkpoint.path) == ("a/b", tiny())
 
 
 def test_a_chat_model_is_refused_as_an_embedder(tiny):
