@@ -73,6 +73,7 @@ async function runTurn(message, modes, signal) {
     for (const card of cards) {
       const isFirst = card === cards[0];
       const keep = (content) => { if (isFirst) turn.answer += content; };
+      $(".answer", card).scrollIntoView({ block: "nearest" });
       reveal($(".answer", card));
       results.push(await generate(card, { ...request, cache_salt: isFirst ? salt : newSalt() }, signal, keep));
     }
