@@ -64,7 +64,7 @@ def test_a_chat_goes_through_the_template_and_gives_every_choice(llm, engine):
     assert first.outputs[0].cumulative_logprob < 0
 
 
-def test_a_schema_is_a_class_or_a_dict_and_a_cut_answer_costs_no_other(llm):
+def test_a_schema_is_a_class_or_a_dict_and_a_cut_answer_costs_no_other(llm, engine):
     schemas = [Verdict, Verdict.model_json_schema() | {"additionalProperties": False}, None, Verdict]
     results = llm.generate(["abc"] * 4, [ROOMY, ROOMY, GREEDY, GREEDY], schema=schemas)
     by_class, by_dict, free, cut = (result.outputs[0] for result in results)
@@ -72,7 +72,8 @@ def test_a_schema_is_a_class_or_a_dict_and_a_cut_answer_costs_no_other(llm):
     assert free.parsed is None
     with pytest.raises(ValueError, match="Raise max_tokens"):
         _ = cut.parsed
-    [answered] = llm.chat(HELLO, ROOMY, schema=Verdict, chat_template_kwargs={"enable_thinking": False})
+    no_thinking = SamplingParams(temperature=0, max_tokens=200, logit_bias={engine.encode("{")[-1]: 100})
+    [answered] = llm.chat(HELLO, no_thinking, schema=Verdict)
     assert isinstance(answered.outputs[0].parsed, Verdict)
 
 
