@@ -3,7 +3,7 @@
     python -m benchmarks.ocr --llama-server PROGRAM --gguf MODEL-F16.gguf --mmproj mmproj-F16.gguf
 
 Each server gets each page once, so no cache or history has seen it, and the others are suspended meanwhile. All cut a
-page into the same tiles. The run fails if their prompts still differ in length.
+page into the same tiles. The run fails if their prompts differ by more than a line break.
 """
 
 import argparse
@@ -32,6 +32,8 @@ OURS = "lookup"
 QUESTION = "Transcribe all the text on this page."
 DECODE_TARGETS = {LLAMA: 1.5, TRANSFORMERS: 4.0}
 CONTEXT = 4096
+EDGES = (1024, 1536, 2048)  # At 512 llama-server would encode the one tile twice.
+LINE_BREAK_TOKENS = 1  # llama-server has one more after the last row of tiles.
 
 WARM_UP = "Notice\nThe library is closed on Monday."
 PAGES = {
@@ -99,7 +101,7 @@ def mmproj_with_edge(mmproj: str, edge: int, folder: str) -> str:
 def peers(args: argparse.Namespace, folder: str) -> list[Peer]:
     setup = GgufSetup(gguf=args.gguf, threads=args.threads, context={"decode": CONTEXT})
     mmproj = mmproj_with_edge(args.mmproj, args.edge, folder)
-    generate = (sys.executable, GENERATE_SERVER, args.model, "--dtype", args.dtype, "--image-edge", str(args.edge))
+    generate = (sys.executable, *GENERATE_SERVER, args.model, "--dtype", args.dtype, "--image-edge", str(args.edge))
     return [
         setup.peer(LLAMA, args.llama_server, f"--offline --no-ui --fit off --mmproj {mmproj}"),
         Peer(TRANSFORMERS, generate, ("decode",)),
@@ -170,7 +172,7 @@ def first_token_seconds(readings: list[Reading]) -> float:
 
 def report(readings: dict[str, list[Reading]]) -> None:
     lengths = {name: [reading.prompt_tokens for reading in each] for name, each in readings.items()}
-    if any(each != lengths[OURS] for each in lengths.values()):
+    if any(max(page) - min(page) > LINE_BREAK_TOKENS for page in zip(*lengths.values(), strict=True)):
         raise SystemExit(f"The prompts differ in length, so the servers did not do the same work: {lengths}")
     print()
     for name, each in readings.items():
@@ -192,7 +194,9 @@ def main() -> None:
     parser.add_argument("--mmproj", required=True, help="Its vision tower, for llama-server.")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="For transformers.")
-    parser.add_argument("--edge", type=int, default=1024, help="A page's size in pixels. A tile has 512.")
+    parser.add_argument(
+        "--edge", type=int, choices=EDGES, default=EDGES[0], help="A page's size in pixels. A tile has 512."
+    )
     parser.add_argument("--pages", nargs="+", choices=PAGES, default=list(PAGES))
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--threads", type=int, default=usable_cores())

@@ -23,7 +23,8 @@ LLAMA = "llama-server"
 IK = "ik_llama.cpp"
 TRANSFORMERS = "transformers"
 PLAIN = (f"{LLAMA} plain", f"{IK} plain")
-GENERATE_SERVER = str(Path(__file__).with_name("generate_server.py"))
+# Python's arguments. Without -P, transformers would import the kernels.py beside the script as its own package.
+GENERATE_SERVER = ("-P", str(Path(__file__).with_name("generate_server.py")))
 _START_SECONDS = 600
 _EXIT_SECONDS = 5
 _SETTLE_SECONDS = 0.02  # for a server's timers to catch up after a pause, and for it to tidy up after an answer
@@ -124,7 +125,7 @@ def ik_peers(program: str, setup: GgufSetup) -> dict[str, Peer]:
 
 
 def transformers_peers(python: str, model: str, dtype: str) -> dict[str, Peer]:
-    generate = (python, GENERATE_SERVER, model, "--dtype", dtype)
+    generate = (python, *GENERATE_SERVER, model, "--dtype", dtype)
     flags = ("--host=127.0.0.1", "--device=cpu", "--dtype", dtype)
     serve = (python, "-m", "transformers.cli.transformers", "serve", model, *flags)
     # Left alone, it takes nearly all free memory for its cache.

@@ -154,7 +154,7 @@ def check_peers(args: argparse.Namespace) -> list[str]:
         listing = "import importlib.metadata as m; print(*(f'{n}=={m.version(n)}' for n in ('transformers', 'torch')))"
         versions += output_of([args.python, "-c", listing], "--python", args.threads).stdout.split()
         if args.dtype == "auto":
-            faster = output_of([args.python, GENERATE_SERVER, args.model], "--python", args.threads)
+            faster = output_of([args.python, *GENERATE_SERVER, args.model], "--python", args.threads)
             args.dtype = faster.stdout.split()[-1]
         versions.append(f"transformers in {args.dtype}")
     return versions
