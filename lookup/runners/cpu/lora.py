@@ -2,6 +2,8 @@
 
 `shrink` is a phase before the base's matmul. `expand` runs in that matmul's own tasks, on the outputs that a task has
 just written. A row without an adapter is in no tile, and each sum has one fixed order, so no row depends on another.
+
+As in `float_panels.py`, two vectors of bf16 weights share a vector of words: the first in their low halves.
 """
 
 from collections.abc import Callable
@@ -13,16 +15,17 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from lookup.jit import emit_prefetch, kernel
+from lookup.jit import emit_prefetch, kernel, prefetch
 from lookup.runners.cpu.buffers import CACHE_LINE
 from lookup.runners.cpu.operations import Array
 from lookup.runners.cpu.products import float_streams, integer_streams
-from lookup.runners.cpu.simd import I32, I64, LANES, WORDS, Emitter, Value, floats, instruction
+from lookup.runners.cpu.simd import FLOATS, I32, I64, LANES, WORDS, Emitter, Value, floats, instruction, words
 from lookup.runners.cpu.tiles import FEW_ROWS, PANEL, cases
 
 STRIP = 4  # the ranks of one task of `shrink`
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PREFETCH_BYTES = 2048
+_PREFETCH_PIECES = 8
 
 # Up to FEW_ROWS rows that have the same adapter.
 TILE = np.dtype([("adapter", np.int64), ("count", np.int64), ("rows", np.int64, FEW_ROWS)])
@@ -60,7 +63,7 @@ class Expand(NamedTuple):
     out: Array
     x: Array  # from `shrink`
     tiles: Array
-    pieces: np.ndarray  # [panel, adapter]
+    pieces: np.ndarray  # [adapter, panel]
     weights: np.ndarray  # uint8. A piece is [rank, PANEL].
     after_integers: int  # whether the base's matmul is `multiply_integers`
     streaming: np.ndarray
@@ -70,11 +73,13 @@ class Expand(NamedTuple):
 def expand(op: Expand, task: int) -> None:
     rows = len(op.out)
     streams = integer_streams(rows, op.streaming) if op.after_integers else float_streams(rows)
+    panels = op.pieces.shape[1]
     for number in range(len(op.tiles)):
         tile = op.tiles[number]
         for side in range(2):
-            panel = task + side * (len(op.pieces) // 2) if streams == 2 else 2 * task + side
-            piece = op.pieces[panel, tile["adapter"]]
+            panel = task + side * (panels // 2) if streams == 2 else 2 * task + side
+            piece = op.pieces[tile["adapter"], panel]
+            prefetch(op.pieces, tile["adapter"] * panels + panel + _PREFETCH_PIECES)
             if piece["ranks"]:
                 _expand_tile(
                     piece["dtype"],
@@ -121,12 +126,18 @@ def _shrink_tile(
 ) -> None:
     b = e.builder
     sums = _zero_cells(e, len(inputs), STRIP)
-    with cgutils.for_range_slice(b, I64(0), depth, I64(LANES)) as (column, turn):
-        vectors = _load_weights(e, dtype, weights, turn, STRIP)
-        # What lies past a row's end may be a NaN, which a weight of zero would not hide.
-        inside = b.icmp_signed("<", WORDS(list(range(LANES))), e.splat(b.trunc(b.sub(depth, column), I32)))
+    whole = b.udiv(depth, I64(LANES))
+    rest = b.urem(depth, I64(LANES))
+    with cgutils.for_range(b, whole) as turn:
+        vectors = _load_weights(e, dtype, weights, turn.index, STRIP)
         for cells, x in zip(sums, inputs, strict=True):
-            _add_products(e, cells, b.select(inside, e.load(e.at(x, column)), floats(0.0)), vectors)
+            _add_products(e, cells, e.load(e.at(x, turn.index, LANES)), vectors)
+    with b.if_then(b.icmp_signed(">", rest, I64(0))):
+        vectors = _load_weights(e, dtype, weights, whole, STRIP)
+        # What lies past a row's end may be a NaN, which a weight of zero would not hide.
+        inside = b.icmp_signed("<", WORDS(list(range(LANES))), e.splat(b.trunc(rest, I32)))
+        for cells, x in zip(sums, inputs, strict=True):
+            _add_products(e, cells, b.select(inside, e.load(e.at(x, whole, LANES)), floats(0.0)), vectors)
     for cells, out in zip(sums, outs, strict=True):
         e.store(_lane_sums(e, [b.load(cell) for cell in cells]), out)
 
@@ -157,7 +168,12 @@ def _load_weights(e: Emitter, dtype: torch.dtype, weights: Value, turn: Value, c
     start = e.at(weights, turn, count * size)
     for line in range(0, count * size, CACHE_LINE):
         emit_prefetch(e.builder, e.at(start, _PREFETCH_BYTES + line))
-    return [e.load_as(e.at(start, number * size), dtype) for number in range(count)]
+    if dtype != torch.bfloat16:
+        return [e.load_as(e.at(start, number * size), dtype) for number in range(count)]
+    b = e.builder
+    pairs = [e.load(e.at(start, number * size), WORDS) for number in range(0, count, 2)]
+    halves = [half for pair in pairs for half in (b.shl(pair, words(16)), b.and_(pair, words(-1 << 16)))]
+    return [b.bitcast(half, FLOATS) for half in halves]
 
 
 def _add_products(e: Emitter, cells: list[Value], left: Value, vectors: list[Value]) -> None:

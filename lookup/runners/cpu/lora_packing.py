@@ -22,7 +22,7 @@ class PackedLowRanks(NamedTuple):
     """Every adapter's terms for one fused linear. An adapter's ranks for the several linears follow one another."""
 
     downs: np.ndarray  # of PIECE: [adapter, strip]
-    ups: np.ndarray  # of PIECE: [panel, adapter]
+    ups: np.ndarray  # of PIECE: [adapter, panel]
     weights: np.ndarray  # uint8
 
 
@@ -48,13 +48,13 @@ def pack_low_ranks(linears: Sequence[Linear], adapters: int, dtype: torch.dtype 
             terms[term.adapter].append((first_row, term))
 
     store = _Store(dtype)
-    ups = np.zeros((padded(first_rows[-1], BLOCK) // PANEL, adapters), PIECE)
+    ups = np.zeros((adapters, padded(first_rows[-1], BLOCK) // PANEL), PIECE)
     strips = {}
     for adapter, its_terms in enumerate(terms):
         if its_terms:
-            down, up, used = _stack(its_terms, rows=len(ups) * PANEL)
+            down, up, used = _stack(its_terms, rows=ups.shape[1] * PANEL)
             strips[adapter] = store.add_down(down)
-            ups[:, adapter] = store.add_up(up, used)
+            ups[adapter] = store.add_up(up, used)
     downs = np.zeros((adapters, max(map(len, strips.values()))), PIECE)
     for adapter, pieces in strips.items():
         downs[adapter, : len(pieces)] = pieces
@@ -108,6 +108,8 @@ class _Store:
     def _add(self, values: torch.Tensor, sizes: np.ndarray) -> np.ndarray:
         if self._dtype and values.dtype == torch.float32:
             values = values.to(self._dtype)
+        if values.dtype == torch.bfloat16:
+            values = values.reshape(-1, 2, LANES).transpose(1, 2)
         pieces = np.zeros(len(sizes), PIECE)
         pieces["start"] = sum(map(len, self._parts)) + (np.cumsum(sizes) - sizes) * values.dtype.itemsize
         pieces["dtype"] = DTYPES.index(values.dtype)

@@ -80,4 +80,4 @@ class KVPool:
 
     def discard(self, free: np.ndarray) -> None:
         """`free` is a mask of the first slots. A page goes back to the system only if all its slots are free."""
-        discard(self.pages, free[: len(free) // PAGE * PAGE].reshape(-1, PAGE).all(axis=1))
+        discard(self.pages, np.asarray(free[: len(free) // PAGE * PAGE].reshape(-1, PAGE).all(axis=1)))
