@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from benchmarks.speculation import forget, fresh, params, race
 from benchmarks.suite import decode_rate, print_table, run, tokens_per_step, wait_for_bigram_table
@@ -19,7 +20,7 @@ from lookup.engine.engine import InternalEngine
 from lookup_server.bench.tasks import Task, load_tasks, select
 
 AT_ONCE = 16
-_SMOL_135M = {
+_SMOL_135M: dict[str, Any] = {
     "num_hidden_layers": 30,
     "hidden_size": 576,
     "intermediate_size": 1536,

@@ -102,7 +102,10 @@ def profile(runner: CpuRunner, kinds: list[Kind], nodes: int, context: int, limi
     tokens = np.arange(1, nodes + 1, dtype=np.int32) * 37 % runner.vocab_size
     slots = np.arange(context + nodes, dtype=np.int32)
     sampling = SamplingMetadata.of(nodes if nodes <= MAX_DRAFT_NODES else 1, WIDTH)
-    runs = [functools.partial(run_chain, runner, tokens, slots, sampling), runner.forward.interpreter.run]
+    runs: list[Callable[[], object]] = [
+        functools.partial(run_chain, runner, tokens, slots, sampling),
+        runner.forward.interpreter.run,
+    ]
     times = [[seconds(run) for run in runs + [kind.run for kind in kinds]] for _ in range(rounds)]
     step, forward, *parts = map(statistics.median, zip(*times, strict=True))
     cells = [f"{nodes}", f"{context:,}", f"{1e3 * step:.1f}"]

@@ -11,6 +11,7 @@ import statistics
 import sysconfig
 import time
 import timeit
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -92,7 +93,7 @@ def main() -> None:
     sources = [file.read_text("utf-8") for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:60]]
     text = np.concatenate([encoding.ids for encoding in backend.encode_batch(sources)], dtype=np.int32)
     warm = functools.partial(warm_knowledge, text, backend.get_vocab_size())
-    entrants = {
+    entrants: dict[str, Callable[[np.ndarray, int, int], float]] = {
         "the engine's calls, µs": functools.partial(engine_calls, warm(None)),
         "DraftState's methods": functools.partial(draft_state_methods, warm(None)),
     }

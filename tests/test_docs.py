@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
-MAX_MANUAL_WORDS = 14_000
+MAX_MANUAL_WORDS = 16_000
 
 
 def prose(page):

@@ -28,7 +28,7 @@ class _Activations(Mapping[str, Any]):
         return name in self._table
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._table)
+        yield from self._table
 
     def __len__(self) -> int:
         return len(self._table)

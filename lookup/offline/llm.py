@@ -49,11 +49,13 @@ class LLM:
         known = [field.name for field in dataclasses.fields(EngineOptions)]
         if unknown := [name for name in options if name not in known]:
             raise LoadError(f"LLM has no option {', '.join(unknown)}. It has {', '.join(known)}.")
-        chosen = EngineOptions(**options | {"max_queue": None})  # The window bounds the queue.
+        chosen = dataclasses.replace(EngineOptions(**options), max_queue=None)  # The window bounds the queue.
         self._window = 2 * chosen.max_num_seqs
         self.task: Task = "generate"
         if model is not None:
-            self.task = task_of(str(model), fetch(str(model), silent, revision=chosen.revision))
+            path = fetch(str(model), silent, revision=chosen.revision)
+            chosen = dataclasses.replace(chosen, local_path=path)
+            self.task = task_of(str(model), path)
         self._model: InternalEngine | Pooler = (
             InternalEngine(model, chosen) if self.task == "generate" else load_pooler(str(model), chosen, silent)
         )

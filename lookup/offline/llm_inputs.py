@@ -91,8 +91,9 @@ def read_tools(tools: Sequence[Mapping[str, Any]], choice: str) -> list[Tool]:
     for index, tool in enumerate(tools):
         match tool.get("function", tool) if isinstance(tool, Mapping) else None:
             case {"name": str(name), **rest} if name not in named:
-                parameters = rest.get("parameters") or {"type": "object", "properties": {}}
-                named[name] = Tool(name, rest.get("description") or "", parameters, bool(rest.get("strict")))
+                description: Any = rest.get("description") or ""
+                parameters: Any = rest.get("parameters") or {"type": "object", "properties": {}}
+                named[name] = Tool(name, description, parameters, bool(rest.get("strict")))
             case _:
                 raise RequestError(f"tools[{index}] must be a function in OpenAI's form, with its own name.", "tools")
     if choice == "none":

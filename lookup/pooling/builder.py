@@ -20,7 +20,7 @@ from lookup.pooling.head import Head
 from lookup.pooling.inputs import InputBuilder
 from lookup.pooling.pooler import LocalPooler
 from lookup.pooling.recipe import Recipe
-from lookup.pooling.rerank_prompt import PromptBuilder, find_prompt
+from lookup.pooling.rerank_prompt import PromptBuilder, Prompts, find_prompts
 from lookup.progress import Progress
 from lookup.runners.select import resolve_device
 
@@ -40,15 +40,15 @@ def build_pooler(name: str, path: Path, recipe: Recipe, options: EngineOptions, 
     if getattr(config, "auto_map", None):
         logger.warning("%s comes with code of its own, which is never run. Its results may differ without it.", name)
     tokenizer = load_tokenizer(name, path)
-    prompt = None
+    prompts = None
     score = None
     if recipe.task == "rerank" and recipe.modes and not recipe.modules:
         from lookup.pooling.decoder import read_score
 
-        prompt = find_prompt(name, tokenizer, header.architecture if header else getattr(config, "model_type", ""))
+        prompts = find_prompts(name, tokenizer, options.chat_template)
         score = read_score(name, path, recipe, tokenizer.backend_tokenizer)
     backend: Backend
-    if header or prompt or _suits_the_engine(config, recipe):
+    if header or prompts or _suits_the_engine(config, recipe):
         from lookup.pooling.decoder import Decoder
 
         backend = Decoder(name, path, recipe, options, progress)
@@ -59,7 +59,7 @@ def build_pooler(name: str, path: Path, recipe: Recipe, options: EngineOptions, 
         progress("Loading weights", 0, None)
         backend = _encoder(read_model(name, path, not recipe.modes, dtype).to(device), recipe, options)
     stated = recipe.max_tokens or tokenizer.model_max_length
-    return _assemble(name, recipe, options, backend, tokenizer.backend_tokenizer, stated, prompt, score)
+    return _assemble(name, recipe, options, backend, tokenizer.backend_tokenizer, stated, prompts, score)
 
 
 def _suits_the_engine(config: Any, recipe: Recipe) -> bool:
@@ -104,15 +104,15 @@ def _assemble(
     backend: Backend,
     tokenizer: Tokenizer,
     stated_limit: int,
-    prompt: str | None = None,
+    prompts: Prompts | None = None,
     score: torch.Tensor | None = None,
 ) -> LocalPooler:
     tokenizer.no_padding()  # A tokenizer.json keeps the settings of its last use.
     tokenizer.no_truncation()
     try:
         limit = _length_limit(name, options.max_model_len, stated_limit, backend.max_tokens)
-        if prompt:
-            inputs: InputBuilder = PromptBuilder(tokenizer, recipe, limit, backend.vocab_size, prompt)
+        if prompts:
+            inputs: InputBuilder = PromptBuilder(tokenizer, recipe, limit, backend.vocab_size, prompts)
         else:
             inputs = InputBuilder(tokenizer, recipe, limit, backend.vocab_size)
         return LocalPooler(name, recipe.task, inputs, backend, Head(name, recipe, backend.width, score))

@@ -36,7 +36,7 @@ class Frame:
 
     @staticmethod
     def of(tokenizer: Tokenizer, texts: int) -> "Frame":
-        sample = tokenizer.encode(*["a"] * texts)
+        sample = tokenizer.encode("a", "a" if texts == 2 else None)
         frame = Frame([[] for _ in range(texts + 1)], [[] for _ in range(texts + 1)], [0] * texts)
         gap = 0
         for token, token_type, text in zip(sample.ids, sample.type_ids, sample.sequence_ids, strict=True):

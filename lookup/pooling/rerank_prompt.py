@@ -1,7 +1,7 @@
 """The inputs of a language model that reranks by answering yes or no, such as Qwen3-Reranker."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
@@ -13,60 +13,72 @@ from lookup.pooling.inputs import Input, InputBuilder
 from lookup.pooling.recipe import Recipe
 from lookup.text.pacing import pace
 
-# Qwen3-Reranker was trained on exactly these words. Its first checkpoints have them only in their model card.
-_QWEN_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
-_QWEN_PROMPT = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
-    "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
-)
 _FIELD = re.compile(r"\{(instruction|query|document)\}")
+_WRITTEN_INSTRUCTION = re.compile(r"(?<=<Instruct>: ).*")  # in a GGUF's template
 
 
-def find_prompt(name: str, tokenizer: Any, model_type: str) -> str:
-    """The whole prompt, with {query}, {document} and perhaps {instruction} in it. `tokenizer` is transformers'."""
-    templates = tokenizer.chat_template
+class Prompts(NamedTuple):
+    """Whole prompts, with {query} and {document} in them."""
+
+    default: str
+    instructed: str  # It also has {instruction}, if the model takes one.
+
+
+def find_prompts(name: str, tokenizer: Any, chat_template: str | None) -> Prompts:
+    """`tokenizer` is transformers'. `chat_template` replaces the model's own."""
+    templates = chat_template or tokenizer.chat_template
     if isinstance(templates, dict) and "{document}" in templates.get("rerank", ""):  # as llama.cpp writes it
-        return str(templates["rerank"]).replace(_QWEN_INSTRUCTION, "{instruction}")
-    roles = {"system": "{instruction}", "query": "{query}", "document": "{document}"}
-    messages = [{"role": role, "content": content} for role, content in roles.items()]
-    # Only a template that was written for reranking knows these roles. Another would print them as turns.
-    if re.search(r"""["']document["']""", str(templates)):
+        prompt = str(templates["rerank"])
+        return Prompts(default=prompt, instructed=_WRITTEN_INSTRUCTION.sub("{instruction}", prompt))
+
+    def render(**contents: str) -> str:
+        messages = [{"role": role, "content": content} for role, content in contents.items()]
         try:
-            prompt = str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+            return str(
+                tokenizer.apply_chat_template(
+                    messages, chat_template=chat_template, tokenize=False, add_generation_prompt=True
+                )
+            )
         except TemplateError as error:
             raise LoadError(f"The chat template of {name} can't render a query and a document: {error}") from error
-        if "{query}" in prompt and "{document}" in prompt:
-            return prompt
-    if model_type == "qwen3":
-        return _QWEN_PROMPT
-    raise LoadError(f"{name} has no chat template with the roles query and document, so its prompt is not known.")
+
+    # Only a template that was written for reranking knows these roles. Another would print them as turns.
+    if re.search(r"""["']document["']""", str(templates)):
+        pair = {"query": "{query}", "document": "{document}"}
+        prompts = Prompts(default=render(**pair), instructed=render(system="{instruction}", **pair))
+        if all(field in prompts.default for field in pair.values()):
+            return prompts
+    raise LoadError(
+        f"{name} has no chat template with the roles query and document, so its prompt is not known. "
+        "Pass the one from its model card with --chat-template."
+    )
 
 
 class PromptBuilder(InputBuilder):
     """Special tokens count only in the prompt itself. In a query or a document they are ordinary text."""
 
-    def __init__(self, tokenizer: Tokenizer, recipe: Recipe, max_tokens: int, vocab_size: int, prompt: str) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, recipe: Recipe, max_tokens: int, vocab_size: int, prompts: Prompts
+    ) -> None:
         plain = Tokenizer.from_str(tokenizer.to_str())
         plain.encode_special_tokens = True
         super().__init__(plain, recipe, max_tokens, vocab_size)
         added = tokenizer.get_added_tokens_decoder()
         self._special = {token.content: number for number, token in added.items() if token.special}
         pattern = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True))) or "(?!)"
-        self._pieces = [piece for piece in re.split(f"({pattern})", prompt) if piece]
-        self._default_instruction = _QWEN_INSTRUCTION if "{instruction}" in prompt else ""
+        self._default_pieces, self._instructed_pieces = (re.split(f"({pattern})", prompt) for prompt in prompts)
 
     def build(self, request: PoolingRequest) -> list[Input]:
         limit = self._limit(request, 0)
-        fields = {
-            "instruction": self._readable_part(self._prompt(request) or self._default_instruction),
-            "query": self._readable_part(request.query or ""),
-        }
+        instruction = self._readable_part(self._prompt(request))
+        pieces = self._instructed_pieces if instruction else self._default_pieces
+        if request.instruction and not any("{instruction}" in piece for piece in pieces):
+            raise RequestError("This model's prompt has no place for an instruction.", "instruction")
+        fields = {"instruction": instruction, "query": self._readable_part(request.query or "")}
         inputs = []
         for index, document in enumerate(self._documents(request)):
             pace()
-            tokens, places = self._render({**fields, "document": self._readable_part(document)})
+            tokens, places = self._render(pieces, {**fields, "document": self._readable_part(document)})
             excess = max(len(tokens) - limit, 0)
             if request.max_document_tokens is not None:
                 excess = max(excess, len(places) - request.max_document_tokens)
@@ -78,7 +90,7 @@ class PromptBuilder(InputBuilder):
             inputs.append(Input(np.delete(np.array(tokens, np.int32), places[len(places) - excess :])))
         return inputs
 
-    def _render(self, fields: dict[str, str]) -> tuple[list[int], list[int]]:
+    def _render(self, pieces: list[str], fields: dict[str, str]) -> tuple[list[int], list[int]]:
         """The prompt's tokens, and the places of the document's, which alone may be cut."""
 
         def fill(text: str) -> str:
@@ -86,7 +98,7 @@ class PromptBuilder(InputBuilder):
 
         tokens: list[int] = []
         places: list[int] = []
-        for piece in self._pieces:
+        for piece in filter(None, pieces):
             if piece in self._special:
                 tokens.append(self._special[piece])
                 continue

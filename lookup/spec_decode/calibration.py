@@ -153,7 +153,7 @@ def add_candidate(candidates: Candidates, token: int, source: int, claim: float)
 
 
 @inlined
-def add_evidence(candidates: Candidates, candidate: int, feature: int, value: float) -> None:
+def add_evidence(candidates: Candidates, candidate: int, feature: int, value: float | np.float32) -> None:
     """`feature` is a position in the calling proposer's `priors`."""
     candidates.scores[np.uint64(candidate)] += candidates.weights[np.uint64(feature)] * np.float32(value)
     if candidates.keeps_evidence:
@@ -189,7 +189,7 @@ def to_odds(candidates: Candidates, rest_bias: np.ndarray) -> float:
     rest = candidates.scores[REST]
     total = 0.0
     for start in range(0, count, LANES):
-        total += exponentiate(candidates.scores, start, count, rest)
+        total += float(exponentiate(candidates.scores, start, count, rest))
     return total
 
 

@@ -50,7 +50,7 @@ def _replace(value: Any, replacements: Mapping[int, Any]) -> Any:
     if isinstance(value, tuple):
         items = tuple(_replace(item, replacements) for item in value)
         return value if all(new is old for new, old in zip(items, value, strict=True)) else items
-    if isinstance(value, Matrix | Rope | type) or not dataclasses.is_dataclass(value):
+    if isinstance(value, Matrix | Rope) or not dataclasses.is_dataclass(value) or isinstance(value, type):
         return value
     fields = {field.name: _replace(getattr(value, field.name), replacements) for field in dataclasses.fields(value)}
     changed = {name: new for name, new in fields.items() if new is not getattr(value, name)}

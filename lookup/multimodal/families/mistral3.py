@@ -52,7 +52,8 @@ class Mistral3(Family):
             features = model.multi_modal_projector(states, sizes)
         else:
             features = model.get_image_features(pixels, sizes).pooler_output[0]
-        return features[None]
+        levels: torch.Tensor = features[None]
+        return levels
 
     @property
     def _side(self) -> int:

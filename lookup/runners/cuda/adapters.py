@@ -45,7 +45,7 @@ class LowRanks:
                 up[first_rows[index] : first_rows[index + 1], own] = term.up
 
         def by_block(weights: torch.Tensor) -> torch.Tensor:
-            return weights.unflatten(1, (-1, RANK_BLOCK)).transpose(0, 1).contiguous().to(device)
+            return torch.unflatten(weights, 1, (-1, RANK_BLOCK)).transpose(0, 1).contiguous().to(device)
 
         return LowRanks(
             linears=linears,

@@ -98,7 +98,7 @@ def find(
     _follow_chains(chains, index, tail, owners, tenant)
     for order in range(ORDERS - 1, -1, -1):
         for link in range(_CHAIN_LINKS):
-            position = np.int64(chains[order, link])
+            position = int(np.int64(chains[order, link]))
             if not position:
                 break
             if not len(owners) or owners[position] == tenant:
@@ -128,9 +128,9 @@ def _follow_chains(chains: np.ndarray, index: np.ndarray, tail: np.ndarray, owne
                 position = np.uint32(index[np.uint64(heads[order])])
             position = position if position < length else np.uint32(0)  # A damaged file must not lead outside.
             chains[order, link] = position
-            prefetch(index, TOKENS + np.int64(position))
+            prefetch(index, TOKENS + int(np.int64(position)))
             if len(owners):
-                prefetch(owners, np.int64(position))
+                prefetch(owners, int(np.int64(position)))
 
 
 @inlined

@@ -126,7 +126,7 @@ def serve(
             refusals.append(str(error))
             return None
 
-    [model] = models or [None]
+    model = models[0] if models else None
     if translation.hub_file and model:
         model = f"{model.partition(':')[0]}:{translation.hub_file}"
     elif translation.hub_file:

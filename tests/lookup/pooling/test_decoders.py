@@ -125,7 +125,7 @@ def test_a_reranker_compares_yes_with_no_and_keeps_users_text_as_text(tmp_path):
 
 
 @pytest.mark.parametrize("saved_as", ["language model", "classifier"])
-def test_qwen3_reranker_gets_the_prompt_that_it_was_trained_on(tmp_path, saved_as):
+def test_a_reranker_with_no_template_for_it_needs_one_and_gets_its_default_instruction(tmp_path, saved_as):
     folder = save_tiny_model(tmp_path / "Qwen3-Reranker", "qwen3", settings={"vocab_size": 320})
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["yes", "no"])
@@ -139,17 +139,19 @@ def test_qwen3_reranker_gets_the_prompt_that_it_was_trained_on(tmp_path, saved_a
             lambda tensors: {name: each for name, each in tensors.items() if "lm_head" not in name} | score,
             architectures=["Qwen3ForSequenceClassification"],
         )
-    with open_exact(folder) as pooler:
+    with pytest.raises(LoadError, match="--chat-template"):
+        open_exact(folder)
+    template = (
+        "{% set said = messages | map(attribute='content') | list %}{{ said[0] if said | length > 2 else 'Decide.' }}"
+        "{{ said[-2] }}|{{ said[-1] if messages[-1].role == 'document' }}"
+    )
+    with open_exact(folder, chat_template=template) as pooler:
         prompts = []
         pool = pooler.backend.engine.pool
         pooler.backend.engine.pool = lambda tokens, *args, **more: prompts.append(tokens) or pool(tokens, *args, **more)
         scores = pooled(pooler, ["Paris"], query="Which city?")
-    text = tokenizer.decode(prompts[0])
-    assert text.startswith("<|im_start|>system\nJudge whether")
-    assert "<Instruct>: Given a web search query" in text
-    assert text.endswith(
-        "<Query>: Which city?\n<Document>: Paris<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-    )
+        pooled(pooler, ["Paris"], query="Which city?", instruction="Pick.")
+    assert [tokenizer.decode(each) for each in prompts] == ["Decide.Which city?|Paris", "Pick.Which city?|Paris"]
     assert_close(scores, reference_logits(reference, prompts[0])[-1, [yes, no]].softmax(0)[:1])
 
 

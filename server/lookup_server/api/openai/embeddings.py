@@ -76,12 +76,15 @@ async def embeddings(request: Request) -> Response:
 
 def _parts(pooled: Pooled[EmbeddingRequest]) -> Iterator[bytes]:
     vectors = pooled.result.values
-    encode = _as_base64 if pooled.body.encoding_format == "base64" else np.ndarray.tolist
+    in_base64 = pooled.body.encoding_format == "base64"
     rows = max(_VALUES_AT_ONCE // vectors.shape[1], 1)
     yield _JSON.dump_json({"object": "list", "model": pooled.model, "usage": pooled.usage})[:-1] + b',"data":['
     for first in range(0, len(vectors), rows):
         numbered = enumerate(vectors[first : first + rows], first)
-        items = [{"object": "embedding", "index": index, "embedding": encode(vector)} for index, vector in numbered]
+        items = [
+            {"object": "embedding", "index": index, "embedding": _as_base64(vector) if in_base64 else vector.tolist()}
+            for index, vector in numbered
+        ]
         yield (b"," if first else b"") + _JSON.dump_json(items)[1:-1]
     yield b"]}"
 

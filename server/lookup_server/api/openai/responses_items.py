@@ -49,8 +49,8 @@ def _as_plain_item(kind: str, data: dict[str, Any]) -> dict[str, Any]:
     if kind.endswith("_output"):
         output: dict[str, Any] = {"text": as_json_text(data, without=_BOOKKEEPING)}
         match data.get("output"):
-            case {"type": "computer_screenshot"} as screenshot:
-                output["medium"] = Medium("computer_screenshot", screenshot)
+            case {"type": "computer_screenshot"}:
+                output["medium"] = Medium("computer_screenshot", data["output"])
         return {"type": "function_call_output", "call_id": call_id, "output": [output]}
     if kind in _NOTICES:
         return {"type": "notice", "content": f"{kind}: {as_json_text(data, without=_BOOKKEEPING)}"}
