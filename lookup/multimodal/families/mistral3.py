@@ -52,7 +52,7 @@ class Mistral3(Family):
             features = model.multi_modal_projector(states, sizes)
         else:
             features = model.get_image_features(pixels, sizes).pooler_output[0]
-        levels: torch.Tensor = features[None]
+        levels: Tensor = features[None]
         return levels
 
     @property

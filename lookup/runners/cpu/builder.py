@@ -206,13 +206,15 @@ class Builder:
         """Add the first half of any adapters' terms. Returns the second half, which goes with the base's matmul."""
         if not any(linear.low_ranks for linear in fused.linears):
             return None
-        packed = pack_low_ranks(fused.linears, self._adapters, self._dtype)
+        integers = isinstance(base.layout.value, IntegerLayout)
+        # Beside integer weights, fp32's extra bits would be worth nothing, and reading them would slow every step.
+        dtype = self._dtype or (torch.bfloat16 if integers else None)
+        packed = pack_low_ranks(fused.linears, self._adapters, dtype)
         strips = packed.downs.shape[1]
         tiles = self.adapter_tiles
         shrunk = self.buffer("shrunk", x.rows, strips * lora.STRIP)
         shrink = lora.Shrink(shrunk, x, fused.matrix.columns, tiles, packed.downs, packed.weights)
         self.program.add(lora.shrink, shrink, tiles.rows, strips)
-        integers = isinstance(base.layout.value, IntegerLayout)
         return lora.Expand(out, shrunk, tiles, packed.ups, packed.weights, integers, self.streaming)
 
     def _multiply(
