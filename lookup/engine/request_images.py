@@ -2,7 +2,7 @@
 
 import bisect
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
@@ -56,6 +56,14 @@ class RequestImages:
         if before and position in self._whole_blocks[before - 1]:
             return self._whole_blocks[before - 1]
         return range(position, position + 1)
+
+    def rope_positions_at(self, positions: Sequence[int]) -> np.ndarray | None:
+        """[3, position], in the prompt or after it. None if the model has no multimodal RoPE."""
+        if self.rope_positions is None:
+            return None
+        places = np.array(positions, np.int32)
+        in_prompt = self.rope_positions.take(places, axis=1, mode="clip")
+        return np.where(places < self.rope_positions.shape[1], in_prompt, places + self.rope_offset)
 
     def encode_from(self, position: int) -> None:
         """Have the pictures encoded that have placeholders from here on."""

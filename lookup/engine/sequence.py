@@ -147,6 +147,10 @@ class SequenceState(_Record):
             return tokens[start:stop]
         return np.concatenate([images.cache_keys[start:stop], tokens[max(start, self.prompt_length) : stop]])
 
+    def rope_positions(self, positions: list[int]) -> np.ndarray | None:
+        images = self.request.images
+        return None if images is None else images.rope_positions_at(positions)
+
     def start_running(self) -> None:
         request = self.request
         if self.admitted_at is None:

@@ -86,6 +86,9 @@ class RunningSequence(Protocol):
     def cache_keys(self, start: int, stop: int) -> np.ndarray:
         """These tokens, with a hash of its picture in place of each placeholder."""
 
+    def rope_positions(self, positions: list[int]) -> np.ndarray | None:
+        """[3, position]: what the target rotates by at these positions. None if no picture changes that."""
+
 
 @dataclass(slots=True, kw_only=True)
 class SequenceInfo:

@@ -8,7 +8,7 @@ import numpy as np
 
 from lookup.runners.base import ForwardBatch, Segment
 from lookup.runners.drafter import DrafterRunner, Ranking
-from lookup.spec_decode.proposer import TAIL
+from lookup.spec_decode.proposer import TAIL, RunningSequence
 from lookup.spec_decode.trained.guesses import NO_ENTRY, ROOT
 from lookup.spec_decode.trained.state import DrafterState
 
@@ -92,6 +92,20 @@ class _Nodes:
         self.hidden_slots: list[int] = []
         self.outputs: list[int] = []
         self.segments: list[Segment] = []
+        self._rope_spans: list[tuple[int, np.ndarray]] = []  # a first node, and the RoPE positions from there on
+
+    def end_sequence(self, sequence: RunningSequence, start: int) -> None:
+        """The nodes from `start` on are this sequence's, and get the RoPE positions that the target has there."""
+        if (span := sequence.rope_positions(self.positions[start:])) is not None:
+            self._rope_spans.append((start, span))
+
+    def rope_positions(self) -> np.ndarray | None:
+        if not self._rope_spans:
+            return None
+        positions = np.tile(_ints(self.positions), (3, 1))
+        for start, span in self._rope_spans:
+            positions[:, start : start + span.shape[1]] = span
+        return positions
 
 
 class AutoregressivePasses(Passes):
@@ -125,6 +139,7 @@ class AutoregressivePasses(Passes):
         self._add_known(nodes, state, first, stop)
         context = state.sequence.slots[self._skipped : first]
         nodes.segments.append(Segment(state.sequence.key, context, start=0, stop=stop - first, trunk=stop - first))
+        nodes.end_sequence(state.sequence, start=0)
         self.runner.run(self._batch(nodes))
         self.count += 1
         state.mark_written(stop)
@@ -159,6 +174,7 @@ class AutoregressivePasses(Passes):
             self._add_guess(nodes, state, entry, parent_node=node_of[state.parents[entry]])
         nodes.outputs += [start + node for entry, node in node_of.items() if entry >= first_new]
         nodes.segments.append(Segment(sequence.key, context, start=start, stop=len(nodes.tokens), trunk=trunk))
+        nodes.end_sequence(sequence, start)
 
     def _add_known(self, nodes: _Nodes, state: DrafterState, first: int, stop: int) -> None:
         sequence = state.sequence
@@ -185,6 +201,7 @@ class AutoregressivePasses(Passes):
             parents=_ints(nodes.parents),
             segments=tuple(nodes.segments),
             outputs=outputs,
+            rope_positions=nodes.rope_positions(),
             hidden_slots=_ints(nodes.hidden_slots) if self._is_head else None,
             output_slots=slots[outputs] if self._is_head else None,
         )
@@ -276,15 +293,19 @@ class BlockPasses(Passes):
         self.count += 1
 
     def _project(self, stops: Sequence[tuple[DrafterState, int]]) -> None:
-        slots = []
-        positions: list[int] = []
+        nodes = _Nodes()
         for state, stop in stops:
             first = state.written()
-            slots += state.sequence.slots[first:stop].tolist()
-            positions += range(first, stop)
+            start = len(nodes.slots)
+            nodes.slots += state.sequence.slots[first:stop].tolist()
+            nodes.positions += range(first, stop)
+            nodes.end_sequence(state.sequence, start)
+        slots = _ints(nodes.slots)
+        rope_positions = nodes.rope_positions()
+        positions = _ints(nodes.positions) if rope_positions is None else rope_positions
         for start in range(0, len(slots), self.runner.max_nodes):
             part = slice(start, start + self.runner.max_nodes)
-            self.runner.project_context(_ints(slots[part]), _ints(positions[part]))
+            self.runner.project_context(slots[part], positions[..., part])
         for state, stop in stops:
             state.mark_written(stop)
 
@@ -302,6 +323,7 @@ class BlockPasses(Passes):
             nodes.slots += state.block_slots
             nodes.parents += range(-1, size - 1)
             nodes.segments.append(Segment(sequence.key, sequence.slots[:root], start, start + size, trunk=size))
+            nodes.end_sequence(sequence, start)
         batch = ForwardBatch(
             tokens=self._tokens(nodes.tokens),
             positions=_ints(nodes.positions),
@@ -309,6 +331,7 @@ class BlockPasses(Passes):
             parents=_ints(nodes.parents),
             segments=tuple(nodes.segments),
             outputs=_ints([]),
+            rope_positions=nodes.rope_positions(),
         )
         self.runner.run_block(batch)
 

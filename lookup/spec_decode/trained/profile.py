@@ -45,6 +45,9 @@ class _MadeUpSequence:
     def cache_keys(self, start: int, stop: int) -> np.ndarray:
         return self.tokens[start:stop]
 
+    def rope_positions(self, positions: list[int]) -> None:
+        return None
+
 
 class _Timer:
     def __init__(self, runner: Runner, passes: Passes) -> None:
