@@ -5,6 +5,7 @@ import torch
 
 from lookup import EngineOptions, LoadError
 from lookup.engine.builder import open_model
+from lookup.models.spec import LowRank
 from lookup.progress import silent
 from lookup.runners import memory
 from lookup.runners.base import NO_ADAPTER
@@ -82,6 +83,9 @@ def test_logits_are_bit_identical_whichever_adapters_share_the_batch(tmp_path, q
     assert torch.equal(drafted[[0, 1, 3, 4]], expected[1][:4])
 
     if quantization:  # An activation that lies between two levels may round either way.
+        for term in shared.forward.model.find(LowRank):  # On such a base, the runner narrows an fp32 adapter.
+            for half in (term.down, term.up):
+                half.copy_(half.bfloat16())
         plain = PlainModel(shared.forward.model, rounded_to_bytes, lambda x: x.half().float()).logits(tokens, adapter=1)
         errors = (expected[1] - plain).norm(dim=1) / plain.norm(dim=1)
         assert errors.min() < 1e-5 and errors.max() < 0.05

@@ -142,6 +142,7 @@ def test_older_processors_get_right_products(features):
     ("triple", "features", "instructions"),
     [
         ("x86_64-linux-gnu", "+avx512f,+avx512bw,+avx512vnni,+f16c", ["vpdpbusd", "vpshufb", "zmm"]),
+        ("x86_64-linux-gnu", "+avx512f,+avx512bw,+f16c", ["vpmaddubsw", "vpshufb", "zmm"]),
         ("x86_64-linux-gnu", "+avx2,+fma,+avxvnni,+f16c", ["vpdpbusd", "vpshufb"]),
         ("aarch64-linux-gnu", "+neon,+dotprod", ["sdot", "tbl"]),
     ],
