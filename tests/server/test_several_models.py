@@ -4,6 +4,8 @@ import json
 import re
 import signal
 import subprocess
+from types import SimpleNamespace
+from unittest import mock
 
 import openai
 import psutil
@@ -13,6 +15,7 @@ from lookup import EngineOptions, LoadError
 from lookup.pooling.loading import load_pooler
 from lookup_server.api.service import require_distinct
 from lookup_server.metrics import model_label
+from lookup_server.process import child
 from tests.server.test_engine_process import LONG, gone
 from tests.support.adapters import save_tiny_adapter
 from tests.support.asking import CHAT, create, user
@@ -128,3 +131,12 @@ def test_each_has_a_process_and_one_that_dies_takes_no_other_with_it(tiny):
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0 and "Traceback" not in server.log
         wait_until(lambda: gone(family))
+
+
+def test_a_poolers_process_ends_when_its_engine_dies_after_its_last_request(monkeypatch):
+    monkeypatch.setattr(child, "_WATCH_SECONDS", 0)
+    monkeypatch.setattr(child, "release_startup_memory", lambda: None)
+    pooler = mock.Mock()
+    pooler.status.side_effect = [SimpleNamespace(alive=alive) for alive in (True, True, False)]
+    child.PoolerChild(mock.Mock())._serve(pooler)
+    assert pooler.status.call_count == 3

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_WATCH_SECONDS = 1.0
+
 Model = TypeVar("Model", "InternalEngine", Pooler)
 
 
@@ -140,7 +142,9 @@ class PoolerChild(Child[Pooler]):
 
     def _serve(self, model: Pooler) -> None:
         self._report_loaded(model.status())
-        self._stopped.wait()
+        # A dying engine fails its requests before it is known to be dead, so their errors can't show it.
+        while not self._stopped.wait(_WATCH_SECONDS) and model.status().alive:
+            pass
 
     def _submit(self, model: Pooler, call: int, *arguments: Any) -> None:
         request: PoolingRequest
@@ -150,8 +154,6 @@ class PoolerChild(Child[Pooler]):
             if not isinstance(outcome, PoolingResult | RequestError | EngineError):
                 outcome = EngineError(first_line(outcome))  # Another library's error may not survive pickling.
             self._wire.send("done", call, outcome)
-            if isinstance(outcome, Exception) and not model.status().alive:
-                self._stopped.set()
 
         # Tokenizing would hold up other commands.
         threading.Thread(target=self._reply, args=(call, lambda: model.submit(request, on_done)), daemon=True).start()
