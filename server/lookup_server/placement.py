@@ -3,7 +3,7 @@
 import dataclasses
 import multiprocessing
 import re
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Iterable, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -24,15 +24,9 @@ from lookup_server.api.service import JOBS
 from lookup_server.config import ModelConfig
 
 # Among several models, a pooler takes these only from its own table. Otherwise they are meant for the generators.
-_GENERATOR_OPTIONS = (
-    "runner",
-    "dtype",
-    "quantization",
-    "max_model_len",
-    "kv_cache_dtype",
-    "kv_cache_gib",
-    "gpu_memory_utilization",
-)
+GENERATOR_OPTIONS = ("runner", "dtype", "quantization", "max_model_len", "kv_cache_dtype")
+_MEMORY_OPTIONS = ("kv_cache_gib", "gpu_memory_utilization")
+_GENERATOR_FILES = ("draft_model", "corpus", "history", "mmproj")
 _POOLER_BATCH_BYTES = GIB  # that a pooler takes on a GPU only once it has work
 _POOLER_CACHES_IN_A_PART = 4  # A decoder that embeds keeps no conversations, so it needs less of a GPU.
 _DEFAULTS = EngineOptions()
@@ -52,6 +46,9 @@ def place(configs: Sequence[ModelConfig], progress: Progress) -> list[Placement]
     placements = [_identify(config, progress) for config in configs]
     if len(placements) == 1:
         return placements
+    if any(each.task == "generate" for each in placements):
+        for each in placements:
+            _refuse_misplaced_files(each)
     placements = [dataclasses.replace(each, options=_among_several(each)) for each in placements]
     busy = cast(MutableSequence[int], multiprocessing.get_context("spawn").RawArray("b", len(placements)))
     return [_with_share(number, placements, busy) for number in range(len(placements))]
@@ -60,6 +57,10 @@ def place(configs: Sequence[ModelConfig], progress: Progress) -> list[Placement]
 def loading_order(placements: Sequence[Placement]) -> list[int]:
     """Poolers come first, so that the generators size their KV caches from what is really left."""
     return sorted(range(len(placements)), key=lambda number: placements[number].task == "generate")
+
+
+def with_defaults(options: EngineOptions, names: Iterable[str]) -> EngineOptions:
+    return dataclasses.replace(options, **{name: getattr(_DEFAULTS, name) for name in names})
 
 
 def _identify(config: ModelConfig, progress: Progress) -> Placement:
@@ -84,8 +85,17 @@ def _among_several(placement: Placement) -> EngineOptions:
     options = dataclasses.replace(placement.options, bigram_table=False)
     if placement.task == "generate":
         return options
-    shared = set(_GENERATOR_OPTIONS) - placement.config.own_options
-    return dataclasses.replace(options, **{name: getattr(_DEFAULTS, name) for name in shared})
+    return with_defaults(options, {*GENERATOR_OPTIONS, *_MEMORY_OPTIONS} - placement.config.own_options)
+
+
+def _refuse_misplaced_files(placement: Placement) -> None:
+    """They go to the first model. A pooler would ignore them, and the generator would run without them."""
+    for name in _GENERATOR_FILES:
+        if placement.task != "generate" and getattr(placement.options, name):
+            raise LoadError(
+                f"--{name.replace('_', '-')} goes to {placement.config.model}, which doesn't generate text. "
+                "Name the model that it is for first, or put it in that model's table of --config."
+            )
 
 
 def _with_share(number: int, placements: Sequence[Placement], busy: MutableSequence[int]) -> Placement:

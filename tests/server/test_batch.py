@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -200,3 +201,16 @@ def test_a_run_in_which_no_line_could_be_answered_stops(files, echoed, flags, me
     with pytest.raises(LoadError, match=message):
         files.run(*flags)
     assert not files.output.exists() or files.results() == []
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"), [([], 8192), ([request("a")], None), ([request("a", model="m")], None)]
+)
+def test_an_embedder_beside_a_generator_keeps_its_own_context(files, echoed, monkeypatch, others, expected):
+    loads = mock.Mock(wraps=routes.Routes)
+    monkeypatch.setattr(routes, "Routes", loads)
+    files.write(request("vector", "/v1/embeddings", model="embedder"), *others)
+    files.run("--max-model-len", 8192, "--kv-cache-gib", 1)
+    options = [call.args[2] for call in loads.call_args_list]
+    assert [each.max_model_len for each in options] == [expected, *[8192] * len(others)]
+    assert {each.kv_cache_gib for each in options} == {1}

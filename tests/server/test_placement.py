@@ -116,3 +116,9 @@ def test_a_model_that_was_fetched_for_its_task_is_not_fetched_again(tiny, monkey
 def test_a_chat_model_is_refused_as_an_embedder(tiny):
     with pytest.raises(LoadError, match="can generate text, but it can't embed"):
         place([ModelConfig(model=str(tiny()), options=EngineOptions(), task="embed")], silent)
+
+
+@pytest.mark.parametrize("name", ["draft_model", "corpus", "history", "mmproj"])
+def test_a_generators_file_that_went_to_a_pooler_is_refused(configs, name):
+    with pytest.raises(LoadError, match=f"--{name.replace('_', '-')} goes to .* doesn't generate text"):
+        place(configs(device="cpu", **{name: "file"}), silent)

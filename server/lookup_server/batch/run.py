@@ -38,8 +38,11 @@ class _Assignment:
         self._flag = batch.model
         self._first_by_job: dict[bool, str] = {}
         self._spellings: dict[str, str] = {}  # the first of each name, since the routes match in any case
+        self._generators: set[str] = set()  # what the lines that generate name, which may be nothing
 
     def note(self, line: Line) -> None:
+        if not line.embeds:
+            self._generators.add((line.model or "").casefold())
         if line.model:
             self._first_by_job.setdefault(line.embeds, line.model)
             self._spellings.setdefault(line.model.casefold(), line.model)
@@ -48,6 +51,9 @@ class _Assignment:
         """A line that names none goes to the first model that another line names for the same job."""
         name = line.model or self._first_by_job.get(line.embeds)
         return self._flag or (name and self._spellings.get(name.casefold(), name))
+
+    def embeds_beside_a_generator(self, model: str | None) -> bool:
+        return not self._flag and bool(self._generators) and bool(model and model.casefold() not in self._generators)
 
 
 def run_batch(batch: Batch) -> Totals:
@@ -105,6 +111,7 @@ def _run_models(
 ) -> None:
     """A model that fails to load costs only its own lines, unless the fault seems to be the run's and not theirs."""
     from lookup_server.batch.routes import Routes  # It loads torch.
+    from lookup_server.placement import GENERATOR_OPTIONS, with_defaults
 
     def lines_of(model: str | None) -> Iterator[Line]:
         lines = (line for line in batch.lines() if not line.fault and not results.has(line))
@@ -112,9 +119,12 @@ def _run_models(
 
     failures: dict[str | None, LoadError] = {}
     for model, count in pending.items():
+        options = batch.options
+        if assignment.embeds_beside_a_generator(model):
+            options = with_defaults(options, GENERATOR_OPTIONS)
         try:
             with show_progress() as progress:
-                routes = Routes(model, batch.names, batch.options, progress)
+                routes = Routes(model, batch.names, options, progress)
         except LoadError as error:
             if model in working:
                 raise
