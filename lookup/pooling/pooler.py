@@ -87,6 +87,9 @@ class LocalPooler(Pooler):
             raise RequestError(f"{self._name} is an embedder, and takes no query.", "query")
         if request.dimensions is not None and not 1 <= request.dimensions <= self._head.dimensions:
             raise RequestError(f"dimensions must be from 1 to {self._head.dimensions}.", "dimensions")
+        for index, given in enumerate(request.inputs):
+            _require_unicode(given, f"{request.field}[{index}]", request.field)
+        _require_unicode(request.query, "query", "query")
 
     def _forget(self, request_id: int) -> Job | None:
         with self._lock:
@@ -111,3 +114,12 @@ class LocalPooler(Pooler):
             on_done(PoolingResult(values=values if self._task == "embed" else values[:, 0], tokens=tokens))
         else:
             on_done(EngineError(f"{self._name} gave numbers that are not finite. Try --dtype float32."))
+
+
+def _require_unicode(given: object, place: str, field: str) -> None:
+    """The tokenizer would raise a TypeError that names no input."""
+    try:
+        if isinstance(given, str) and not given.isascii():
+            given.encode()
+    except UnicodeError:
+        raise RequestError(f"{place} holds a lone surrogate, which is not valid Unicode.", field) from None

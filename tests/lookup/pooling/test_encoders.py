@@ -183,3 +183,11 @@ def test_a_model_s_task_is_told_from_its_files(tmp_path, name, config, task):
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config), "utf-8-sig")
     assert task_of(str(folder), folder) == task
+
+
+def test_a_lone_surrogate_is_refused_by_its_place(tmp_path):
+    with closing(open_pooler(save_tiny_encoder(tmp_path, labels=1))) as pooler:
+        with pytest.raises(RequestError, match=r"input\[1\] holds a lone surrogate"):
+            pooled(pooler, ["café", "caf\udce9"], query="a")
+        with pytest.raises(RequestError, match="query holds a lone surrogate"):
+            pooled(pooler, ["a"], query="caf\udce9")
