@@ -30,7 +30,21 @@ class SpecialTokenEscaper:
         if isinstance(value, Mapping):
             pace()
             return {self.mark(key): self.mark(item) for key, item in value.items()}
-        return [self.mark(item) for item in value] if isinstance(value, list | tuple) else value
+        if not isinstance(value, list | tuple):
+            return value
+        marked = [self.mark(item) for item in value]
+        self._separate([item for item in marked if isinstance(item, dict) and isinstance(item.get("text"), str)])
+        return marked
+
+    def _separate(self, parts: list[dict[str, Any]]) -> None:
+        """A template may trim and join text parts. If that would spell a token, each ends with a lone mark."""
+        if len(parts) < 2:
+            return
+        texts = [part["text"].strip() for part in parts]
+        if len(self._control.findall("".join(texts))) > sum(len(self._control.findall(text)) for text in texts):
+            for part in parts:
+                kept = part["text"].rstrip()
+                part["text"] = kept + _END + part["text"][len(kept) :]
 
     def pieces(self, text: str) -> list[str]:
         """Text without its marks, cut so that no piece holds the whole of a marked token."""

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from lookup_server.cli.keys import PEER_KEY_VARIABLES
 
 # The benchmark sends no key, and the user's history must not fill up with its answers.
 _NOT_INHERITED = ("LOOKUP_API_KEY", "LOOKUP_API_KEY_FILE", *PEER_KEY_VARIABLES, "LOOKUP_HISTORY")
+_STALLED_SECONDS = 120
 _STOP_SECONDS = 30
 
 
@@ -81,7 +83,11 @@ def wait_for_bigram_table(endpoint: Endpoint, wait: bool, progress: Progress) ->
 
     Returns what the report must say about that.
     """
+    seconds_at: Counter[float] = Counter()  # A server that fills no table, as with several models, stays at one share.
     while (share := bigram_table_share(endpoint)) is not None and share < 1 and wait:
+        seconds_at[share] += 1
+        if seconds_at[share] > _STALLED_SECONDS:
+            break
         progress("Waiting while the server fills its bigram table, once for each model", round(share * 1000), 1000)
         time.sleep(1)
     if share is None:

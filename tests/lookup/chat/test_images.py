@@ -156,3 +156,11 @@ def test_another_process_can_make_the_same_tokenizer_and_take_its_prompt(folder)
     assert sent == prompt and files(sent) == [ONE] and np.array_equal(sent.rope_positions, prompt.rope_positions)
     with pytest.raises(RequestError, match="at most 1 image"):
         theirs.render(user([image(ONE), image(TWO)]), {})
+
+
+@pytest.mark.parametrize("texts", [("<|image", "_pad|>"), ("<|im", "age_p", "ad|>")])
+def test_text_parts_that_together_spell_an_image_token_stay_text(tokenizer, texts):
+    parts = [{"type": "text", "text": text} for text in texts]
+    ids = tokenizer.render(user(parts), {})
+    assert tokenizer.marker_id("<|image_pad|>") not in ids
+    assert tokenizer.decode(ids) == "user: <|image_pad|>;"

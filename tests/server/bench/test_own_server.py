@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from lookup import LoadError
+from lookup_server.bench import own_server
 from lookup_server.bench.client import Endpoint
 from lookup_server.bench.own_server import bigram_table_share
 from tests.support.models import save_tiny_model
@@ -103,3 +104,10 @@ def test_the_race_of_peers_runs_against_transformers(tiny, prompts, tmp_path):
         ("8 at once, auto", "itself, one at a time"),
     }
     assert any("best peer" in what and against.startswith("transformers") for what, against in ratios)
+
+
+def test_the_wait_for_a_bigram_table_ends_if_the_server_fills_none(monkeypatch):
+    monkeypatch.setattr(own_server, "bigram_table_share", lambda endpoint: 0.25)
+    monkeypatch.setattr(own_server, "_STALLED_SECONDS", 1)
+    [note] = own_server.wait_for_bigram_table(None, True, lambda *stage: None)
+    assert "25% full" in note
