@@ -16,8 +16,9 @@ quick: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet $(QUICK) $(ARGS)
 
+# Files run in order. By default those with the fewest tests go last, and the slowest test would then run alone.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

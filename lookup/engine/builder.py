@@ -112,7 +112,8 @@ def build_engine(
     pools: bool = False,
 ) -> EngineParts:
     if pools:
-        options = dataclasses.replace(options, **_FOR_POOLING)
+        # It renders no chats, and a reranker's own template would be refused for leaving a user's message out.
+        options = dataclasses.replace(options, chat_template="{{ messages[-1].content }}", **_FOR_POOLING)
     checkpoint, runner_options = open_model(model, options, progress)
     runner_options = dataclasses.replace(runner_options, pools=pools)
     if pools:

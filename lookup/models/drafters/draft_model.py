@@ -13,7 +13,7 @@ from lookup.models.spec import GatedDeltaNet, Model, ShortConvolution
 
 def describe(checkpoint: Checkpoint, target: Model) -> Drafter:
     """Its embedding gets a row for each token of the target's, and its head loses those that the target lacks."""
-    model = checkpoint.describe()
+    model = dataclasses.replace(checkpoint.describe(), image_levels=0)  # It sees only an image's placeholders.
     if any(model.find(kind) for kind in (GatedDeltaNet, ShortConvolution)):
         raise UnsupportedError(f"a draft model with recurrent layers ({checkpoint.text_config.model_type})")
     size = target.vocab_size

@@ -68,11 +68,14 @@ def batch(
         mm_processor_kwargs=json_object("--mm-processor-kwargs", mm_processor_kwargs),
     )
     names = list({name.casefold(): name for name in [*(served_model_name or ()), model] if name}.values())
-    logging.getLogger("lookup_server.http").setLevel(logging.WARNING)  # The output is the record of the requests.
+    request_log = logging.getLogger("lookup_server.http")
+    request_log.setLevel(logging.WARNING)  # The output is the record of the requests.
     try:
         totals = run_batch(Batch(input=requests, output=output, model=model, names=names, options=chosen))
     except KeyboardInterrupt:
         print("lookup: Interrupted. The same command resumes.", file=sys.stderr)
         raise typer.Exit(_INTERRUPTED) from None
+    finally:
+        request_log.setLevel(logging.NOTSET)
     earlier = f" An earlier run wrote {totals.resumed} of these results." if totals.resumed else ""
     print(f"{output}: {totals.succeeded} answered, {totals.failed} with an error.{earlier}")

@@ -145,7 +145,9 @@ def test_a_reranker_with_no_template_for_it_needs_one_and_gets_its_default_instr
         "{% set said = messages | map(attribute='content') | list %}{{ said[0] if said | length > 2 else 'Decide.' }}"
         "{{ said[-2] }}|{{ said[-1] if messages[-1].role == 'document' }}"
     )
-    with open_exact(folder, chat_template=template) as pooler:
+    if saved_as == "classifier":
+        (folder / "chat_template.jinja").write_text(template)
+    with open_exact(folder, chat_template=None if saved_as == "classifier" else template) as pooler:
         prompts = []
         pool = pooler.backend.engine.pool
         pooler.backend.engine.pool = lambda tokens, *args, **more: prompts.append(tokens) or pool(tokens, *args, **more)
