@@ -74,9 +74,11 @@ def test_serve_drafts_from_a_corpus_and_with_no_history_from_no_earlier_answer(t
     (text := tmp_path / "poem.txt").write_text(POEM)
     lookup("corpus", "build", text, "-o", tmp_path / "poem", "--model", tiny())
     with serving(tiny(), "--corpus", tmp_path / "poem", "--no-history", "--threads", 1) as server:
-        recital = {"type": "json_schema", "json_schema": {"schema": {"enum": [POEM, POEM[:30] + "\N{PARROT}"]}}}
+        # The grammar forces no letter, so the corpus has a chance at each, whatever nodes cost on a busy machine.
+        choices = [POEM, *(POEM[:length] + "#" for length in range(len(POEM)))]
+        recital = {"type": "json_schema", "json_schema": {"schema": {"enum": choices}}}
         for _ in range(2):
-            create(server, "Hi", response_format=recital, max_tokens=99, logit_bias={engine.encode(POEM[30])[0]: 100})
+            create(server, "Hi", response_format=recital, max_tokens=99, logit_bias={engine.encode("#")[0]: -100})
             create(server, "Hi", extra={"ignore_eos": True})
         assert server.metric("spec_decode_num_draft_tokens_total", source="corpus") > 0
         assert server.metric("spec_decode_num_draft_tokens_total", source="history") == 0
