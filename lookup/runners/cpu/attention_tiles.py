@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numba import types
 from numba.core import cgutils
+from numba.extending import register_jitable
 
 from lookup.jit import emit_prefetch, kernel
 from lookup.runners.cpu.buffers import CACHE_LINE
@@ -48,12 +49,18 @@ def start_prefetcher(
     state[_RATE] = state[_HALF] * _ROW_CREDIT // max(ticks, 1)
 
 
+@register_jitable  # type: ignore[untyped-decorator]
+def _value_columns(queries: int, width: int) -> int:
+    """The width of a tile of values. Few queries take two panels at once, where the head's size allows."""
+    return 2 * PANEL if queries <= TILE_ROWS // 2 and width % (2 * PANEL) == 0 else PANEL
+
+
 @kernel
 def count_ticks(queries: int, keys: int, width: int) -> int:
     """How often the two loops tick in a task, or a little more."""
     of_scores = -(-keys // LANES) * -(-queries // _SCORE_ROWS) * 2
-    wide = queries <= TILE_ROWS // 2 and width % (2 * PANEL) == 0
-    return of_scores + -(-keys // _TICK_KEYS) * -(-queries // TILE_ROWS) * (width // (2 * PANEL if wide else PANEL))
+    columns: int = _value_columns(queries, width)
+    return of_scores + -(-keys // _TICK_KEYS) * -(-queries // TILE_ROWS) * (width // columns)
 
 
 def _tick(e: Emitter, kv: KvLayout, state: Value) -> None:
@@ -225,7 +232,6 @@ def value_tiles(
             e.store(b.load(cell), place)
 
     for height in cases(e, count, range(1, TILE_ROWS + 1)):
-        # Few queries take two panels at once, where the head's size allows.
-        columns = 2 * PANEL if height <= TILE_ROWS // 2 and kv.width % (2 * PANEL) == 0 else PANEL
+        columns = _value_columns(height, kv.width)
         with cgutils.for_range_slice(b, I64(0), I64(kv.width), I64(columns)) as (column, _):
             emit(height, column, columns)

@@ -25,25 +25,25 @@ def noise(*shape):
     return torch.from_numpy(rng.standard_normal(shape, np.float32))
 
 
-def test_exp_is_accurate_and_vanishes_exactly():
+def on_arrays(function):
     @numba.njit
-    def exp(x):
+    def in_place(x):
         for i in range(0, len(x), simd.LANES):
-            simd.store(x, i, simd.exp(simd.load(x, i)))
+            simd.store(x, i, function(simd.load(x, i)))
         return x
 
+    return in_place
+
+
+def test_exp_is_accurate_and_vanishes_exactly():
+    exp = on_arrays(simd.exp)
     x = np.linspace(-59, 87, 4096, dtype=np.float32)
     np.testing.assert_allclose(exp(x.copy()), np.exp(x.astype(np.float64)), rtol=2e-7)
     assert not exp(np.array([-np.inf, -61, -1e30, -200] * 4, np.float32)).any()
 
 
 def test_exp2_is_accurate_vanishes_exactly_and_keeps_nan():
-    @numba.njit
-    def exp2(x):
-        for i in range(0, len(x), simd.LANES):
-            simd.store(x, i, simd.exp2(simd.load(x, i)))
-        return x
-
+    exp2 = on_arrays(simd.exp2)
     x = np.linspace(-85, 0, 4096, dtype=np.float32)
     np.testing.assert_allclose(exp2(x.copy()), np.exp2(x.astype(np.float64)), rtol=3e-7)
     np.testing.assert_equal(exp2(np.array([-np.inf, -87, 0, np.nan] * 4, np.float32)), [0, 0, 1, np.nan] * 4)
