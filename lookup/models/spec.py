@@ -110,7 +110,7 @@ class Attention:
     value_norm: Norm | None = None
     growth: QueryGrowth | None = None
     sinks: torch.Tensor | None = None  # [head]: a score that takes its share of the softmax, and has no value
-    gate: Linear | None = None  # its sigmoid multiplies what `output` reads
+    gate: Linear | None = None  # Its sigmoid multiplies what `output` reads. It may have just one row for each head.
     narrower_window: int | None = None  # if it sees fewer positions than `kv.window`
     causal: bool = True  # Otherwise a node sees every node of its segment, and the context within its window.
     sees_whole_images: bool = False  # whether a placeholder also sees the later ones of its own image
@@ -164,14 +164,53 @@ class GatedDeltaNet:
 
 
 @dataclass(frozen=True, eq=False)
-class MLP:
-    """`down(activation(gate(x), up(x)))`."""
+class Mamba2:
+    """A selective state space. Each head has a state S of [state_dim, head_dim]. For each token:
 
+    v, b, c = silu(convolution(input(x)))       head h takes the b and c of group h // (heads // groups)
+    dt = softplus(step(x) + step_bias), within `step_limits`
+    S = exp(decay_scale * dt) * S + outer(b, dt * v)
+    result = output(norm((c @ S + skip * v) * silu(gate(x))))
+    """
+
+    heads: int
+    head_dim: int
+    groups: int
+    state_dim: int
+    input: Linear  # every head's v, then every group's b, then every group's c
     gate: Linear
+    step: Linear
+    convolution: Convolution
+    step_bias: torch.Tensor  # [head]
+    step_limits: tuple[float, float]
+    decay_scale: torch.Tensor  # [head], negative
+    skip: torch.Tensor  # [head]
+    norm: Norm  # a weight for each channel of each head
+    norm_width: int  # Each run of so many channels is normed by itself. If there are fewer, other ranks hold the rest.
+    output: Linear
+
+
+@dataclass(frozen=True, eq=False)
+class MLP:
+    """`down(activation(gate(x), up(x)))`. With no gate it is `down(relu(up(x)) ** 2)`, whatever `activation` is."""
+
+    gate: Linear | None
     up: Linear
     down: Linear
     activation: Activation
     share: Linear | None = None  # of one row, whose sigmoid multiplies the result
+
+
+@dataclass(frozen=True, eq=False)
+class SigmoidRouting:
+    """Experts are chosen by `sigmoid(score) + bias`, and weighted by the sigmoid alone.
+
+    The experts lie in equal groups, each worth the sum of its best two. Only the `top_groups` best can be chosen from.
+    """
+
+    bias: torch.Tensor  # [expert]
+    groups: int = 1
+    top_groups: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,9 +221,11 @@ class MoE:
     top: int
     router: Linear
     experts: MLP  # each matrix and bias holds all the experts' rows, one expert after the other
-    normalized: bool = True  # whether the softmax is over the chosen experts only, or over all
+    normalized: bool = True  # whether the chosen experts' weights are divided by their sum
     router_norm: Norm | None = None  # if there is one, the router reads the residual through it
     scales: torch.Tensor | None = None  # [expert]: multiplies its weight
+    sigmoid: SigmoidRouting | None = None  # in place of the softmax
+    latent: tuple[Linear, Linear] | None = None  # The experts read the first's result, and the second reads their sum.
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,7 +238,7 @@ class LayerEmbedding:
     activation: Activation
 
 
-Part = Attention | ShortConvolution | GatedDeltaNet | MLP | MoE | LayerEmbedding
+Part = Attention | ShortConvolution | GatedDeltaNet | Mamba2 | MLP | MoE | LayerEmbedding
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,6 +248,7 @@ class Branch:
     norm: Norm | None
     part: Part
     post_norm: Norm | None = None
+    is_sharded: bool = False  # whether the part's result is first summed over the ranks of tensor parallelism
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,6 +290,7 @@ class Model:
     norm: Norm
     head: Matrix  # the same object as `embedding` where the two are tied
     embedding_scale: float = 1.0
+    embedding_norm: Norm | None = None  # after the scale
     logit_scale: float = 1.0
     logit_cap: float | None = None
     layer_embeddings: LayerEmbeddings | None = None
