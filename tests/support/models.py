@@ -113,6 +113,32 @@ _QWEN3_5 = {
     "linear_value_head_dim": 24,
     **_rope("default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True),
 }
+_GRANITE4 = {
+    **DENSE,
+    **_GRANITE,
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 56,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+    "tie_word_embeddings": True,
+}
+_NEMOTRON_H = {
+    **{key: value for key, value in DENSE.items() if key != "num_hidden_layers"},
+    "hybrid_override_pattern": "M*-M",
+    "head_dim": 16,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 24,
+    "chunk_size": 16,
+    "rescale_prenorm_residual": False,
+}
+_SIGMOID_EXPERTS = {"n_routed_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_SIGMOID_EXPERTS |= {"routed_scaling_factor": 1.5}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "num_position_embeddings": 4}
 
@@ -146,11 +172,42 @@ HYBRID = {
     ),
 }
 FAMILY_MODELS = NATIVE | MODERN | HYBRID
+# Mamba-2, the sigmoid router and more. Suites that are slow for each model pick from these by name.
+RECENT = {
+    "granite4": ("granitemoehybrid", _GRANITE4),
+    "granite4-moe": (
+        "granitemoehybrid",
+        {**_GRANITE4, **_EXPERTS, "position_embedding_type": "rope", "mamba_proj_bias": True, "mamba_conv_bias": False}
+        | {"time_step_limit": (0.5, 2.0)},
+    ),
+    "nemotron-h": ("nemotron_h", {**_NEMOTRON_H, "mlp_bias": True}),
+    "nemotron-h-moe": (
+        "nemotron_h",
+        {**_NEMOTRON_H, **_SIGMOID_EXPERTS, "hybrid_override_pattern": "ME*E", "moe_latent_size": 48}
+        | {"moe_shared_expert_intermediate_size": 56},
+    ),
+    "muse-glimmer": (
+        "muse_glimmer_text",
+        {**DENSE, "head_dim": 16, "sliding_window": WINDOW, "final_logit_softcapping": 3.0, "output_multiplier": 0.8}
+        | {"qk_scale_factor": 1.5},
+    ),
+    "lfm3": (
+        "lfm3",
+        {**DENSE, "num_hidden_layers": 3, "head_dim": 16, "sliding_window": WINDOW}
+        | {"layer_types": ["conv", "full_attention", "sliding_attention"]},
+    ),
+    "glm4-moe": (
+        "glm4_moe",
+        {**DENSE, **_SIGMOID_EXPERTS, "head_dim": 16, "attention_bias": True, "use_qk_norm": True}
+        | {"n_routed_experts": 9, "n_group": 3, "topk_group": 2},
+    ),
+}
 # Those that are published inside a multimodal model: its type, its vision tower, and its own settings.
 WRAPPED = {
     "gemma3": ("gemma3", {**_TOWER, "image_size": 8, "patch_size": 4}, {"mm_tokens_per_image": 4}),
     "gemma4": ("gemma4", {**_TOWER, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}, {}),
     "ministral3": ("mistral3", {**_TOWER, "model_type": "pixtral", "image_size": 32}, {"tie_word_embeddings": False}),
+    "muse-glimmer": ("muse_glimmer", _TOWER, {"out_hidden_size": 64, "projector_hidden_size": 16}),
     "qwen3-vl": ("qwen3_vl", {**_QWEN_TOWER, "deepstack_visual_indexes": []}, {"tie_word_embeddings": True}),
     "qwen3-vl-moe": ("qwen3_vl_moe", {**_QWEN_TOWER, "deepstack_visual_indexes": []}, {}),
     "qwen3.5": ("qwen3_5", _QWEN_TOWER, {}),
@@ -175,7 +232,7 @@ def byte_tokenizer(template=TEMPLATE):
 
 
 def tiny_config(name, settings=None, wrapped=True):
-    kind, family = {**FAMILY_MODELS, **OTHER}[name]
+    kind, family = {**FAMILY_MODELS, **RECENT, **OTHER}[name]
     ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
     config = AutoConfig.for_model(kind, **copy.deepcopy({**ids, **family, **(settings or {})}))
     if name not in WRAPPED or not wrapped:
@@ -196,8 +253,12 @@ def save_tiny_model(folder, name, dtype=torch.bfloat16, template=TEMPLATE, setti
         for key, tensor in [*model.named_parameters(), *model.named_buffers()]:
             if key.endswith("A_log"):  # Slow decays, so that a wrong old state still shows many tokens later.
                 tensor.uniform_(-6, -3)
+            elif key.endswith("mixer.dt_bias"):  # Nemotron-H starts with steps too small to fill a state.
+                tensor.normal_()
             elif (tensor.ndim == 1 and tensor.requires_grad) or key.endswith(("proj_bias", "layer_scalar")):
                 tensor += 0.2 * torch.randn_like(tensor)
+            elif key.endswith("e_score_correction_bias"):
+                tensor.normal_(std=0.2)
             elif name not in NATIVE and key.endswith(("router.weight", "gate.weight", "conv1d.weight")):
                 tensor.normal_(std=0.3)
     model.to(dtype).save_pretrained(folder, **save_options)

@@ -24,6 +24,22 @@ def convolve(x, convolution):
     ).T
 
 
+def route(e, scores):
+    """Each token's experts, and their weights."""
+    if routing := e.sigmoid:
+        merits = (scores.sigmoid() + routing.bias).unflatten(1, (routing.groups, -1))
+        if routing.top_groups < routing.groups:
+            worst = merits.topk(2).values.sum(-1).topk(routing.groups - routing.top_groups, largest=False).indices
+            merits[torch.arange(len(scores))[:, None], worst] = -torch.inf
+        chosen = merits.flatten(1).topk(e.top).indices
+        weights = scores.sigmoid().gather(1, chosen)
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20) if e.normalized else weights
+    else:
+        best, chosen = scores.topk(e.top)
+        weights = best.softmax(-1) if e.normalized else scores.softmax(-1).gather(1, chosen)
+    return chosen, weights if e.scales is None else weights * e.scales[chosen]
+
+
 class PlainModel:
     """`inputs(x, matrix)` and `stored(keys or values)` may round them, as a runner does."""
 
@@ -39,7 +55,7 @@ class PlainModel:
     def hidden(self, tokens, adapter=NO_ADAPTER, images=None, rope_positions=None):
         """The residual after the last norm. `images` are `ImageNodes`, with positions for nodes."""
         model, tokens = self.model, np.array(tokens)
-        x, self._kv = model.embedding.floats(tokens) * model.embedding_scale, {}
+        x, self._kv = norm(model.embedding.floats(tokens) * model.embedding_scale, model.embedding_norm), {}
         self._adapter, self._images, self._rope_positions = adapter, images, rope_positions
         if images:
             x[images.nodes] = images.features[0].float()
@@ -67,19 +83,23 @@ class PlainModel:
                 return self.attention(part, x)
             case spec.GatedDeltaNet():
                 return self.delta_rule(part, x)
+            case spec.Mamba2():
+                return self.mamba(part, x)
             case spec.ShortConvolution():
                 b, c, inner = self.linear(x, part.input).chunk(3, -1)
                 return self.linear(c * convolve(b * inner, part.convolution), part.output)
             case spec.MLP():
-                y = self.linear(
-                    activate(part.activation, self.linear(x, part.gate), self.linear(x, part.up)), part.down
-                )
+                y = self.linear(self.inner(part, x), part.down)
                 return y * self.linear(x, part.share).sigmoid() if part.share else y
             case spec.MoE():
                 return self.experts(part, x, norm(residual, part.router_norm) if part.router_norm else x)
             case spec.LayerEmbedding():
                 gated = activate(part.activation, self.linear(x, part.gate), self._entries[:, part.index])
                 return self.linear(gated, part.down)
+
+    def inner(self, mlp, x):
+        up = self.linear(x, mlp.up)
+        return activate(mlp.activation, self.linear(x, mlp.gate), up) if mlp.gate else up.relu().square()
 
     def attention(self, a, x):
         positions = np.arange(len(x))
@@ -107,8 +127,10 @@ class PlainModel:
         scores = (torch.einsum("qhd,khd->hqk", queries, keys) * a.scale).masked_fill(hidden, -torch.inf)
         if a.sinks is not None:
             scores = torch.cat([scores, a.sinks[:, None, None].expand(-1, len(x), 1)], -1)
-        mixed = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(x)], values).flatten(1)
-        return self.linear(mixed * self.linear(x, a.gate).sigmoid() if a.gate else mixed, a.output)
+        mixed = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(x)], values)
+        if a.gate:
+            mixed = mixed * self.linear(x, a.gate).sigmoid().unflatten(1, (a.heads, -1))
+        return self.linear(mixed.flatten(1), a.output)
 
     def delta_rule(self, d, x):
         mixed, keys = functional.silu(convolve(self.linear(x, d.qkv), d.convolution)), d.key_heads * d.key_dim
@@ -127,11 +149,24 @@ class PlainModel:
             norm(torch.stack(read), d.norm).flatten(1) * functional.silu(self.linear(x, d.gate)), d.output
         )
 
+    def mamba(self, m, x):
+        mixed = functional.silu(convolve(self.linear(x, m.input), m.convolution))
+        v, b, c = mixed.split([m.heads * m.head_dim, m.groups * m.state_dim, m.groups * m.state_dim], 1)
+        v = v.unflatten(1, (m.heads, -1))
+        b, c = (y.unflatten(1, (m.groups, -1)).repeat_interleave(m.heads // m.groups, 1) for y in (b, c))
+        steps = functional.softplus(self.linear(x, m.step) + m.step_bias).clamp(*m.step_limits)
+        state, read = torch.zeros(m.heads, m.state_dim, m.head_dim), []
+        for t, step in enumerate(steps):
+            state = state * (m.decay_scale * step).exp()[:, None, None]
+            state = state + b[t, :, :, None] * (step[:, None] * v[t])[:, None]
+            read.append(torch.einsum("hs,hsv->hv", c[t], state) + m.skip[:, None] * v[t])
+        gated = torch.stack(read).flatten(1) * functional.silu(self.linear(x, m.gate))
+        normed = functional.rms_norm(gated.unflatten(1, (-1, m.norm_width)), [m.norm_width], eps=m.norm.epsilon)
+        return self.linear(normed.flatten(1) * m.norm.weight, m.output)
+
     def experts(self, e, x, routed):
-        scores = self.linear(routed, e.router)
-        best, chosen = scores.topk(e.top)
-        weights = best.softmax(-1) if e.normalized else scores.softmax(-1).gather(1, chosen)
-        weights = weights if e.scales is None else weights * e.scales[chosen]
-        gate, up = (self.linear(x, each).unflatten(1, (e.count, -1)) for each in (e.experts.gate, e.experts.up))
-        every = self.linear(activate(e.experts.activation, gate, up), e.experts.down).unflatten(2, (e.count, -1))
-        return (every[torch.arange(len(x))[:, None], chosen, chosen] * weights[..., None]).sum(1)
+        chosen, weights = route(e, self.linear(routed, e.router))
+        inner = self.inner(e.experts, self.linear(x, e.latent[0]) if e.latent else x).unflatten(1, (e.count, -1))
+        every = self.linear(inner, e.experts.down).unflatten(2, (e.count, -1))
+        total = (every[torch.arange(len(x))[:, None], chosen, chosen] * weights[..., None]).sum(1)
+        return self.linear(total, e.latent[1]) if e.latent else total
