@@ -24,6 +24,7 @@ from lookup.engine.events import Event, Failure, Output, StepReport, StepStats
 from lookup.engine.image_encoder import ImageEncoder
 from lookup.engine.outputs import build_outputs, record_prompt_logprobs
 from lookup.engine.pooling import pool
+from lookup.engine.recording import Recorder
 from lookup.engine.request import Request
 from lookup.engine.request_images import RequestImages
 from lookup.engine.scheduler import Scheduler
@@ -54,6 +55,7 @@ class DecodeLoop:
         encoder: ImageEncoder | None = None,
     ) -> None:
         self.encoder = encoder
+        self.recorder: Recorder | None = None
         self.scheduler = scheduler
         self.drafting = drafting
         self.on_step = on_step
@@ -127,6 +129,8 @@ class DecodeLoop:
         self.scheduler.allocate_draft_slots(scheduled)
         scheduled.stats.lap("draft")
         scheduled.batch, sampling = build_batch(scheduled, self._runner.vocab_size)
+        if self.recorder:
+            scheduled.batch = self.recorder.with_every_node_pooled(scheduled.batch)
         self._runner.launch(scheduled.batch, sampling)
 
     def _admit_until(self, deadline: float, in_flight: SchedulerOutput) -> None:
@@ -145,6 +149,8 @@ class DecodeLoop:
         scheduled.stats.lap("forward")
         verify(scheduled)
         pool(scheduled)
+        if self.recorder:
+            self.recorder.keep(scheduled.batch, scheduled.output)
         scheduled.stats.lap("verify")
 
     def publish(self) -> None:
@@ -205,6 +211,8 @@ class DecodeLoop:
             sequence.finish_reason = FINISH_REASONS[finish]
             if sequence.draft_state and inputs.num_new[index]:
                 scheduled.finished_draft_states.append(sequence.draft_state)
+            if self.recorder:
+                self.recorder.finish(sequence)
             self.scheduler.finish(sequence)
             self._forget(sequence)
         for request_id in failed_requests:

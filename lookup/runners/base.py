@@ -115,6 +115,7 @@ class RunnerOptions:
     kv_dtype: torch.dtype | None = None  # None: the runner's choice
     context_is_fixed: bool = False  # whether the user asked for `max_model_len`, so that it may not shrink
     pools: bool = False  # whether batches may have `pooled` nodes
+    pooled_layers: tuple[int, ...] = ()  # A pooled node first gives its residuals after so many layers, side by side.
     memory_share: float | None = None  # of a GPU's whole memory, that this process stays within
 
 

@@ -6,6 +6,8 @@ import torch
 from lookup.models import spec
 from lookup.progress import Progress
 from lookup.runners.base import ForwardBatch, PoolSize, RunnerOptions
+from lookup.runners.cpu import rows
+from lookup.runners.cpu.buffers import Buffer
 from lookup.runners.cpu.builder import Builder
 from lookup.runners.cpu.hidden_states import HiddenStates
 from lookup.runners.cpu.images import ImageFeatures
@@ -28,7 +30,7 @@ class Forward:
         progress: Progress,
         hidden_states: HiddenStates | None = None,
     ) -> None:
-        builder = self.builder = Builder(options.dtype, adapters=len(model.adapters))
+        builder = self.builder = Builder(options.dtype, adapters=len(model.adapters), ranks=options.ranks)
         self.model = model
         self.hidden_states = hidden_states
         self.layers = Layers(builder, model, size, options, kv_dtype)
@@ -36,6 +38,7 @@ class Forward:
         self._outputs = builder.space.buffer(builder.space.count(), dtype=np.int32)
         self._pooled = builder.space.buffer(builder.space.count(), dtype=np.int32) if options.pools else None
         self._images = ImageFeatures(builder, model) if model.image_levels else None
+        self._pooled_states: list[Buffer] = []
 
         residual = self.layers.embed()
         if self._images:
@@ -45,10 +48,13 @@ class Forward:
                 self._images.add_level(residual, done)
             if hidden_states:
                 hidden_states.add_taps(builder, residual, done, self._slots)
+            if self._pooled and done in options.pooled_layers:
+                self._pooled_states.append(self._copy_pooled(residual, done))
             if done:
                 progress("Loading weights", done, len(model.layers))
         if self._pooled:
-            self._hidden = builder.norm("pooled", builder.gather(residual, self._pooled, model.hidden), model.norm)
+            pooled = builder.gather(residual, self._pooled, model.hidden)
+            self._pooled_states.append(builder.norm("pooled", pooled, model.norm))
         last = builder.norm("normed", builder.gather(residual, self._outputs, model.hidden), model.norm)
         self._logits = builder.logits(last, model, model.head)
         self.interpreter = Interpreter(builder.program, options.threads)
@@ -73,9 +79,16 @@ class Forward:
         self.interpreter.run(stop=None if len(batch.outputs) or len(pooled) else builder.program.persistent)
         return space.read(self._logits)
 
+    def _copy_pooled(self, residual: Buffer, layers: int) -> Buffer:
+        """Into a buffer of its own, which no later operation reuses."""
+        assert self._pooled
+        hidden = self.model.hidden
+        out = self.builder.buffer(("pooled", layers), self._pooled.rows, hidden)
+        return self.builder.by_row(rows.gather_rows, rows.Gather(out, residual, self._pooled, hidden))
+
     def pooled_states(self) -> np.ndarray:
         """Of the last run's pooled nodes."""
-        return self.builder.space.read(self._hidden)[:, : self.model.hidden].copy()
+        return np.hstack([self.builder.space.read(each)[:, : self.model.hidden] for each in self._pooled_states])
 
     def close(self) -> None:
         self.interpreter.close()
