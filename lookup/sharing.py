@@ -19,6 +19,7 @@ class Share:
     background: bool = False  # whether the server's own threads and the other models go first
     reserved_bytes: int = 0  # of its device's free memory, for what the other models have yet to take
     caches: int = 1  # the KV caches that divide the rest, its own included
+    ranks: int = 1  # the processes that divide this model's cores
 
     def set_busy(self, busy: bool) -> None:
         if self.place is not None:
@@ -35,6 +36,7 @@ class Share:
 
 
 _share: Share | None = None
+_rank_threads: int | None = None
 
 
 def adopt(share: Share) -> None:
@@ -45,12 +47,18 @@ def adopt(share: Share) -> None:
         os.nice(_POOLER_NICENESS)
 
 
+def follow_rank_zero(threads: int) -> None:
+    """The other ranks have no share of their own. Each step tells them how many threads rank 0 uses."""
+    global _rank_threads
+    _rank_threads = threads
+
+
 def threads_now(threads: int) -> int:
     """How many of a model's `threads` may compute its next step or batch."""
     if _share is None:
-        return threads
+        return min(threads, _rank_threads or threads)
     allowed = _share.threads()
-    return threads if allowed == _share.cores else min(threads, allowed)
+    return threads if allowed == _share.cores else min(threads, max(1, allowed // _share.ranks))
 
 
 def cache_room(free_bytes: int) -> int:

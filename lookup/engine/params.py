@@ -194,6 +194,7 @@ class EngineOptions:
     mm_processor_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for the image processor
     # In place of the model's generation config: the keys of NEUTRAL_SAMPLING, and max_new_tokens.
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    tensor_parallel_size: int = 1  # the GPUs, or the groups of cores, that the model is divided among
 
     def __post_init__(self) -> None:
         try:
@@ -205,6 +206,7 @@ class EngineOptions:
             _require_one_of("speculation", self.speculation, Mode)
             _require_one_of("generation_config", self.generation_config, GenerationConfigName)
             _require("threads", self.threads, 1, 1024, whole=True)
+            _require("tensor_parallel_size", self.tensor_parallel_size, 1, 1024, whole=True)
             _require("max_model_len", self.max_model_len, 2, whole=True)
             _require("max_num_seqs", self.max_num_seqs, 1, 1024, whole=True)
             _require("max_queue", self.max_queue, 0, whole=True)
@@ -226,6 +228,8 @@ class EngineOptions:
             raise LoadError(
                 f"mm_processor_kwargs must map the image processor's settings to values, not {settings!r:.40}."
             )
+        if self.tensor_parallel_size > 1 and self.runner == "transformers":
+            raise LoadError("--tensor-parallel-size needs the cpu or the cuda runner. Leave out --runner transformers.")
         if self.mmproj and self.language_model_only:
             raise LoadError("--mmproj and --language-model-only contradict each other. Pass only one.")
         if self.draft_model and not self.use_drafter:
