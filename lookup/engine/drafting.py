@@ -38,7 +38,7 @@ class Drafting:
                 for state in sequence.draft_state.refreshed_every_step:
                     state.refresh()
             elif sequence.request.resolved.speculation.mode == "classic":
-                draft = classic_drafts[index] = _classic_draft(sequence, room)
+                draft = classic_drafts[index] = classic_draft(sequence, room)
                 room -= len(draft)
                 nodes += len(draft)
                 pairs += len(draft) * sequence.computed
@@ -105,12 +105,16 @@ class Drafting:
         batch = scheduled.batch
         # Prefill needs no logits, and would make nodes look cheaper. A picture may take more nodes than the curve has.
         if len(batch.outputs) == len(batch.tokens) and batch.images is None:
-            self.costs.observe(
-                nodes=len(batch.tokens),
-                context=scheduled.context,
-                pairs=scheduled.pairs + inputs.draft_size @ inputs.context,
-                seconds=sum(scheduled.stats.seconds.values()) - scheduled.stats.drafter_seconds,
-            )
+            self._observe_costs(scheduled, sum(scheduled.stats.seconds.values()) - scheduled.stats.drafter_seconds)
+
+    def _observe_costs(self, scheduled: SchedulerOutput, seconds: float) -> None:
+        inputs = scheduled.inputs
+        self.costs.observe(
+            nodes=len(scheduled.batch.tokens),
+            context=scheduled.context,
+            pairs=scheduled.pairs + inputs.draft_size @ inputs.context,
+            seconds=seconds,
+        )
 
     def _draft_trees(self, scheduled: SchedulerOutput, nodes: int, pairs: int, room: int) -> None:
         inputs = scheduled.inputs
@@ -151,7 +155,7 @@ class Drafting:
         return limits.min_probability
 
 
-def _classic_draft(sequence: SequenceState, room: int) -> Draft:
+def classic_draft(sequence: SequenceState, room: int) -> Draft:
     settings = sequence.request.resolved.speculation
     size = min(settings.num_pred_tokens, sequence.remaining - 1, room)
     lookup = PromptLookup(settings.max_ngram_size, size, match=settings.match)

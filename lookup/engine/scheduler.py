@@ -28,7 +28,7 @@ class Scheduler:
         self.admission = Admission(self.kv_manager, token_budget)
         self._runner = runner
         self._finished: list[SequenceState] = []  # They still count as running, and hold their slots.
-        self._draft_budget = runner.draft_budget if runner.supports_rollback else 0
+        self._draft_budget = runner.draft_budget if runner.supports_drafts else 0
 
     def add(self, choices: list[SequenceState]) -> None:
         for sequence in choices:

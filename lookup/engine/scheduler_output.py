@@ -53,6 +53,7 @@ class NewTokens(NamedTuple):
 class SchedulerOutput:
     # Later phases set these.
     batch: ForwardBatch
+    replays: list[int]  # if the runner `replays`: the tokens that each decode computes again
     output: StepOutput
     new: NewTokens
     packed_tokens: np.ndarray  # `new.tokens` without the gaps between sequences

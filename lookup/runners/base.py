@@ -16,6 +16,7 @@ from lookup.runners.sampling import SamplingMetadata, StepOutput
 
 if TYPE_CHECKING:
     from lookup.runners.drafter import DrafterRunner
+    from lookup.runners.parallel.group import RankGroup
 
 MIN_SEGMENTS = 64  # A batch may hold this many segments, however low `max_num_seqs` is
 _FULL_CHUNKS_UP_TO = 2**15  # tokens of context
@@ -117,6 +118,7 @@ class RunnerOptions:
     pools: bool = False  # whether batches may have `pooled` nodes
     pooled_layers: tuple[int, ...] = ()  # A pooled node first gives its residuals after so many layers, side by side.
     memory_share: float | None = None  # of a GPU's whole memory, that this process stays within
+    ranks: "RankGroup | None" = None  # With tensor parallelism: the processes that each run a shard of the model
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,8 +174,11 @@ class Runner(ABC):
     # Whether each image must lie within one batch. On `cuda`, no batch may exceed `token_budget`, even for an image.
     sees_whole_images: bool = False
     supports_trees = True  # whether a draft may be a tree, and not only a chain
-    # Whether all its past lies in slots and numbered states. Speculation and the prefix cache both need that.
+    # Whether all its past lies in slots and numbered states. The prefix cache needs that.
     supports_rollback = True
+    # Without rollback: whether it verifies chains all the same. Each segment then has its own forward pass, and after
+    # a rejection the sequence's next pass computes the accepted tokens again.
+    replays = False
     overlaps = False  # whether the host is free between `launch` and `collect`
     busy_seconds = 0.0  # how long the device worked on the step that was collected last
 
@@ -186,6 +191,14 @@ class Runner(ABC):
     def slot_bytes(self) -> int:
         """What a token takes in all layers."""
         return self.pool_size.kv_cache_spec.slot_bytes + self.pool_size.kv_cache_spec.window_slot_bytes
+
+    @property
+    def supports_drafts(self) -> bool:
+        return self.supports_rollback or self.replays
+
+    def replay_length(self, key: int, context: int) -> int:
+        """How many of the `context` tokens before it the next segment with this key will compute again."""
+        return 0
 
     @property
     def draft_budget(self) -> int:

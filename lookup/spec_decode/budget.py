@@ -76,6 +76,23 @@ class Budget:
         return Division(counts, tokens, seconds)
 
 
+def chain_length(costs: StepCosts, probabilities: np.ndarray, replay: int, context: int) -> int:
+    """How much of a chain to verify in a pass of its own, which first computes `replay` tokens again.
+
+    After a rejection, the next pass replays all of this one but the rejected nodes. A draft is charged for that now,
+    and not for the replay that an earlier one was charged for. So a pass with no draft counts as a plain step, and a
+    draft must beat that with everything that it causes.
+    """
+    known = replay + 1
+    seconds = costs.curve + costs.per_context * context + costs.per_pair * context * np.arange(len(costs.curve))
+    passes = seconds[known : known + len(probabilities) + 1]  # by the draft's length
+    reached = np.append(1.0, probabilities)[: len(passes)]  # by depth: the probability that a node is accepted
+    first_rejected = -np.diff(reached)
+    # If the node at depth d is the first to be rejected, the next pass is as wide as this one with a draft of d.
+    replay_seconds = np.append(0.0, np.cumsum(first_rejected * (passes[1:] - seconds[1])))
+    return int(np.argmax(np.cumsum(reached) / (seconds[1] + passes - passes[0] + replay_seconds)))
+
+
 @entry_point_with_gil
 def _thresholds(terms: Terms) -> tuple[float, float]:
     return _cheapest_node(terms.curve), min_probability(terms)

@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 
+from lookup.limits import MAX_DRAFT_NODES
 from lookup.runners.base import Runner
 from lookup.runners.standalone import time_step
 from lookup.spec_decode.costs import StepCosts
@@ -33,10 +34,14 @@ _LONG_CONTEXT = 1024
 def measure_costs(runner: Runner, max_nodes: int, max_model_len: int, text: np.ndarray) -> StepCosts:
     """A first cost curve, in a few seconds at most. Serving corrects it. `text` is the tokens of SAMPLE_TEXT."""
     most = min(max_nodes, max_model_len, runner.pool_size.window_slots or max_nodes)
+    least_context = 0
+    if runner.replays:  # Without context, or with a longer trunk, it would take the model's path for prompts.
+        most = min(most, 1 + MAX_DRAFT_NODES)
+        least_context = 1
     passages = (np.roll(text, -_STRIDE * turn) for turn in itertools.count())
     timed: dict[int, list[float]] = {}
 
-    def seconds(nodes: int, context: int = 0) -> float:
+    def seconds(nodes: int, context: int = least_context) -> float:
         return time_step(runner, nodes, context, WIDTH, next(passages))
 
     for size in (size for size in _SIZES if size <= most):
