@@ -18,6 +18,7 @@ from lookup.engine.generation_config import read_settings
 from lookup.engine.image_encoder import ImageEncoder
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
+from lookup.engine.replay_drafting import ReplayDrafting
 from lookup.engine.scheduler import Scheduler
 from lookup.engine.warm_up import warm_up
 from lookup.errors import LoadError, first_line
@@ -141,10 +142,7 @@ def build_engine(
     context = _context(runner, runner_options.max_model_len, options)
     tokenizer.fit_model(runner.vocab_size, context)
 
-    speculation = options.speculation
-    if not runner.supports_rollback:
-        logger.warning("Speculation and the prefix cache are off: this model's cache can't roll back.")
-        speculation = "off"
+    speculation = options.speculation if runner.supports_drafts else "off"
     # Other programs need the host's memory too, unless the user has set some aside.
     limit_bytes = CPU_LIMIT_BYTES if runner.device.type == "cpu" and options.kv_cache_gib is None else None
     pool = SlotPool(runner.pool_size, options.prefix_cache and runner.supports_rollback, limit_bytes)
@@ -165,13 +163,14 @@ def build_engine(
 
     token_budget = max(runner.token_budget, options.max_num_seqs + MIN_PREFILL_BUDGET)
     costs = StepCosts(np.ones(token_budget + 1), learns=False)
-    if runner.supports_rollback and not pools:
+    if runner.supports_drafts and not pools:
         sample_tokens = np.array(tokenizer.encode_fragment(SAMPLE_TEXT), np.int32)
         costs = measure_costs(runner, token_budget, context, sample_tokens)
 
     lead_in = tokenizer.encode_fragment(LEAD_IN)
     bigram_table = None
-    if speculation in ("auto", "lookup") and len(lead_in) < min(context, pool.nodes_available):
+    can_share_lead_in = runner.supports_rollback and len(lead_in) < min(context, pool.nodes_available)
+    if speculation in ("auto", "lookup") and can_share_lead_in:
         bigram_table = BigramTable(
             rows=speculator.proposer(RecyclingProposer).bigrams,
             file=cache_file(checkpoint),
@@ -181,7 +180,11 @@ def build_engine(
             fills=options.bigram_table,
         )
     scheduler = Scheduler(pool, runner, token_budget, options.max_num_seqs)
-    drafting = Drafting(speculator, costs, runner.supports_trees)
+    drafting = (
+        ReplayDrafting(speculator, costs, runner)
+        if runner.replays
+        else Drafting(speculator, costs, runner.supports_trees)
+    )
     encoder = _image_encoder(checkpoint, tokenizer, runner, runner_options.threads)
     return EngineParts(
         model=checkpoint.name,
