@@ -1,7 +1,9 @@
 """Whether a model fits, and how large its KV pool is."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,8 +13,12 @@ from lookup.models.checkpoint import Checkpoint
 from lookup.models.drafters.spec import Drafter
 from lookup.models.matrix import Matrix
 from lookup.models.spec import KeyValues, LowRank, Model
+from lookup.models.transforms.shard import whole_head
 from lookup.runners.base import KVCacheSpec, PoolSize, RunnerOptions
 from lookup.sharing import cache_room
+
+if TYPE_CHECKING:
+    from lookup.runners.parallel.group import RankGroup
 
 GIB = 2**30
 _CPU_POOL_BYTES = 4 * GIB
@@ -33,6 +39,24 @@ def free_memory(device: torch.device) -> int:
     return int(backend.mem_get_info(device)[0])
 
 
+def _free_for_rank(device: torch.device, ranks: int) -> int:
+    """Each rank has a GPU to itself, but ranks on CPUs divide the host's memory."""
+    return free_memory(device) // (ranks if device.type == "cpu" else 1)
+
+
+def shard_bytes(model: Model, dtype: torch.dtype) -> int:
+    """Of one rank's matrices, with floats as `dtype`. A tied head lies within the embedding."""
+    matrices = set(model.find(Matrix))
+    if whole_head(model) is model.embedding:
+        matrices = (matrices - {model.head}) | {model.embedding}
+    return sum(matrix.bytes(dtype) for matrix in matrices)
+
+
+def held_bytes(checkpoint: Checkpoint, model: Model, dtype: torch.dtype, options: RunnerOptions) -> int:
+    """Of the weights that a native runner holds: all of the checkpoint's, or the share of one rank."""
+    return shard_bytes(model, dtype) if options.ranks else checkpoint.weight_bytes(dtype)
+
+
 def require_room(
     checkpoint: Checkpoint,
     dtype: torch.dtype,
@@ -40,15 +64,21 @@ def require_room(
     dequantized: bool = False,
     drafter_bytes: int = 0,
     adapter_bytes: int = 0,
+    weight_bytes: int | None = None,
+    ranks: "RankGroup | None" = None,
 ) -> None:
-    needed = checkpoint.weight_bytes(dtype, dequantized)
-    free = free_memory(device)
+    """With `ranks`, the sizes are those of one rank, and `weight_bytes` comes from `held_bytes`."""
+    needed = checkpoint.weight_bytes(dtype, dequantized) if weight_bytes is None else weight_bytes
+    free = _free_for_rank(device, ranks.size if ranks else 1)
     if needed > free:
         narrower = ", pass --dtype bfloat16" if dtype.itemsize > 2 and (dequantized or not checkpoint.quantized) else ""
         narrower += "" if dequantized or checkpoint.quantized else ", pass --quantization q8_0 or q4_0"
+        narrower += ", raise --tensor-parallel-size" if device.type == "cuda" and not dequantized else ""
+        weights = f"the weights of rank {ranks.rank} of {ranks.size}" if ranks else "its weights"
         raise LoadError(
-            f"{checkpoint.name} doesn't fit: its weights need {needed / GIB:.1f} GiB, and {device} has "
-            f"{free / GIB:.1f} GiB free. Choose a smaller model{narrower}, or free some memory."
+            f"{checkpoint.name} doesn't fit: {weights} need {needed / GIB:.1f} GiB, and {device} has "
+            f"{free / GIB:.1f} GiB free{' for it' if ranks else ''}. "
+            f"Choose a smaller model{narrower}, or free some memory."
         )
     if needed + adapter_bytes > free:
         raise LoadError(
@@ -123,7 +153,10 @@ def compute_kv_cache_spec(
 
 
 def size_pool(kv_cache_spec: KVCacheSpec, options: RunnerOptions, reserve: int | None = None) -> PoolSize:
-    """Call it once the weights are in memory. `reserve` is what steps need, if it is known."""
+    """Call it once the weights are in memory. `reserve` is what steps need, if it is known.
+
+    Every rank must call it. They keep the same slots, so each count is the least that any of them has room for.
+    """
     size = _pool_bytes(kv_cache_spec, options, reserve)
     if size < _least_bytes(kv_cache_spec, _LEAST_CONTEXT):
         if not kv_cache_spec.state_bytes:
@@ -136,7 +169,15 @@ def size_pool(kv_cache_spec: KVCacheSpec, options: RunnerOptions, reserve: int |
             f"A KV cache of {size / GIB:.3g} GiB has no room for one recurrent state and {context} tokens. "
             f"Raise --kv-cache-gib to at least {gib_for(kv_cache_spec, context)}, or choose a smaller model."
         )
-    return divide_pool(kv_cache_spec, size, options)
+    pool = divide_pool(kv_cache_spec, size, options)
+    if not (ranks := options.ranks):
+        return pool
+    return dataclasses.replace(
+        pool,
+        slots=ranks.minimum(pool.slots),
+        window_slots=ranks.minimum(pool.window_slots),
+        states=ranks.minimum(pool.states),
+    )
 
 
 def divide_pool(kv_cache_spec: KVCacheSpec, size: int, options: RunnerOptions) -> PoolSize:
@@ -201,7 +242,8 @@ def _left_of_share(device: torch.device, share: float) -> int:
 
 
 def _pool_bytes(kv_cache_spec: KVCacheSpec, options: RunnerOptions, reserve: int | None) -> int:
-    free = max(0, free_memory(options.device) - (reserve or 0))
+    ranks = options.ranks.size if options.ranks else 1
+    free = max(0, _free_for_rank(options.device, ranks) - (reserve or 0))
     size = options.kv_cache_bytes
     if size is not None:
         if size > free:
