@@ -14,7 +14,7 @@ from lookup.engine.adapters import Adapter, identify_adapters
 from lookup.engine.defaults import ModelDefaults
 from lookup.engine.drafting import Drafting
 from lookup.engine.events import StepReport
-from lookup.engine.generation_config import read_settings
+from lookup.engine.generation_config import GenerationSettings, read_settings
 from lookup.engine.image_encoder import ImageEncoder
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
@@ -130,14 +130,42 @@ def build_engine(
         max_images=options.max_images,
         language_model_only=options.language_model_only,
     )
-    corpus, history, history_file = _open_files(checkpoint.name, tokenizer, options)
+    files = _open_files(checkpoint.name, tokenizer, options)
     drafter = open_drafter(checkpoint, options, progress)
-    takes_images = tokenizer.images is not None
     runner = load_runner(
-        options.runner, checkpoint, runner_options, progress, drafter, options.lora_modules, takes_images
+        options.runner,
+        checkpoint,
+        runner_options,
+        progress,
+        drafter,
+        adapters=options.lora_modules,
+        images=tokenizer.images is not None,
+        tensor_parallel_size=options.tensor_parallel_size,
     )
+    try:
+        return _build_around(
+            runner, runner_options, checkpoint, tokenizer, settings, files, drafter, options, progress, on_step
+        )
+    except BaseException:
+        runner.close()  # It has threads, and perhaps the processes of other ranks.
+        raise
+
+
+def _build_around(
+    runner: Runner,
+    runner_options: RunnerOptions,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    settings: GenerationSettings,
+    files: tuple[np.ndarray | None, History | None, HistoryFile | None],
+    drafter: DrafterFiles | None,
+    options: EngineOptions,
+    progress: Progress,
+    on_step: Callable[[StepReport], object] | None,
+) -> EngineParts:
+    corpus, history, history_file = files
+    pools = runner_options.pools
     if options.speculation == "drafter" and not runner.drafter:
-        runner.close()
         raise LoadError(f"--speculation drafter needs a trained drafter, and {checkpoint.name} has none.")
     context = _context(runner, runner_options.max_model_len, options)
     tokenizer.fit_model(runner.vocab_size, context)
@@ -185,7 +213,8 @@ def build_engine(
         if runner.replays
         else Drafting(speculator, costs, runner.supports_trees)
     )
-    encoder = _image_encoder(checkpoint, tokenizer, runner, runner_options.threads)
+    rank_threads = max(1, runner_options.threads // options.tensor_parallel_size)
+    encoder = _image_encoder(checkpoint, tokenizer, runner, rank_threads)
     return EngineParts(
         model=checkpoint.name,
         max_model_len=context,

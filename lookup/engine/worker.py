@@ -31,7 +31,8 @@ class _Signal(enum.Enum):
     WAKE = enum.auto()  # A picture has been encoded.
 
 
-Command = list[SequenceState] | int | _Signal  # a new request's choices, a request to cancel, or a signal
+# A new request's choices, a request to cancel, a signal, or the runner's failure.
+Command = list[SequenceState] | int | _Signal | EngineError
 
 
 @dataclass(slots=True)
@@ -53,6 +54,7 @@ class Worker:
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._deferred: deque[Command] = deque()  # commands that came during a step, and can't be obeyed in one
         loop.listen = self._listen
+        runner.watch(self._inbox.put)
         if loop.encoder:
             loop.encoder.on_result = lambda: self._inbox.put(_Signal.WAKE)
         self._lock = threading.Lock()
@@ -137,6 +139,8 @@ class Worker:
             message = self._deferred.popleft() if self._deferred else self._next_command()
             if message is _Signal.STOP:
                 return False
+            if isinstance(message, EngineError):
+                raise message
             if isinstance(message, list):
                 self._loop.add(message)
             elif isinstance(message, int):

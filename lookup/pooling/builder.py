@@ -71,6 +71,10 @@ def _suits_the_engine(config: Any, recipe: Recipe) -> bool:
 def _placement(name: str, options: EngineOptions) -> tuple[torch.device, torch.dtype | None]:
     if options.quantization:
         raise LoadError(f"--quantization is for the native runners, and {name} runs on transformers. Leave it out.")
+    if options.tensor_parallel_size > 1:
+        raise LoadError(
+            f"--tensor-parallel-size is for the native runners, and {name} runs on transformers. Leave it out."
+        )
     device = resolve_device(options.device, options.runner)
     if options.dtype != "auto":
         return device, getattr(torch, options.dtype)

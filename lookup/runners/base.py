@@ -4,12 +4,14 @@ import functools
 import sys
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 
+from lookup.errors import EngineError
 from lookup.host import resident_memory
 from lookup.runners.sampler import TokenCounts, sample
 from lookup.runners.sampling import SamplingMetadata, StepOutput
@@ -251,6 +253,9 @@ class Runner(ABC):
 
     def discard(self, free: FreeMasks) -> None:  # noqa: B027
         """Between two steps: give the system back what memory it can, of these and of the steps' own buffers."""
+
+    def watch(self, on_failure: Callable[[EngineError], object]) -> None:  # noqa: B027
+        """`on_failure` is called, on any thread, if the runner stops working for good, even between two steps."""
 
     def close(self) -> None:  # noqa: B027
         """Stop the runner's threads."""

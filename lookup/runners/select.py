@@ -72,6 +72,7 @@ def load_runner(
     drafter: "DrafterFiles | None" = None,
     adapters: Mapping[str, str | os.PathLike[str]] = MappingProxyType({}),
     images: bool = False,
+    tensor_parallel_size: int = 1,
 ) -> Runner:
     """`adapters` has each LoRA adapter's folder, file or hub name. `images` says whether batches may have any.
 
@@ -82,9 +83,14 @@ def load_runner(
     if name not in ("auto", "transformers", device) and not interpreted:
         raise LoadError(f"The {name} runner can't run on the device {options.device}. Try --runner auto.")
     try:
-        if runner := _load_native(name, checkpoint, options, progress, drafter, adapters, images):
+        if runner := _load_native(name, checkpoint, options, progress, drafter, adapters, images, tensor_parallel_size):
             runner.quantization = checkpoint.quantization
             return runner
+        if tensor_parallel_size > 1:
+            raise LoadError(
+                f"--tensor-parallel-size needs the cpu or the cuda runner, and {checkpoint.name} would run on the "
+                "transformers runner. Leave the flag out."
+            )
         if adapters:
             raise LoadError(
                 f"The adapter {next(iter(adapters))} needs the cpu or the cuda runner, and {checkpoint.name} would run "
@@ -125,32 +131,55 @@ def _load_native(
     files: "DrafterFiles | None",
     adapters: Mapping[str, str | os.PathLike[str]],
     images: bool,
+    size: int,
 ) -> Runner | None:
     """None leaves the model to transformers. A runner that was asked for by name raises instead."""
     if (load := NATIVE.get(options.device.type if name == "auto" else name)) is None:
         return None
     try:
-        model = checkpoint.describe()
-        if not images:
-            model = dataclasses.replace(model, image_levels=0)
-        if adapters:
-            from lookup.models.adapters.loading import load_adapters
+        model = describe_model(checkpoint, adapters, images, progress)
+        loader: Callable[[Drafter | None], Runner] = partial(load, checkpoint, model, options, progress)
+        if size > 1:
+            from lookup.runners.parallel.loading import ParallelLoader
 
-            model = load_adapters(checkpoint, model, adapters, progress)
-        runner = _load_with_drafter(partial(load, checkpoint, model, options, progress), model, options, files)
+            loader = ParallelLoader(
+                load, checkpoint, model, options, progress, size=size, files=files, adapters=adapters, images=images
+            )
+        runner = _load_with_drafter(loader, model, options, files)
         runner.adapters = model.adapters
         runner.image_levels = model.image_levels
         runner.sees_whole_images = bool(model.image_levels) and any(a.sees_whole_images for a in model.find(Attention))
         return runner
     except UnsupportedError as error:
+        if size > 1:
+            raise LoadError(
+                f"--tensor-parallel-size needs the cpu or the cuda runner, and they do not implement {error}. "
+                "Leave the flag out."
+            ) from error
         if name != "auto":
             raise LoadError(f"The {name} runner does not implement {error}. Try --runner transformers.") from error
         logger.warning("Using the transformers runner: the native ones do not implement %s.", str(error))
     except _SelfCheckError as error:
+        if size > 1:
+            raise LoadError(f"The cuda runner failed its self-check on {size} ranks: {error}") from error
         if name != "auto":
             raise LoadError(f"The {name} runner failed its self-check: {error} Try --runner transformers.") from error
         logger.warning("Using the transformers runner: the cuda runner failed its self-check: %s", str(error))
     return None
+
+
+def describe_model(
+    checkpoint: Checkpoint, adapters: Mapping[str, str | os.PathLike[str]], images: bool, progress: Progress
+) -> Model:
+    """The whole model that a native runner serves, with its adapters. None of its weights is read."""
+    model = checkpoint.describe()
+    if not images:
+        model = dataclasses.replace(model, image_levels=0)
+    if adapters:
+        from lookup.models.adapters.loading import load_adapters
+
+        model = load_adapters(checkpoint, model, adapters, progress)
+    return model
 
 
 def _load_with_drafter(

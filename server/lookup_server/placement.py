@@ -24,7 +24,7 @@ from lookup_server.api.service import JOBS
 from lookup_server.config import ModelConfig
 
 # Among several models, a pooler takes these only from its own table. Otherwise they are meant for the generators.
-GENERATOR_OPTIONS = ("runner", "dtype", "quantization", "max_model_len", "kv_cache_dtype")
+GENERATOR_OPTIONS = ("runner", "dtype", "quantization", "max_model_len", "kv_cache_dtype", "tensor_parallel_size")
 _MEMORY_OPTIONS = ("kv_cache_gib", "gpu_memory_utilization")
 _GENERATOR_FILES = ("draft_model", "corpus", "history", "mmproj")
 _POOLER_BATCH_BYTES = GIB  # that a pooler takes on a GPU only once it has work
@@ -101,7 +101,7 @@ def _refuse_misplaced_files(placement: Placement) -> None:
 def _with_share(number: int, placements: Sequence[Placement], busy: MutableSequence[int]) -> Placement:
     placement = placements[number]
     device = placement.device
-    order = [other for other in loading_order(placements) if placements[other].device == device]
+    order = [other for other in loading_order(placements) if _devices(placements[other]) & _devices(placement)]
     neighbours = [placements[other] for other in order]
     later = neighbours[order.index(number) + 1 :]
     generators = sum(each.task == "generate" for each in neighbours)
@@ -125,8 +125,15 @@ def _with_share(number: int, placements: Sequence[Placement], busy: MutableSeque
         background=on_cpu and placement.task != "generate",
         reserved_bytes=reserved,
         caches=caches,
+        ranks=options.tensor_parallel_size,
     )
     return dataclasses.replace(placement, options=options, share=share)
+
+
+def _devices(placement: Placement) -> set[torch.device]:
+    device = placement.device
+    count = 1 if device.type == "cpu" else placement.options.tensor_parallel_size
+    return {torch.device(device.type, device.index + rank) for rank in range(count)}
 
 
 def _device(options: EngineOptions) -> torch.device:
@@ -151,4 +158,7 @@ def _unclaimed_bytes(placement: Placement) -> int:
         weights = checkpoint.weight_bytes(dtype)
     except UnsupportedError:  # It will go through transformers.
         weights = checkpoint.weight_bytes(dtype, dequantized=True)
-    return weights + int((options.kv_cache_gib or 0) * GIB)
+    cache = int((options.kv_cache_gib or 0) * GIB)  # of each rank
+    if placement.device.type == "cpu":
+        return weights + cache * options.tensor_parallel_size
+    return weights // options.tensor_parallel_size + cache

@@ -60,9 +60,11 @@ def check_runner(
     runner_options: RunnerOptions,
     progress: Progress,
     drafter: DrafterCheck | None = None,
+    tensor_parallel_size: int = 1,
 ) -> CheckResult:
     """The runner and the reference are loaded one after the other, so a model that can be served can be checked."""
-    runner = load_runner(name, checkpoint, runner_options, progress, drafter.files if drafter else None)
+    files = drafter.files if drafter else None
+    runner = load_runner(name, checkpoint, runner_options, progress, files, tensor_parallel_size=tensor_parallel_size)
     try:
         runner.bind_thread()
         progress("Compiling and running", 0, None)

@@ -60,6 +60,7 @@ def bench(
     kv_cache_dtype: options.KvCacheDtype = "auto",
     runner: options.Runner = "auto",
     threads: options.Threads = None,
+    tensor_parallel_size: options.TensorParallelSize = 1,
     draft_model: options.DraftModel = None,
     no_drafter: options.NoDrafter = False,
 ) -> None:
@@ -77,6 +78,8 @@ def bench(
     chosen = {"device": device, "dtype": dtype, "runner": runner, "threads": threads}
     chosen |= {"quantization": quantization, "kv-cache-dtype": kv_cache_dtype, "draft-model": draft_model}
     flags = [f"--{name}={value}" for name, value in chosen.items() if value not in ("auto", None)]
+    if tensor_parallel_size > 1:
+        flags.append(f"--tensor-parallel-size={tensor_parallel_size}")
     if no_drafter:
         flags.append("--no-drafter")
     if flags and not starts:

@@ -18,6 +18,7 @@ def check(
     kv_cache_dtype: options.KvCacheDtype = "auto",
     runner: options.Runner = "auto",
     threads: options.Threads = None,
+    tensor_parallel_size: options.TensorParallelSize = 1,
     draft_model: options.DraftModel = None,
     no_drafter: options.NoDrafter = False,
 ) -> None:
@@ -34,6 +35,7 @@ def check(
         kv_cache_dtype=kv_cache_dtype,
         runner=runner,
         threads=threads,
+        tensor_parallel_size=tensor_parallel_size,
         max_num_seqs=_SEQUENCES,
         draft_model=draft_model,
         use_drafter=not no_drafter,
@@ -42,11 +44,12 @@ def check(
         checkpoint, runner_options = open_model(model, chosen, progress)
         files = open_drafter(checkpoint, chosen, progress)
         drafter = DrafterCheck(files, time_pass) if files else None
-        found = check_runner(chosen.runner, checkpoint, runner_options, progress, drafter)
+        found = check_runner(chosen.runner, checkpoint, runner_options, progress, drafter, tensor_parallel_size)
 
     ours, theirs = (str(each).removeprefix("torch.") for each in (found.dtype, found.reference_dtype))
     result = found.comparison
-    print(f"{found.model}: the {found.runner} runner on {found.device}, in {found.quantization or ours}\n")
+    place = f"{tensor_parallel_size} ranks from {found.device}" if tensor_parallel_size > 1 else found.device
+    print(f"{found.model}: the {found.runner} runner on {place}, in {found.quantization or ours}\n")
     print("tokens   step ms   x one token")
     for size, seconds in found.step_seconds.items():
         print(f"{size:6} {seconds * 1e3:9.2f} {seconds / found.step_seconds[1]:13.2f}")
@@ -59,5 +62,7 @@ def check(
     print(f"  {spared}the logits differ by at most {result.error:.2g} of their spread; {result.tolerance:g} is allowed")
     if not result.passed:
         remedy = "a wider --dtype" if found.runner == "transformers" else "--runner transformers"
+        if tensor_parallel_size > 1:
+            remedy = "another --tensor-parallel-size"
         sys.exit(f"lookup: The {found.runner} runner does not match transformers here. Serve with {remedy}.")
     print("OK")

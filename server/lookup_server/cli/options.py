@@ -25,4 +25,7 @@ DraftModel = Annotated[
     str | None, typer.Option(help="A trained drafter, named as MODEL is. Default: the model's own head, if it has one.")
 ]
 NoDrafter = Annotated[bool, typer.Option("--no-drafter", help="Load no trained drafter.")]
+TensorParallelSize = Annotated[
+    int, typer.Option("--tensor-parallel-size", "-tp", min=1, help="GPUs, or CPU sockets, to divide the model among.")
+]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: the usable cores.")]

@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from lookup_server.cli.peer_drafter import DRAFTER_FLAGS, PeerDrafter
 from lookup_server.cli.peer_table import FOREIGN, NEEDLESS_PREFIXES, RENAMED, Hardware, Needless
@@ -38,11 +39,12 @@ _CONVERTED = (
 
 @dataclass(frozen=True)
 class Conditional:
-    """A flag that is needless on some hardware, and refused on any other."""
+    """A flag that is needless on some hardware, and on any other is refused or divides the model."""
 
     hardware: Hardware
     written: str
     refusal: str
+    ranks: int | Literal["all"] | None = None  # the GPUs that it divides the model among
 
 
 @dataclass
@@ -72,6 +74,14 @@ def _canonical_flag(word: str) -> str:
     flag = word.partition("=")[0].replace("_", "-")
     base = flag.partition(".")[0]
     return base if base in FOREIGN or base in _JSON_FLAGS else RENAMED.get(flag, flag)
+
+
+def _ranks(flag: str, value: str) -> int | Literal["all"] | None:
+    if flag in ("-sm", "--split-mode") and value.lower() in ("layer", "row", "tensor"):
+        return "all"
+    if flag in ("-ts", "--tensor-split") and re.fullmatch(r"(?=[0.]*[1-9])([\d.]+)([,/]\1)+", value):
+        return len(re.split("[,/]", value))  # equal parts
+    return None
 
 
 def _json_or_text(text: str) -> object:
@@ -177,7 +187,7 @@ class _Translator:
         elif re.fullmatch(rule.values, value, re.IGNORECASE | re.DOTALL):
             result.needless.append(written)
         elif rule.any_value_on:
-            result.conditional.append(Conditional(rule.any_value_on, written, refusal))
+            result.conditional.append(Conditional(rule.any_value_on, written, refusal, _ranks(flag, value)))
         else:
             result.refusals.append(refusal)
 

@@ -18,6 +18,7 @@ RENAMED = {
     "-mm": "--mmproj",
     "--convert": "--task",
     "-t": "--threads",
+    "-tp": "--tensor-parallel-size",
     "-a": "--alias",
     "-q": "--quantization",
     "-s": "--seed",
@@ -50,8 +51,12 @@ _SWITCH = Needless(takes="nothing")
 _ZERO = r"0(\.0*)?"
 _ONE = r"1(\.0*)?"
 
-_ONE_GPU = "One model runs on one GPU. Serve quantized weights that fit, or one server for each GPU behind a router."
-_WHOLE = "A model runs on one device, whole. Leave the flag out, try smaller weights, or pass --device cpu."
+_TENSOR_PARALLEL = (
+    "--tensor-parallel-size divides a model equally among one machine's GPUs. For more, put servers behind a router."
+)
+_WHOLE = (
+    "A model is never divided between a GPU and the CPU. Leave the flag out, try smaller weights, or pass --device cpu."
+)
 _POOLING = "Pooling is read from the model's files. Leave the flag out."
 _SAMPLERS = "The samplers are the penalties, temperature, top-k, top-p and min-p. Leave the flag out."
 _IN_CONFIG = "Set it in the config.json of a local copy of the model."
@@ -153,11 +158,11 @@ FOREIGN: dict[str, Needless | str] = {
         Needless(takes="values"),
     ),
     # Where the model runs.
-    **_only("-tp --tensor-parallel-size -pp --pipeline-parallel-size -dp --data-parallel-size", "1", _ONE_GPU),
-    **_only("-dcp --decode-context-parallel-size -pcp --prefill-context-parallel-size --nnodes", "1", _ONE_GPU),
+    **_only("-pp --pipeline-parallel-size -dp --data-parallel-size", "1", _TENSOR_PARALLEL),
+    **_only("-dcp --decode-context-parallel-size -pcp --prefill-context-parallel-size --nnodes", "1", _TENSOR_PARALLEL),
     **_only("-mg --main-gpu", "0", "Pass --device cuda:N."),
-    **_all("-sm --split-mode", Needless(values="none", any_value_on="one device", otherwise=_ONE_GPU)),
-    **_all("-ts --tensor-split", Needless(values=_ONE, any_value_on="one device", otherwise=_ONE_GPU)),
+    **_all("-sm --split-mode", Needless(values="none", any_value_on="one device", otherwise=_TENSOR_PARALLEL)),
+    **_all("-ts --tensor-split", Needless(values=_ONE, any_value_on="one device", otherwise=_TENSOR_PARALLEL)),
     **_all("-ngl", Needless(values=r"all|auto|-1|9\d|\d{3,}", any_value_on="cpu", otherwise=_WHOLE)),
     **_all(
         "--cpu-offload-gb -ot --override-tensor -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn",
@@ -167,7 +172,7 @@ FOREIGN: dict[str, Needless | str] = {
         "-cmoe --cpu-moe -nkvo --no-kv-offload",
         Needless(takes="nothing", values=".+", any_value_on="cpu", otherwise=_WHOLE),
     ),
-    **_all("--rpc --kv-transfer-config --headless", _ONE_GPU),
+    **_all("--rpc --kv-transfer-config --headless", _TENSOR_PARALLEL),
     # What the model is.
     **_only(
         "--load-format",

@@ -57,6 +57,7 @@ def serve(
     kv_cache_dtype: options.KvCacheDtype = "auto",
     runner: options.Runner = "auto",
     threads: options.Threads = None,
+    tensor_parallel_size: options.TensorParallelSize = 1,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name in the API. Default: MODEL.")] = None,
     alias: Annotated[list[str] | None, typer.Option(help="Another name for it. Repeatable.")] = None,
     max_model_len: Annotated[str | None, typer.Option(help="Tokens of prompt plus answer: 8192, 32K.")] = None,
@@ -157,6 +158,7 @@ def serve(
     for name, value in defaults.items():
         checked(EngineOptions, sampling_defaults={name: value})
     max_images = checked(image_limit, limit_mm_per_prompt or ())
+    peer_size = checked(_settle_conditional_flags, translation, device.lower(), runner) or 1
     engine_options = checked(
         EngineOptions,
         device=device.lower(),
@@ -165,6 +167,7 @@ def serve(
         kv_cache_dtype=kv_cache_dtype,
         runner=runner,
         threads=threads,
+        tensor_parallel_size=tensor_parallel_size if tensor_parallel_size > 1 else peer_size,
         max_model_len=checked(token_count, max_model_len),
         max_num_seqs=max_num_seqs,
         max_queue=max_queue,
@@ -200,7 +203,6 @@ def serve(
         media_domains=[name for each in allowed_media_domains or () for name in checked(media_domains, each) or ()],
         own_process={"auto": None, "on": True, "off": False}[engine_process],
     )
-    checked(_settle_conditional_flags, translation, device.lower(), runner)
     if engine_options is None:
         return Settings(None, server_config)
     model_config = ModelConfig(
@@ -213,11 +215,17 @@ def serve(
     return Settings(model_config, server_config)
 
 
-def _settle_conditional_flags(translation: Translation, device: str, runner: str) -> None:
+def _settle_conditional_flags(translation: Translation, device: str, runner: str) -> int:
+    """Returns the tensor-parallel size that llama-server's flags ask for."""
     from lookup_server.launch import accelerator_count
 
+    sizes = []
     for flag in translation.conditional:
-        if accelerator_count(device, runner) <= {"cpu": 0, "one device": 1}[flag.hardware]:
+        accelerators = accelerator_count(device, runner)
+        if accelerators <= {"cpu": 0, "one device": 1}[flag.hardware]:
             translation.needless.append(flag.written)
-        else:
+        elif flag.ranks is None:
             translation.refusals.append(flag.refusal)
+        else:
+            sizes.append(accelerators if flag.ranks == "all" else flag.ranks)
+    return min(sizes, default=1)
