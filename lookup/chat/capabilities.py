@@ -251,6 +251,10 @@ class _Probe:
         if capabilities.calls:
             written = self.render(self.exchange(), tools=True).rpartition("Question1")[2]
             forms = [form for form in FORMATS if _start_of_call(form) in written]
+            # Some formats differ only in what stands between calls.
+            both = self.render(self.exchange(_call(1), _call(2)), tools=True)
+            calls = [(_CALLED.name, {"key": value}) for value in ("Value1", "Value2")]
+            forms.sort(key=lambda form: form.write(calls) not in both)
             forms += [form for form in FORMATS if _reads(form, written)]
         else:
             forms = [form for form in FORMATS if capabilities.tool_section and form.opener and form.opener in offer]

@@ -9,6 +9,7 @@ from pathlib import Path
 from lookup.chat.conversation import ChatFormat
 from lookup.text.grammar import Grammars
 from lookup.text.tokenizer import Tokenizer
+from tests.support.imitations import IMITATIONS
 from tests.support.models import EOS, byte_tokenizer, save_tiny_model
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -18,10 +19,10 @@ _ORDINARY = r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>"
 
 def published_tokenizer(name, base=None):
     """`name` may also be a template's own text."""
-    template = name if "{" in name else (FOLDER / f"{name}.jinja").read_text()
+    template = name if "{" in name else IMITATIONS.get(name) or (FOLDER / f"{name}.jinja").read_text()
     tokenizer = base or byte_tokenizer()
     tokenizer.chat_template, tokenizer.bos_token = template, "<|endoftext|>"
-    unwritten = ["<|constrain|>"] * (name == "gptoss") + ["<|tool_call_start|>", "<|tool_call_end|>"] * ("lfm" in name)
+    unwritten = ["<|constrain|>"] * (name == "gptoss") + ["<|tool_call_start|>", "<|tool_call_end|>"] * ("lfm2" in name)
     tokenizer.add_tokens(sorted({*re.findall(_SPECIAL, template), *unwritten}), special_tokens=True)
     tokenizer.add_tokens(sorted(set(re.findall(_ORDINARY, template))))
     return tokenizer

@@ -11,6 +11,7 @@ import regex
 from lookup.chat.answer import Answer
 from lookup.chat.lark import Lark, either
 from lookup.chat.reader import END, SPACE, Reading, loosely
+from lookup.chat.schema import Schema
 from lookup.chat.syntax.calls import Call
 from lookup.chat.syntax.ending import Ending, pattern_for
 from lookup.chat.tools import Tool
@@ -108,9 +109,12 @@ class Format:
             pace()
             subject = f"The {'grammar' if tool.takes_text else 'schema'} of the tool {tool.name}"
             schema = lark.schema(tool.arguments_schema(), not tool.strict, subject, "tools")
-            return self.call.grammar(lark, tool.name, schema)
+            return self._call_grammar(lark, tool.name, schema)
 
         return lark.rule(either(map(call, tools)))
+
+    def _call_grammar(self, lark: Lark, name: str, schema: Schema) -> str:
+        return self.call.grammar(lark, name, schema)
 
     @cached_property
     def _opening(self) -> str:

@@ -20,6 +20,10 @@ TEMPLATES = {
     "qwen3_6": "qwen-coder",
     "qwen3_coder": "qwen-coder",
     "nemotron_3_nano": "qwen-coder",
+    "muse_glimmer": "muse-glimmer",
+    "granite4": "hermes",
+    "lfm3": "qwen-coder",
+    "nemotron_nano_2": "nemotron",
     "gemma4": "gemma4",
     "gemma4_v5": "gemma4",
     "gptoss": "harmony",
@@ -81,7 +85,7 @@ def generated(name, *calls):
     prompt = model.prompt(ASKING).rstrip()
     text = rendered(name, [*user("When?"), calling(*calls, as_text="deepseekv3" in name)]).partition("When?")[2]
     text = text[text.index(form.write(calls)[:8]) :]
-    text = re.split(r"\n?<\|(?:im_end|eot_id|tool_response|call)\|?>|<.end▁of", text)[0]
+    text = re.split(r"\n?<\|(?:im_end|eot_id|eot|tool_response|call)\|?>|<.end▁of", text)[0]
     return (f"Hm.{form.thinking.closer}" if prompt.endswith(form.thinking.opener) else "") + text
 
 
@@ -165,18 +169,20 @@ def test_free_text_follows_its_grammar_and_text_may_come_instead(name):
 
     assert model.admits(chat, written(patch)) and not model.admits(chat, written(patch.replace("+", "?")))
     assert pieces_of(model.format.prepare(chat).new_parser(), written(patch))[-1] == ("arguments", patch)
-    reasoning = (
-        "Hm.</think>" if written(patch).startswith("Hm.") else "<|channel|>final<|message|>" * (name == "gptoss")
-    )
+    headers = {"gptoss": "<|channel|>final<|message|>", "muse_glimmer": " to=user<|message|>"}
+    reasoning = "Hm.</think>" if written(patch).startswith("Hm.") else headers.get(name, "")
     assert model.admits(chat, f"{reasoning}No need.")
 
 
 THOUGHTS = {
     "gptoss": "<|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant<|channel|>final<|message|>",
+    "muse_glimmer": " to=self<|message|>Hmm.<|eom|><|start|>assistant to=user<|message|>",
     "gemma4": "<|channel>thought\nHmm.\n<channel|>",
     "mistral_medium_3_5": "[THINK]Hmm.[/THINK]",
     "glm4moe": "\n<think>Hmm.</think>\n",
     "lfm2_2_5_v4": "<think>Hmm.</think>",
+    "lfm3": "Hmm.</think>",
+    "nemotron_nano_2": "Hmm.\n</think>\n\n",
     "qwen3_5_think": "Hmm.\n</think>\n\n",
     "deepseek_r1_distill": "Hmm.\n</think>\n\n",
 }
@@ -202,6 +208,8 @@ def test_reasoning_is_apart_from_content_and_may_come_before_json(name):
         ("gptoss", "none", {"reasoning_effort": "low"}),
         ("gptoss", "max", {"reasoning_effort": "high"}),
         ("mistral_medium_3_5", "low", {"reasoning_effort": "high"}),
+        ("muse_glimmer", "none", {"reasoning_strength": "low"}),
+        ("lfm3", "none", {"enable_thinking": False}),
         ("glm5_3", "none", {"reasoning_effort": "low"}),
         ("deepseekv3_v5", "high", {"thinking": True}),
         ("nemotron_3_super", "low", {"low_effort": True}),
