@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from lookup.errors import UnsupportedError
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.models.drafters import parts as head_parts
@@ -16,7 +18,7 @@ from lookup.models.drafters.spec import Drafter, Kind, MarkovBias, MaskedBlock, 
 from lookup.models.families import parts
 from lookup.models.gguf.header import Header
 from lookup.models.gguf.translation import Translation, decoder_settings, layer_types
-from lookup.models.spec import Layer, Model
+from lookup.models.spec import Attention, Layer, Linear, Model
 from lookup.models.tensors import Tensors
 
 # Settings that only designs which we don't implement have, and a GGUF file's key for each.
@@ -32,8 +34,11 @@ _SPARE = r"confidence|conf_proj|verifier_|embed_tokens"
 
 
 def describe(files: HeadFiles, target: Model) -> Drafter:
-    settings = head_parts.flat_settings(files.settings)
-    tensors = files.tensors
+    return describe_as(files, target, head_parts.flat_settings(files.settings), files.tensors)
+
+
+def describe_as(files: HeadFiles, target: Model, settings: Mapping[str, Any], tensors: Tensors) -> Drafter:
+    """`settings` and `tensors` are those of the files, under DFlash's names."""
     _refuse_other_designs(settings, tensors)
     config = head_parts.layer_config(settings)
     hidden = config.hidden_size
@@ -45,6 +50,8 @@ def describe(files: HeadFiles, target: Model) -> Drafter:
         window = head_parts.window_of(settings, index)
         attention = head_parts.attention(config, weights / "self_attn", window, normed=True, inputs=hidden)
         attention = dataclasses.replace(attention, causal=_is_causal(settings, index))
+        if not settings.get("rope_is_neox_style", True):
+            attention = _deinterleaved(attention)
         return parts.pre_norm_layer(config, weights, attention, parts.gated_mlp(config, weights / "mlp"))
 
     embedding = target.embedding
@@ -80,10 +87,28 @@ def _refuse_other_designs(settings: Mapping[str, Any], tensors: Tensors) -> None
             raise UnsupportedError(design)
     if (markov := settings.get("markov_head_type", "vanilla")) not in ("vanilla", "gated"):
         raise UnsupportedError(f"DSpark's {markov} head")
-    if not settings.get("rope_is_neox_style", True):
-        raise UnsupportedError("a block drafter with interleaved RoPE")
     if tensors.has("layers.0.layer_scalar"):
         raise UnsupportedError("a block drafter with Gemma's layers")
+
+
+def _deinterleaved(attention: Attention) -> Attention:
+    """The DSpark heads for LFM models rotate neighbouring dimensions together. Our RoPE pairs the two halves."""
+    assert attention.rope and attention.key and attention.query_norm and attention.key_norm
+    rotated = 2 * len(attention.rope.frequencies)
+    size = attention.kv.head_dim
+    order = np.r_[0:rotated:2, 1:rotated:2, rotated:size]
+
+    def reordered(linear: Linear) -> Linear:
+        rows = np.arange(linear.matrix.rows).reshape(-1, size)[:, order].ravel()
+        return Linear(linear.matrix.take(rows), None if linear.bias is None else linear.bias[rows])
+
+    return dataclasses.replace(
+        attention,
+        query=reordered(attention.query),
+        key=reordered(attention.key),
+        query_norm=dataclasses.replace(attention.query_norm, weight=attention.query_norm.weight[order]),
+        key_norm=dataclasses.replace(attention.key_norm, weight=attention.key_norm.weight[order]),
+    )
 
 
 def _taps(name: str, settings: Mapping[str, Any], target: Model) -> tuple[Tap, ...]:

@@ -1,6 +1,5 @@
 """Finds a target's drafter, and tells its kind from its files."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.config_files import blaming_config
 from lookup.models.download import fetch, fetch_drafter_beside, split_name
-from lookup.models.drafters import assistant, dflash, draft_model, eagle3, mtp
+from lookup.models.drafters import assistant, dflash, draft_model, eagle3, mtp, muse_glimmer
 from lookup.models.drafters.fit import check_tokenizers, read_pieces
 from lookup.models.drafters.head_files import HeadFiles, HeadFolder, HeadGguf, HeadTranslation
 from lookup.models.drafters.spec import Drafter
@@ -66,6 +65,9 @@ class DrafterFiles:
         if kind is None:
             return self._draft_model(target)
         translate, describe = kind
+        is_dflash = describe is dflash.describe and "markov_w1.weight" not in header.tensors
+        if is_dflash and self.target.text_config.model_type == muse_glimmer.TARGET_TYPE:
+            describe = muse_glimmer.describe_gguf
         try:
             check_sizes(header, _MAX_BLOCKS)
             drafter = describe(HeadGguf(self.name, header, translate(header), self.target.quantize_to), target)
@@ -112,8 +114,7 @@ def _has_own_head(target: Checkpoint) -> bool:
     """Many fine-tunes have lost the tensors, and kept the setting."""
     if target.header:
         return has_mtp(target.header)
-    is_qwen3_5 = target.text_config.model_type in mtp.MODEL_TYPES
-    return is_qwen3_5 and any(re.match(r"(model\.|language_model\.)*mtp\.", name) for name in target.all_tensors)
+    return mtp.has_head(target.text_config.model_type, target.all_tensors)
 
 
 def _head_in(files: HeadFolder) -> DescribeHead | None:
@@ -126,13 +127,15 @@ def _head_in(files: HeadFolder) -> DescribeHead | None:
         return _SPECULATORS[algorithm]
     if settings.get("model_type") in assistant.MODEL_TYPES:
         return assistant.describe
+    if settings.get("model_type") == muse_glimmer.MODEL_TYPE:
+        return muse_glimmer.describe
     if "dflash2" in architectures:
         raise UnsupportedError("DFlash2")
     if "dflash" in architectures or "dspark" in architectures or "dflash_config" in settings:
         return dflash.describe
     if "eagle3" in architectures or "draft_vocab_size" in settings or files.has_module("midlayer"):
         return eagle3.describe
-    if settings.get("model_type") in mtp.MODEL_TYPES and files.has_module("mtp"):
+    if mtp.has_head(str(settings.get("model_type")), files.names):
         return mtp.describe
     if files.has_module("fc"):
         raise UnsupportedError("EAGLE-1 or EAGLE-2")

@@ -3,7 +3,7 @@
 import pickle
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,10 @@ class HeadFolder(HeadFiles):
         self._source = SafetensorSource(name, self._stored, scheme)
         self.tensors = Tensors(self._source if scheme else _quantizing(self._source, quantize_to))
 
+    @property
+    def names(self) -> Collection[str]:
+        return self._stored.keys()
+
     def has_module(self, module: str) -> bool:
         return any(name.startswith(f"{module}.") for name in self._stored)
 
@@ -96,9 +100,9 @@ class HeadGguf(HeadFiles):
         self.settings = how.translation.settings | {"model_type": how.translation.model_type}
         self._header = header
         self._source = GgufSource(header, how.translation)
-        renamed = _RenamedSource(self._source, how.prefixes)
+        source = _RenamedSource(self._source, how.prefixes)
         is_quantized = any(each.type not in (*FLOAT_TYPES, *_GGUF_INTEGERS) for each in header.tensors.values())
-        self.tensors = Tensors(renamed if is_quantized else _quantizing(renamed, quantize_to))
+        self.tensors = Tensors(source if is_quantized else _quantizing(source, quantize_to))
 
     def unread(self) -> list[str]:
         return [name for name in self._source.unread() if name != "d2t"]
@@ -110,6 +114,11 @@ class HeadGguf(HeadFiles):
         if stored.type not in _GGUF_INTEGERS:
             raise LoadError(f"The d2t of {self.name} has the type {stored.type}, not integers. Convert it again.")
         return stored.read(np.arange(stored.rows)).view(_GGUF_INTEGERS[stored.type]).ravel()
+
+
+def renamed(tensors: Tensors, prefixes: Mapping[str, str]) -> Tensors:
+    """`prefixes` has how a name starts for whoever asks, and how it starts in `tensors`."""
+    return Tensors(_RenamedSource(tensors.source, prefixes))
 
 
 @dataclass(frozen=True)
@@ -127,8 +136,8 @@ class _RenamedSource:
         return self.source.matrix(self._renamed(name), shape, transposed)
 
     def _renamed(self, name: str) -> str:
-        renamed = (new + name.removeprefix(old) for old, new in self.prefixes.items() if name.startswith(old))
-        return next(renamed, name)
+        names = (new + name.removeprefix(old) for old, new in self.prefixes.items() if name.startswith(old))
+        return next(names, name)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,8 @@ A checkpoint may have a layer for each token ahead. The first then serves for al
 
 import copy
 import dataclasses
+import re
+from collections.abc import Iterable
 
 from transformers import AutoConfig
 
@@ -23,6 +25,11 @@ _GGUF_NAMES = {
     "pre_fc_norm_hidden": "hnorm",
     "norm": "shared_head_norm",
 }
+
+
+def has_head(model_type: str, names: Iterable[str]) -> bool:
+    """`names` are those of a checkpoint's tensors."""
+    return model_type in MODEL_TYPES and any(re.match(r"(model\.|language_model\.)*mtp\.", name) for name in names)
 
 
 def describe(files: HeadFiles, target: Model) -> Drafter:
