@@ -23,7 +23,7 @@ def requantize_layers(drafter: Drafter, format: Quantization) -> Drafter:
         if isinstance(value, tuple):
             return tuple(map(convert, value))
         if isinstance(value, MoE):
-            return dataclasses.replace(value, experts=convert(value.experts))
+            return dataclasses.replace(value, experts=convert(value.experts), latent=convert(value.latent))
         if isinstance(value, KeyValues) or not dataclasses.is_dataclass(value) or isinstance(value, type):
             return value  # Layers that share their keys and values must go on holding the same object.
         fields = {field.name: convert(getattr(value, field.name)) for field in dataclasses.fields(value)}

@@ -132,6 +132,8 @@ class AttentionLayers:
         builder.program.add(
             attention.merge, attention.Merge(plan, out, sinks, Scratch((pool.width,))), plan.softmax.rows
         )
+        if a.gate and a.gate.matrix.rows == a.heads:
+            return builder.by_row(rows.gate_heads, rows.GateHeads(out, results[a.gate], a.heads, a.kv.head_dim))
         return builder.pair("attended", rows.gate_each, out, results[a.gate], width) if a.gate else out
 
     def _set_rotations(self, positions: np.ndarray) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -20,6 +20,10 @@ from lookup.runners.cpu.operations import Kernel
 from lookup.runners.cpu.packing import BLOCK, Packed, layout_of, pack
 from lookup.runners.cpu.program import Program
 from lookup.runners.cpu.streaming import new_streaming
+from lookup.runners.cpu.tiles import PANEL
+
+if TYPE_CHECKING:
+    from lookup.runners.parallel.group import RankGroup
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,16 @@ def constant(values: torch.Tensor) -> np.ndarray:
 class Builder:
     """Layers share a buffer that has the same name and shape. So two results in use at once need different names."""
 
-    def __init__(self, dtype: torch.dtype | None, beside: "Builder | None" = None, adapters: int = 0) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype | None,
+        beside: "Builder | None" = None,
+        adapters: int = 0,
+        ranks: "RankGroup | None" = None,
+    ) -> None:
         """It shares the embeddings and heads that `beside` has packed. `adapters` is how many the model has."""
         self.program = Program()
+        self.ranks = ranks
         self.streaming: np.ndarray = beside.streaming if beside else new_streaming()
         self._dtype = dtype
         self.space = self.program.space
@@ -81,11 +92,31 @@ class Builder:
         self.program.add_by_row(run, operation, result.rows)
         return result
 
+    def all_reduce(self, x: Buffer) -> Buffer:
+        """Sum x over the ranks, in place. That takes in its padding, so it must have the same shape on every rank."""
+        ranks = self.ranks
+        space = self.space
+        assert ranks and not x.start
+        self.program.add_collective(lambda: ranks.all_reduce(torch.from_numpy(space.read(x))))
+        return x
+
     def table(self, matrix: Matrix, bias: torch.Tensor | None = None) -> Packed:
         """Pack a matrix with a row for each token. Later lookups and matmuls all use this one copy."""
         if matrix not in self._tables:
             self._tables[matrix] = pack(matrix, layout_of(matrix.format, self._dtype), bias)
         return self._tables[matrix]
+
+    def table_view(self, matrix: Matrix, first: int, last: int) -> Matrix:
+        """The rows `first` to `last` of a table, which matmuls read where they lie. `first` is a multiple of BLOCK."""
+        whole = self.table(matrix)
+        stop = padded(last, BLOCK)
+        view = matrix.take(np.arange(first, last))
+        self._tables[view] = whole._replace(
+            panels=whole.panels[:, first // PANEL : stop // PANEL],
+            scales=whole.scales[:, first:stop],
+            bias=whole.bias[:, first:stop],
+        )
+        return view
 
     def embed(self, name: str, tokens: Buffer, table: Matrix, scale: float) -> Buffer:
         assert table.order is None
@@ -154,6 +185,9 @@ class Builder:
             shift=float(f.shift),
         )
         return self.by_row(rows.activate, operation)
+
+    def squared_relu(self, x: Buffer, size: int) -> Buffer:
+        return self.by_row(rows.squared_relu, rows.Single(self.buffer("activated", x.rows, size), x, size))
 
     def gather(self, x: Buffer | np.ndarray, sources: Buffer, size: int) -> Buffer:
         return self.by_row(rows.gather_rows, rows.Gather(self.buffer("gathered", sources.rows, size), x, sources, size))

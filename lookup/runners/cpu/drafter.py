@@ -43,7 +43,7 @@ class CpuDrafter(DrafterRunner):
         self.scratch_slots = range(capacity, capacity + scratch_slot_count(options))
         self.max_nodes = len(self.scratch_slots)
         self.max_segments = self.max_nodes
-        builder = self._builder = Builder(options.dtype, beside=target.builder)
+        builder = self._builder = Builder(options.dtype, beside=target.builder, ranks=options.ranks)
         space = builder.space
         size = PoolSize(KVCacheSpec(slot_bytes=0), slots=self.scratch_slots.stop)
         self._layers = Layers(builder, drafter.model, size, options, kv_dtype, target.layers)

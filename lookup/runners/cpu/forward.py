@@ -14,6 +14,7 @@ from lookup.runners.cpu.images import ImageFeatures
 from lookup.runners.cpu.layers import Layers
 from lookup.runners.cpu.lora_packing import plan_tiles
 from lookup.runners.cpu.program import Interpreter
+from lookup.runners.cpu.sharded_head import ShardedHead
 
 _NO_NODES = np.empty(0, np.int32)
 
@@ -56,7 +57,8 @@ class Forward:
             pooled = builder.gather(residual, self._pooled, model.hidden)
             self._pooled_states.append(builder.norm("pooled", pooled, model.norm))
         last = builder.norm("normed", builder.gather(residual, self._outputs, model.hidden), model.norm)
-        self._logits = builder.logits(last, model, model.head)
+        self._sharded_head = ShardedHead(builder, model, options.ranks) if options.ranks else None
+        self._logits = builder.logits(last, model, self._sharded_head.matrix if self._sharded_head else model.head)
         self.interpreter = Interpreter(builder.program, options.threads)
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
@@ -77,7 +79,8 @@ class Forward:
             space.fill(self._pooled, pooled)
         # A prefill chunk with no results can stop after the last write of keys, values or a state.
         self.interpreter.run(stop=None if len(batch.outputs) or len(pooled) else builder.program.persistent)
-        return space.read(self._logits)
+        logits = space.read(self._logits)
+        return self._sharded_head.gather(logits) if self._sharded_head else logits
 
     def _copy_pooled(self, residual: Buffer, layers: int) -> Buffer:
         """Into a buffer of its own, which no later operation reuses."""

@@ -56,7 +56,9 @@ class Layers:
         self._builder.space.shrink()
 
     def embed(self) -> Buffer:
-        return self._builder.embed("embedded", self.tokens, self._model.embedding, self._model.embedding_scale)
+        model = self._model
+        embedded = self._builder.embed("embedded", self.tokens, model.embedding, model.embedding_scale)
+        return self._builder.norm("embedded", embedded, model.embedding_norm)
 
     def add(self, residual: Buffer, first_input: Buffer | None = None) -> Iterator[int]:
         """Add the layers, which update `residual` in place. Yields the number added so far, starting with 0.
@@ -80,16 +82,22 @@ class Layers:
         residual = self._residual
         size = self._model.hidden
         adds_directly = len(block.branches) == 1 and block.multiplier == 1 and not block.post_norm
-        for number, branch in enumerate(block.branches):
+        # These come first, so that one all-reduce serves their sum.
+        partial = [branch for branch in block.branches if branch.is_sharded and not branch.post_norm]
+        for number, branch in enumerate(partial + [branch for branch in block.branches if branch not in partial]):
             result, output = self._part(branch.part, builder.norm("normed", x, branch.norm))
-            if output and adds_directly and not branch.post_norm:
+            if output and adds_directly and not branch.post_norm and not branch.is_sharded:
                 builder.add_linear(residual, result, output)
                 return
             result = builder.linear("result", result, output) if output else result
+            if branch.is_sharded and branch.post_norm:
+                builder.all_reduce(result)
             result = builder.norm("normed result", result, branch.post_norm)
             if len(block.branches) > 1:
                 total = builder.buffer("branches", self.nodes, size)
                 result = builder.add(total, result, total if number else result, size, scales=(1, number > 0))
+            if number + 1 == len(partial):
+                builder.all_reduce(result)
         result = builder.norm("normed", result, block.post_norm)
         builder.add(residual, residual, result, size, scales=(1, block.multiplier))
 
@@ -101,34 +109,51 @@ class Layers:
                 return self.attention.add(part, x), part.output
             case spec.ShortConvolution():
                 return self._recurrent.add_short_convolution(part, x), part.output
-            case spec.GatedDeltaNet():
+            case spec.GatedDeltaNet() | spec.Mamba2():
                 return self._recurrent.add_gated_delta_net(part, x), part.output
             case spec.MoE():
-                return self._moe(part, x), None
+                return self._moe(part, x), part.latent[1] if part.latent else None
             case spec.LayerEmbedding():
                 size = part.gate.matrix.rows
                 gate = builder.linear("gates", x, part.gate)
                 entry = self._entries.from_column(part.index * size)
                 return builder.activate(gate, entry, size, part.activation), part.down
             case spec.MLP():
-                linears = [each for each in (part.gate, part.up, part.share) if each]
-                results = dict(zip(linears, builder.linears("gates", x, linears), strict=True))
-                inner = builder.activate(results[part.gate], results[part.up], part.gate.matrix.rows, part.activation)
-                if not part.share:
+                inner, share = self._activate(part, x)
+                if not share:
                     return inner, part.down
                 result = builder.linear("result", inner, part.down)
-                return builder.pair("shared", rows.gate_all, result, results[part.share], self._model.hidden), None
+                return builder.pair("shared", rows.gate_all, result, share, self._model.hidden), None
+
+    def _activate(self, mlp: spec.MLP, x: Buffer, groups: Groups | None = None) -> tuple[Buffer, Buffer | None]:
+        """What `mlp.down` reads, and the result of `mlp.share`."""
+        builder = self._builder
+        linears = [each for each in (mlp.gate, mlp.up, mlp.share) if each]
+        results = dict(zip(linears, builder.linears("gates", x, linears, groups), strict=True))
+        size = mlp.up.matrix.rows // (groups.matrices if groups else 1)
+        share = results[mlp.share] if mlp.share else None
+        if mlp.gate is None:
+            return builder.squared_relu(results[mlp.up], size), share
+        return builder.activate(results[mlp.gate], results[mlp.up], size, mlp.activation), share
 
     def _moe(self, e: spec.MoE, x: Buffer) -> Buffer:
         builder = self._builder
         space = self._builder.space
-        size = self._model.hidden
+        size = e.experts.up.matrix.columns
         routed = builder.norm("routed", self._residual, e.router_norm) if e.router_norm else x
         scores = builder.linear("scores", routed, e.router)
         scales = torch.ones(e.count) if e.scales is None else e.scales
         chosen, pairs = (builder.exact(name, self.nodes, e.top, dtype=np.int32) for name in ("chosen", "pairs"))
         weights = builder.exact("weights", self.nodes, e.top)
-        builder.by_row(experts.route, experts.Route(chosen, weights, scores, constant(scales), e.normalized))
+        route = experts.Route(chosen, weights, scores, constant(scales), e.normalized)
+        if e.sigmoid:
+            builder.program.add_by_row(
+                experts.route_by_sigmoid, experts.RouteBySigmoid.of(route, e.sigmoid), self.nodes
+            )
+        else:
+            builder.by_row(experts.route, route)
+        if e.latent:
+            x = builder.linear("latent", x, e.latent[0])
 
         if e.top not in self._pairs:
             self._pairs[e.top] = space.count()
@@ -145,8 +170,7 @@ class Layers:
         )
         builder.program.add(experts.sort, sort, self._once)
 
-        gate, up = builder.linears("gates", builder.gather(x, sources, size), [e.experts.gate, e.experts.up], groups)
-        inner = builder.activate(gate, up, e.experts.gate.matrix.rows // e.count, e.experts.activation)
+        inner, _ = self._activate(e.experts, builder.gather(x, sources, size), groups)
         results = builder.linear("result", inner, e.experts.down, groups)
         out = builder.buffer("combined", self.nodes, size)
         return builder.by_row(experts.combine, experts.Combine(out, results, pairs, weights, size))

@@ -1,6 +1,7 @@
 """A forward pass as a table of operations, and the loop in which every thread runs it."""
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from lookup.jit import entry_point
 from lookup.runners.cpu.buffers import BufferSpace, Count, zeros
 from lookup.runners.cpu.operations import COUNTS, FIRST_BUFFER, SCRATCH, Encoded, Kernel
 from lookup.runners.cpu.simd import I64, Emitter, Value, instruction
-from lookup.runners.cpu.thread_pool import claim, finish, new_counters
+from lookup.runners.cpu.thread_pool import claim, finish, hold, new_counters, release
 from lookup.sharing import threads_now
 
 
@@ -35,6 +36,7 @@ class Program:
         self.space = BufferSpace()
         self.operations: list[Encoded] = []
         self.phases: list[_Phase] = []
+        self.collectives: dict[int, Callable[[], None]] = {}  # by phase
         self.persistent = 0  # the phases up to the last one that writes something for later steps
         self._open_rows: Count | None = None
 
@@ -61,6 +63,16 @@ class Program:
         self.operations.append(Encoded(run, operation))
         self.phases[-1] = self.phases[-1]._replace(last=len(self.operations))
 
+    def add_collective(self, call: Callable[[], None]) -> None:
+        """A phase in which the calling thread runs Python. The others wait where they are, so none has to be woken.
+
+        Every rank must reach it, though a drafter may give one of them more to keep. So no run stops before it.
+        """
+        self.collectives[len(self.phases)] = call
+        self.phases.append(_Phase(self.space.count(1).index, multiple=1, first=0, last=0))
+        self._open_rows = None
+        self.mark_persistent()
+
     def mark_persistent(self) -> None:
         """The latest operation writes something that later steps read."""
         self.persistent = len(self.phases)
@@ -85,8 +97,8 @@ class Interpreter:
             beside._workers if beside else ThreadPoolExecutor(max(1, threads - 1), "lookup-cpu")
         )
 
-    def run(self, start: int = 0, stop: int | None = None) -> None:
-        """Run the phases `start` to `stop`."""
+    def run(self, start: int = 0, stop: int | None = None, alone: bool = False) -> None:
+        """Run the phases `start` to `stop`. A run `alone` skips the collectives, and is only good for timing."""
         space = self._program.space
         threads = threads_now(len(self._scratch))
         table = self._phases[start:stop]
@@ -95,14 +107,31 @@ class Interpreter:
         addresses = space.addresses
         counters = new_counters(len(table), threads)
         bases = np.zeros((threads, FIRST_BUFFER + len(addresses)), np.int64)
+        collectives = {} if alone else self._program.collectives
+        calls = {phase - start: call for phase, call in collectives.items() if 0 <= phase - start < len(table)}
+        if calls:
+            hold(counters, list(calls))
 
-        def work(thread: int) -> None:
-            _forward(table, self._words, counts, addresses, counters, thread, bases[thread], self._scratch[thread])
+        def work(thread: int, first: int = 0, last: int | None = None) -> None:
+            part = slice(first, last)
+            scratch = self._scratch[thread]
+            _forward(table[part], self._words, counts, addresses, counters[part], thread, bases[thread], scratch)
 
         with contextlib.suppress(RuntimeError):  # Once the main thread has ended, this one does every task itself.
             for thread in range(1, threads):
                 self._workers.submit(work, thread)
-        work(0)
+        first = 0
+        try:
+            for phase, call in calls.items():
+                work(0, first, phase)
+                first = phase
+                call()
+                release(counters, phase, phase + 1)
+                first = phase + 1
+        except BaseException:
+            release(counters, first, len(table))  # Otherwise the other threads would spin forever.
+            raise
+        work(0, first)
 
     def close(self) -> None:
         self._workers.shutdown()

@@ -79,6 +79,35 @@ def gate_all(op: Pair, row: int) -> None:
         store(op.out[row], i, times_sigmoid(load(op.a[row], i), splat(op.b[row, 0])))
 
 
+class GateHeads(NamedTuple):
+    """Multiplies each head of x by the sigmoid of its own gate."""
+
+    x: Array
+    gates: Array
+    heads: int
+    head_dim: int
+
+
+@kernel
+def gate_heads(op: GateHeads, row: int) -> None:
+    for head in range(op.heads):
+        x = op.x[row][head * op.head_dim :]
+        copy_scaled(x, x, op.head_dim, sigmoid(op.gates[row, head]))
+
+
+class Single(NamedTuple):
+    out: Array
+    x: Array
+    size: int
+
+
+@kernel
+def squared_relu(op: Single, row: int) -> None:
+    for i in range(0, op.size, LANES):
+        positive = maximum(splat(0.0), load(op.x[row], i))
+        store(op.out[row], i, positive * positive)
+
+
 class Activate(NamedTuple):
     """See `spec.Activation`."""
 
@@ -146,6 +175,11 @@ def gather_columns(op: Reorder, row: int) -> None:
     matrix = op.groups[group]["matrix"]
     for i in range(op.orders.shape[1]):
         op.out[row, i] = op.x[row, op.orders[matrix, i]]
+
+
+@kernel
+def sigmoid(x: np.float32) -> np.float32:
+    return np.float32(1 / (1 + np.exp(-x)))
 
 
 @kernel

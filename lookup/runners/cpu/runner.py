@@ -29,6 +29,7 @@ from lookup.runners.memory import (
     compute_kv_cache_spec,
     drafter_slot_bytes,
     drafter_weight_bytes,
+    held_bytes,
     require_room,
     size_pool,
     tower_bytes,
@@ -55,6 +56,7 @@ class CpuRunner(Runner):
         self.device = options.device
         self.dtype = options.dtype or checkpoint.dtype
         self.vocab_size = model.vocab_size
+        self._samples = not options.ranks or options.ranks.rank == 0
         kv_dtype = _kv_dtype(checkpoint, options)
         spec = kv_cache_spec(checkpoint, model, options)
         drafter_bytes = 0
@@ -66,9 +68,18 @@ class CpuRunner(Runner):
             drafter_bytes = drafter_weight_bytes(drafter, model, self.dtype) + shortlist_bytes(drafter, model)
             drafter_bytes += scratch_slot_count(options) * added
         adapters = adapter_bytes(model)
-        require_room(checkpoint, self.dtype, self.device, drafter_bytes=drafter_bytes, adapter_bytes=adapters)
-        tower = tower_bytes(checkpoint, torch.float32) if model.image_levels else 0
-        reserve = checkpoint.weight_bytes(self.dtype) + drafter_bytes + adapters + tower
+        weights = held_bytes(checkpoint, model, self.dtype, options)
+        require_room(
+            checkpoint,
+            self.dtype,
+            self.device,
+            drafter_bytes=drafter_bytes,
+            adapter_bytes=adapters,
+            weight_bytes=weights,
+            ranks=options.ranks,
+        )
+        tower = tower_bytes(checkpoint, torch.float32) if model.image_levels and self._samples else 0
+        reserve = weights + drafter_bytes + adapters + tower
         self.pool_size = size_pool(spec, options, reserve)
         torch.set_num_threads(options.threads)
         hidden_states = None
@@ -80,21 +91,24 @@ class CpuRunner(Runner):
         self._salts = token_salts(self.vocab_size, self.device).numpy()
         self._scratch = new_scratch(self.vocab_size)
         self._counts_table = self.token_counts.table.numpy()
-        self._tune_streaming(checkpoint.weight_bytes(self.dtype))
+        self._tune_streaming(checkpoint.weight_bytes(self.dtype) // (options.ranks.size if options.ranks else 1))
 
     def _tune_streaming(self, weight_bytes: int) -> None:
+        """`weight_bytes` must be the same on every rank. They take one step together, and then each times itself."""
         if weight_bytes < streaming.LEAST_BYTES or not self.pool_size.context:
             return
         time_step(self, nodes=1)  # It leaves its inputs in place.
         builder = self.forward.builder
         stop = math.ceil(len(builder.program.phases) * streaming.TIMED_BYTES / weight_bytes)
-        streaming.tune(builder.streaming, lambda: self.forward.interpreter.run(stop=stop))
+        streaming.tune(builder.streaming, lambda: self.forward.interpreter.run(stop=stop, alone=True))
 
     def bind_thread(self) -> None:
         # torch only reports logprobs here. Its workers would go on spinning after that, on the cores of the next step.
         torch.set_num_threads(1)
 
     def run(self, batch: ForwardBatch, sampling: SamplingMetadata) -> StepOutput:
+        if not self._samples:  # Nobody reads a worker's tokens.
+            return StepOutput(np.zeros(len(self.forward.run(batch)), np.int32))
         output = self._output_of(np.ascontiguousarray(self.logits(batch).numpy()), sampling)
         return output if batch.pooled is None else dataclasses.replace(output, hidden=self.forward.pooled_states())
 

@@ -8,15 +8,29 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from lookup.jit import kernel
+from lookup.jit import entry_point, kernel
 from lookup.runners.cpu.simd import I32, IS_X86, Emitter, Value, instruction
 
 SPINS_BEFORE_YIELDING = 500
+_ALL_TASKS = 2**40  # more than any phase has
 
 
 def new_counters(phases: int, threads: int) -> np.ndarray:
     """For each phase, the tasks claimed from each thread's share and then the tasks done, a cache line apart."""
     return np.zeros((phases, threads + 1, 8), np.int64)
+
+
+def hold(counters: np.ndarray, phases: list[int]) -> None:
+    """Before any thread starts: nobody can claim these phases' tasks, so all wait at each until its `release`."""
+    counters[phases, :-1, 0] = _ALL_TASKS
+
+
+@entry_point
+def release(counters: np.ndarray, first: int, last: int) -> None:
+    """Count the phases `first` to `last` as done. No thread may be past the first, which is therefore opened last."""
+    for phase in range(last - 1, first - 1, -1):
+        for counter in range(counters.shape[1]):
+            _add(counters[phase, counter], _ALL_TASKS)
 
 
 @kernel

@@ -14,6 +14,7 @@ from lookup.runners.cpu.attention_layers import AttentionLayers
 from lookup.runners.cpu.buffers import Scratch
 from lookup.runners.cpu.products import GROUP
 from lookup.runners.cpu.ranking import rank
+from lookup.runners.cpu.rows import GateHeads, gate_heads
 from tests.support import plain_model
 from tests.support.batches import path_to
 from tests.support.operations import Bench
@@ -75,6 +76,30 @@ def test_activations(activation):
     bench = Bench(3)
     result = bench.result(bench.builder.activate(bench.given(gate), bench.given(up), 37, activation), 37)
     torch.testing.assert_close(result, plain_model.activate(activation, gate, up))
+
+
+def test_a_head_of_any_size_can_have_one_gate():
+    x = noise(3, 4 * 11)
+    gates = 40 * noise(3, 4)
+    bench = Bench(3)
+    gated = bench.builder.by_row(gate_heads, GateHeads(bench.given(x), bench.given(gates), heads=4, head_dim=11))
+    torch.testing.assert_close(bench.result(gated, 44), x * gates.sigmoid().repeat_interleave(11, dim=1))
+
+
+@pytest.mark.parametrize(("groups", "top_groups", "normalized"), [(1, 1, True), (4, 2, True), (6, 2, False)])
+def test_the_sigmoid_router_chooses_within_the_best_groups(groups, top_groups, normalized):
+    scores = 2 * noise(50, 12)
+    routing = spec.SigmoidRouting(noise(12) - 2, groups, top_groups)  # No masked expert may beat a negative score.
+    moe = spec.MoE(12, 3, None, None, normalized, scales=noise(12), sigmoid=routing)
+    bench = Bench(50)
+    chosen = bench.space.buffer(bench.rows, 3, dtype=np.int32)
+    weights = bench.space.buffer(bench.rows, 3)
+    route = experts.Route(chosen, weights, bench.given(scores), moe.scales.numpy(), normalized)
+    operation = experts.RouteBySigmoid.of(route, routing)
+    bench.builder.program.add_by_row(experts.route_by_sigmoid, operation, bench.rows)
+    expected_chosen, expected_weights = plain_model.route(moe, scores)
+    torch.testing.assert_close(bench.result(weights, 3), expected_weights)
+    assert bench.space.read(chosen).tolist() == expected_chosen.tolist()
 
 
 def test_each_active_expert_is_one_group_with_all_its_rows():
