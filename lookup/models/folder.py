@@ -8,7 +8,7 @@ import torch
 
 from lookup.errors import LoadError, UnsupportedError
 from lookup.models.config_files import CONFIG, GENERATION_CONFIG, blaming_config, load_config, stated_eos_ids
-from lookup.models.families import describe, require_family
+from lookup.models.families import EMBEDDINGS, describe, require_family
 from lookup.models.images import with_images
 from lookup.models.json_files import read_object, wrong_value
 from lookup.models.mismatch import refuse_surplus
@@ -36,7 +36,7 @@ class FolderModel:
             tied = (getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text_config))
             self.text_config.tie_word_embeddings = any(tied)
         self.all_tensors = list_tensors(name, (file for file in self._weight_files if file.suffix == ".safetensors"))
-        self.tensors = text_tensors(self.all_tensors)
+        self.tensors = text_tensors(self.all_tensors, EMBEDDINGS.get(self.text_config.model_type))
         stated = (getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
         self._scheme = read_scheme(name, folder, stated)
         self._source = SafetensorSource(name, self.tensors, self._scheme)
@@ -76,8 +76,15 @@ class FolderModel:
         return others | self._source.state_dict(dtype) | {self.tensors[name].name: changed[name] for name in changed}
 
     def _dtype(self) -> torch.dtype:
-        """The narrowest type that holds every unquantized matrix exactly."""
-        matrices = {name: tensor.dtype for name, tensor in self.tensors.items() if len(tensor.shape) > 1}
+        """The narrowest type that holds every unquantized matrix exactly.
+
+        Routers don't count: transformers saves some in fp32, and that must not double the whole model's size.
+        """
+        matrices = {
+            name: tensor.dtype
+            for name, tensor in self.tensors.items()
+            if len(tensor.shape) > 1 and not name.endswith(".gate.weight")
+        }
         if self._scheme:
             matrices = {
                 name: kind for name, kind in matrices.items() if name.endswith(".weight") and kind in FLOAT_TYPES

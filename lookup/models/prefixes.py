@@ -8,11 +8,12 @@ Value = TypeVar("Value")
 
 # Multimodal checkpoints keep their text model under one of these, by the version of transformers that wrote them.
 _WRAPPED = re.compile(
-    r"(?:model\.(?:language|text)_model|language_model\.model)\.(?P<body>.*)|language_model\.(?P<head>lm_head.*)"
+    r"(?:model\.(?:language|text)_model|language_model\.(?:model|backbone))\.(?P<body>.*)"
+    r"|language_model\.(?P<head>lm_head.*)"
 )
 
 
-def text_tensors(tensors: dict[str, Value]) -> dict[str, Value]:
+def text_tensors(tensors: dict[str, Value], embedding: str | None = None) -> dict[str, Value]:
     """By the names that they have in a text-only checkpoint. A multimodal model's other towers are left out."""
     wrapped = {
         found["head"] or f"model.{found['body']}": tensor
@@ -20,7 +21,7 @@ def text_tensors(tensors: dict[str, Value]) -> dict[str, Value]:
         if (found := _WRAPPED.fullmatch(name))
     }
     if not wrapped:
-        return with_usual_prefix(tensors, body="model.", embedding="embed_tokens", head="lm_head")
+        return with_usual_prefix(tensors, body="model.", embedding=embedding or "embed_tokens", head="lm_head")
     return wrapped | {name: tensor for name, tensor in tensors.items() if name.startswith("lm_head.")}
 
 

@@ -15,7 +15,7 @@ Q4_0 = Quantization("Q4_0", 4, BLOCK_COLUMNS, torch.float16, zero=8)
 Q6_0 = Quantization("Q6_0", 6, BLOCK_COLUMNS, torch.float16, zero=32)
 QUANTIZERS = {"q8_0": Q8_0, "q4_0": Q4_0}  # by the value of --quantization
 _ROUTERS = re.compile(r"(\.gate|\.router(\.\w+)?|shared_expert_gate|in_proj_[ab])\.weight$")
-_VOCABULARIES = re.compile(r"embed_tokens|lm_head|markov_w")
+_VOCABULARIES = re.compile(r"embed_tokens|model\.embeddings|lm_head|markov_w")
 
 
 @dataclasses.dataclass(frozen=True)

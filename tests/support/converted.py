@@ -2,10 +2,11 @@
 
 The files are in tests/data/gguf. To make them again, with the converter's own requirements installed:
 
-    python -m tests.support.converted LLAMA_CPP_FOLDER
+    python -m tests.support.converted LLAMA_CPP_FOLDER [NAME ...]
 """
 
 import importlib
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -28,7 +29,13 @@ _FACTORS = {key: LONGROPE[key][:4] for key in ("short_factor", "long_factor")}
 _DELTA = {"linear_value_head_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
 _DELTA |= {"layer_types": ["linear_attention", "full_attention"]}
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 16}
+_PADDED = {"vocab_size": 264}  # The converter pads a Mamba hybrid's tokenizer to a multiple of 8.
+_GRANITE4 = {**_PADDED, "num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "shared_intermediate_size": 64}
+_GRANITE4_MOE = {**_GRANITE4, **_FEW, "mamba_proj_bias": False, "time_step_limit": (0.0, float("inf"))}
+_NO_MAMBA = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+_NEMOTRON_H = {**_PADDED, **_HEADS_OF_16, "mamba_num_heads": 4, "ssm_state_size": 16}
 # A file can't say everything that a config can, so each model is set as its family is published.
+# A name is that of a tiny model, and after a + that of a variant.
 CONVERTED = {
     "llama2": {"num_key_value_heads": 4},
     "llama3": {"head_dim": 16},
@@ -57,12 +64,22 @@ CONVERTED = {
     "gemma4-moe": {"num_experts": 3, "moe_intermediate_size": 32},
     "lfm2": {"conv_bias": False, "intermediate_size": 48},
     "phi3-longrope": {"rope_parameters": LONGROPE | _FACTORS},
+    "granite4": _GRANITE4 | {"mamba_n_groups": 2},
+    "granite4-moe": _GRANITE4_MOE | {"position_embedding_type": "nope"},
+    "granite4+attention": _GRANITE4 | _NO_MAMBA,
+    "granite4-moe+attention": _GRANITE4_MOE | _NO_MAMBA,
+    "nemotron-h": _NEMOTRON_H | {"hybrid_override_pattern": "M*-"},
+    "nemotron-h-moe": {**_NEMOTRON_H, "hybrid_override_pattern": "ME*", "moe_latent_size": 64}
+    | {"n_routed_experts": 4, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64},
+    "muse-glimmer": _HEADS_OF_16,
+    "lfm3": _HEADS_OF_16,
+    "glm4-moe": {**_HEADS_OF_16, "n_routed_experts": 6, "moe_intermediate_size": 32},
 }
 _FUSED = ("llama-biased", "qwen3.5-moe")  # with the converter's options that merge tensors
 
 
 def converted(name):
-    return FOLDER / f"{name}.gguf"
+    return FOLDER / f"{name.replace('+', '-')}.gguf"
 
 
 def expected_logits(name):
@@ -75,24 +92,40 @@ def load_converter(llama_cpp):
     converter, base = map(importlib.import_module, ("convert_hf_to_gguf", "conversion.base"))
     # The converter knows a tokenizer by its hash, and expects each family's own kind.
     base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-    for module, kind in [("gemma", "Gemma4Model"), ("phi", "Phi3MiniModel")]:
+    for module, kind in [("gemma", "Gemma4Model"), ("phi", "Phi3MiniModel"), ("glm", "Glm4MoeModel")]:
         getattr(importlib.import_module(f"conversion.{module}"), kind).set_vocab = base.TextModel._set_vocab_gpt2
     return converter
 
 
-def convert_all(llama_cpp):
+def write_config_as_published(file):
+    """The converter knows these families' configs only in the terms of the versions that they were published with."""
+    config = json.loads(file.read_text())
+    if config["model_type"] == "granitemoehybrid":
+        config["layer_types"] = ["attention" if kind == "full_attention" else "mamba" for kind in config["layer_types"]]
+    if config["model_type"] == "nemotron_h":
+        letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+        pattern = "".join(letters[kind] for kind in config.pop("layers_block_type"))
+        config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        if "E" not in pattern:
+            del config["num_experts_per_tok"]
+    file.write_text(json.dumps(config))
+
+
+def convert_all(llama_cpp, names):
     converter = load_converter(llama_cpp)
     FOLDER.mkdir(exist_ok=True)
-    logits = {}
-    for name, settings in CONVERTED.items():
+    logits = {name: expected_logits(name).numpy() for name in CONVERTED if name not in names}
+    for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            save_tiny_model(folder, name, settings=_SMALL | settings)
+            save_tiny_model(folder, name.partition("+")[0], settings=_SMALL | CONVERTED[name])
             logits[name] = reference_logits(reference_model(folder), TOKENS)[-KEPT:].numpy()
-            options = ["--no-mtp"] * ("3.5" in name) + ["--fuse-qkv", "--fuse-gate-up-exps"] * (name in _FUSED)
+            write_config_as_published(Path(folder, "config.json"))
+            options = ["--no-mtp"] * ("3.5" in name or "glm" in name)
+            options += ["--fuse-qkv", "--fuse-gate-up-exps"] * (name in _FUSED)
             sys.argv = ["", folder, "--outfile", str(converted(name)), "--outtype=bf16", "--model-name=tiny", *options]
             converter.main()
     np.savez(FOLDER / "logits.npz", **logits)
 
 
 if __name__ == "__main__":
-    convert_all(Path(sys.argv[1]))
+    convert_all(Path(sys.argv[1]), sys.argv[2:] or list(CONVERTED))

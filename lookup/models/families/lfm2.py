@@ -1,6 +1,7 @@
 """LFM2: a short convolution in most layers, and attention in the rest."""
 
 import dataclasses
+from typing import Any
 
 from lookup.errors import UnsupportedError
 from lookup.models.families import parts
@@ -20,6 +21,15 @@ from lookup.models.spec import (
 )
 from lookup.models.tensors import Tensors
 
+GGUF_NAMES = {
+    "operator_norm": "attn_norm",
+    "ffn_norm": "ffn_norm",
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w2": "ffn_down",
+    "feed_forward.w3": "ffn_up",
+    **{f"conv.{name}": f"shortconv.{name}" for name in ("conv", "in_proj", "out_proj")},
+}
+
 
 def describe(config: Config, tensors: Tensors) -> Model:
     def norm(weights: Tensors, module: str, size: int = config.hidden_size) -> Norm:
@@ -36,7 +46,7 @@ def describe(config: Config, tensors: Tensors) -> Model:
         kind = config.layer_types[index]
         if kind not in ("conv", "full_attention"):
             raise UnsupportedError(f"layers of type {kind}")
-        mixer = _convolution(config, weights / "conv") if kind == "conv" else attention(weights / "self_attn")
+        mixer = convolution(config, weights / "conv") if kind == "conv" else attention(weights / "self_attn")
         mlp = parts.gated_mlp(
             config, weights / "feed_forward", _inner_size(config), names=("w1", "w3", "w2"), function=SILU
         )
@@ -47,7 +57,7 @@ def describe(config: Config, tensors: Tensors) -> Model:
     return parts.decoder(config, tensors, layer, norm(tensors, "model.embedding_norm"))
 
 
-def _convolution(config: Config, weights: Tensors) -> ShortConvolution:
+def convolution(config: Config, weights: Tensors) -> ShortConvolution:
     hidden = config.hidden_size
     biased = config.conv_bias
     weight = weights.floats("conv.weight", hidden, 1, config.conv_L_cache)[:, 0]
@@ -72,23 +82,23 @@ def _inner_size(config: Config) -> int:
 def from_gguf(header: Header) -> Translation:
     if header.get("attention.sliding_window", 0):
         raise UnsupportedError("a window in LFM2's attention")
-    settings = decoder_settings(header) | {
+    settings = decoder_settings(header) | gguf_settings(header)
+    settings |= {
         "layer_types": [FULL if heads else "conv" for heads in header.get("attention.head_count_kv")],
-        "norm_eps": header.get("attention.layer_norm_rms_epsilon"),
-        "conv_L_cache": header.get("shortconv.l_cache"),
-        "conv_bias": any(name.endswith("shortconv.conv.bias") for name in header.tensors),
         "block_auto_adjust_ff_dim": False,
     }
     names = {
         "model.embedding_norm": "token_embd_norm",
-        "operator_norm": "attn_norm",
-        "ffn_norm": "ffn_norm",
         "self_attn.out_proj": "attn_output",
         "self_attn.q_layernorm": "attn_q_norm",
         "self_attn.k_layernorm": "attn_k_norm",
-        "feed_forward.w1": "ffn_gate",
-        "feed_forward.w2": "ffn_down",
-        "feed_forward.w3": "ffn_up",
-        **{f"conv.{name}": f"shortconv.{name}" for name in ("conv", "in_proj", "out_proj")},
     }
-    return Translation("lfm2", settings, names)
+    return Translation("lfm2", settings, GGUF_NAMES | names)
+
+
+def gguf_settings(header: Header) -> dict[str, Any]:
+    return {
+        "norm_eps": header.get("attention.layer_norm_rms_epsilon"),
+        "conv_L_cache": header.get("shortconv.l_cache"),
+        "conv_bias": any(name.endswith("shortconv.conv.bias") for name in header.tensors),
+    }

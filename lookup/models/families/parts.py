@@ -1,5 +1,6 @@
 """The parts that most families build alike, from the config fields and tensor names that they share."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -40,20 +41,25 @@ def decoder(
     layer: Callable[[int, Tensors], Layer],
     final_norm: Norm | None = None,
     varying: Collection[str] = (),
+    embedding: str = "embed_tokens",
 ) -> Model:
     """`layer` describes one layer, by its number and its tensors. It heeds `varying` settings that differ by layer."""
     if getattr(config, "is_heterogeneous", False) and (others := set(config.per_layer_attributes) - set(varying)):
         raise UnsupportedError(f"layers with a {min(others)} of their own")
     layers = tuple(layer(index, tensors / "model.layers" / index) for index in range(config.num_hidden_layers))
-    embedding, head = _embedding_and_head(config, tensors)
-    return Model(embedding, layers, final_norm or norm(config, tensors, "model.norm"), head)
+    table, head = _embedding_and_head(config, tensors, embedding)
+    return Model(table, layers, final_norm or norm(config, tensors, "model.norm"), head)
 
 
-def pre_norm_layer(config: Config, tensors: Tensors, mixer: Part, feed_forward: Part, multiplier: float = 1.0) -> Layer:
-    """Llama's arrangement: a norm before each of the two parts."""
-    parts = {"input_layernorm": mixer, "post_attention_layernorm": feed_forward}
-    branches = (Branch(norm(config, tensors, name), part) for name, part in parts.items())
-    return Layer(tuple(Block((branch,), multiplier=multiplier) for branch in branches))
+def pre_norm_layer(
+    config: Config, tensors: Tensors, mixer: Part, feed_forward: Part | tuple[Part, ...], multiplier: float = 1.0
+) -> Layer:
+    """Llama's arrangement: a norm before each of the two parts. Several feed-forward parts share theirs."""
+    first = Block((Branch(norm(config, tensors, "input_layernorm"), mixer),), multiplier=multiplier)
+    second_norm = norm(config, tensors, "post_attention_layernorm")
+    parts = feed_forward if isinstance(feed_forward, tuple) else (feed_forward,)
+    second = Block(tuple(Branch(second_norm, part) for part in parts), multiplier=multiplier)
+    return Layer((first, second))
 
 
 def norm(config: Config, tensors: Tensors, module: str, size: int | None = None, plus: float = 0.0) -> Norm:
@@ -125,6 +131,12 @@ def attention(
     )
 
 
+def with_head_norms(config: Config, tensors: Tensors, attention: Attention) -> Attention:
+    query_norm = norm(config, tensors, "q_norm", attention.kv.head_dim)
+    key_norm = norm(config, tensors, "k_norm", attention.kv.head_dim)
+    return dataclasses.replace(attention, query_norm=query_norm, key_norm=key_norm)
+
+
 def gated_mlp(
     config: Config,
     tensors: Tensors,
@@ -153,19 +165,20 @@ def stacked_experts(
     gate_name, up_name, down_name = names
     if not tensors.has(f"0.{gate_name}.weight") and tensors.has("gate_up_proj"):
         return fused_experts(tensors, "gate_up_proj", "down_proj", count, size, hidden, function)
-
-    def stack(name: str, rows: int, columns: int) -> Linear:
-        each = [tensors.matrix(f"{expert}.{name}.weight", rows, columns) for expert in range(count)]
-        if len({matrix.format for matrix in each}) > 1:
-            raise UnsupportedError("experts of one layer that differ in their format")
-        return Linear(Matrix.stack_experts(each))
-
     return MLP(
-        gate=stack(gate_name, size, hidden),
-        up=stack(up_name, size, hidden),
-        down=stack(down_name, hidden, size),
+        gate=stack(tensors, gate_name, count, size, hidden),
+        up=stack(tensors, up_name, count, size, hidden),
+        down=stack(tensors, down_name, count, hidden, size),
         activation=function,
     )
+
+
+def stack(tensors: Tensors, name: str, count: int, rows: int, columns: int) -> Linear:
+    """One projection of every expert, from a module for each."""
+    each = [tensors.matrix(f"{expert}.{name}.weight", rows, columns) for expert in range(count)]
+    if len({matrix.format for matrix in each}) > 1:
+        raise UnsupportedError("experts of one layer that differ in their format")
+    return Linear(Matrix.stack_experts(each))
 
 
 def fused_experts(
@@ -183,9 +196,9 @@ def fused_experts(
     return MLP(Linear(gate), Linear(up), Linear(downs), function)
 
 
-def _embedding_and_head(config: Config, tensors: Tensors) -> tuple[Matrix, Matrix]:
+def _embedding_and_head(config: Config, tensors: Tensors, module: str) -> tuple[Matrix, Matrix]:
     """Like transformers, this takes a tied matrix under either name, and unties a stored head that differs."""
-    names = ["model.embed_tokens.weight", "lm_head.weight"]
+    names = [f"model.{module}.weight", "lm_head.weight"]
     tied = config.tie_word_embeddings
     if tied:
         names = [name for name in names if tensors.has(name)] or names

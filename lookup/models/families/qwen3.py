@@ -1,7 +1,5 @@
 """Qwen3, Qwen3-MoE, and the text models of Qwen3-VL, whose three-part RoPE is the ordinary one on text."""
 
-import dataclasses
-
 from lookup.models.families import parts
 from lookup.models.families.parts import Config
 from lookup.models.gguf.header import Header
@@ -17,12 +15,8 @@ from lookup.models.tensors import Tensors
 def describe(config: Config, tensors: Tensors) -> Model:
     def layer(index: int, weights: Tensors) -> Layer:
         mixer = weights / "self_attn"
-        size = parts.head_dim(config)
-        attention = dataclasses.replace(
-            parts.attention(config, mixer, parts.rope(config), _window(config, index), config.attention_bias),
-            query_norm=parts.norm(config, mixer, "q_norm", size),
-            key_norm=parts.norm(config, mixer, "k_norm", size),
-        )
+        attention = parts.attention(config, mixer, parts.rope(config), _window(config, index), config.attention_bias)
+        attention = parts.with_head_norms(config, mixer, attention)
         feed_forward = (
             _moe(config, weights / "mlp") if _is_sparse(config, index) else parts.gated_mlp(config, weights / "mlp")
         )

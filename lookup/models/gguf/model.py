@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from lookup.errors import LoadError, UnsupportedError, first_line
 from lookup.models.families import GGUF_FAMILIES, describe
@@ -50,6 +50,11 @@ class GgufModel:
             self.header.tensor("token_embd.weight")
             check_sizes(self.header, most_blocks=len(self.header.tensors))
             self._translation = GGUF_FAMILIES[self.header.architecture](self.header)
+            if self._translation.model_type not in CONFIG_MAPPING:
+                raise LoadError(
+                    f"{name} has the architecture {self.header.architecture}, whose config this version of "
+                    "transformers doesn't know. Run pip install --upgrade transformers."
+                )
             self.generation_config = generation_config(self.header)
             no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
             self.config: Any = AutoConfig.for_model(

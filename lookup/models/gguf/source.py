@@ -18,8 +18,8 @@ from lookup.models.matrix import Matrix
 Entry = TypeVar("Entry")
 
 _IN_LAYER = re.compile(r"model\.layers\.(?P<layer>\d+)\.(?P<rest>.*)")
-# Tensors that most files hold as two.
-_HALVES = {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
+# Tensors that most files hold as two, by the start of their names.
+_HALVES = {"ffn_gate_up": ("ffn_gate", "ffn_up")}
 # Those that some files merge with others: the whole, and how many times its own size a part starts before the end.
 _MERGED = {
     "attn_q": ("attn_qkv", 0),
@@ -92,11 +92,13 @@ class GgufSource:
                 self._rows_left[tensor.name] = self._rows_left.get(tensor.name, length) - shape[0]
                 places += (length - from_end * shape[0]) % length
                 return whole.take(places) if len(shape) > 1 else Matrix.of(whole.floats()[:, places])
+        if kind == "ssm_norm" and math.prod(by_group := self._header.tensor(stored).shape) == math.prod(shape):
+            shape = by_group  # Mamba-2's has a row for each group.
         return self._read(stored, shape)
 
     def _joined(self, halves: list[str], shape: tuple[int, ...]) -> Matrix:
-        experts, rows, columns = shape
-        gate, up = (self._read(half, (experts, rows // 2, columns)) for half in halves)
+        *experts, rows, columns = shape
+        gate, up = (self._read(half, (*experts, rows // 2, columns)) for half in halves)
         return join_halves(gate, up, run=1 if self._translation.alternating else rows // 2)
 
     def _read(self, stored: str, shape: tuple[int, ...]) -> Matrix:

@@ -57,6 +57,9 @@ def decoder_settings(header: Header) -> dict[str, Any]:
     head_dim = header.get("attention.key_length", hidden // heads)
     if heads % (kv_heads := largest(header.get("attention.head_count_kv", heads))):
         raise ValueError(f"{heads} heads can't share {kv_heads} heads of keys")
+    epsilon = "attention.layer_norm_rms_epsilon"
+    if header.architecture.startswith("nemotron_h") and header.get("attention.layer_norm_epsilon", None):
+        epsilon = "attention.layer_norm_epsilon"
     return {
         "vocab_size": _vocab_size(header),
         "hidden_size": hidden,
@@ -66,7 +69,7 @@ def decoder_settings(header: Header) -> dict[str, Any]:
         "num_key_value_heads": kv_heads,
         "head_dim": head_dim,
         "max_position_embeddings": header.get("context_length"),
-        "rms_norm_eps": header.get("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": header.get(epsilon),
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in header.tensors),
         "mlp_bias": any(name.endswith(".ffn_up.bias") for name in header.tensors),

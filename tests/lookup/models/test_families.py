@@ -11,7 +11,7 @@ from lookup.models.checkpoint import Checkpoint
 from lookup.models.families import FAMILIES
 from lookup.models.safetensor_files import StoredTensor
 from tests.support.batches import Driver, open_runner, random_tokens
-from tests.support.models import FAMILY_MODELS, WRAPPED, reference_logits, reference_model, save_tiny_model
+from tests.support.models import FAMILY_MODELS, RECENT, WRAPPED, reference_logits, reference_model, save_tiny_model
 from tests.support.plain_model import PlainModel
 
 CLOSE = {"atol": 3e-4, "rtol": 1e-4}
@@ -28,18 +28,66 @@ def rewrite(folder, change):
     (folder / "rewritten").replace(folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("name", FAMILY_MODELS)
+@pytest.mark.parametrize("name", FAMILY_MODELS | RECENT)
 def test_a_description_means_what_transformers_computes(tiny, name):
     assert_described_as_transformers_computes(tiny(name))
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "granite-moe", "gemma3", "qwen3-vl-moe"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen3-moe", "granite-moe", "gemma3", "qwen3-vl-moe", "nemotron-h-moe", "lfm3"]
+)
 def test_the_names_that_transformers_uses_in_memory_are_read_too(tmp_path, name):
     assert_described_as_transformers_computes(save_tiny_model(tmp_path, name, save_original_format=False))
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("granite4", {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}),
+        ("nemotron-h-moe", {"moe_latent_size": None, "norm_topk_prob": False, "use_bias": True}),
+        ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False, "conv_bias": True}),
+        ("glm4-moe", {"use_qk_norm": False, "n_shared_experts": 2, "first_k_dense_replace": 0}),
+    ],
+)
+def test_a_familys_variants_are_described_too(tmp_path, name, settings):
+    assert_described_as_transformers_computes(save_tiny_model(tmp_path, name, settings=settings))
+
+
+def test_the_text_model_of_lfm3_vl_is_described(tiny, tmp_path):
+    folder = shutil.copytree(tiny("lfm3"), tmp_path / "model")
+    config = {"model_type": "lfm3_vl", "text_config": json.loads((folder / "config.json").read_text())}
+    (folder / "config.json").write_text(json.dumps(config))
+    rewrite(folder, lambda tensors: {k.replace("model.", "model.language_model."): v for k, v in tensors.items()})
+    wrapped, alone = (PlainModel(Checkpoint("tiny", each).describe()) for each in (folder, tiny("lfm3")))
+    tokens = random_tokens(12)
+    assert torch.equal(wrapped.logits(tokens), alone.logits(tokens))
+
+
+def test_a_router_in_fp32_does_not_widen_the_model(tiny, tmp_path):
+    folder = shutil.copytree(tiny("glm4-moe"), tmp_path / "model")
+    rewrite(folder, lambda tensors: {k: v.float() if ".gate." in k else v for k, v in tensors.items()})
+    assert Checkpoint("tiny", folder).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "reason"),
+    [
+        ("glm4-moe", {"n_group": 2}, "9 experts can't form 2 equal groups"),
+        ("glm4-moe", {"topk_group": 1, "num_experts_per_tok": 4}, "can't go to 4 experts in 1 of 3 groups"),
+        ("nemotron-h", {"n_groups": 3, "ssm_state_size": 16}, "8 Mamba heads can't form 3 equal groups"),
+        ("granite4", {"time_step_limit": [2.0, 1.0]}, "no time step lies within"),
+    ],
+)
+def test_groups_and_limits_that_make_no_sense_are_refused(tiny, tmp_path, name, settings, reason):
+    config = shutil.copytree(tiny(name), tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    with pytest.raises(LoadError, match=reason):
+        Checkpoint("tiny", config.parent).describe()
+
+
 def test_every_family_has_a_tiny_model_and_a_row_in_the_docs(tiny, pytestconfig):
-    assert {Checkpoint(name, tiny(name)).text_config.model_type for name in FAMILY_MODELS} == set(FAMILIES)
+    names = FAMILY_MODELS | RECENT
+    assert {Checkpoint(name, tiny(name)).text_config.model_type for name in names} == set(FAMILIES)
     page = (pytestconfig.rootpath / "docs/models.md").read_text()
     assert [kind for kind in FAMILIES if f"`{kind}`" not in page] == []
 
@@ -56,6 +104,10 @@ def test_every_family_has_a_tiny_model_and_a_row_in_the_docs(tiny, pytestconfig)
         ("gemma4", "model.language_model.embed_tokens_per_layer.weight"),
         ("qwen3-vl", "model.language_model.layers.0.self_attn.q_norm.weight"),
         ("qwen3.5", "model.language_model.layers.0.linear_attn.in_proj_qkv.weight"),
+        ("granite4-moe", "model.layers.0.block_sparse_moe.router.layer.weight"),
+        ("nemotron-h-moe", "backbone.layers.1.mixer.experts.3.up_proj.weight"),
+        ("lfm3", "model.layers.1.self_attn.gate_proj.weight"),
+        ("glm4-moe", "model.layers.1.mlp.experts.3.gate_proj.weight"),
     ],
 )
 def test_the_tiny_models_have_their_published_names(tiny, name, tensor):
@@ -98,6 +150,8 @@ def test_a_wrong_tensor_in_the_last_layer_is_named_before_any_matrix_is_read(
         ("gemma3-text", {"use_bidirectional_attention": True}, "attention that is not causal"),
         ("gemma4-moe", {"hidden_activation": "gelu"}, "the gelu activation"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "layers with a rms_norm_eps of their own"),
+        ("nemotron-h", {"mlp_hidden_act": "silu"}, "the silu activation in an MLP with no gate"),
+        ("granite4", {"hidden_act": "gelu_new"}, "the gelu_new activation in a recurrent layer"),
     ],
 )
 def test_a_feature_that_the_native_runners_lack_is_named(tiny, tmp_path, name, settings, feature):

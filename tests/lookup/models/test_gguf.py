@@ -81,7 +81,21 @@ def test_a_converted_model_computes_what_its_original_does(name):
     torch.testing.assert_close(logits_of(converted(name)), expected_logits(name), **CLOSE)
 
 
-@pytest.mark.parametrize("name", ["llama3", "mixtral", "gpt-oss", "gemma4", "qwen3.5-moe", "lfm2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama3",
+        "mixtral",
+        "gpt-oss",
+        "gemma4",
+        "qwen3.5-moe",
+        "lfm2",
+        "granite4-moe",
+        "nemotron-h-moe",
+        "lfm3",
+        "glm4-moe",
+    ],
+)
 def test_the_transformers_runner_serves_a_converted_model(name):
     logits, _ = Driver(open_runner(converted(name), "transformers")).feed(TOKENS, len(TOKENS))
     torch.testing.assert_close(logits[-KEPT:], expected_logits(name), **CLOSE)
@@ -93,7 +107,7 @@ def test_every_architecture_has_a_converted_model_and_is_in_the_docs(pytestconfi
     assert [kind for kind in GGUF_FAMILIES if f"`{kind}`" not in page] == []
 
 
-@pytest.mark.parametrize("name", ["llama3", "gpt-oss", "qwen3.5-moe"])
+@pytest.mark.parametrize("name", ["llama3", "gpt-oss", "qwen3.5-moe", "granite4-moe", "nemotron-h-moe"])
 def test_quantized_rows_and_columns_are_put_in_order_too(tmp_path, name):
     file = gguf_files.quantized(converted(name), tmp_path / "m.gguf", "Q8_0")
     exact = {
@@ -127,6 +141,26 @@ def test_fewer_heads_than_a_merged_tensor_has_are_refused(tmp_path):
     file = gguf_files.changed(converted("llama-biased"), tmp_path / "m.gguf", {"llama.attention.head_count_kv": 1})
     with pytest.raises(LoadError, match="attn_qkv"):
         logits_of(file)
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "tensor", "feature"),
+    [
+        ("glm4-moe", {"glm4moe.expert_gating_func": 1}, None, "a router that is not the sigmoid one"),
+        ("muse-glimmer", {}, "blk.1.attn_q_norm.weight", "trained weights in the norms"),
+        ("lfm3", {}, "rope_freqs.weight", "scaled RoPE in LFM3"),
+    ],
+)
+def test_what_a_familys_config_cannot_say_is_refused(tmp_path, name, metadata, tensor, feature):
+    tensors = {tensor: (np.arange(1, 9, dtype="f"), "F32")} if tensor else {}
+    with pytest.raises(LoadError, match=feature):
+        logits_of(gguf_files.changed(converted(name), tmp_path / "m.gguf", metadata, tensors))
+
+
+def test_an_architecture_that_transformers_lacks_asks_for_an_upgrade(monkeypatch):
+    monkeypatch.setattr("lookup.models.gguf.model.CONFIG_MAPPING", {})
+    with pytest.raises(LoadError, match=r"architecture lfm3.*pip install --upgrade transformers"):
+        Checkpoint("tiny", converted("lfm3"))
 
 
 def test_a_split_model_opens_from_any_part_and_needs_them_all(tmp_path):

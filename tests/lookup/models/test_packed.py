@@ -86,6 +86,17 @@ def test_experts_and_wrapped_models_are_unpacked_too(wide, tmp_path, model, name
     assert_dequantized_alike(*folders)
 
 
+@pytest.mark.parametrize(("model", "name"), [("nemotron-h-moe", "nvfp4"), ("granite4", "w4a16")])
+def test_mamba_hybrids_are_unpacked_too(tmp_path, model, name):
+    def is_packed(name):
+        return name.endswith(("in_proj.weight", "out_proj.weight", "up_proj.weight", "input_linear.weight"))
+
+    original = save_tiny_model(tmp_path / "original", model, settings=WIDE | {"moe_latent_size": 64})
+    folders = pack_model(original, tmp_path, *PACKINGS[name], is_packed)
+    assert_same_matrices(*folders)
+    assert_dequantized_alike(*folders)
+
+
 def test_experts_with_activation_order_stay_packed_on_the_cpu_runner(wide, tmp_path, start_engine):
     shuffles = itertools.cycle([True, True, True, False])  # Some experts have their columns in order.
     packed, unquantized = pack_model(
