@@ -2,15 +2,15 @@
 
 The files are in tests/data/drafters. To make them again, with the converter's own requirements installed:
 
-    python -m tests.support.converted_drafters LLAMA_CPP_FOLDER
+    python -m tests.support.converted_drafters LLAMA_CPP_FOLDER [KIND ...]
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.converted import load_converter
-from tests.support.drafters import save_tiny_pair
+from tests.support.converted import load_converter, write_config_as_published
+from tests.support.drafters import VARIANTS, save_tiny_pair
 
 FOLDER = Path(__file__).parents[1] / "data/drafters"
 # Each pair's file. The converter takes neither a gated Markov head nor EAGLE-3 with Qwen3's layers.
@@ -18,11 +18,15 @@ CONVERTED = {
     "draft model": "draft-model.gguf",
     "MTP": "qwen3.5.gguf",  # the target, with its head inside
     "MTP with experts": "mtp-qwen3.5-moe.gguf",
+    "GLM MTP": "glm4-moe.gguf",  # inside too
+    "Nemotron-H MTP": "nemotron-h-moe.gguf",  # inside too
     "assistant": "mtp-gemma4.gguf",
     "unified assistant": "mtp-gemma4-unified.gguf",
     "DFlash": "dflash-qwen3.gguf",
     "DSpark": "dspark-qwen3.gguf",
     "sliding DFlash": "dflash-sliding-qwen3.gguf",
+    "Muse Glimmer assistant": "dflash-muse-glimmer.gguf",
+    "LFM DSpark": "dspark-lfm2.gguf",
     "EAGLE-3": "eagle3-llama.gguf",
     "original EAGLE-3": "eagle3-original-llama.gguf",
 }
@@ -32,13 +36,14 @@ def converted_drafter(kind):
     return FOLDER / CONVERTED[kind]
 
 
-def convert_all(llama_cpp):
+def convert_all(llama_cpp, kinds=CONVERTED):
     converter = load_converter(llama_cpp)
     FOLDER.mkdir(exist_ok=True)
-    for kind in CONVERTED:
+    for kind in kinds:
         with tempfile.TemporaryDirectory() as folder:
             target, drafter = save_tiny_pair(folder, kind)
-            if "assistant" in kind:  # The published ones have a tokenizer.
+            write_config_as_published(target / "config.json")
+            if VARIANTS.get(kind, kind) == "assistant":  # The published ones have a tokenizer.
                 for file in target.glob("tokenizer*"):
                     (drafter / file.name).write_bytes(file.read_bytes())
             options = ["--outtype=bf16", "--model-name=tiny", f"--target-model-dir={target}"]
@@ -48,4 +53,4 @@ def convert_all(llama_cpp):
 
 
 if __name__ == "__main__":
-    convert_all(Path(sys.argv[1]))
+    convert_all(Path(sys.argv[1]), sys.argv[2:] or CONVERTED)

@@ -1,6 +1,6 @@
 """What each kind of drafter computes, in fp32, for one sequence with no cache. It uses nothing of `lookup`.
 
-The target, a draft model, the MTP layer and the assistant are transformers' own. DFlash, DSpark and EAGLE-3 are in
+The target, a draft model, the MTP layers and the assistants are transformers' own. DFlash, DSpark and EAGLE-3 are in
 plain torch here, and `published_drafters.py` has stored what their authors' code gives.
 """
 
@@ -11,8 +11,9 @@ import json
 import torch
 from safetensors.torch import load_file
 from torch.nn import functional
-from transformers import AutoModelForCausalLM
-from transformers.modeling_layers import MtpLayer
+from transformers import AutoModel, AutoModelForCausalLM
+from transformers.cache_utils import DFlashCache
+from transformers.modeling_layers import MtpLayer, MtpModel
 
 from tests.support.models import reference_model
 
@@ -30,8 +31,11 @@ def reference_logits(pair, known_tokens, path=()):
 @functools.cache
 def _reference(target, drafter):
     if drafter is None:
-        return _Mtp(target)
+        model_type = json.loads((target / "config.json").read_text())["model_type"]
+        return {"glm4_moe": _GlmMtp, "nemotron_h": _NemotronMtp}.get(model_type, _Qwen35Mtp)(target)
     settings = json.loads((drafter / "config.json").read_text())
+    if settings.get("model_type") == "muse_glimmer_assistant":
+        return _MuseAssistant(target, drafter)
     if "assistant" in settings.get("model_type", ""):
         return _Assistant(target, drafter)
     if "block_size" in settings:
@@ -64,6 +68,21 @@ class _DraftModel(_Reference):
 
 
 class _Mtp(_Reference):
+    def logits(self, known, path):
+        hidden = self.run_target(known[:-1]).last_hidden_state
+        for guessed in range(len(path) + 1):
+            embeddings = self.target.get_input_embeddings()(torch.tensor([known[1:] + path[:guessed]]))
+            count = embeddings.shape[1]
+            mask = torch.full((count, count), -torch.inf).triu(1)[None, None]
+            output = self.run_head(embeddings, hidden, mask, torch.arange(count)[None])
+            hidden = torch.cat([hidden, output[:, -1:]], 1)
+        return self.target.lm_head(hidden[0, -1])
+
+    def run_head(self, embeddings, hidden, mask, positions):
+        return self.layer(embeddings, hidden, self.decoder.rotary_emb(hidden, positions), mask, positions, None)
+
+
+class _Qwen35Mtp(_Mtp):
     def __init__(self, target):
         super().__init__(target)
         config = copy.deepcopy(self.decoder.config)
@@ -88,16 +107,61 @@ class _Mtp(_Reference):
             state |= {f"{experts}.gate_up_proj": torch.cat([gate, up], 1), f"{experts}.down_proj": down}
         self.layer.load_state_dict(state)
 
+
+class _GlmMtp(_Mtp):
+    def __init__(self, target):
+        super().__init__(target)
+        # transformers knows only the published models' numbers for this layer.
+        self.target._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{len(self.decoder.layers)}.*"]
+        self.layer = MtpModel.from_pretrained(self.target).float().eval().layers[0]
+
+
+class _NemotronMtp(_Mtp):
+    """transformers has the blocks, but skips the head. They are joined as NVIDIA's code in vLLM joins them."""
+
+    def __init__(self, target):
+        super().__init__(target)
+        stored = load_file(target / "model.safetensors")
+        self.weights = {name.removeprefix("mtp.layers."): x.float() for name, x in stored.items() if "mtp." in name}
+        for part in ("up_proj", "down_proj"):
+            experts = range(self.decoder.config.n_routed_experts)
+            each = [self.weights[f"1.mixer.experts.{expert}.{part}.weight"] for expert in experts]
+            self.weights[f"1.mixer.experts.{part}"] = torch.stack(each)
+        self.blocks = copy.deepcopy(self.decoder.layers[1:3])
+        self.blocks.load_state_dict({name: self.weights[name] for name in self.blocks.state_dict()})
+
+    def run_head(self, embeddings, hidden, mask, positions):
+        def norm(module, x):
+            weight = self.weights[f"{module}.weight"]
+            return functional.rms_norm(x, weight.shape, weight, self.decoder.config.layer_norm_epsilon)
+
+        x = torch.cat([norm("0.enorm", embeddings), norm("0.hnorm", hidden)], -1) @ self.weights["0.eh_proj.weight"].T
+        for block in self.blocks:
+            x = block(x, attention_mask=mask, position_ids=positions)
+        return norm("1.final_layernorm", x)
+
+
+class _MuseAssistant(_Reference):
+    """transformers only picks the best token, and so leaves out the target's scale and cap."""
+
+    def __init__(self, target, drafter):
+        super().__init__(target)
+        self.model = AutoModel.from_pretrained(drafter, dtype=torch.float32).eval()
+
     def logits(self, known, path):
-        hidden = self.run_target(known[:-1]).last_hidden_state
-        for guessed in range(len(path) + 1):
-            embeddings = self.decoder.embed_tokens(torch.tensor([known[1:] + path[:guessed]]))
-            count = embeddings.shape[1]
-            positions = torch.arange(count)[None]
-            mask = torch.full((count, count), -torch.inf).triu(1)[None, None]
-            output = self.layer(embeddings, hidden, self.decoder.rotary_emb(hidden, positions), mask, positions, None)
-            hidden = torch.cat([hidden, output[:, -1:]], 1)
-        return self.target.lm_head(hidden[0, -1])
+        config = self.model.config
+        states = self.run_target(known[:-1]).hidden_states
+        cache = DFlashCache(config=config)
+        cache.set_previous_accepted_tokens(len(known) - 1)
+        block = [known[-1], *[config.mask_token_id] * (config.block_size - 1)]
+        hidden = self.model(
+            noise_embeds=self.decoder.embed_tokens.weight[block][None],
+            context_hidden_states=torch.cat([states[layer + 1] for layer in config.target_layer_ids], -1),
+            cache=cache,
+        ).last_hidden_state
+        logits = self.target.lm_head(hidden[0, 1 + len(path)]) * self.decoder.config.output_multiplier
+        cap = self.decoder.config.final_logit_softcapping
+        return cap * torch.tanh(logits / cap)
 
 
 class _Assistant(_Reference):
@@ -143,8 +207,9 @@ class _PlainHead(_Reference):
     def rotate(self, x, positions):
         """x is [head, position, dimension]."""
         half = x.shape[-1] // 2
+        pairs = x.chunk(2, -1) if self.settings.get("rope_is_neox_style", True) else (x[..., ::2], x[..., 1::2])
         angles = positions[:, None] * self.settings["rope_theta"] ** -(torch.arange(half) / half)
-        turned = torch.complex(x[..., :half], x[..., half:]) * torch.polar(torch.ones_like(angles), angles)
+        turned = torch.complex(*pairs) * torch.polar(torch.ones_like(angles), angles)
         return torch.cat([turned.real, turned.imag], -1)
 
     def finish_layer(self, index, residual, inputs, causal):

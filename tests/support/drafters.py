@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from tests.support import oracles
 from tests.support.folders import change_json, change_tensors
@@ -27,9 +27,13 @@ VARIANTS = {
     "padded draft model": "draft model",  # a larger vocabulary than the target's, and a sliding layer
     "unpadded draft model": "draft model",  # a smaller one
     "MTP with experts": "MTP",  # not inside a vision model
+    "GLM MTP": "MTP",  # a layer after the target's last, with copies of its embedding and its head
+    "Nemotron-H MTP": "MTP",  # latent experts, and a target with Mamba-2
     "unified assistant": "assistant",  # The target's keys are its values.
     "sliding DFlash": "DFlash",  # a causal sliding layer, scales, a cap, and a tap after the final norm
     "speculators DFlash": "DFlash",  # a sliding layer that is not causal, and a smaller vocabulary
+    "Muse Glimmer assistant": "DFlash",  # The target norms its embeddings, and the head doesn't.
+    "LFM DSpark": "DSpark",  # interleaved RoPE, and a target with convolutions
     "gated DSpark": "DSpark",  # The first guess is the second node's.
     "original EAGLE-3": "EAGLE-3",  # the usual taps of 8 layers, and the target's embedding
     "normed EAGLE-3": "EAGLE-3",  # two of Qwen3's layers, a norm for each tap, and feedback from after the norm
@@ -73,15 +77,21 @@ def save_tiny_pair(folder, kind, oracle=None):
     """
     if oracle and (oracle not in ("tokens", "hidden") or kind not in (HEADS if oracle == "hidden" else KINDS)):
         raise ValueError(f"There is no {oracle!r} oracle for {kind!r}.")
-    save = {
+    savers = {
         "draft model": _save_draft_model,
         "MTP": _save_mtp,
         "assistant": _save_assistant,
         "DFlash": _save_block,
         "DSpark": _save_block,
         "EAGLE-3": _save_eagle3,
-    }[VARIANTS.get(kind, kind)]
-    pair = Pair(Path(folder) / "target", None if save is _save_mtp else Path(folder) / "drafter")
+        "GLM MTP": _save_glm_mtp,
+        "Nemotron-H MTP": _save_nemotron_mtp,
+        "Muse Glimmer assistant": _save_muse_assistant,
+        "LFM DSpark": _save_lfm_dspark,
+    }
+    general = VARIANTS.get(kind, kind)
+    save = savers.get(kind, savers[general])
+    pair = Pair(Path(folder) / "target", None if general == "MTP" else Path(folder) / "drafter")
     save(pair, kind, oracle)
     if oracle:
         oracles.set_weights(pair, kind, oracle)
@@ -129,7 +139,7 @@ def _save_model(folder, family, settings, oracle=None):
         change_json(folder / "config.json", tie_word_embeddings=False)
         head = torch.zeros(oracles.ORACLE_VOCAB_SIZE, HIDDEN, dtype=torch.bfloat16)
         change_tensors(folder, lambda old: old if any("lm_head" in n for n in old) else old | {"lm_head.weight": head})
-    _randomize(folder, norms=0.0 if family.startswith("qwen3.5") else 1.0)
+    _randomize(folder, norms=0.0 if family.startswith(("qwen3.5", "muse-glimmer")) else 1.0)
 
 
 def _save_draft_model(pair, kind, oracle):
@@ -147,11 +157,78 @@ def _save_mtp(pair, kind, oracle):
         _save_model(pair.target, "qwen3.5-moe", _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 32})
     shapes = {f"mtp.{norm}.weight": (HIDDEN,) for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
     shapes["mtp.fc.weight"] = (HIDDEN, 2 * HIDDEN)
-    for name, tensor in load_file(pair.target / "model.safetensors").items():
-        if found := re.search(r"\.layers\.1\.(.*)", name):  # the layer with full attention
-            shapes[f"mtp.layers.0.{found[1]}"] = tuple(tensor.shape)
+    shapes |= _layer_like(load_file(pair.target / "model.safetensors"), 1, "mtp.layers.0")  # with full attention
     head = {name: _random(name, shape, "drafter", norms=0.0) for name, shape in shapes.items()}
     change_tensors(pair.target, lambda tensors: tensors | head)
+
+
+def _layer_like(tensors, layer, prefix):
+    """The shapes of one of the target's layers, under another prefix."""
+    found = ((re.search(rf"\.layers\.{layer}\.(.*)", name), tensor) for name, tensor in tensors.items())
+    return {f"{prefix}.{name[1]}": tuple(tensor.shape) for name, tensor in found if name}
+
+
+def _fusion_shapes(prefix):
+    shapes = {f"{prefix}.{norm}.weight": (HIDDEN,) for norm in ("enorm", "hnorm")}
+    return shapes | {f"{prefix}.eh_proj.weight": (HIDDEN, 2 * HIDDEN)}
+
+
+def _save_glm_mtp(pair, kind, oracle):
+    experts = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2}
+    _save_model(pair.target, "glm4-moe", experts | {"moe_intermediate_size": 32, "num_hidden_layers": 2})
+    change_json(pair.target / "config.json", num_nextn_predict_layers=1)
+    stored = load_file(pair.target / "model.safetensors")
+    layer = "model.layers.2"
+    shapes = _layer_like(stored, 1, layer) | _fusion_shapes(layer) | {f"{layer}.shared_head.norm.weight": (HIDDEN,)}
+    head = {name: _random(name, shape, "drafter") for name, shape in shapes.items()}
+    head[f"{layer}.embed_tokens.weight"] = stored["model.embed_tokens.weight"].clone()
+    head[f"{layer}.shared_head.head.weight"] = stored["lm_head.weight"].clone()
+    change_tensors(pair.target, lambda tensors: tensors | head)
+
+
+def _save_nemotron_mtp(pair, kind, oracle):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "moe_latent_size": 32}
+    settings = {"hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 32, "vocab_size": 264}
+    _save_model(pair.target, "nemotron-h-moe", experts | settings | {"num_nextn_predict_layers": 1})
+    stored = load_file(pair.target / "model.safetensors")
+    shapes = _layer_like(stored, 1, "mtp.layers.0") | _layer_like(stored, 2, "mtp.layers.1")
+    shapes |= _fusion_shapes("mtp.layers.0") | {"mtp.layers.1.final_layernorm.weight": (HIDDEN,)}
+    head = {name: _random(name, shape, "drafter") for name, shape in shapes.items()}
+    change_tensors(pair.target, lambda tensors: tensors | head)
+
+
+def _save_muse_assistant(pair, kind, oracle):
+    _save_model(pair.target, "muse-glimmer", {"num_hidden_layers": 3})
+    shape = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    config = AutoConfig.for_model(
+        "muse_glimmer_assistant",
+        **{key: _LAYERS[key] for key in (*shape, "head_dim")},
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
+        sliding_window=WINDOW,
+        block_size=BLOCK_SIZE,
+        mask_token_id=MASK_TOKEN,
+        target_layer_ids=[0, 1],
+    )
+    AutoModel.from_config(config).to(torch.bfloat16).save_pretrained(pair.drafter)
+    _randomize(pair.drafter)
+
+
+def _save_lfm_dspark(pair, kind, oracle):
+    _save_model(pair.target, "lfm2", {})
+    shapes = {"fc.weight": (HIDDEN, 2 * HIDDEN), "hidden_norm.weight": (HIDDEN,), "norm.weight": (HIDDEN,)}
+    shapes |= _layer_shapes("layers.0", _LAYERS, HIDDEN)
+    shapes |= {f"markov_head.markov_w{index}.weight": (VOCAB_SIZE, MARKOV_RANK) for index in (1, 2)}
+    settings = {
+        "architectures": ["Lfm2DSparkDraftModel"],
+        "num_hidden_layers": 1,
+        "block_size": BLOCK_SIZE,
+        "markov_rank": MARKOV_RANK,
+        "markov_head_type": "vanilla",
+        "rope_is_neox_style": False,
+        "sample_from_anchor": True,
+        "dflash_config": {"mask_token_id": MASK_TOKEN, "target_layer_ids": [0, 1]},
+    }
+    _save_head(pair.drafter, _LAYERS | settings, shapes)
 
 
 def _save_assistant(pair, kind, oracle):

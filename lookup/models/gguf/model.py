@@ -35,6 +35,7 @@ _SIZES = [
     ("ssm.time_step_rank",),
     ("ssm.inner_size",),
 ]
+_WITH_MTP = ("glm4moe", "nemotron_h_moe", "qwen35", "qwen35moe")
 _NO_MODELS = {"adapter": "a LoRA adapter", "mmproj": "the vision or audio tower of a model", "imatrix": "an imatrix"}
 
 
@@ -159,7 +160,7 @@ def check_sizes(header: Header, most_blocks: int) -> None:
 
 
 def has_mtp(header: Header) -> bool:
-    return header.architecture in ("qwen35", "qwen35moe") and any(".nextn." in name for name in header.tensors)
+    return header.architecture in _WITH_MTP and any(".nextn." in name for name in header.tensors)
 
 
 def is_only_head(header: Header) -> bool:

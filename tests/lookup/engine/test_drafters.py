@@ -102,6 +102,18 @@ def test_answers_are_bit_identical_with_and_without_each_drafter(start, start_en
     engine.kv_manager.audit()
 
 
+@pytest.mark.parametrize("kind", ["GLM MTP", "Nemotron-H MTP", "Muse Glimmer assistant", "LFM DSpark"])
+def test_a_familys_own_drafter_changes_no_bit_of_an_answer(start, monkeypatch, kind):
+    engine = start(kind)
+    always_runs(engine, monkeypatch)
+    settings = {"logprobs": 2, "logit_bias": NARROW, "max_tokens": 24, "cache_prompt": False}
+    expected = exact(answer(engine, PROMPT, "off", **settings))
+    assert passes(engine) == 0
+    assert exact(answer(engine, PROMPT, "drafter", **settings)) == expected
+    assert passes(engine) > 5 and not engine.drafting.rounds.failed
+    engine.kv_manager.audit()
+
+
 ORACLES = [(kind, "tokens") for kind in KINDS] + [(kind, "hidden") for kind in HEADS]
 
 

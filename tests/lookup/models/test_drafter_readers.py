@@ -90,8 +90,25 @@ def test_a_gguf_file_gives_the_same_drafter_as_the_safetensors(saved_pair, kind)
     assert_same(described(target, converted_drafter(kind)), described(target, drafter))
 
 
-def test_the_head_inside_a_gguf_model_is_found(saved_pair):
-    assert_same(described(converted_drafter("MTP"), None), described(*saved_pair("MTP")))
+@pytest.mark.parametrize("kind", ["MTP", "GLM MTP", "Nemotron-H MTP"])
+def test_the_head_inside_a_gguf_model_is_found(saved_pair, kind):
+    assert_same(described(converted_drafter(kind), None), described(*saved_pair(kind)))
+
+
+@pytest.mark.parametrize(("kind", "block"), [("GLM MTP", 2), ("Nemotron-H MTP", 3)])
+def test_a_head_in_a_gguf_file_of_its_own_is_found_beside_its_model(saved_pair, tmp_path, kind, block):
+    whole = converted_drafter(kind)
+    in_blocks = {name for name in gguf_files.read_all(whole)[1] if name.startswith("blk.")}
+    in_head = {name for name in in_blocks if name.startswith(f"blk.{block}.")}
+    model = gguf_files.changed(whole, tmp_path / "M.gguf", tensors=dict.fromkeys(in_head))
+    assert find_drafter(Checkpoint("M", model), None, silent) is None
+    gguf_files.changed(whole, tmp_path / "mtp-M.gguf", tensors=dict.fromkeys(in_blocks - in_head))
+    assert_same(described(model, None), described(*saved_pair(kind)))
+
+
+def test_a_nemotron_head_of_other_layers_is_refused(copied):
+    with pytest.raises(UnsupportedError, match="an MTP head with the layers"):
+        described(*copied("Nemotron-H MTP", mtp_layers_block_type=["mamba", "moe"]))
 
 
 def test_a_gguf_model_may_take_its_head_from_the_original_checkpoint(saved_pair):
