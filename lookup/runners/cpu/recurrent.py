@@ -103,7 +103,7 @@ def convolve(op: Convolve, task: int) -> None:
     low = part * CHANNELS
     size = min(CHANNELS, channels - low)
     for back in range(width - 1):
-        _read(history[back], op.states, move["source"], back * channels + low, size)
+        read_state(history[back], op.states, move["source"], back * channels + low, size)
     for i in range(move["first"], move["last"]):
         for back in range(width - 2, 0, -1):
             copy(history[back], history[back - 1], size)
@@ -157,11 +157,20 @@ def prepare(op: Prepare, row: int) -> None:
     for head in range(values):
         factors = x[2 * keys * size + values * value_dim + 3 * head :]
         key_head = head // (values // keys)
-        step = np.float64(op.decays[row, head] + op.decay_bias[head])
-        exponent = op.decay_scale[head] * (max(step, 0) + np.log1p(np.exp(-abs(step))))
-        factors[_DECAY] = np.exp(exponent) if exponent > -40 else 0  # no slow denormals
+        factors[_DECAY] = decay_of(op.decay_scale[head] * softplus(op.decays[row, head] + op.decay_bias[head]))
         factors[_RATE] = 1 / (1 + np.exp(-np.float64(op.rates[row, head])))
         factors[_QUERY_KEY] = dot(x[key_head * size :], x[(keys + key_head) * size :], size)
+
+
+@kernel
+def softplus(x: np.float32) -> float:
+    wide = np.float64(x)
+    return float(max(wide, 0) + np.log1p(np.exp(-abs(wide))))
+
+
+@kernel
+def decay_of(exponent: float) -> float:
+    return float(np.exp(exponent)) if exponent > -40 else 0.0  # no slow denormals
 
 
 class Delta(NamedTuple):
@@ -187,7 +196,7 @@ def delta(op: Delta, task: int) -> None:
     column = part % slices * PANEL
     state = op.copies[0] if move["target"] == NO_STATE else op.states[move["target"]][part * size :]
     if move["source"] != move["target"] or move["source"] == NO_STATE:
-        _read(state, op.states, move["source"], part * size, size)
+        read_state(state, op.states, move["source"], part * size, size)
     for i in range(move["first"], move["last"]):
         row = op.kept[op.moves.accepted[i], 1 - op.moves.turn[0]]
         _advance(op.heads, head, column, row, state, state, True, op.copies[1])
@@ -195,25 +204,38 @@ def delta(op: Delta, task: int) -> None:
     for node in range(move["start"], root + 1):
         _advance(op.heads, head, column, op.x[node], state, state, True, op.out[node][part * PANEL :])
 
-    # From here, nodes count from the root. A leaf needs no state, and a node's last child reuses its copy.
-    last_child = op.tree[0]
-    copy_of = op.tree[1]
+    last_child, copy_of = plan_copies(op.moves, number, op.tree)
+    for node in range(1, move["stop"] - root):
+        parent = op.moves.parents[root + node] - move["trunk"] + 1
+        before = op.copies[copy_of[parent]] if parent else state
+        out = op.out[root + node][part * PANEL :]
+        _advance(op.heads, head, column, op.x[root + node], before, op.copies[copy_of[node]], last_child[node] > 0, out)
+
+
+@kernel
+def plan_copies(moves: Moves, segment: int, tree: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each node of a draft, counted from its root: its last child or 0, and the scratch copy that holds its state.
+
+    A leaf needs no state, and a node's last child reuses its copy.
+    """
+    move = moves.segments[segment]
+    root = move["start"] + move["trunk"] - 1
     count = move["stop"] - root
+    last_child = tree[0]
+    copy_of = tree[1]
     used = 0
     for node in range(count):
         last_child[node] = 0
         if node:
-            last_child[op.moves.parents[root + node] - move["trunk"] + 1] = node
+            last_child[moves.parents[root + node] - move["trunk"] + 1] = node
     for node in range(1, count):
-        parent = op.moves.parents[root + node] - move["trunk"] + 1
+        parent = moves.parents[root + node] - move["trunk"] + 1
         if parent and last_child[parent] == node:
             copy_of[node] = copy_of[parent]
         else:
             used += last_child[node] > 0
             copy_of[node] = used
-        before = op.copies[copy_of[parent]] if parent else state
-        out = op.out[root + node][part * PANEL :]
-        _advance(op.heads, head, column, op.x[root + node], before, op.copies[copy_of[node]], last_child[node] > 0, out)
+    return last_child, copy_of
 
 
 @kernel
@@ -258,6 +280,6 @@ def _advance(
 
 
 @kernel
-def _read(out: np.ndarray, states: np.ndarray, state: int, start: int, size: int) -> None:
+def read_state(out: np.ndarray, states: np.ndarray, state: int, start: int, size: int) -> None:
     for i in range(0, size, LANES):
         store(out, i, splat(0.0) if state == NO_STATE else load(states[state], start + i))

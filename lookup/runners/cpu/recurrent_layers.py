@@ -7,24 +7,26 @@ from torch.nn import functional
 from lookup.limits import MAX_DRAFT_NODES
 from lookup.models import spec
 from lookup.runners.base import ForwardBatch
-from lookup.runners.cpu import recurrent, rows
+from lookup.runners.cpu import mamba, recurrent, rows
 from lookup.runners.cpu.buffers import Buffer, Scratch, discard, padded, zeros
 from lookup.runners.cpu.builder import Builder, constant
 from lookup.runners.cpu.simd import LANES
 from lookup.runners.cpu.tiles import PANEL
 
+_Stateful = spec.Convolution | spec.GatedDeltaNet | spec.Mamba2
+_TREE_NODES = MAX_DRAFT_NODES + 1  # with the root
+
 
 def state_bytes(model: spec.Model) -> int:
-    parts: list[spec.Convolution | spec.GatedDeltaNet] = [
-        *model.find(spec.Convolution),
-        *model.find(spec.GatedDeltaNet),
-    ]
+    parts: list[_Stateful] = [*model.find(spec.Convolution), *model.find(spec.GatedDeltaNet), *model.find(spec.Mamba2)]
     return 4 * sum(map(_state_floats, parts))
 
 
-def _state_floats(part: spec.Convolution | spec.GatedDeltaNet) -> int:
+def _state_floats(part: _Stateful) -> int:
     if isinstance(part, spec.GatedDeltaNet):
         return part.value_heads * part.key_dim * padded(part.value_dim, PANEL)
+    if isinstance(part, spec.Mamba2):
+        return part.heads * part.state_dim * padded(part.head_dim, PANEL)
     channels, width = part.weight.shape
     return padded(channels, LANES) * (width - 1)
 
@@ -66,7 +68,10 @@ class RecurrentLayers:
         mixed = self._convolve(part.convolution, builder.pair("gated", rows.multiply, b, inner, size), size, silu=False)
         return builder.pair("gated", rows.multiply, c, mixed, size)
 
-    def add_gated_delta_net(self, d: spec.GatedDeltaNet, x: Buffer) -> Buffer:
+    def add_gated_delta_net(self, part: spec.GatedDeltaNet | spec.Mamba2, x: Buffer) -> Buffer:
+        return self._mamba2(part, x) if isinstance(part, spec.Mamba2) else self._gated_delta_net(part, x)
+
+    def _gated_delta_net(self, d: spec.GatedDeltaNet, x: Buffer) -> Buffer:
         builder = self._builder
         heads = recurrent.Heads(d.key_heads, d.value_heads, d.key_dim, d.value_dim)
         qkv, gate, rates, decays = builder.linears("mixer", x, [d.qkv, d.gate, d.rate, d.decay])
@@ -83,7 +88,6 @@ class RecurrentLayers:
         )
         builder.by_row(recurrent.prepare, prepare)
         out = builder.buffer("read", x.rows, d.value_heads * apart)
-        tree_nodes = MAX_DRAFT_NODES + 1  # with the root
         operation = recurrent.Delta(
             out=out,
             x=mixed,
@@ -91,13 +95,65 @@ class RecurrentLayers:
             moves=self._moves,
             states=self._new_states(d),
             heads=heads,
-            copies=Scratch((tree_nodes, d.key_dim * PANEL)),
-            tree=Scratch((2, tree_nodes), np.int64),
+            copies=Scratch((_TREE_NODES, d.key_dim * PANEL)),
+            tree=Scratch((2, _TREE_NODES), np.int64),
         )
         builder.program.add(recurrent.delta, operation, self._moves.segments.rows, d.value_heads * apart // PANEL)
         builder.program.mark_persistent()
         normed = builder.norm("normed heads", out, d.norm, d.value_heads, apart)
         return builder.activate(gate, normed, d.value_heads * d.value_dim, spec.SILU)
+
+    def _mamba2(self, part: spec.Mamba2, x: Buffer) -> Buffer:
+        builder = self._builder
+        heads = mamba.Heads(part.heads, part.head_dim, part.groups, part.state_dim)
+        inputs, gate, steps = builder.linears("mixer", x, [part.input, part.gate, part.step])
+        width = part.input.matrix.rows + mamba.FACTORS * part.heads
+        mixed = self._convolve(part.convolution, inputs, width, silu=True)
+        least_step, largest_step = part.step_limits
+        discretize = mamba.Discretize(
+            x=mixed,
+            heads=heads,
+            steps=steps,
+            step_bias=constant(part.step_bias),
+            least_step=float(least_step),
+            largest_step=float(largest_step),
+            decay_scale=constant(part.decay_scale),
+            skip=constant(part.skip),
+        )
+        builder.by_row(mamba.discretize, discretize)
+        columns = part.heads * padded(part.head_dim, PANEL)
+        scan = mamba.Scan(
+            out=builder.buffer("read", x.rows, columns),
+            x=mixed,
+            kept=self._keep(mixed, width),
+            moves=self._moves,
+            states=self._new_states(part),
+            heads=heads,
+            copies=Scratch((_TREE_NODES, part.state_dim * PANEL)),
+            tree=Scratch((2, _TREE_NODES), np.int64),
+        )
+        builder.program.add(mamba.scan, scan, self._moves.segments.rows, columns // PANEL)
+        builder.program.mark_persistent()
+        return self._gated_norm(part, heads, scan.out, gate)
+
+    def _gated_norm(self, part: spec.Mamba2, heads: mamba.Heads, x: Buffer, gate: Buffer) -> Buffer:
+        builder = self._builder
+        channels = part.heads * part.head_dim
+        size = min(part.norm_width, channels)
+        gated = builder.buffer("gated", x.rows, channels + LANES)
+        squares = builder.exact("squares", x.rows, channels // size)
+        builder.by_row(mamba.gate, mamba.Gate(out=gated, squares=squares, x=x, gate=gate, heads=heads, size=size))
+        if size < part.norm_width:
+            builder.all_reduce(squares)
+        normalize = mamba.Normalize(
+            out=builder.buffer("normed heads", x.rows, channels),
+            x=gated,
+            squares=squares,
+            weight=constant(part.norm.weight.reshape(-1, size)),
+            epsilon=float(part.norm.epsilon),
+            norm_width=part.norm_width,
+        )
+        return builder.by_row(mamba.normalize, normalize)
 
     def _convolve(self, convolution: spec.Convolution, x: Buffer, out_width: int, silu: bool) -> Buffer:
         builder = self._builder
@@ -126,6 +182,6 @@ class RecurrentLayers:
         kept = self._builder.space.buffer(self._drafts.rows, 2, padded(size, LANES), persistent=True)
         return self._builder.by_row(recurrent.keep, recurrent.Keep(kept, x, self._drafts, self._moves.turn))
 
-    def _new_states(self, part: spec.Convolution | spec.GatedDeltaNet) -> np.ndarray:
+    def _new_states(self, part: _Stateful) -> np.ndarray:
         self._arrays.append(zeros((self._states, _state_floats(part))))
         return self._arrays[-1]
