@@ -68,6 +68,8 @@ def load_transformers_runner(
     runner.vocab_size = logits.shape[-1]
     runner.image_levels = image_levels(checkpoint.config) if images else 0
     runner.sees_whole_images = bool(runner.image_levels and whole_image_argument(checkpoint.config))
+    if isinstance(runner, StatefulRunner) and not options.pools:
+        runner.check_drafts()
     return runner
 
 
