@@ -1,7 +1,13 @@
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lookup.errors import LoadError
+from lookup.models.checkpoint import Checkpoint
 from lookup.runners import memory
 from lookup.runners.base import KVCacheSpec, RunnerOptions
 from lookup.runners.memory import GIB, divide_pool, size_pool
@@ -38,3 +44,25 @@ def test_the_default_pool_of_a_long_context_model_holds_one_context_and_several_
     assert hybrid.context >= 2**18 and hybrid.states > 2 * 64
     sliding = size_pool(KVCacheSpec(40 * 2**10, 232 * 2**10, 1024), options(2**17))
     assert sliding.context >= 2**17 and sliding.window_slots > 8 * 1024 and sliding.bytes < 8 * GIB
+
+
+def test_ranks_agree_on_the_least_of_each_count_though_their_slots_differ_in_size():
+    specs = [KVCacheSpec(100, 50, 16, state_bytes=9000), KVCacheSpec(200, 100, 16, state_bytes=3000)]
+    alone = dataclasses.replace(options(1000), kv_cache_bytes=10**6)
+    first, second = (size_pool(spec, alone) for spec in specs)
+    others = iter([second.slots, second.window_slots, second.states])
+    ranks = SimpleNamespace(rank=0, size=2, minimum=lambda count: min(count, next(others)))
+    pool = size_pool(specs[0], dataclasses.replace(alone, ranks=ranks))
+    assert second.slots < first.slots and first.states < second.states
+    assert (pool.slots, pool.window_slots, pool.states) == (second.slots, second.window_slots, first.states)
+
+
+def test_ranks_on_cpus_divide_the_free_memory(monkeypatch, tiny):
+    monkeypatch.setattr(memory, "available_memory", lambda: 4 * GIB)
+    ranks = SimpleNamespace(rank=1, size=2, minimum=int)
+    checkpoint = Checkpoint("tiny", tiny())
+    cpu = torch.device("cpu")
+    memory.require_room(checkpoint, torch.bfloat16, cpu, weight_bytes=2 * GIB, ranks=ranks)
+    with pytest.raises(LoadError, match=r"rank 1 of 2 need 3\.0 GiB, and cpu has 2\.0 GiB free for it"):
+        memory.require_room(checkpoint, torch.bfloat16, cpu, weight_bytes=3 * GIB, ranks=ranks)
+    assert size_pool(KVCacheSpec(2**16), dataclasses.replace(options(4096), ranks=ranks), reserve=GIB).bytes == GIB // 2
