@@ -94,6 +94,14 @@ def load_converter(llama_cpp):
     base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     for module, kind in [("gemma", "Gemma4Model"), ("phi", "Phi3MiniModel"), ("glm", "Glm4MoeModel")]:
         getattr(importlib.import_module(f"conversion.{module}"), kind).set_vocab = base.TextModel._set_vocab_gpt2
+    # Through transformers, a dense Nemotron-H gains default settings for experts, which the converter believes.
+    through_transformers = base.ModelBase.load_hparams
+
+    def load_hparams(folder, *arguments, **options):
+        config = json.loads((folder / "config.json").read_text())
+        return config if "hybrid_override_pattern" in config else through_transformers(folder, *arguments, **options)
+
+    base.ModelBase.load_hparams = staticmethod(load_hparams)
     return converter
 
 

@@ -6,12 +6,12 @@ from lookup.errors import UnsupportedError
 from lookup.models.families import mamba2, parts, sigmoid_router
 from lookup.models.families.parts import Config
 from lookup.models.gguf.header import Header
-from lookup.models.gguf.translation import Translation, decoder_settings
+from lookup.models.gguf.translation import Translation, decoder_settings, paired_rows
 from lookup.models.spec import MLP, SILU, Block, Branch, Layer, Linear, Model, Norm, Part
 from lookup.models.tensors import Tensors
 
 EMBEDDING = "embeddings"
-_GGUF_NAMES = {
+GGUF_NAMES = {
     f"model.{EMBEDDING}": "token_embd",
     "model.norm_f": "output_norm",
     "norm": "attn_norm",
@@ -104,7 +104,7 @@ def _moe(config: Config, weights: Tensors) -> tuple[Part, ...]:
 
 
 def from_gguf(header: Header) -> Translation:
-    """The converter reorders the rows of queries and keys alike. Without RoPE, that changes nothing."""
+    """The converter reorders the rows of queries and keys alike. That is undone, so that an adapter fits them."""
     settings = decoder_settings(header)
     del settings["rope_parameters"]
     epsilon = settings.pop("rms_norm_eps")
@@ -121,12 +121,13 @@ def from_gguf(header: Header) -> Translation:
         "use_conv_bias": mamba.convolution_biased,
         "use_bias": mamba.biased,
     }
-    if header.get("expert_count", 0):
+    if "E" in settings["hybrid_override_pattern"]:  # A dense model's file may state a count of experts too.
         settings |= sigmoid_router.gguf_settings(header) | {
             "moe_shared_expert_intermediate_size": header.get("expert_shared_feed_forward_length"),
             "moe_latent_size": header.get("moe_latent_size", 0) or None,
         }
-    return Translation("nemotron_h", settings, _GGUF_NAMES, values=mamba2.gguf_values)
+    rows = paired_rows(settings, "mixer")
+    return Translation("nemotron_h", settings, GGUF_NAMES, rows, values=mamba2.gguf_values)
 
 
 def _gguf_kind(header: Header, layer: int) -> str:
