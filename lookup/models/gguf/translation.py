@@ -97,15 +97,15 @@ def layer_types(header: Header, period: int) -> list[str]:
     return [SLIDING if each and header.get("attention.sliding_window", 0) else FULL for each in sliding]
 
 
-def paired_rows(settings: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def paired_rows(settings: Mapping[str, Any], module: str = "self_attn") -> dict[str, np.ndarray]:
     """For Llama and its kin, llama.cpp puts the two dimensions that RoPE rotates together side by side."""
 
     def places(heads: int) -> np.ndarray:
         return np.arange(heads * settings["head_dim"]).reshape(heads, -1, 2).swapaxes(1, 2).ravel()
 
     return {
-        "self_attn.q_proj": places(settings["num_attention_heads"]),
-        "self_attn.k_proj": places(settings["num_key_value_heads"]),
+        f"{module}.q_proj": places(settings["num_attention_heads"]),
+        f"{module}.k_proj": places(settings["num_key_value_heads"]),
     }
 
 
