@@ -32,6 +32,9 @@ def _sizes(hidden, heads, kv_heads, head_dim, **more):
 _GEMMA4 = {"global_head_dim": 512, "num_global_key_value_heads": 2, "num_experts": 128, "top_k_experts": 8}
 _QWEN3_5 = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8}
 _DELTA_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "shared_expert_intermediate_size": 512}
+_MAMBA = {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}
+_GROUPED = {"n_routed_experts": 128, "num_experts_per_tok": 6, "n_group": 8, "topk_group": 4}
+_LATENT = {"moe_intermediate_size": 1856, "moe_latent_size": 1024, "moe_shared_expert_intermediate_size": 3712}
 _ONLY_FULL = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 # A tiny model's family, with the sizes of a published one.
 SHAPES = {
@@ -43,6 +46,8 @@ SHAPES = {
     "gemma-4-26b": ("gemma4-moe", _sizes(2816, 16, 8, 256, moe_intermediate_size=704, **_GEMMA4)),
     "gemma-4-e2b": ("gemma4", _sizes(1536, 8, 1, 256, global_head_dim=512, hidden_size_per_layer_input=256)),
     "gemma-4-12b": ("gemma4-unified", _sizes(3840, 16, 8, 256, global_head_dim=512, **_ONLY_FULL)),
+    # with a latent space and groups of experts, which it lacks
+    "nemotron-3-nano": ("nemotron-h-moe", _sizes(2688, 32, 2, 128, **_MAMBA, **_GROUPED, **_LATENT)),
     "square": (
         "mixtral",
         _sizes(4096, 32, 8, 128, intermediate_size=4096, num_local_experts=8),

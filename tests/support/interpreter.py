@@ -5,6 +5,7 @@ import dataclasses
 from types import FunctionType
 
 import numpy as np
+import pytest
 import torch
 import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -12,9 +13,11 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from lookup.runners.cuda import runner  # noqa: F401  # A kernel first imported under `interpret` would bypass the tape.
+from lookup.runners.cuda import runner  # A kernel first imported under `interpret` would bypass the tape.
 from lookup.runners.cuda.backend import Backend
 from lookup.runners.cuda.kernels import attention
+from lookup.runners.parallel.group import RankGroup
+from lookup.runners.validation import cuda_self_check
 
 
 @contextlib.contextmanager
@@ -47,6 +50,20 @@ def hasten(monkeypatch):
     """Much of the interpreter's time goes on checks for overflow, whose results it ignores."""
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+
+
+def shorten_self_check(monkeypatch):
+    """It skips to the collectives and the graphs, and tries those on the two smallest buckets."""
+    monkeypatch.setattr(cuda_self_check, "check_kernels", lambda step: None)
+    monkeypatch.setattr(cuda_self_check, "_batches", lambda step, in_place: [])
+    monkeypatch.setattr(Backend, "programs", 1)
+
+
+def load_with_short_self_check(checkpoint, model, options, progress, drafter):
+    """In place of the cuda runner's loader, so that a worker's process shortens its self-check as the test has."""
+    if options.ranks.rank:
+        shorten_self_check(pytest.MonkeyPatch())
+    return runner.CudaRunner(checkpoint, model, options, progress, drafter)
 
 
 class CaptureError(RuntimeError):
@@ -86,16 +103,22 @@ class Tape(TorchDispatchMode):
                 operation()
 
     def record(self):
-        self._operations, run = [], JITFunction.run
+        self._operations, run, all_gather = [], JITFunction.run, RankGroup.all_gather
 
         def launch(kernel, *arguments, **options):
             self._operations.append(lambda: run(kernel, *arguments, **options))
             with _disable_current_modes():
                 self._operations[-1]()
 
-        JITFunction.run = launch
+        def gather(ranks, tensor):  # On the host, an all-reduce is this and some sums.
+            with _disable_current_modes():
+                gathered = all_gather(ranks, tensor)
+            self._operations.append(lambda: gathered.copy_(all_gather(ranks, tensor)))
+            return gathered
+
+        JITFunction.run, RankGroup.all_gather = launch, gather
         try:
             with self:
                 self._work()
         finally:
-            JITFunction.run = run
+            JITFunction.run, RankGroup.all_gather = run, all_gather

@@ -2,20 +2,26 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch.nn import functional
 
 from lookup.models import spec
 from lookup.models.drafters.spec import Tap
+from lookup.models.transforms.shard import whole_head
 from lookup.progress import Progress
 from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.kernels.images import add_features
 from lookup.runners.cuda.kernels.products import take_rows
 from lookup.runners.cuda.kernels.rows import ResidualUpdate, normalize
+from lookup.runners.cuda.packing import DeviceMatrix
 from lookup.runners.cuda.parts import AttentionForward, ForwardContext, PartForward, load_part
 from lookup.runners.cuda.pools import Pools
 from lookup.runners.cuda.weights import Loader
+
+if TYPE_CHECKING:
+    from lookup.runners.parallel.group import RankGroup
 
 
 class DecoderInput(NamedTuple):
@@ -31,16 +37,31 @@ class DecoderOutput(NamedTuple):
     tapped: list[torch.Tensor]  # for each tap
 
 
-class Decoder:
-    """The small tensors of `model` are on the device already."""
+def embed(model: spec.Model, table: DeviceMatrix, tokens: torch.Tensor, dtype: torch.dtype) -> ResidualUpdate:
+    """The embeddings are the update's `multiplier` times its `values`."""
+    rows = take_rows(table, tokens, dtype)
+    scale = model.embedding_scale
+    if norm := model.embedding_norm:  # Before a norm, a scale only changes how much the epsilon weighs.
+        return ResidualUpdate(normalize(rows, spec.Norm(norm.weight, norm.epsilon / scale**2), dtype))
+    return ResidualUpdate(rows, multiplier=scale)
 
-    def __init__(self, model: spec.Model, loader: Loader, progress: Progress) -> None:
+
+class Decoder:
+    """The small tensors of `model` are on the device already. With `ranks`, it is one rank's shard."""
+
+    def __init__(self, model: spec.Model, loader: Loader, progress: Progress, ranks: "RankGroup | None" = None) -> None:
         self.model = model
+        self.ranks = ranks
         self.dtype = loader.dtype
         self.products = loader.products
         self._frequencies = {rope: torch.tensor(rope.frequencies).to(loader.device) for rope in model.find(spec.Rope)}
         self._axes = {rope: torch.tensor(rope.axes).to(loader.device) for rope in self._frequencies if rope.axes}
         self._last_norm = spec.Norm(model.norm.weight * model.logit_scale, model.norm.epsilon)
+        head = whole_head(model)
+        self._gathers_logits = head is not model.head
+        self._head_share = -(-head.rows // (ranks.size if ranks else 1))  # The last rank may have fewer rows.
+        if ranks and self._gathers_logits and head is model.embedding:
+            loader.place_within(model.head, model.embedding, ranks.rank * self._head_share)
         self._head = loader.projection(spec.Linear(model.head)).products[0]
         self.tables = [loader.matrix(model.embedding)]
         if per_layer := model.layer_embeddings:
@@ -62,16 +83,14 @@ class Decoder:
         """Each residual add is fused into the norm that follows it."""
         model = self.model
         tokens = buffers.device.tokens[:bucket]
-        if given:
-            update = ResidualUpdate(given.residual)
-        else:
-            update = ResidualUpdate(take_rows(self.tables[0], tokens, self.dtype), multiplier=model.embedding_scale)
+        update = ResidualUpdate(given.residual) if given else embed(model, self.tables[0], tokens, self.dtype)
         residual = torch.zeros_like(update.values, dtype=torch.float32)
-        context = ForwardContext(buffers, pools, residual, self.rotations(buffers.device.rope_positions[:bucket]))
+        rotations = self.rotations(buffers.device.rope_positions[:bucket])
+        context = ForwardContext(buffers, pools, residual, rotations, ranks=self.ranks)
         if model.image_levels:
             add_features(residual, buffers.features[0], buffers.device.feature_rows, replaced=update.values)
         if model.layer_embeddings:
-            embedded = update.values * model.embedding_scale
+            embedded = update.values * update.multiplier
             if model.image_levels:
                 embedded += residual
             context.layer_embeddings = self._layer_embeddings(model.layer_embeddings, tokens, embedded)
@@ -102,8 +121,14 @@ class Decoder:
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         logits = self._head(hidden, wide=True)
-        cap = self.model.logit_cap
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        if cap := self.model.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        if not (self.ranks and self._gathers_logits):
+            return logits
+        if missing := self._head_share - logits.shape[1]:
+            logits = functional.pad(logits, (0, missing))
+        gathered = self.ranks.all_gather(logits)  # [rank, row, share]
+        return gathered.transpose(0, 1).flatten(1)[:, : self.model.vocab_size].contiguous()
 
     def rotations(self, positions: torch.Tensor) -> dict[spec.Rope, torch.Tensor]:
         """From [node, axis] to [node, 2, frequency]: cosines and sines."""
@@ -123,14 +148,28 @@ class Decoder:
         if x is not None:
             normed[first.norm] = x
         results = []
+        partial = []  # results that can share one all-reduce
         for branch in block.branches:
             if branch.norm not in normed:
                 normed[branch.norm] = normalize(context.residual, branch.norm, self.dtype)
             y = self._parts[branch.part](normed[branch.norm], context)
-            results.append(normalize(y, branch.post_norm, self.dtype) if branch.post_norm else y)
+            if branch.post_norm:
+                y = self._sum_over_ranks(y) if branch.is_sharded else y
+                results.append(normalize(y, branch.post_norm, self.dtype))
+            elif branch.is_sharded:
+                partial.append(y)
+            else:
+                results.append(y)
+        if partial:
+            results.append(self._sum_over_ranks(functools.reduce(torch.add, partial)))
         return ResidualUpdate(
             functools.reduce(torch.add, results), norm=block.post_norm, multiplier=block.multiplier, scale=scale
         )
+
+    def _sum_over_ranks(self, y: torch.Tensor) -> torch.Tensor:
+        assert self.ranks
+        self.ranks.all_reduce(y)
+        return y
 
     def _layer_embeddings(self, e: spec.LayerEmbeddings, tokens: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
         """Gemma's per-layer embeddings: a [node, size] tensor for each layer."""

@@ -25,12 +25,13 @@ class DrafterStep(BaseStep):
         self.drafter = drafter = target.drafter
         model = dataclasses.replace(drafter.model, image_levels=0, adapters=())  # Only the target applies those.
         loader = target.drafter_loader
-        decoder = Decoder(model, loader, progress)
+        own = set(model.find(KeyValues))
+        self.reads_target_kv = not own.isdisjoint(target.model.find(KeyValues))
+        # Only a drafter that reads the target's keys and values is sharded. Any other runs on rank 0 alone.
+        decoder = Decoder(model, loader, progress, target.decoder.ranks if self.reads_target_kv else None)
         self.fusion = FusionForward(drafter.fusion, model, loader) if drafter.fusion else None
         self.markov = MarkovForward(drafter.block.markov, loader) if drafter.block and drafter.block.markov else None
         self.target_vocab_size = target.model.vocab_size
-        own = set(model.find(KeyValues))
-        self.reads_target_kv = not own.isdisjoint(target.model.find(KeyValues))
         shared = target.input_buffers.limits
         limits = DrafterLimits(
             nodes=shared.nodes,

@@ -4,7 +4,7 @@ import torch
 
 from lookup.models.drafters.spec import Fusion, MarkovBias, Taps
 from lookup.models.spec import Model
-from lookup.runners.cuda.decoder import DecoderInput
+from lookup.runners.cuda.decoder import DecoderInput, embed
 from lookup.runners.cuda.kernels.products import take_rows
 from lookup.runners.cuda.kernels.rows import normalize, store_rows
 from lookup.runners.cuda.weights import Loader
@@ -38,9 +38,10 @@ class FusionForward:
 
     def join(self, tokens: torch.Tensor, hidden: torch.Tensor) -> DecoderInput:
         fusion = self._fusion
-        embedded = take_rows(self._embedding, tokens, hidden.dtype)
-        if self._model.embedding_scale != 1:
-            embedded *= self._model.embedding_scale
+        update = embed(self._model, self._embedding, tokens, hidden.dtype)
+        embedded = update.values
+        if update.multiplier != 1:
+            embedded *= update.multiplier
         if fusion.embedding_norm:
             embedded = normalize(embedded, fusion.embedding_norm, hidden.dtype)
         normed = normalize(hidden, fusion.hidden_norm, hidden.dtype) if fusion.hidden_norm else hidden

@@ -39,10 +39,10 @@ class DeviceMatrix:
     def nbytes(self) -> int:
         return sum(plane.nbytes for plane in self.planes if plane is not None)
 
-    def rows_from(self, first: int) -> "DeviceMatrix":
+    def rows_from(self, first: int, count: int) -> "DeviceMatrix":
         """A view of the same memory."""
-        planes = Planes._make(None if plane is None else plane[first:] for plane in self.planes)
-        return DeviceMatrix(self.source.take(np.arange(first, self.source.rows)), planes, self.order)
+        planes = Planes._make(None if plane is None else plane[first : first + count] for plane in self.planes)
+        return DeviceMatrix(self.source.take(np.arange(first, first + count)), planes, self.order)
 
     @staticmethod
     def load(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> "DeviceMatrix":

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,11 +14,15 @@ from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.convolution import convolve
 from lookup.runners.cuda.kernels.delta import delta_rule, gates_of
 from lookup.runners.cuda.kernels.heads import place_heads, place_keys
+from lookup.runners.cuda.kernels.mamba import gated_norm, selective_scan, step_sizes
 from lookup.runners.cuda.kernels.routing import combine, route
-from lookup.runners.cuda.kernels.rows import gate, normalize
+from lookup.runners.cuda.kernels.rows import gate, normalize, squared_relu
 from lookup.runners.cuda.pools import Pools
 from lookup.runners.cuda.tiling import AttentionShape
 from lookup.runners.cuda.weights import Loader
+
+if TYPE_CHECKING:
+    from lookup.runners.parallel.group import RankGroup
 
 
 @dataclass
@@ -29,6 +34,7 @@ class ForwardContext:
     residual: torch.Tensor  # fp32 [node, hidden]
     rotations: dict[spec.Rope, torch.Tensor]
     layer_embeddings: list[torch.Tensor] = field(default_factory=list)  # by layer
+    ranks: "RankGroup | None" = None
 
 
 PartForward = Callable[[torch.Tensor, ForwardContext], torch.Tensor]  # from [node, hidden] to the same
@@ -103,6 +109,27 @@ def _gated_delta_net(d: spec.GatedDeltaNet, loader: Loader) -> PartForward:
 
 
 @load_part.register
+def _mamba2(m: spec.Mamba2, loader: Loader) -> PartForward:
+    project = loader.projection(m.input, m.gate, m.step)
+    output = loader.projection(m.output)
+
+    def run(x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
+        buffers = context.buffers
+        pools = context.pools
+        inputs, gates, steps = project(x)
+        mixed = convolve(m.convolution, buffers, inputs, pools.inputs[m.convolution], activated=True)
+        steps = step_sizes(m, buffers, steps, pools.gates[m])
+        read = selective_scan(m, buffers, len(x), mixed, steps, pools.states[m])
+        return output(gated_norm(m, read, gates, context.ranks.all_reduce if context.ranks else None))[0]
+
+    return run
+
+
+def _activate(g: spec.MLP, projected: list[torch.Tensor]) -> torch.Tensor:
+    return gate(projected[0], projected[1], g.activation) if g.gate else squared_relu(projected[0])
+
+
+@load_part.register
 def _mlp(g: spec.MLP, loader: Loader) -> PartForward:
     # A shared expert's gate has one row. Fusing it would give the product an odd width, which slows cuBLAS down.
     project = loader.projection(g.gate, g.up)
@@ -110,8 +137,7 @@ def _mlp(g: spec.MLP, loader: Loader) -> PartForward:
     share = loader.projection(g.share)
 
     def run(x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
-        gates, ups = project(x)
-        [y] = down(gate(gates, ups, g.activation))
+        [y] = down(_activate(g, project(x)))
         return y.mul_(share(x)[0].sigmoid_()) if g.share else y
 
     return run
@@ -119,16 +145,21 @@ def _mlp(g: spec.MLP, loader: Loader) -> PartForward:
 
 @load_part.register
 def _moe(e: spec.MoE, loader: Loader) -> PartForward:
-    router = loader.projection(e.router)
+    [router] = loader.projection(e.router).products
+    # Sigmoid routers are trained in fp32, and their biases decide between scores that 16 bits can't tell apart.
+    wide = e.sigmoid is not None and e.router.bias is None
+    latent = [loader.projection(linear) for linear in e.latent or ()]
     g = e.experts
     project = loader.projection(g.gate, g.up, experts=e.count)
     down = loader.projection(g.down, experts=e.count)
 
     def run(x: torch.Tensor, context: ForwardContext) -> torch.Tensor:
-        [scores] = router(normalize(context.residual, e.router_norm, x.dtype) if e.router_norm else x)
+        scores = router(normalize(context.residual, e.router_norm, x.dtype) if e.router_norm else x, wide=wide)
         routes = route(e, scores, context.buffers.device.slots[0])
-        gates, ups = project(x, routes)
-        return combine(down(gate(gates, ups, g.activation), routes)[0], routes)
+        if latent:
+            [x] = latent[0](x)
+        y = combine(down(_activate(g, project(x, routes)), routes)[0], routes)
+        return latent[1](y)[0] if latent else y
 
     return run
 

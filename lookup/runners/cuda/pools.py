@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 
 from lookup.models.drafters.spec import Drafter
-from lookup.models.spec import Convolution, GatedDeltaNet, KeyValues, Model
+from lookup.models.spec import Convolution, GatedDeltaNet, KeyValues, Mamba2, Model
 from lookup.runners.base import KVCacheSpec, PoolSize
 from lookup.runners.cuda.kernels.kv_rows import slot_shape
 from lookup.runners.cuda.recurrence import Recurrence
@@ -38,8 +38,9 @@ class Pools:
         self._width = hidden_state_width(drafter, model) if drafter else 0
         self.kv: dict[KeyValues, torch.Tensor] = {}  # [2, slot, ...], as `kv_rows` lays them out
         self.inputs: dict[Convolution, torch.Tensor] = {}  # [row, channel], as `Recurrence` lays them out
-        self.states: dict[GatedDeltaNet, torch.Tensor] = {}  # fp32 [state, head, key_dim, value_dim]
-        self.gates: dict[GatedDeltaNet, torch.Tensor] = {}  # fp32 [record, head, 2]
+        self.states: dict[GatedDeltaNet | Mamba2, torch.Tensor] = {}  # fp32 [state, head, row, column]
+        # fp32 [record, head, 2]: a rate and a decay. Mamba-2 has only a step size, and so [record, head].
+        self.gates: dict[GatedDeltaNet | Mamba2, torch.Tensor] = {}
         self.hidden_states = torch.zeros(0, self._width, dtype=dtype, device=device)  # [slot, width], for a head
         self.kv_cache_spec = self._kv_cache_spec()
         self.size = PoolSize(self.kv_cache_spec, 0)
@@ -67,6 +68,9 @@ class Pools:
             for d in self._model.find(GatedDeltaNet):
                 self.states[d] = zeros(torch.float32, states, d.value_heads, d.key_dim, d.value_dim)
                 self.gates[d] = zeros(torch.float32, 2 * recurrence.records, d.value_heads, 2)
+            for m in self._model.find(Mamba2):
+                self.states[m] = zeros(torch.float32, states, m.heads, m.state_dim, m.head_dim)
+                self.gates[m] = zeros(torch.float32, 2 * recurrence.records, m.heads)
 
     def tensors(self) -> list[torch.Tensor]:
         tensors = [*self.kv.values(), *self.inputs.values(), *self.states.values(), *self.gates.values()]
@@ -79,11 +83,11 @@ class Pools:
         model = self._model
         ring_rows = self._recurrence.width - 1 if self._recurrence else 0
         convolution_bytes = sum(ring_rows * len(c.weight) * self._dtype.itemsize for c in model.find(Convolution))
-        delta_bytes = sum(
-            d.value_heads * d.key_dim * d.value_dim * torch.float32.itemsize for d in model.find(GatedDeltaNet)
-        )
+        cells = sum(d.value_heads * d.key_dim * d.value_dim for d in model.find(GatedDeltaNet))
+        cells += sum(m.heads * m.state_dim * m.head_dim for m in model.find(Mamba2))
+        state_bytes = convolution_bytes + cells * torch.float32.itemsize
         spec = compute_kv_cache_spec(
-            model, windowed=self._windowed, slot_bytes=self._slot_bytes, state_bytes=convolution_bytes + delta_bytes
+            model, windowed=self._windowed, slot_bytes=self._slot_bytes, state_bytes=state_bytes
         )
         if not self._drafter:
             return spec

@@ -39,7 +39,7 @@ _RECORDS = 256  # draft nodes in a step. Beyond about that many, nodes are no lo
 
 
 class Walk(NamedTuple):
-    """One segment's work, as the delta rule's kernels read it."""
+    """One segment's work, as the kernels of the delta rule and of Mamba-2 read it."""
 
     source: int  # the state to start from, or NO_STATE
     target: int  # the state to write at the end of the chain, or NO_STATE

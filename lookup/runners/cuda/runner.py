@@ -10,15 +10,24 @@ from lookup.models.drafters.spec import Drafter
 from lookup.models.spec import Model
 from lookup.progress import Progress
 from lookup.runners.base import MIN_SEGMENTS, ForwardBatch, Runner, RunnerOptions
-from lookup.runners.cuda.backend import open_backend
+from lookup.runners.cuda.backend import Backend, open_backend
 from lookup.runners.cuda.drafter import CudaDrafter
 from lookup.runners.cuda.drafter_step import DrafterStep
 from lookup.runners.cuda.graphs import capture_graphs
 from lookup.runners.cuda.step import Step
 from lookup.runners.cuda.tiling import Limits
-from lookup.runners.memory import GIB, adapter_bytes, drafter_weight_bytes, require_room, size_pool, tower_bytes
+from lookup.runners.memory import (
+    GIB,
+    adapter_bytes,
+    drafter_weight_bytes,
+    held_bytes,
+    require_room,
+    size_pool,
+    tower_bytes,
+)
 from lookup.runners.sampling import SamplingMetadata, StepOutput
 from lookup.runners.validation import cuda_drafter_checks, cuda_self_check
+from lookup.runners.validation.cuda_rank_checks import check_collectives, together
 
 _DRIVER_BYTES = GIB // 2  # for the graphs themselves, and for kernels that load on first use
 # A GGUF's tower is in a file that isn't read until the first image. Qwen3.5's and Gemma 3's take a little less.
@@ -26,7 +35,10 @@ _MMPROJ_BYTES = GIB
 
 
 class CudaRunner(Runner):
-    """Raises SelfCheckError, or whatever Triton and CUDA raise, if it can't be trusted on this device."""
+    """Raises SelfCheckError, or whatever Triton and CUDA raise, if it can't be trusted on this device.
+
+    With `options.ranks`, the graphs hold collectives: every rank must get the same calls, with the same batches.
+    """
 
     name = "cuda"
     overlaps = True
@@ -40,36 +52,41 @@ class CudaRunner(Runner):
         progress: Progress,
         drafter: Drafter | None = None,
     ) -> None:
-        backend = open_backend(options.device)
-        self.backend = backend
+        ranks = options.ranks
         self.device = options.device
         self.vocab_size = model.vocab_size
-        default_dtype = checkpoint.dtype if checkpoint.dtype in backend.dtypes else backend.dtypes[0]
-        self.dtype = checkpoint.allowed(options.dtype) or default_dtype
-        if self.dtype not in backend.dtypes:
-            raise UnsupportedError(f"{str(self.dtype).removeprefix('torch.')} on {self.device}")
-        if options.kv_dtype not in (None, torch.int8, *backend.dtypes):
-            raise UnsupportedError(f"a KV cache in {str(options.kv_dtype).removeprefix('torch.')} on {self.device}")
-        drafter_bytes = drafter_weight_bytes(drafter, model, self.dtype) if drafter else 0
-        require_room(
-            checkpoint, self.dtype, self.device, drafter_bytes=drafter_bytes, adapter_bytes=adapter_bytes(model)
-        )
+        with together(ranks):
+            backend = self.backend = open_backend(options.device)
+            self.dtype = _choose_dtype(checkpoint, options, backend)
+            require_room(
+                checkpoint,
+                self.dtype,
+                self.device,
+                drafter_bytes=drafter_weight_bytes(drafter, model, self.dtype) if drafter else 0,
+                adapter_bytes=adapter_bytes(model),
+                weight_bytes=held_bytes(checkpoint, model, self.dtype, options),
+                ranks=ranks,
+            )
         limits = Limits(
             nodes=max(backend.token_budget, 2 * options.max_num_seqs),
             segments=max(options.max_num_seqs, MIN_SEGMENTS),
             context=max(options.max_model_len, cuda_self_check.CONTEXT),
-            programs=backend.programs,
+            # This decides how sums are split. Unlike GPUs must round alike, or their routers could disagree.
+            programs=ranks.minimum(backend.programs) if ranks else backend.programs,
         )
-        step = self.step = Step(model, options, self.dtype, limits, progress, drafter)
-        drafter_step = DrafterStep(step, progress) if drafter else None
+        with together(ranks):
+            step = self.step = Step(model, options, self.dtype, limits, progress, drafter)
+            drafter_step = DrafterStep(step, progress) if drafter else None
 
-        progress("Compiling and checking kernels", 0, None)
-        step.pools.allocate(
-            slots=cuda_self_check.SLOTS, window_slots=cuda_self_check.SLOTS, states=cuda_self_check.STATES
-        )
-        cuda_self_check.check_kernels(step)
-        if drafter_step:
-            cuda_drafter_checks.check_kernels(drafter_step)
+            progress("Compiling and checking kernels", 0, None)
+            step.pools.allocate(
+                slots=cuda_self_check.SLOTS, window_slots=cuda_self_check.SLOTS, states=cuda_self_check.STATES
+            )
+            cuda_self_check.check_kernels(step)
+            if drafter_step:
+                cuda_drafter_checks.check_kernels(drafter_step)
+        if ranks:
+            check_collectives(step, ranks)
         # A profile run measures the peak activation memory. It is reserved twice: for the graphs' private pool,
         # and for the self-check's eager steps.
         reserve = 2 * backend.working_memory(lambda: self._profile_run(drafter_step)) + _DRIVER_BYTES
@@ -79,20 +96,22 @@ class CudaRunner(Runner):
         step.pools.allocate(slots=0, window_slots=0, states=0)  # A drafter's scratch slots stay, and so are counted.
         size = self.pool_size = size_pool(step.pools.kv_cache_spec, options, reserve)
         min_slots = cuda_self_check.slots_for_graphs(limits)
-        step.pools.allocate(
-            slots=max(size.slots, min_slots),
-            window_slots=max(size.window_slots, min_slots),
-            states=max(size.states, cuda_self_check.STATES),
-        )
+        with together(ranks):
+            step.pools.allocate(
+                slots=max(size.slots, min_slots),
+                window_slots=max(size.window_slots, min_slots),
+                states=max(size.states, cuda_self_check.STATES),
+            )
 
         self.graphs = capture_graphs(step, backend, progress)
         cuda_self_check.check_graphs(step, self.graphs, backend)
-        if drafter and drafter_step:
-            graphs = capture_graphs(
-                drafter_step, backend, progress, drafter_step.project_context if drafter.block else None
-            )
-            cuda_drafter_checks.check_graphs(drafter_step, graphs, backend)
-            self.drafter = CudaDrafter(drafter, drafter_step, graphs, backend, first_scratch=size.slots)
+        with together(ranks):  # Ranks without the drafter wait here.
+            if drafter and drafter_step:
+                graphs = capture_graphs(
+                    drafter_step, backend, progress, drafter_step.project_context if drafter.block else None
+                )
+                cuda_drafter_checks.check_graphs(drafter_step, graphs, backend)
+                self.drafter = CudaDrafter(drafter, drafter_step, graphs, backend, first_scratch=size.slots)
 
     @property
     def token_budget(self) -> int:
@@ -168,3 +187,13 @@ class CudaRunner(Runner):
             step.input_buffers.upload()
             step.forward(self.token_budget)
             step.sample(self.token_budget)
+
+
+def _choose_dtype(checkpoint: Checkpoint, options: RunnerOptions, backend: Backend) -> torch.dtype:
+    default_dtype = checkpoint.dtype if checkpoint.dtype in backend.dtypes else backend.dtypes[0]
+    dtype = checkpoint.allowed(options.dtype) or default_dtype
+    if dtype not in backend.dtypes:
+        raise UnsupportedError(f"{str(dtype).removeprefix('torch.')} on {options.device}")
+    if options.kv_dtype not in (None, torch.int8, *backend.dtypes):
+        raise UnsupportedError(f"a KV cache in {str(options.kv_dtype).removeprefix('torch.')} on {options.device}")
+    return dtype

@@ -113,7 +113,7 @@ class Step(BaseStep):
         self.windowed = {kv for kv in model.find(KeyValues) if uses_window_slots(kv, options)}
         buffers = InputBuffers(model, self.windowed, limits, device, dtype)
         loader = Loader(dtype, device, limits.programs, buffers.adapter_tiles)
-        decoder = Decoder(model, loader, progress)
+        decoder = Decoder(model, loader, progress, options.ranks)
         self.drafter_loader = loader.sibling()
         self._tap_writer = TapWriter(drafter.taps, self.drafter_loader) if drafter and drafter.taps else None
         kv_dtype = options.kv_dtype or dtype

@@ -57,7 +57,7 @@ class Projection:
         if not sizes:
             return Projection(others)
         bias = None if first.bias is None else first.bias[skipped:]
-        rest = dataclasses.replace(first, matrix=first.matrix.rows_from(skipped), bias=bias, sizes=sizes)
+        rest = dataclasses.replace(first, matrix=first.matrix.rows_from(skipped, sum(sizes)), bias=bias, sizes=sizes)
         return Projection([rest, *others])
 
 
@@ -83,6 +83,10 @@ class Loader:
         if matrix not in self._matrices:
             self._matrices[matrix] = DeviceMatrix.load(matrix, self.dtype, self.device)
         return self._matrices[matrix]
+
+    def place_within(self, matrix: Matrix, whole: Matrix, first: int) -> None:
+        """`matrix` is the rows of `whole` from `first` on, and so needs no memory of its own."""
+        self._matrices[matrix] = self.matrix(whole).rows_from(first, matrix.rows)
 
     def projection(self, *linears: Linear | None, experts: int = 1) -> Projection:
         """Neighbours in the same format are fused. A None is left out, and has no result."""

@@ -30,6 +30,7 @@ from lookup.runners.validation.cuda_kernel_checks import (
     require_close,
     where_finite,
 )
+from lookup.runners.validation.cuda_rank_checks import together
 from lookup.runners.validation.cuda_self_check import CONTEXT, WHOLE_MODEL, WINDOW
 
 _LOGPROB_TOLERANCE = 0.01
@@ -111,8 +112,10 @@ def check_graphs(step: DrafterStep, graphs: Graphs, backend: Backend) -> None:
         nodes = max(1, bucket - 1)  # so that there is padding
         replayed = _pass(replaying, nodes, first_slot=last)
         expected = _pass(eager, nodes, first_slot=CONTEXT)
-        for pair in zip(replayed, expected, strict=True):
-            require_close(f"The drafter's graph for {bucket} tokens", "the eager pass", *where_finite(*pair), tolerance)
+        what = f"The drafter's graph for {bucket} tokens"
+        with together(step.decoder.ranks):
+            for pair in zip(replayed, expected, strict=True):
+                require_close(what, "the eager pass", *where_finite(*pair), tolerance)
     for pool in (step.pools.hidden_states, *pools.values()):
         pool.zero_()
 
@@ -142,7 +145,8 @@ def _pass(runner: CudaDrafter, nodes: int, first_slot: int) -> list[torch.Tensor
         ranking = runner.rank_block(slots, batch.tokens)
     else:
         ranking = runner.run(batch)
-    _check_ranking(step, ranking)
+    with together(step.decoder.ranks):
+        _check_ranking(step, ranking)
     for segment in batch.segments:
         runner.release(segment.key)
     results.append(step.hidden[:nodes].clone())

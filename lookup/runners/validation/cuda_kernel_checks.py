@@ -18,9 +18,10 @@ from lookup.runners.cuda.kernels.heads import place_heads
 from lookup.runners.cuda.kernels.images import add_features
 from lookup.runners.cuda.kernels.kv_rows import MAX_LEVEL, as_floats, fill_with_noise
 from lookup.runners.cuda.kernels.lora import add_low_ranks
+from lookup.runners.cuda.kernels.mamba import gated_norm, selective_scan, step_sizes
 from lookup.runners.cuda.kernels.products import take_rows
 from lookup.runners.cuda.kernels.routing import Routes, combine, route
-from lookup.runners.cuda.kernels.rows import ResidualUpdate, gate, normalize
+from lookup.runners.cuda.kernels.rows import ResidualUpdate, gate, normalize, squared_relu
 from lookup.runners.cuda.packing import DeviceMatrix
 from lookup.runners.cuda.step import BaseStep
 from lookup.runners.cuda.tiling import AttentionShape
@@ -29,7 +30,8 @@ from lookup.runners.validation import reference
 from lookup.runners.validation.batches import relative_error
 
 TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.004, torch.float32: 0.0002}  # several roundings
-_CHUNKED = 2  # times those, for the delta rule, whose chunks round the state and each product's result
+_CHUNKED = 2  # times those, for the delta rule and Mamba-2, whose chunks round the state and each product's result
+_NEAR_TIE = 1e-4  # between the biased scores of a sigmoid router
 _SAMPLED_ROWS = 32  # of a matrix, or of each of its experts
 
 Item = TypeVar("Item")
@@ -61,7 +63,7 @@ class KernelChecks:
         self._window = window
         self._dtype = step.hidden.dtype
         self._generator = torch.Generator(step.hidden.device).manual_seed(0)
-        self._states: dict[spec.Convolution | spec.GatedDeltaNet, reference.States] = {}
+        self._states: dict[spec.Convolution | spec.GatedDeltaNet | spec.Mamba2, reference.States] = {}
 
     def check(self, batch: ForwardBatch, bucket: int) -> None:
         """The batch must already be in the input buffers."""
@@ -73,9 +75,7 @@ class KernelChecks:
     def _check_parts(self) -> None:
         model = self._step.model
         self._norms()
-        for activation in (None, *model.find(spec.Activation)):
-            gates, ups = self._noise(self._bucket, 2 * model.hidden).chunk(2, 1)
-            self._expect("activation", gate(4 * gates, ups, activation), reference.gate(4 * gates, ups, activation))
+        self._activations()
         for a in distinct(model.find(spec.Attention), attention_form):
             self._attention(a)
         for s in distinct(model.find(spec.ShortConvolution), lambda s: s.convolution.weight.shape):
@@ -84,12 +84,28 @@ class KernelChecks:
             model.find(spec.GatedDeltaNet), lambda d: (d.key_heads, d.value_heads, d.key_dim, d.value_dim)
         ):
             self._delta_rule(d)
+        for m in distinct(model.find(spec.Mamba2), _mamba_form):
+            self._mamba(m)
         self._products()
         adapted = [product.low_ranks for product in self._step.decoder.products if product.low_ranks]
         for weights in distinct(adapted, _low_rank_form):
             self._low_ranks(weights)
         if self._batch.images is not None:
             self._features(self._batch.images)
+
+    def _activations(self) -> None:
+        model = self._step.model
+        for activation in (None, *model.find(spec.Activation)):
+            gates, ups = self._noise(self._bucket, 2 * model.hidden).chunk(2, 1)
+            self._expect("activation", gate(4 * gates, ups, activation), reference.gate(4 * gates, ups, activation))
+        gated_by_head = [a for a in model.find(spec.Attention) if a.gate and a.gate.matrix.rows == a.heads]
+        for a in distinct(gated_by_head, AttentionShape.of):
+            gates = 4 * self._noise(self._bucket, a.heads)
+            ups = self._noise(self._bucket, a.heads * a.kv.head_dim)
+            self._expect("head gate", gate(gates, ups, None), reference.gate(gates, ups, None))
+        if any(g.gate is None for g in model.find(spec.MLP)):
+            ups = self._noise(self._bucket, model.hidden)
+            self._expect("squared ReLU", squared_relu(ups.clone()), reference.squared_relu(ups))
 
     def _low_ranks(self, weights: LowRanks) -> None:
         tiles = self._step.input_buffers.adapter_tiles
@@ -191,6 +207,29 @@ class KernelChecks:
             "delta rule", delta_rule(d, buffers, self._bucket, mixed, gates, pools.states[d]), expected, _CHUNKED
         )
 
+    def _mamba(self, m: spec.Mamba2) -> None:
+        buffers = self._step.input_buffers
+        pools = self._step.pools
+        mixed = self._convolution(m.convolution, activated=True)
+        steps = self._noise(self._bucket, m.heads)
+        # Slow decays and long steps, whatever the model's, so that a wrong old state shows.
+        slow = dataclasses.replace(m, decay_scale=-0.02 * m.decay_scale.sigmoid(), step_bias=m.step_bias.tanh())
+        sizes = step_sizes(slow, buffers, steps, pools.gates[m])
+        states = self._states.setdefault(m, reference.States(torch.zeros_like(pools.states[m][0])))
+        expected = states.run(self._batch, reference.selective_scan(slow, mixed, steps))
+        read = selective_scan(slow, buffers, self._bucket, mixed, sizes, pools.states[m])
+        self._expect("Mamba-2", read, expected, _CHUNKED)
+
+        x = self._noise(*read.shape).float()
+        gates = self._noise(*read.shape)
+        elsewhere = max(0, m.norm_width - x.shape[1])  # channels on other ranks, here with squares of 1
+
+        def add_other_ranks(squares: torch.Tensor) -> None:
+            squares += elsewhere
+
+        normed = gated_norm(m, x, gates, add_other_ranks)
+        self._expect("gated norm", normed, reference.gated_norm(m, x, gates, elsewhere))
+
     def _products(self) -> None:
         """The reference uses rows that are read from the checkpoint again, so this checks the packing too."""
         decoder = self._step.decoder
@@ -198,8 +237,8 @@ class KernelChecks:
         for product in products:
             if product.experts == 1 and product.matrix.quantization:
                 self._product(product)
-        for e in distinct(self._step.model.find(spec.MoE), lambda e: (e.count, e.top, e.normalized)):
-            scores = self._noise(self._bucket, e.count)
+        for e in distinct(self._step.model.find(spec.MoE), _routing_form):
+            e, scores = self._router_inputs(e)
             results = self._noise(self._bucket * e.top, decoder.model.hidden)
             routes = route(e, scores, self._step.input_buffers.device.slots[0])
             chosen, weights = reference.route(e, scores)
@@ -207,9 +246,25 @@ class KernelChecks:
             self._expect("routing", combine(results, routes), expected)
             for product in products:
                 if product.experts == e.count > 1:
-                    self._product(product, routes, chosen.flatten())
+                    by_node = product.matrix.source.columns == e.experts.up.matrix.columns
+                    self._product(product, routes, chosen.flatten(), by_node)
         for table in decoder.tables:
             self._embedding(table)
+
+    def _router_inputs(self, e: spec.MoE) -> tuple[spec.MoE, torch.Tensor]:
+        """A sigmoid router gets a random bias, and no near-ties, which its kernel and torch could round apart."""
+        scores = self._noise(self._bucket, e.count)
+        if (routing := e.sigmoid) is None:
+            return e, scores
+
+        def with_bias(bias: torch.Tensor) -> spec.MoE:
+            return dataclasses.replace(e, sigmoid=dataclasses.replace(routing, bias=bias))
+
+        bias, nudge = self._noise(2, e.count).float()
+        bias = 0.2 * bias
+        below, above = (reference.route(with_bias(bias + by * nudge), scores)[0] for by in (-_NEAR_TIE, _NEAR_TIE))
+        scores[(below != above).any(1)] = 0  # whose sigmoid is exact
+        return with_bias(bias), scores.float()
 
     def _embedding(self, table: DeviceMatrix) -> None:
         rows = table.source.rows
@@ -217,14 +272,17 @@ class KernelChecks:
         # Rounded alike, since an untrained token's row can be too small for fp16.
         self._expect("embedding", taken, table.source.floats(self._batch.tokens.astype(np.int64) % rows).to(taken))
 
-    def _product(self, product: Product, routes: Routes | None = None, chosen: torch.Tensor | None = None) -> None:
+    def _product(
+        self, product: Product, routes: Routes | None = None, chosen: torch.Tensor | None = None, by_node: bool = True
+    ) -> None:
+        """Unless it is `by_node`, the input has a row for each of the `chosen`."""
         source = product.matrix.source
         count = self._bucket if chosen is None else len(chosen)
         height = source.rows // product.experts
         top = count // self._bucket
         sample = np.linspace(0, height - 1, _SAMPLED_ROWS).astype(np.int64)
         rows = (np.arange(product.experts)[:, None] * height + sample).ravel()
-        x = self._noise(self._bucket if source.columns == self._step.model.hidden else count, source.columns)
+        x = self._noise(self._bucket if by_node else count, source.columns)
         every = x.float().repeat_interleave(count // len(x), 0) @ source.floats(rows).to(x.device).T
         every = (every if product.bias is None else every + product.bias[rows]).view(count, product.experts, -1)
         expected = every[torch.arange(count, device=x.device), 0 if chosen is None else chosen]
@@ -255,6 +313,14 @@ def attention_form(a: spec.Attention) -> Hashable:
         a.window,
         *(each is None for each in options),
     )
+
+
+def _mamba_form(m: spec.Mamba2) -> Hashable:
+    return m.heads, m.head_dim, m.groups, m.state_dim, m.norm_width, m.step_limits
+
+
+def _routing_form(e: spec.MoE) -> Hashable:
+    return e.count, e.top, e.normalized, e.sigmoid and (e.sigmoid.groups, e.sigmoid.top_groups)
 
 
 def _low_rank_form(weights: LowRanks) -> Hashable:

@@ -24,6 +24,7 @@ from lookup.runners.validation.cuda_kernel_checks import (
     require_close,
     where_finite,
 )
+from lookup.runners.validation.cuda_rank_checks import together
 
 # What the checks need room for.
 CONTEXT = 200
@@ -55,7 +56,9 @@ def check_graphs(step: Step, graphs: Graphs, backend: Backend) -> None:
     """Compare each graph's replay with an eager step, on a batch that the capture didn't see.
 
     The replay uses the pool's last slots and the eager step its first, which exposes offsets that overflow.
+    With several ranks, the graphs hold collectives, so all run the same batches and agree on each verdict.
     """
+    ranks = step.decoder.ranks
     limits = step.input_buffers.limits
     size = step.pools.size
     tolerance = WHOLE_MODEL * TOLERANCES[step.hidden.dtype]
@@ -84,13 +87,18 @@ def check_graphs(step: Step, graphs: Graphs, backend: Backend) -> None:
             step.input_buffers.recurrence.rewind()
         with uploaded(step, batch, backend) as bucket:
             step.forward(bucket)
+        first_ranks = ranks.all_gather(replayed)[0] if ranks else None
+        with together(ranks):
             require_close(f"The graph for {bucket} tokens", "the eager step", replayed, step.hidden[:nodes], tolerance)
+            if first_ranks is not None:
+                require_close(f"The graph for {bucket} tokens", "rank 0's", replayed, first_ranks, tolerance)
             if stored is not None:  # A drafter whose weights hold NaN may serve, since it changes no answer.
                 what = f"A hidden state from the graph for {bucket} tokens"
                 require_close(what, "the eager step's", *where_finite(stored, store[batch.slots]), tolerance)
         misses += _wrong_samples(step, graphs, backend, nodes)
-        if misses > 1:  # One can be a near-tie.
-            raise SelfCheckError(f"The sampler's graph for {bucket} rows differs from the torch reference.")
+        with together(ranks):
+            if misses > 1:  # One can be a near-tie.
+                raise SelfCheckError(f"The sampler's graph for {bucket} rows differs from the torch reference.")
     for low, high in ends.values():
         low.zero_()
         high.zero_()

@@ -19,11 +19,16 @@ def rms_norm(x: torch.Tensor, norm: spec.Norm | None) -> torch.Tensor:
 
 
 def gate(gates: torch.Tensor, ups: torch.Tensor, f: spec.Activation | None) -> torch.Tensor:
+    gates = gates.repeat_interleave(ups.shape[1] // gates.shape[1], 1)
     if f is None:
         return gates.float().sigmoid() * ups
     gates = gates.float().clamp(max=f.limit)
     ups = ups.float().clamp(-f.limit, f.limit)
     return gates * torch.sigmoid(gates * (f.slope + f.cubic * gates * gates)) * (ups + f.shift)
+
+
+def squared_relu(x: torch.Tensor) -> torch.Tensor:
+    return x.float().relu().square()
 
 
 def heads(a: spec.Attention, batch: ForwardBatch, projected: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -96,9 +101,24 @@ def low_ranks(linears: Sequence[spec.Linear], batch: ForwardBatch, x: torch.Tens
 
 def route(e: spec.MoE, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each node's experts from the best down, and their weights. Of equal scores the first wins."""
-    best, chosen = (each[:, : e.top] for each in scores.float().sort(dim=1, descending=True, stable=True))
-    weights = best.softmax(1) if e.normalized else scores.float().softmax(1).gather(1, chosen)
+    scores = scores.float()
+    shares = scores.sigmoid() if e.sigmoid else scores.softmax(1)
+    if e.sigmoid:
+        scores = _within_best_groups(shares + e.sigmoid.bias, e.sigmoid)
+    chosen = scores.argsort(dim=1, descending=True, stable=True)[:, : e.top]
+    weights = shares.gather(1, chosen)
+    if e.normalized:
+        weights = weights / weights.sum(1, keepdim=True)
     return chosen, weights if e.scales is None else weights * e.scales[chosen]
+
+
+def _within_best_groups(scores: torch.Tensor, routing: spec.SigmoidRouting) -> torch.Tensor:
+    if routing.top_groups >= routing.groups:
+        return scores
+    grouped = scores.unflatten(1, (routing.groups, -1))
+    worth = grouped.topk(2).values.sum(2)
+    places = worth.argsort(dim=1, descending=True, stable=True).argsort(1)
+    return grouped.masked_fill(places[..., None] >= routing.top_groups, -torch.inf).flatten(1)
 
 
 def convolution(c: spec.Convolution, x: torch.Tensor, activated: bool) -> Advance:
@@ -128,6 +148,28 @@ def delta_rule(d: spec.GatedDeltaNet, mixed: torch.Tensor, rates: torch.Tensor, 
         return state, (queries[node, :, :, None] * state).sum(1) * d.key_dim**-0.5
 
     return advance
+
+
+def selective_scan(m: spec.Mamba2, mixed: torch.Tensor, steps: torch.Tensor) -> Advance:
+    """Its state is [head, state_dim, head_dim]."""
+    values, *grouped = mixed.float().split([m.heads * m.head_dim] + [m.groups * m.state_dim] * 2, 1)
+    b, c = (x.unflatten(1, (m.groups, -1)).repeat_interleave(m.heads // m.groups, 1) for x in grouped)
+    steps = functional.softplus(steps + m.step_bias).clamp(*m.step_limits)
+
+    def advance(state: torch.Tensor, node: int) -> tuple[torch.Tensor, torch.Tensor]:
+        v = values[node].view(m.heads, -1)
+        dt = steps[node, :, None]
+        state = torch.exp(m.decay_scale[:, None] * dt)[:, None] * state + b[node, :, :, None] * (dt * v)[:, None]
+        return state, ((c[node, :, :, None] * state).sum(1) + m.skip[:, None] * v).flatten()
+
+    return advance
+
+
+def gated_norm(m: spec.Mamba2, x: torch.Tensor, gates: torch.Tensor, other_squares: float = 0.0) -> torch.Tensor:
+    """`other_squares` is the sum over the norm's channels that other ranks hold."""
+    runs = (x * functional.silu(gates.float())).unflatten(1, (-1, min(m.norm_width, x.shape[1])))
+    squares = runs.square().sum(2, keepdim=True) + other_squares
+    return (runs * torch.rsqrt(squares / m.norm_width + m.norm.epsilon)).flatten(1) * m.norm.weight
 
 
 class States:

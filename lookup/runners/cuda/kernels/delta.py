@@ -25,21 +25,20 @@ import triton.language as tl
 from lookup.models.spec import GatedDeltaNet
 from lookup.runners.cuda.input_buffers import InputBuffers
 from lookup.runners.cuda.kernels.rows import TILE
-from lookup.runners.cuda.recurrence import CHUNK, SERIAL, Chunk, Walk
+from lookup.runners.cuda.kernels.walks import (
+    ACCEPTED,
+    CHUNK_ROWS,
+    SERIAL_ROWS,
+    SOURCE,
+    TARGET,
+    WALK_WIDTH,
+    state_columns,
+    walk_lengths,
+    walk_rows,
+)
+from lookup.runners.cuda.recurrence import CHUNK, Chunk
 
-_CHUNK = tl.constexpr(CHUNK)
-_SERIAL = tl.constexpr(SERIAL)
-_VALUE_COLUMNS = 32  # for one task, or half as many if that would leave half of the device idle
-
-# The fields of a Walk and of a Chunk. A kernel can only read globals that are constexpr.
-_SOURCE = tl.constexpr(Walk._fields.index("source"))
-_TARGET = tl.constexpr(Walk._fields.index("target"))
-_START = tl.constexpr(Walk._fields.index("start"))
-_ACCEPTED_START = tl.constexpr(Walk._fields.index("accepted_start"))
-_ACCEPTED = tl.constexpr(Walk._fields.index("accepted"))
-_TRUNK = tl.constexpr(Walk._fields.index("trunk"))
-_SIZE = tl.constexpr(Walk._fields.index("size"))
-_WALK_WIDTH = tl.constexpr(len(Walk._fields))
+# The fields of a Chunk. A kernel can only read globals that are constexpr.
 _CHUNK_WALK = tl.constexpr(Chunk._fields.index("walk"))
 _CHUNK_FIRST = tl.constexpr(Chunk._fields.index("first"))
 _CHUNK_WIDTH = tl.constexpr(len(Chunk._fields))
@@ -81,9 +80,7 @@ def delta_rule(
     inputs = buffers.device
     heads = d.value_heads
     programs = buffers.limits.programs
-    columns = _VALUE_COLUMNS
-    if 2 * bucket * heads * triton.cdiv(d.value_dim, columns) <= programs:
-        columns //= 2
+    columns = state_columns(bucket * heads, d.value_dim, programs)
     out = states.new_empty(bucket, heads, d.value_dim)
     log_decays = states.new_empty(len(mixed), heads)
     squares = mixed.new_empty(len(mixed), heads, 2, CHUNK)
@@ -176,18 +173,18 @@ def _solve(
     FINE: tl.constexpr = tl.float32 if mixed.dtype.element_ty == tl.float32 else tl.float16
     task = tl.program_id(0)
     tasks = tl.load(chunk_count) * HEADS
-    place = tl.arange(0, _CHUNK)
+    place = tl.arange(0, CHUNK_ROWS)
     dim = tl.arange(0, BLOCK)[None, :]
     i = place[:, None]
     j = place[None, :]
     while task < tasks:
         index = task // HEADS
         head = task % HEADS
-        walk = walks + _WALK_WIDTH * tl.load(chunks + _CHUNK_WIDTH * index + _CHUNK_WALK)
+        walk = walks + WALK_WIDTH * tl.load(chunks + _CHUNK_WIDTH * index + _CHUNK_WALK)
         first = tl.load(chunks + _CHUNK_WIDTH * index + _CHUNK_FIRST)
-        chain, end = _lengths(walk)
-        size = tl.minimum(_CHUNK, tl.where(first < chain, chain, end) - first)
-        row = _rows(walk, first + place)
+        chain, end = walk_lengths(walk)
+        size = tl.minimum(CHUNK_ROWS, tl.where(first < chain, chain, end) - first)
+        row = walk_rows(walk, first + place)
         real = place < size
         bits = tl.load(ancestors + row, real & (first == chain), -1)
         on_path = real[:, None] & (j <= i) & (bits[:, None] >> j.to(tl.int64) & 1 != 0)
@@ -200,9 +197,9 @@ def _solve(
         query, key = _query_and_key(mixed, row[:, None], real[:, None], head, dim, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
         query = query.to(mixed.dtype.element_ty)
         key = key.to(mixed.dtype.element_ty)
-        square = squares + at[:, None] * (2 * _CHUNK) + j
+        square = squares + at[:, None] * (2 * CHUNK_ROWS) + j
         tl.store(log_decays + at, since, real)
-        tl.store(square + _CHUNK, (fading * tl.dot(query, tl.trans(key))).to(key.dtype), real[:, None])
+        tl.store(square + CHUNK_ROWS, (fading * tl.dot(query, tl.trans(key))).to(key.dtype), real[:, None])
 
         # The inverse of ever larger blocks along the diagonal: [[P, 0], [C, Q]] has -Q' @ C @ P' below P' and Q'.
         # No entry of these exceeds 1, so fp16 holds them, more finely than bf16.
@@ -240,24 +237,24 @@ def _scan(
     PARTS: tl.constexpr = (VALUE_DIM + COLUMNS - 1) // COLUMNS
     task = tl.program_id(0)
     tasks = tl.load(walk_count) * (HEADS * PARTS)
-    place = tl.arange(0, _CHUNK)
+    place = tl.arange(0, CHUNK_ROWS)
     dim = tl.arange(0, BLOCK)
     while task < tasks:
-        walk = walks + _WALK_WIDTH * (task // (HEADS * PARTS))
+        walk = walks + WALK_WIDTH * (task // (HEADS * PARTS))
         head = task // PARTS % HEADS
         column = task % PARTS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         values = mixed + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + column
         wanted = column < VALUE_DIM
         cells = states + (head * KEY_DIM + dim[:, None]) * VALUE_DIM + column
         inside = wanted & (dim[:, None] < KEY_DIM)
-        source = tl.load(walk + _SOURCE).to(tl.int64)
-        target = tl.load(walk + _TARGET).to(tl.int64)
-        accepted = tl.load(walk + _ACCEPTED)
-        chain, end = _lengths(walk)
+        source = tl.load(walk + SOURCE).to(tl.int64)
+        target = tl.load(walk + TARGET).to(tl.int64)
+        accepted = tl.load(walk + ACCEPTED)
+        chain, end = walk_lengths(walk)
         state = tl.load(cells + source * (HEADS * KEY_DIM * VALUE_DIM), inside & (source >= 0), 0.0)
         first = 0
-        while first < tl.where(chain <= _SERIAL, chain, 0):
-            token = _rows(walk, first)
+        while first < tl.where(chain <= SERIAL_ROWS, chain, 0):
+            token = walk_rows(walk, first)
             q, k = _query_and_key(mixed, token, True, head, dim[None, :], KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
             q = tl.trans(q)
             k = tl.trans(k)
@@ -269,8 +266,8 @@ def _scan(
             first += 1
 
         while first < end:
-            stop = tl.minimum(first + _CHUNK, tl.where(first < chain, chain, end))
-            row = _rows(walk, first + place)[:, None]
+            stop = tl.minimum(first + CHUNK_ROWS, tl.where(first < chain, chain, end))
+            row = walk_rows(walk, first + place)[:, None]
             real = (first + place < stop)[:, None]
             query, key = _query_and_key(mixed, row, real, head, dim[None, :], KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM)
             query = query.to(NARROW)
@@ -278,35 +275,19 @@ def _scan(
             before = state.to(NARROW)
             at = row * HEADS + head
             since = tl.load(log_decays + at, real, 0.0)
-            square = squares + at * (2 * _CHUNK) + place[None, :]
+            square = squares + at * (2 * CHUNK_ROWS) + place[None, :]
             misses = tl.load(values + row * CHANNELS, real & wanted, 0.0) - tl.exp(since) * tl.dot(key, before)
             updates = tl.dot(tl.load(square, real, 0.0), misses.to(NARROW))
-            results = tl.dot(tl.load(square + _CHUNK, real, 0.0), updates.to(NARROW))
+            results = tl.dot(tl.load(square + CHUNK_ROWS, real, 0.0), updates.to(NARROW))
             results += tl.exp(since) * tl.dot(query, before)
             tl.store(out + at * VALUE_DIM + column, results, real & wanted & (first + place >= accepted)[:, None])
             if first < chain:
-                last = tl.load(log_decays + _rows(walk, stop - 1) * HEADS + head)
+                last = tl.load(log_decays + walk_rows(walk, stop - 1) * HEADS + head)
                 state = tl.exp(last) * state + tl.dot(tl.trans(key), (tl.exp(last - since) * updates).to(NARROW))
             first = stop
         tl.debug_barrier()  # Several threads may read a cell that one of them writes.
         tl.store(cells + target * (HEADS * KEY_DIM * VALUE_DIM), state, inside & (target >= 0))
         task += tl.num_programs(0)
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _lengths(walk: tl.tensor) -> tl.tensor:
-    """The length of the walk's chain, and that of the whole walk."""
-    accepted = tl.load(walk + _ACCEPTED)
-    return accepted + tl.load(walk + _TRUNK), accepted + tl.load(walk + _SIZE)
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _rows(walk: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """The rows at these places of the walk."""
-    start = tl.load(walk + _START)
-    accepted_start = tl.load(walk + _ACCEPTED_START)
-    accepted = tl.load(walk + _ACCEPTED)
-    return place + tl.where(place < accepted, accepted_start, start - accepted)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -39,6 +39,7 @@ def route(e: MoE, scores: torch.Tensor, slots: torch.Tensor) -> Routes:
     rows = max(1, TILE // 4 // block)
     _route[(triton.cdiv(nodes, rows),)](
         scores=scores,
+        bias=e.sigmoid.bias if e.sigmoid else None,
         scales=e.scales,
         slots=slots,
         weights=routes.weights,
@@ -48,6 +49,8 @@ def route(e: MoE, scores: torch.Tensor, slots: torch.Tensor) -> Routes:
         nodes=nodes,
         COUNT=e.count,
         TOP=e.top,
+        GROUPS=e.sigmoid.groups if e.sigmoid else 1,
+        TOP_GROUPS=e.sigmoid.top_groups if e.sigmoid else 1,
         NORMALIZED=e.normalized,
         ROWS=rows,
         BLOCK=block,
@@ -59,6 +62,7 @@ def route(e: MoE, scores: torch.Tensor, slots: torch.Tensor) -> Routes:
 @triton.jit(do_not_specialize=["nodes"])  # type: ignore[untyped-decorator]
 def _route(
     scores: tl.tensor,
+    bias: tl.tensor,  # of a sigmoid router
     scales: tl.tensor,
     slots: tl.tensor,
     weights: tl.tensor,
@@ -68,6 +72,8 @@ def _route(
     nodes: tl.tensor,
     COUNT: tl.constexpr,
     TOP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     NORMALIZED: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -78,20 +84,29 @@ def _route(
     place = tl.arange(0, PLACES)[None, :]
     real = tl.load(slots + node, node < nodes, -1) >= 0
     score = tl.load(scores + node * COUNT + expert, real & (expert < COUNT), 0.0).to(tl.float32)
+    if bias is not None:
+        sigmoid = 1.0 / (1.0 + tl.exp(-score))
+        score = sigmoid + tl.load(bias + expert, expert < COUNT, 0.0)
     # Even NaN scores must choose distinct experts that exist, because the choices become addresses to write to.
     left = tl.where(expert < COUNT, tl.where(score > _LOWEST, score, _LOWEST), -float("inf"))
+    if TOP_GROUPS < GROUPS:
+        left = _within_best_groups(left, expert, COUNT, GROUPS, TOP_GROUPS)
     highest = tl.max(left, 1)[:, None]
-    total = tl.sum(tl.exp(left - highest), 1)[:, None]
+    total = tl.sum(tl.exp(left - highest), 1)[:, None] if bias is None else 1.0
     chosen = tl.full((ROWS, PLACES), 0, tl.int32)
     share = tl.full((ROWS, PLACES), 0.0, tl.float32)
     for index in range(TOP):
         best = tl.max(left, 1)[:, None]
         winner = tl.min(tl.where(left == best, expert, BLOCK), 1)[:, None]
         chosen = tl.where(place == index, winner, chosen)
-        share = tl.where(place == index, tl.exp(best - highest), share)
+        if bias is None:
+            weight = tl.exp(best - highest)
+        else:
+            weight = tl.sum(tl.where(expert == winner, sigmoid, 0.0), 1)[:, None]
+        share = tl.where(place == index, weight, share)
         left = tl.where(expert == winner, -float("inf"), left)
     if NORMALIZED:
-        total = tl.sum(share, 1)[:, None]
+        total = tl.sum(share, 1)[:, None] + 1e-20  # Every sigmoid can round to 0.
     if scales is not None:
         share *= tl.load(scales + chosen)
     choice = node * TOP + place
@@ -102,6 +117,25 @@ def _route(
     tl.store(members + chosen * nodes + rank, choice, made)
     activates = made & (rank == 0)  # An expert's first member adds it to the active list.
     tl.store(active + tl.atomic_add(counts + 0 * chosen, 1, activates, sem="relaxed"), chosen, activates)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _within_best_groups(
+    score: tl.tensor, expert: tl.tensor, COUNT: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """The scores, with those of the other groups below all the rest."""
+    group = expert // (COUNT // GROUPS)
+    worth = tl.full(score.shape, -float("inf"), tl.float32)  # of the expert's group
+    for index in range(GROUPS):
+        own = tl.where(group == index, score, _LOWEST)
+        first = tl.max(own, 1)[:, None]
+        leader = tl.min(tl.where(own == first, expert, COUNT), 1)[:, None]
+        second = tl.max(tl.where(expert == leader, _LOWEST, own), 1)[:, None]
+        worth = tl.where(group == index, first + second, worth)
+    for _ in range(TOP_GROUPS):
+        winner = tl.min(tl.where(worth == tl.max(worth, 1)[:, None], group, GROUPS), 1)[:, None]
+        worth = tl.where(group == winner, -float("inf"), worth)
+    return tl.where(worth == -float("inf"), score, 2 * _LOWEST)
 
 
 def reorder_by_expert(x: torch.Tensor, orders: torch.Tensor, routes: Routes) -> torch.Tensor:

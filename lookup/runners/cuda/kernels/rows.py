@@ -133,7 +133,10 @@ def _rms_norm(x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, column: tl.te
 
 
 def gate(gates: torch.Tensor, ups: torch.Tensor, activation: Activation | None) -> torch.Tensor:
-    """`activation(gates, ups)`, or with none, `sigmoid(gates) * ups`. Either may be some columns of a wider tensor."""
+    """`activation(gates, ups)`, or with none, `sigmoid(gates) * ups`. Either may be some columns of a wider tensor.
+
+    With fewer gates than ups, each gate serves a run of them, such as an attention head.
+    """
     count, width = ups.shape
     out = ups.new_empty(ups.shape)
     block = min(triton.next_power_of_2(width), TILE // 2)
@@ -147,6 +150,7 @@ def gate(gates: torch.Tensor, ups: torch.Tensor, activation: Activation | None) 
         count=count,
         width=width,
         F=activation,
+        RUN=width // gates.shape[1],
         ROWS=rows,
         BLOCK=block,
     )
@@ -163,13 +167,14 @@ def _gate(
     count: tl.tensor,
     width: tl.tensor,
     F: tl.constexpr,
+    RUN: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (row < count) & (column < width)
-    x = tl.load(gates + row * gate_stride + column, inside, 0.0).to(tl.float32)
+    x = tl.load(gates + row * gate_stride + column // RUN, inside, 0.0).to(tl.float32)
     up = tl.load(ups + row * up_stride + column, inside, 0.0).to(tl.float32)
     if F is not None:
         if F.limit < _NO_LIMIT:
@@ -178,3 +183,16 @@ def _gate(
         up = x * (up + F.shift)
         x = x * (F.slope + F.cubic * x * x)
     tl.store(out + row * width + column, (up / (1.0 + tl.exp(-x))).to(out.dtype.element_ty), inside)
+
+
+def squared_relu(x: torch.Tensor) -> torch.Tensor:
+    """In place. `x` is contiguous."""
+    _squared_relu[(triton.cdiv(x.numel(), TILE),)](x=x, count=x.numel(), BLOCK=TILE)
+    return x
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _squared_relu(x: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    positive = tl.maximum(tl.load(x + place, place < count, 0.0).to(tl.float32), 0.0)
+    tl.store(x + place, (positive * positive).to(x.dtype.element_ty), place < count)

@@ -57,6 +57,7 @@ def capture(monkeypatch):
         ("gemma4-moe", None, {"_route", "_multiply", "_combine"}),
         ("qwen3.5-moe", "AWQ", {"_convolve", "_keep", "_gates", "_solve", "_scan", "_multiply"}),
         ("lfm2", None, {"_convolve", "_keep"}),
+        ("nemotron-h-moe", None, {"_step_sizes", "_selective_scan", "_gated_norm", "_route", "_squared_relu"}),
     ],
 )
 def test_the_layers_and_the_head_never_wait_for_the_host(capture, name, format, kernels):

@@ -9,7 +9,7 @@ from tests.support.compiler import SHARED_KIB
 
 pytestmark = pytest.mark.triton
 
-ON_TENSOR_CORES = {"_attend", "_multiply", "_solve", "_scan", "_shrink", "_expand"}
+ON_TENSOR_CORES = {"_attend", "_multiply", "_solve", "_scan", "_selective_scan", "_shrink", "_expand"}
 OTHERS = {
     "_normalize",
     "_gate",
@@ -24,6 +24,9 @@ OTHERS = {
     "_convolve",
     "_keep",
     "_gates",
+    "_step_sizes",
+    "_gated_norm",
+    "_squared_relu",
     "_unpack",
     "_add_splits",
     "_count",
@@ -41,6 +44,8 @@ def cases(chip):
     """The largest tiles need the most shared memory. The smallest differ in kind only on sm_90: no wgmma."""
     dtype = "float16" if chip == 89 else "bfloat16"
     yield {"chip": chip, "dtype": dtype, "shape": "qwen3.5-35b", "buckets": [1, 64] if chip == 90 else [64]}
+    only = ["_step_sizes", "_selective_scan", "_gated_norm", "_squared_relu", *["_route"] * (chip == 90)]
+    yield {"chip": chip, "dtype": dtype, "shape": "nemotron-3-nano", "buckets": [64], "only": only}
     for shape in SHAPE_OF_HEAD.values():
         yield {"chip": chip, "dtype": dtype, "shape": shape, "buckets": [2048], "only": ["_attend"]}
     for format in FORMATS[chip]:

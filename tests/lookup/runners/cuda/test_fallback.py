@@ -23,7 +23,17 @@ from tests.support.batches import open_runner
 
 @triton.jit
 def gate_without_silu(
-    gates, gate_stride, ups, up_stride, out, count, width, F: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    gates,
+    gate_stride,
+    ups,
+    up_stride,
+    out,
+    count,
+    width,
+    F: tl.constexpr,
+    RUN: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]

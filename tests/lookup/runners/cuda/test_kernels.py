@@ -9,23 +9,29 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lookup.models import spec
+from lookup.models.matrix import Matrix
 from lookup.runners.base import NO_STATE, StateMove
 from lookup.runners.cuda import input_buffers, packing, recurrence
 from lookup.runners.cuda.input_buffers import SEGMENT_COLUMNS
 from lookup.runners.cuda.kernels.attention import attend
 from lookup.runners.cuda.kernels.heads import place_heads
+from lookup.runners.cuda.kernels.routing import route
 from lookup.runners.cuda.tiling import AttentionShape, Limits, Tiling, programs_at_once
 from lookup.runners.validation import cuda_kernel_checks, cuda_self_check
 from lookup.runners.validation.batches import SegmentSpec, bushy_draft, make_batch
 from lookup.runners.validation.cuda_kernel_checks import KernelChecks, SelfCheckError
+from tests.support.models import DENSE
 from tests.support.quantized import FORMATS
-from tests.support.shapes import H100, make_step, random_model, step_of, with_adapters, with_images
+from tests.support.shapes import H100, make_step, random_model, replacing, step_of, with_adapters, with_images
 
 SLOTS = np.random.default_rng(0).permutation(800)
 LIMITS = Limits(nodes=640, segments=4, context=300, programs=16)
 SHORT = dataclasses.replace(LIMITS, nodes=128)  # leaves out the self-check's long prompt
 ONE_LAYER = {"num_hidden_layers": 1}
 DELTA_LAYER = {"layer_types": ["linear_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2, **ONE_LAYER}
+MAMBA_LAYER = {"hybrid_override_pattern": "M", "mamba_num_heads": 2, "mamba_head_dim": 24, "n_groups": 2}
+SIGMOID_LAYER = {"hybrid_override_pattern": "E", "n_routed_experts": 9, "n_group": 3, "topk_group": 2}
+HEAD_GATE = spec.Linear(Matrix.of(torch.zeros(DENSE["num_attention_heads"], DENSE["hidden_size"])))
 
 
 def small_step(device, heads, kv_heads, head_dim, name):
@@ -87,6 +93,7 @@ def recurrent_batches():
     [
         ("qwen3.5", {**DELTA_LAYER, "linear_key_head_dim": 24, "linear_value_head_dim": 40}),
         ("lfm2", {"layer_types": ["conv"], **ONE_LAYER}),
+        ("nemotron-h", MAMBA_LAYER),
     ],
 )
 def test_states_follow_accepted_paths_in_place_and_elsewhere(device, name, settings):
@@ -101,6 +108,29 @@ def test_the_delta_rules_chunks_stay_exact_when_one_token_repeats(device, monkey
     cuda_self_check.check_batches(step, recurrent_batches()[:1])
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "kind", "fields"),
+    [
+        pytest.param("nemotron-h", MAMBA_LAYER, spec.Mamba2, {"norm_width": 120}, id="a norm that spans ranks"),
+        pytest.param("nemotron-h-moe", SIGMOID_LAYER, spec.MoE, {}, id="ungated latent experts in groups"),
+        pytest.param("nemotron-h-moe", SIGMOID_LAYER, spec.MoE, {"normalized": False}, id="plain sigmoids"),
+        pytest.param("llama", ONE_LAYER, spec.Attention, {"gate": HEAD_GATE}, id="a gate for each head"),
+    ],
+)
+def test_the_variants_of_parts_match_the_reference(device, name, settings, kind, fields):
+    model = replacing(random_model(name, **settings), kind, lambda part: dataclasses.replace(part, **fields))
+    batch = make_batch([SegmentSpec([], 9, bushy_draft(4))], SLOTS, 50)
+    cuda_self_check.check_batches(step_of(model, torch.float16, device, SHORT), [batch])
+
+
+@pytest.mark.parametrize("score", [torch.nan, torch.inf, -torch.inf])
+def test_a_sigmoid_router_chooses_distinct_experts_whatever_its_scores(device, score):
+    [e] = make_step("nemotron-h-moe", torch.float16, device, SHORT, **SIGMOID_LAYER).model.find(spec.MoE)
+    routes = route(e, torch.full((1, e.count), score, device=device), torch.zeros(1, dtype=torch.int32, device=device))
+    active, *members = routes.counts.tolist()
+    assert active == sum(members) == e.top
+
+
 def with_inputs_changed(field, value):
     def corrupt(kernel):
         return lambda part, buffers, *rest: (getattr(buffers.device, field).fill_(value), kernel(part, buffers, *rest))[
@@ -112,6 +142,10 @@ def with_inputs_changed(field, value):
 
 def with_part_changed(**fields):
     return lambda kernel: lambda part, *rest: kernel(dataclasses.replace(part, **fields), *rest)
+
+
+def without_groups(kernel):
+    return lambda e, *rest: kernel(dataclasses.replace(e, sigmoid=spec.SigmoidRouting(e.sigmoid.bias)), *rest)
 
 
 def with_taps_sorted(kernel):
@@ -138,6 +172,16 @@ def with_taps_sorted(kernel):
         ),
         ("qwen3.5", DELTA_LAYER, (cuda_kernel_checks, "gates_of"), with_inputs_changed("records", -1), "delta rule"),
         ("lfm2", {}, (recurrence.Recurrence, "write"), with_taps_sorted, "convolution"),
+        (
+            "nemotron-h",
+            MAMBA_LAYER,
+            (cuda_kernel_checks, "selective_scan"),
+            with_inputs_changed("ancestors", -1),
+            "Mamba-2",
+        ),
+        ("nemotron-h", MAMBA_LAYER, (cuda_kernel_checks, "step_sizes"), with_inputs_changed("records", -1), "Mamba-2"),
+        ("nemotron-h", MAMBA_LAYER, (cuda_kernel_checks, "gated_norm"), with_part_changed(norm_width=48), "gated norm"),
+        ("nemotron-h-moe", SIGMOID_LAYER, (cuda_kernel_checks, "route"), without_groups, "routing"),
     ],
 )
 def test_the_self_check_catches_a_wrong_kernel(device, monkeypatch, name, settings, target, corrupt, blamed):

@@ -95,7 +95,7 @@ def test_a_product_that_is_split_over_its_columns_takes_its_bias_once_and_always
 
 def test_scales_are_found_in_a_view_that_starts_inside_a_word(device):
     source = Matrix.of(random_quantized(FORMATS["Q4_0"], 4, 32))
-    matrix = DeviceMatrix.load(source, HALF, device).rows_from(1)
+    matrix = DeviceMatrix.load(source, HALF, device).rows_from(1, source.rows - 1)
     assert torch.equal(take_rows(matrix, torch.arange(3, device=device), torch.float32).cpu(), source.floats()[1:])
 
 

@@ -22,7 +22,7 @@ from lookup.spec_decode.proposers.bigram_table import LEAD_IN
 from lookup.spec_decode.proposers.recycling import WIDTH, RecyclingProposer
 from tests.support.answers import REPETITIVE, Pending, answer, answers_together, params
 from tests.support.batches import Driver, open_runner, random_tokens
-from tests.support.models import FAMILY_MODELS, VOCAB_SIZE, WINDOW, reference_logits, reference_model
+from tests.support.models import FAMILY_MODELS, RECENT, VOCAB_SIZE, WINDOW, reference_logits, reference_model
 
 NEAR = {"cpu": 1e-3, "cuda": 0.1}  # in a logit: fp32 under the interpreter, and fp16 on a GPU
 FREE_NODES = StepCosts(np.ones(2049), learns=False)
@@ -33,7 +33,9 @@ def assert_greedy(reference, prompt, ids, near):
     assert (logits.amax(1) - logits[range(len(ids)), ids]).max() <= near
 
 
-@pytest.mark.parametrize("model", FAMILY_MODELS)
+@pytest.mark.parametrize(
+    "model", [*FAMILY_MODELS, "granite4-moe", "nemotron-h-moe", "muse-glimmer", "lfm3", "glm4-moe"]
+)
 def test_every_family_matches_transformers_on_trees_and_past_the_window(tiny, settings, unchecked, model):
     runner = open_runner(tiny(model), "cuda", **settings)
     result = compare(trace(runner), reference_model(tiny(model)), runner.dtype)
@@ -54,7 +56,7 @@ def test_the_engine_gives_transformers_answers_through_accepted_and_rejected_dra
 
 
 def test_the_narrow_types_pass_the_self_check_and_match_transformers(tiny, device, settings):
-    models, dtypes = (FAMILY_MODELS, ["float16", "bfloat16"]) if device == "cuda" else (["lfm2"], ["float16"])
+    models, dtypes = (FAMILY_MODELS | RECENT, ["float16", "bfloat16"]) if device == "cuda" else (["lfm2"], ["float16"])
     for model, dtype in itertools.product(models, dtypes):  # The interpreter is slow, and its bf16 is wrong.
         runner = open_runner(tiny(model), "cuda", **{**settings, "dtype": dtype})
         assert compare(trace(runner), reference_model(tiny(model)), runner.dtype).passed, (model, dtype)
