@@ -5,6 +5,10 @@ resources:
   - replicas.yaml
   - router.yaml
 
+# For a model that needs two GPUs:
+# patches:
+#   - path: tensor-parallel.yaml
+
 # Set each newName to where you pushed the Dockerfile's gpu and router targets.
 images:
   - name: lookup-server

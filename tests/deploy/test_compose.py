@@ -30,10 +30,12 @@ def resolve(compose, tmp_path):
     shutil.copy("docker-compose.yml", tmp_path)
     shutil.copytree("deploy", tmp_path / "deploy")
 
-    def services(cpu=False, replicas=True, dotenv=None):
+    def services(cpu=False, replicas=True, dotenv=None, parallel=False):
         if dotenv is not None:
             (tmp_path / ".env").write_text(dotenv)
         files = ["-f", "docker-compose.yml", "-f", "deploy/compose.cpu.yml"] if cpu else []
+        if parallel:
+            files = ["-f", "docker-compose.yml", "-f", "deploy/compose.parallel.yml"]
         profile = ["--profile", "replicas"] if replicas else []
         env = {name: value for name, value in os.environ.items() if name in ("PATH", "HOME")}
         output = run(*compose, *files, *profile, "config", "--format", "json", cwd=tmp_path, env=env)
@@ -53,6 +55,15 @@ def test_every_profile_resolves(resolve, cpu, replicas):
         else:
             [gpu] = services[name]["deploy"]["resources"]["reservations"]["devices"]
             assert (gpu["capabilities"], gpu["device_ids"]) == (["gpu"], [str(number)])
+
+
+def test_with_tensor_parallelism_each_server_has_a_gpu_for_each_rank(resolve):
+    services = resolve(parallel=True)
+    for name, ids in zip(SERVERS, (["0", "1"], ["2", "3"]), strict=True):
+        [gpus] = services[name]["deploy"]["resources"]["reservations"]["devices"]
+        assert gpus["device_ids"] == ids
+        assert services[name]["environment"]["LOOKUP_TENSOR_PARALLEL_SIZE"] == "2"
+        assert int(services[name]["shm_size"]) == 2**30
 
 
 def test_ports_are_on_loopback_and_images_are_pinned(resolve):

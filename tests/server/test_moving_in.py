@@ -29,6 +29,7 @@ from tests.support.servers import Endpoint, serving
         ("a/b --served-model-name x y --port 1", {"model": "a/b", "names": ["x", "y"], "port": 1}),
         ("--served-model-name x a/b", {"model": "a/b", "names": ["x"]}),
         ("--served-model-name x --served-model-name=y", {"model": None, "names": ["x", "y"]}),
+        ("-tp 2", {"tensor_parallel_size": 2}),
         ("--gpu_memory_utilization 0.9", {"gpu_memory_utilization": 0.9}),
         ("--max-model-len 32k", {"max_model_len": 32_000}),
         ("--max-model-len=32K", {"max_model_len": 32_768}),
@@ -147,7 +148,7 @@ def test_their_flag_for_a_drafter_wins_over_our_variable(settings):
 
 def test_flags_for_what_is_done_anyway_get_one_log_line(settings, caplog):
     caplog.set_level("INFO", "lookup_server")
-    flags = ["--enable-prefix-caching", "--enable-auto-tool-choice", "--tool-call-parser hermes", "-tp 1"]
+    flags = ["--enable-prefix-caching", "--enable-auto-tool-choice", "--tool-call-parser hermes", "-pp 1"]
     assert settings(f"{' '.join(flags)} a/b")["model"] == "a/b"
     assert caplog.messages == [f"These flags are not needed here: {', '.join(flags)}."]
 
@@ -155,7 +156,9 @@ def test_flags_for_what_is_done_anyway_get_one_log_line(settings, caplog):
 @pytest.mark.parametrize(
     ("line", "remedy"),
     [
-        ("--tensor-parallel-size 2", "one server for each GPU"),
+        ("--pipeline-parallel-size 2", "--tensor-parallel-size divides"),
+        ("-tp 0", "--tensor-parallel-size"),
+        ("-tp 2 --runner transformers", "needs the cpu or the cuda runner"),
         ("--lora-scaled a.gguf:0.5", "keeps the scale"),
         ("--lora-modules sql", "NAME=PATH"),
         ("--lora a/x.gguf,b/X.gguf", "Two adapters are named"),
@@ -214,21 +217,31 @@ def test_command_lines_like_those_of_model_cards_start(settings, caplog, line):
     assert message.startswith("These flags are not needed here: -")
 
 
-@pytest.mark.parametrize(("gpus", "refused"), [(0, []), (1, ["-ngl", "-cmoe"]), (2, ["-ngl", "-cmoe", "-sm"])])
+@pytest.mark.parametrize(("gpus", "refused"), [(0, []), (1, ["-ngl", "-cmoe"]), (2, ["-ngl", "-cmoe", "-ts"])])
 def test_flags_that_place_the_model_are_needless_where_there_is_no_choice(settings, monkeypatch, gpus, refused):
     monkeypatch.setattr("lookup.runners.select.resolve_device", lambda *_: torch.device("cuda" if gpus else "cpu"))
     monkeypatch.setattr("torch.accelerator.device_count", lambda: gpus)
     with pytest.raises(LoadError) as error:
-        settings("-ngl 20 -cmoe -sm layer --context-shift")
-    assert re.findall(r"(-\S+) (?:\w+ )?is not supported", str(error.value)) == ["--context-shift", *refused]
+        settings("-ngl 20 -cmoe -ts 3,1 --context-shift")
+    assert re.findall(r"(-\S+) (?:[\w,]+ )?is not supported", str(error.value)) == ["--context-shift", *refused]
+
+
+@pytest.mark.parametrize(
+    ("line", "gpus", "size"),
+    [("-sm row", 4, 4), ("-sm layer -ts 0.5,0.5", 4, 2), ("-sm row -tp 2", 4, 2), ("-sm row -ts 1,1", 1, 1)],
+)
+def test_llama_servers_equal_split_is_tensor_parallelism(settings, monkeypatch, line, gpus, size):
+    monkeypatch.setattr("lookup.runners.select.resolve_device", lambda *_: torch.device("cuda"))
+    monkeypatch.setattr("torch.accelerator.device_count", lambda: gpus)
+    assert settings(line)["tensor_parallel_size"] == size
 
 
 def test_all_refusals_come_at_once(settings):
-    line = "a/b -tp 2 --lora-scaled x --frobnicate=secret --port x --dtype int3 -ctk q4_0 -c lots --top-p 7 --min-p 7"
+    line = "a/b -pp 2 --lora-scaled x --frobnicate=secret --port x --dtype int3 -ctk q4_0 -c lots --top-p 7 --min-p 7"
     with pytest.raises(LoadError) as error:
         settings(f"{line} --api-key '' --cors-origin nowhere", LLAMA_ARG_SSL_KEY_FILE="key.pem")
     causes = (
-        "-tp --lora-scaled --frobnicate --port --dtype q4_0 lots top_p min_p --api-key nowhere LLAMA_ARG_SSL_KEY_FILE"
+        "-pp --lora-scaled --frobnicate --port --dtype q4_0 lots top_p min_p --api-key nowhere LLAMA_ARG_SSL_KEY_FILE"
     )
     assert [cause for cause in causes.split() if cause not in str(error.value)] == []
     assert len(str(error.value).splitlines()) == 12 and "secret" not in str(error.value)

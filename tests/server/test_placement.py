@@ -101,6 +101,23 @@ def test_a_share_of_the_gpu_is_the_whole_servers(configs):
     assert [each.options.gpu_memory_utilization for each in placements] == [0.4, None, 0.4]
 
 
+def test_a_model_on_two_gpus_leaves_room_for_one_on_the_second(tiny, monkeypatch):
+    monkeypatch.setattr("torch.accelerator.device_count", lambda: 3)
+    choices = [{"device": "cuda", "tensor_parallel_size": 2}, {"device": "cuda:1"}, {"device": "cuda:2"}]
+    placements = place([ModelConfig(model=str(tiny()), options=EngineOptions(**each)) for each in choices], silent)
+    assert [each.share.caches for each in placements] == [2, 1, 1]
+
+
+def test_ranks_divide_their_models_part_of_the_cores(configs, monkeypatch):
+    monkeypatch.setattr(placement, "usable_cores", lambda: 8)
+    first, embedder, second = place(configs(device="cpu", tensor_parallel_size=2), silent)
+    assert embedder.options.tensor_parallel_size == 1
+    monkeypatch.setattr(sharing, "_share", first.share)
+    assert sharing.threads_now(4) == 4
+    second.share.set_busy(True)
+    assert sharing.threads_now(4) == 2
+
+
 def test_a_lone_model_keeps_its_options_and_the_whole_machine(configs, tiny):
     [config, *_] = configs(device="cpu")
     [lone] = place([config], silent)

@@ -133,6 +133,20 @@ def test_each_has_a_process_and_one_that_dies_takes_no_other_with_it(tiny):
         wait_until(lambda: gone(family))
 
 
+def test_health_says_when_a_rank_has_died(tiny):
+    with serving(tiny(), EMBEDDER, "--served-model-name", "chat", "--device", "cpu", "-tp", 2, "-t", 2) as server:
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        [worker] = [each for each in family if "rank=1" in each.cmdline()]
+        assert post(server, CHAT, messages=user("Hi"), max_tokens=3)[0] == 200
+        worker.kill()
+        wait_until(lambda: health(server, "?model=chat")[0] == 503, 10)
+        assert health(server) == (200, {"status": "degraded", "models": {"chat": "stopped", EMBEDDER: "ok"}})
+        assert post(server, CHAT, messages=user("Hi"))[0] == 503
+        assert "The process of rank 1 was killed" in server.log
+        server.process.kill()
+        wait_until(lambda: gone(family))
+
+
 def test_a_poolers_process_ends_when_its_engine_dies_after_its_last_request(monkeypatch):
     monkeypatch.setattr(child, "_WATCH_SECONDS", 0)
     monkeypatch.setattr(child, "release_startup_memory", lambda: None)

@@ -143,8 +143,8 @@ def test_bad_input_is_named_before_anything_runs(llm, engine, monkeypatch, call,
 
 
 def test_an_unknown_option_is_named():
-    with pytest.raises(LoadError, match=r"no option tensor_parallel_size\. It has device"):
-        LLM("any", tensor_parallel_size=2)
+    with pytest.raises(LoadError, match=r"no option pipeline_parallel_size\. It has device"):
+        LLM("any", pipeline_parallel_size=2)
 
 
 def test_a_picture_gives_the_tokens_of_transformers(tmp_path):
