@@ -68,7 +68,7 @@ def why_no_drafts(model: CausalModel, vocab_size: int) -> str | None:
     try:
         cache = model(prompt, None, keep=1).cache
         if cache is None:
-            return "it returns no cache"
+            return "it returns no cache."
         steps = []
         for token in answer[:, : 2 * _CHAIN + 1].split(1, dim=1):
             logits, cache, _ = model(token, cache, keep=1)
@@ -79,7 +79,7 @@ def why_no_drafts(model: CausalModel, vocab_size: int) -> str | None:
 
         accepted = run_on_copy(model, first, model(prompt, None, keep=1).cache, keep=_CHAIN)
         if not _agree(accepted.logits[0], expected[0], tolerance):
-            return "its logits change when it continues with several tokens at once"
+            return "its logits change when it continues with several tokens at once."
 
         cache = accepted.cache
         run_on_copy(model, third, cache, keep=1)  # a draft that is rejected
@@ -88,11 +88,11 @@ def why_no_drafts(model: CausalModel, vocab_size: int) -> str | None:
         following = model(third[:, :1], replayed.cache, keep=1)
         logits = torch.cat([replayed.logits[0], following.logits[0]])
         if not _agree(logits, torch.cat(expected[1:]), tolerance):
-            return "a copy of its cache doesn't restore its state"
+            return "a copy of its cache doesn't restore its state."
     except (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except Exception as error:  # Models refuse several tokens with an assertion, a shape error or one of their own.
-        return f"it can't continue with several tokens at once ({first_line(error)})"
+        return f"it can't continue with several tokens at once: {first_line(error)}"
     return None
 
 

@@ -96,7 +96,7 @@ class StatefulRunner(TransformersRunner):
         self.replays = reason is None
         if reason:
             logger.warning(
-                "Speculation and the prefix cache are off: this model's state can't roll back, and %s.", reason
+                "Speculation and the prefix cache are off: this model's state can't roll back, and %s", reason
             )
         else:
             logger.info(

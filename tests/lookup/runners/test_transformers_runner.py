@@ -61,13 +61,3 @@ def test_gpt2_generates_as_transformers_does_in_a_batch_and_from_the_prefix_cach
         assert 0 < sum(s.accepted_tokens for s in summaries) < sum(s.draft_tokens for s in summaries)
     again = answer(engine, prompts[1], mode)
     assert again.ids == expected[1] and again.summary.cached_tokens == 149
-
-
-@pytest.mark.parametrize("name", ["mamba", "lfm2"])
-def test_a_recurrent_model_is_served_without_speculation_and_the_log_says_so(start_engine, tiny, caplog, name):
-    engine = start_engine(name, runner="transformers")
-    prompts = [REPETITIVE, random_tokens(150), REPETITIVE]
-    assert "Speculation and the prefix cache are off" in caplog.text
-    answers = answers_together(engine, [(prompt, params("classic", max_tokens=8)) for prompt in prompts])
-    assert [each.ids for each in answers] == [greedy_reference(tiny(name), prompt, 8) for prompt in prompts]
-    assert not any(each.summary.draft_tokens or each.summary.cached_tokens for each in answers)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from lookup.runners import standalone
 from lookup.spec_decode import profile_run
-from lookup.spec_decode.budget import CROWD_DISCOUNT, Budget
+from lookup.spec_decode.budget import CROWD_DISCOUNT, Budget, chain_length
 from lookup.spec_decode.costs import StepCosts
 from tests.support.ledger import LedgerRunner
 
@@ -117,3 +117,15 @@ def test_on_a_concave_curve_a_long_copy_is_drafted_whole_and_a_guess_is_not_draf
     assert counts(costs, 0.4 * 0.6 ** np.arange(30)) == [0]
     # The first node alone would not pay for the experts that it activates.
     assert counts(costs, [0.55]) == [0] and counts(costs, 0.55 * 0.98 ** np.arange(64))[0] > 25
+
+
+def test_a_chain_must_also_pay_for_the_replay_that_its_rejection_causes():
+    costs = fixed(1 + 0.3 * (np.arange(64) - 1))
+    even_odds = np.array([0.5])
+    assert Budget(costs, nodes=1, context=0, pairs=0, room=8).count(np.array([0.4])) == 1
+    assert chain_length(costs, np.array([0.4]), replay=0, context=0) == 0  # 1.4 tokens in 1.3 + 0.6 * 0.3 seconds
+    assert chain_length(costs, even_odds, replay=0, context=0) == 1  # 1.5 in 1.3 + 0.5 * 0.3
+    assert chain_length(costs, even_odds, replay=1, context=0) == 0  # 1.5 in 1.3 + 0.5 * 0.6
+    assert chain_length(costs, np.ones(8), replay=20, context=0) == 8
+    assert chain_length(costs, np.ones(8), replay=60, context=0) == 2  # where the curve ends
+    assert chain_length(costs, np.ones(0), replay=3, context=0) == 0
