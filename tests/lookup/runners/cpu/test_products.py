@@ -6,12 +6,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from llvmlite import binding
 
 from lookup.models.matrix import Matrix
 from lookup.models.spec import Linear
+from lookup.models.transforms.shard_linears import take_columns
 from lookup.runners.cpu import packing, processor, streaming
 from lookup.runners.cpu.dots import USABLE_DOTS
 from lookup.runners.cpu.products import INTEGER_ROWS
@@ -63,6 +65,11 @@ def test_a_row_of_a_float_product_is_the_same_in_any_batch(dtype):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_of_a_quantized_product_is_the_same_in_any_batch(name):
     check(quantized(name), [*range(1, 17), INTEGER_ROWS + 3])
+
+
+@pytest.mark.parametrize(("name", "first"), [("Q4_K", 128), ("Q6_K", 32)])
+def test_a_product_with_a_ranks_columns_that_start_within_a_span(name, first):
+    check(take_columns(quantized(name), np.arange(first, DEPTH)[None]), [1, 7, INTEGER_ROWS + 3])
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K", "IQ4_XS", "NVFP4", "FP8", "INT8-zeros"])
