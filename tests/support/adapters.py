@@ -8,7 +8,7 @@ import torch
 
 from tests.support.models import reference_model
 
-_NOT_ADAPTED = re.compile(r"lm_head|vis(ion|ual)|audio|projector|connector|router|\.gate$")
+_NOT_ADAPTED = re.compile(r"lm_head|vis(ion|ual)|audio|projector|connector|router|\.gate$|mixer\.out_proj")
 
 
 def save_tiny_adapter(base_folder, folder, seed=None, dtype=torch.float32, **lora_config):

@@ -95,11 +95,13 @@ def load_converter(llama_cpp):
     for module, kind in [("gemma", "Gemma4Model"), ("phi", "Phi3MiniModel"), ("glm", "Glm4MoeModel")]:
         getattr(importlib.import_module(f"conversion.{module}"), kind).set_vocab = base.TextModel._set_vocab_gpt2
     # Through transformers, a dense Nemotron-H gains default settings for experts, which the converter believes.
+    # Granite 4's attention layers get a name that it doesn't know, so it would leave an adapter's rows in place.
     through_transformers = base.ModelBase.load_hparams
 
     def load_hparams(folder, *arguments, **options):
         config = json.loads((folder / "config.json").read_text())
-        return config if "hybrid_override_pattern" in config else through_transformers(folder, *arguments, **options)
+        as_published = config["model_type"] in ("nemotron_h", "granitemoehybrid")
+        return config if as_published else through_transformers(folder, *arguments, **options)
 
     base.ModelBase.load_hparams = staticmethod(load_hparams)
     return converter

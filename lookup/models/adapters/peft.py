@@ -18,8 +18,12 @@ WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # the preferr
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])(?:\.default)?\.weight")
 # The text model's prefix in a causal model, in one without a head, and inside image-text models.
 _TEXT_MODULE = re.compile(
-    r"(?:(?:model\.)?(?:language_model|text_model)\.)?(?:model\.)?(?P<rest>(?:layers|embed_tokens|per_layer_).*)"
+    r"(?:(?:model\.)?(?:language_model|text_model)\.)?(?:model\.|backbone\.)?"
+    r"(?P<rest>(?:layers|embed_tokens|embeddings|per_layer_).*)"
 )
+_ATTENTION_GATE = re.compile(
+    r"(?<=\.self_attn\.)(?:g|gate)_proj$"
+)  # LFM3's is published as one, and renamed on loading.
 # Settings that change what an adapter computes, unless they are empty or false.
 _FEATURES = {
     "use_dora": "DoRA",
@@ -58,7 +62,7 @@ def read_peft(folder: Path, base: Base) -> dict[str, Factors]:
             if up.any():  # Training on text alone leaves a vision tower's at zero, where it changes nothing.
                 raise not_applied(f"a module outside the text model of {base.name}, {stored:.160}")
             continue
-        module = f"model.{in_text['rest']}" if in_text else "lm_head"
+        module = _name_in(base, f"model.{in_text['rest']}") if in_text else "lm_head"
         if module in modules:
             raise AdapterError(f"has weights for {module:.120} under two names. Save it again.")
         modules[module] = Factors(down, up, _scale(config, stored, rank=len(down)))
@@ -66,6 +70,11 @@ def read_peft(folder: Path, base: Base) -> dict[str, Factors]:
     if missing := _targets(config, base) - modules.keys():
         raise for_another_base(base, f"it has no weights for {min(missing)}, which its target_modules include")
     return modules
+
+
+def _name_in(base: Base, module: str) -> str:
+    spellings = (_ATTENTION_GATE.sub(name, module) for name in ("g_proj", "gate_proj"))
+    return next((each for each in spellings if each in base.shapes), module)
 
 
 def _refuse_features(config: dict[str, Any]) -> None:

@@ -109,8 +109,10 @@ class Layers:
                 return self.attention.add(part, x), part.output
             case spec.ShortConvolution():
                 return self._recurrent.add_short_convolution(part, x), part.output
-            case spec.GatedDeltaNet() | spec.Mamba2():
+            case spec.GatedDeltaNet():
                 return self._recurrent.add_gated_delta_net(part, x), part.output
+            case spec.Mamba2():
+                return self._recurrent.add_mamba2(part, x), part.output
             case spec.MoE():
                 return self._moe(part, x), part.latent[1] if part.latent else None
             case spec.LayerEmbedding():

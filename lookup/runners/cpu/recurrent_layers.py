@@ -68,10 +68,7 @@ class RecurrentLayers:
         mixed = self._convolve(part.convolution, builder.pair("gated", rows.multiply, b, inner, size), size, silu=False)
         return builder.pair("gated", rows.multiply, c, mixed, size)
 
-    def add_gated_delta_net(self, part: spec.GatedDeltaNet | spec.Mamba2, x: Buffer) -> Buffer:
-        return self._mamba2(part, x) if isinstance(part, spec.Mamba2) else self._gated_delta_net(part, x)
-
-    def _gated_delta_net(self, d: spec.GatedDeltaNet, x: Buffer) -> Buffer:
+    def add_gated_delta_net(self, d: spec.GatedDeltaNet, x: Buffer) -> Buffer:
         builder = self._builder
         heads = recurrent.Heads(d.key_heads, d.value_heads, d.key_dim, d.value_dim)
         qkv, gate, rates, decays = builder.linears("mixer", x, [d.qkv, d.gate, d.rate, d.decay])
@@ -103,7 +100,7 @@ class RecurrentLayers:
         normed = builder.norm("normed heads", out, d.norm, d.value_heads, apart)
         return builder.activate(gate, normed, d.value_heads * d.value_dim, spec.SILU)
 
-    def _mamba2(self, part: spec.Mamba2, x: Buffer) -> Buffer:
+    def add_mamba2(self, part: spec.Mamba2, x: Buffer) -> Buffer:
         builder = self._builder
         heads = mamba.Heads(part.heads, part.head_dim, part.groups, part.state_dim)
         inputs, gate, steps = builder.linears("mixer", x, [part.input, part.gate, part.step])

@@ -17,7 +17,7 @@ def cramped(kv_cache_spec, size, options):
     return PoolSize(kv_cache_spec, 280, 200 * bool(kv_cache_spec.window), 10 * bool(kv_cache_spec.state_bytes))
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3", *MODERN, *HYBRID])
+@pytest.mark.parametrize("name", ["mistral", "qwen3", *MODERN, *HYBRID, "granite4", "nemotron-h-moe", "lfm3"])
 def test_drafts_batches_preemption_choices_and_the_cache_change_no_bit(tiny, start_engine, monkeypatch, name):
     monkeypatch.setattr(memory, "divide_pool", cramped)
     steps = []

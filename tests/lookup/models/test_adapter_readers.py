@@ -83,12 +83,25 @@ def test_a_gguf_adapter_gives_pefts_logits_on_a_gguf_base_and_on_a_folder(tmp_pa
         torch.testing.assert_close(logits_of(base, converted_adapter(name))[-KEPT:], expected_logits(name), **CLOSE)
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "qwen3.5"])
+@pytest.mark.parametrize("name", ["llama-biased", "qwen3.5", "nemotron-h"])
 def test_a_peft_adapter_fits_a_gguf_base_whose_rows_were_moved(tmp_path, name):
     original = save_original(tmp_path / "base", name)
     folder = save_tiny_adapter(original, tmp_path / "adapter")
     expected = reference_logits(adapted_reference(original, folder), TOKENS)
     torch.testing.assert_close(logits_of(converted(name), folder), expected, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("nemotron-h", ".model.layers", ".backbone.layers"), ("lfm3", ".g_proj", ".gate_proj")]
+)
+def test_a_peft_adapter_may_have_the_names_that_its_family_was_published_with(tiny, tmp_path, name, old, new):
+    folder = save_tiny_adapter(tiny(name), tmp_path)
+    expected = reference_logits(adapted_reference(tiny(name), folder), TOKENS)
+    torch.testing.assert_close(logits_of(tiny(name), folder), expected, **CLOSE)
+    weights = load_file(folder / WEIGHTS)
+    assert any(old in key for key in weights)
+    save_file({key.replace(old, new): each for key, each in weights.items()}, folder / WEIGHTS)
+    torch.testing.assert_close(logits_of(tiny(name), folder), expected, **CLOSE)
 
 
 def test_weights_keep_their_stored_type_unless_the_scale_would_round_them(tiny, adapter):

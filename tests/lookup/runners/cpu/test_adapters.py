@@ -47,6 +47,7 @@ def open_adapted(folder, adapters, runner="cpu", **options):
         ("qwen3.5", {"dtype": torch.bfloat16}),
         ("qwen3.5-moe", {}),
         ("lfm2", {}),
+        ("nemotron-h-moe", {}),
     ],
 )
 def test_logits_match_peft(tiny, tmp_path, name, settings):

@@ -55,7 +55,7 @@ def open_ranks(tiny, tmp_path):
         yield open_all
 
 
-@pytest.mark.parametrize(("name", "size"), [("llama3", 3), ("gemma4", 2), ("nemotron-h-moe", 2)])
+@pytest.mark.parametrize(("name", "size"), [("llama3", 4), ("gemma4", 2), ("nemotron-h-moe", 2)])
 def test_ranks_give_the_whole_logits_whatever_the_batch(tiny, open_ranks, name, size):
     ranks = open_ranks(name, size)
     tokens = random_tokens(20)

@@ -16,6 +16,7 @@ from tests.support.models import (
     FAMILY_MODELS,
     HYBRID,
     MODERN,
+    RECENT,
     WINDOW,
     reference_logits,
     reference_model,
@@ -28,7 +29,7 @@ CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 TREE = [-1, 0, 1, 1, 2, 3, 1, 6, 5, 8, 9, 10, 11, 12, 13, 14, 15, 16, 4]  # one branch outruns the sliding window
 
 
-@pytest.mark.parametrize("name", FAMILY_MODELS)
+@pytest.mark.parametrize("name", [*FAMILY_MODELS, *RECENT])
 def test_logits_match_transformers_past_the_sliding_window(tiny, name):
     tokens = random_tokens(70)
     logits, _ = Driver(open_runner(tiny(name), "cpu")).feed(tokens, chunk=23)
@@ -62,7 +63,7 @@ def test_a_sharded_checkpoint_loads(tiny, tmp_path):
     assert torch.equal(sharded, whole)
 
 
-@pytest.mark.parametrize("name", ["llama3", "llama2", "mistral", "qwen3", *MODERN, *HYBRID])
+@pytest.mark.parametrize("name", ["llama3", "llama2", "mistral", "qwen3", *MODERN, *HYBRID, "nemotron-h-moe"])
 def test_logits_are_bit_identical_however_a_prompt_is_chunked(tiny, name):
     driver = Driver(open_runner(tiny(name), "cpu"))
     tokens = random_tokens(SPAN + 31)
@@ -86,7 +87,7 @@ def check_a_tree_against_its_paths(runner, context_length):
         assert torch.equal(logits[path_to(leaf, range(len(TREE)), TREE)], alone[context_length:]), leaf
 
 
-@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2", *MODERN, *HYBRID])
+@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2", *MODERN, *HYBRID, *RECENT])
 def test_each_node_of_a_tree_in_a_batch_is_bit_identical_to_its_path_alone(tiny, name):
     runner = open_runner(tiny(name), "cpu")
     for context_length in (0, 3, 40, SPAN - 5):
@@ -106,6 +107,16 @@ def test_quantized_logits_match_the_reference_model_and_do_not_depend_on_the_bat
     errors = (Driver(runner).feed(tokens, 5)[0] - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.min() < 1e-5 and errors.max() < 0.05
     check_a_tree_against_its_paths(runner, 40)
+
+
+def test_a_model_needs_no_attention(tmp_path):
+    save_tiny_model(tmp_path, "nemotron-h", settings={"hybrid_override_pattern": "M-M"})
+    runner = open_runner(tmp_path, "cpu")
+    assert runner.slot_bytes == 0
+    tokens = random_tokens(20)
+    expected = PlainModel(Checkpoint("mamba", tmp_path).describe()).logits(tokens)
+    torch.testing.assert_close(Driver(runner).feed(tokens, 7)[0], expected, **CLOSE)
+    check_a_tree_against_its_paths(runner, 3)
 
 
 def test_16_bit_keys_and_values_take_half_the_room_and_are_the_default_only_with_quantized_weights(tiny):
