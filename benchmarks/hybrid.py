@@ -6,6 +6,7 @@ converted from the same checkpoint, and `forced` runs recorded answers with spec
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import statistics
 import subprocess
@@ -65,6 +66,15 @@ def make(folder: Path) -> None:
         print(f"{where}: {model.num_parameters() / 1e6:.1f}M random weights")
 
 
+def open_runner(model: Path) -> Runner:
+    """With the keys and values of CONTEXT tokens in its first slots."""
+    options = dataclasses.replace(_OPTIONS, max_model_len=2 * CONTEXT)
+    runner = load_runner("cpu", *open_model(str(model), options, silent), silent)
+    runner.bind_thread()
+    runner.logits(make_batch([SegmentSpec(np.arange(0), CONTEXT)], np.arange(CONTEXT), runner.vocab_size))
+    return runner
+
+
 def step_seconds(runner: Runner, draft: list[int]) -> list[float]:
     """Steps in a row, each of which first folds in the longest path of the draft before it."""
     slots, accepted, seconds = np.arange(CONTEXT + 1 + len(draft)), tuple[int, ...](), []
@@ -83,10 +93,7 @@ def steps(folder: Path, rounds: int) -> None:
     with contextlib.ExitStack() as stack:
         runners = {}
         for name, where in (("hybrid", folder), ("dense", folder / "dense")):
-            runner = load_runner("cpu", *open_model(str(where), _OPTIONS, silent), silent)
-            runners[name] = stack.enter_context(contextlib.closing(runner))
-            runner.bind_thread()
-            runner.logits(make_batch([SegmentSpec(np.arange(0), CONTEXT)], np.arange(CONTEXT), runner.vocab_size))
+            runners[name] = stack.enter_context(contextlib.closing(open_runner(where)))
         for _ in range(rounds):
             for name, runner in runners.items():
                 for kind, draft in DRAFTS.items():
@@ -100,10 +107,15 @@ def steps(folder: Path, rounds: int) -> None:
     print_table(["Draft", "Hybrid, ms", "Dense, ms", "Hybrid, in plain steps", "Dense, the same", "Ratio"], rows)
 
 
+def llama_tests(program: str, gguf: Path, prompt: int, answer: int) -> list[dict[str, Any]]:
+    """llama-bench's results for so many tokens, with flash attention and without."""
+    flags = ["-m", gguf, "-t", usable_cores(), "-p", prompt, "-n", answer, "-fa", "0,1", "-r", 1, "-o", "json"]
+    return list(json.loads(subprocess.run([program, *map(str, flags)], check=True, stdout=subprocess.PIPE).stdout))
+
+
 def llama_rates(program: str, gguf: Path) -> tuple[float, float]:
     """Tokens a second of a prompt, and of an answer, each with flash attention or without, whichever is faster."""
-    flags = ["-m", gguf, "-t", usable_cores(), "-p", PROMPT, "-n", ANSWER, "-fa", "0,1", "-r", 1, "-o", "json"]
-    tests = json.loads(subprocess.run([program, *map(str, flags)], check=True, stdout=subprocess.PIPE).stdout)
+    tests = llama_tests(program, gguf, PROMPT, ANSWER)
     prompt, answer = (max(test["avg_ts"] for test in tests if test[size]) for size in ("n_prompt", "n_gen"))
     return prompt, answer
 
