@@ -62,7 +62,9 @@ def shorten_self_check(monkeypatch):
 def load_with_short_self_check(checkpoint, model, options, progress, drafter):
     """In place of the cuda runner's loader, so that a worker's process shortens its self-check as the test has."""
     if options.ranks.rank:
-        shorten_self_check(pytest.MonkeyPatch())
+        monkeypatch = pytest.MonkeyPatch()
+        hasten(monkeypatch)
+        shorten_self_check(monkeypatch)
     return runner.CudaRunner(checkpoint, model, options, progress, drafter)
 
 
@@ -89,7 +91,7 @@ class Tape(TorchDispatchMode):
             for old, new in zip(
                 tree_leaves(results), tree_leaves(operation(*arguments, **(options or {}))), strict=True
             ):
-                if old.data_ptr() != new.data_ptr():
+                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
         self._operations.append(repeat)

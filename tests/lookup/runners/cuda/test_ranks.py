@@ -24,7 +24,7 @@ from lookup.runners.validation.comparison import compare, trace
 from lookup.runners.validation.cuda_kernel_checks import SelfCheckError
 from tests.support.answers import answers_together, params
 from tests.support.interpreter import load_with_short_self_check, shorten_self_check
-from tests.support.models import RECENT, VOCAB_SIZE, reference_logits, reference_model
+from tests.support.models import RECENT, VOCAB_SIZE, reference_logits, reference_model, save_tiny_model
 
 OPTIONS = {"runner": "cuda", "max_num_seqs": 2, "kv_cache_gib": 0.002}
 
@@ -155,15 +155,16 @@ def two_devices(device, monkeypatch):
         monkeypatch.setitem(select.NATIVE, "cuda", load_with_short_self_check)
 
 
-def test_an_engine_on_two_ranks_passes_the_self_check_and_verifies_drafts(tiny, settings, two_devices, device):
+def test_an_engine_on_two_ranks_passes_the_self_check_and_verifies_drafts(tmp_path, settings, two_devices, device):
+    save_tiny_model(tmp_path, "granite4", settings={"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]})
     prompt = [10] * 5 + [11, 12, 10]
     fields = {"max_tokens": 6, "logit_bias": {10: 100}, "logprobs": 0}
     options = EngineOptions(runner="cuda", speculation="off", tensor_parallel_size=2, threads=2, **settings)
-    with Engine(tiny("granite4"), options) as engine:
+    with Engine(tmp_path, options) as engine:
         assert engine.status().runner == "cuda"
         replies = answers_together(engine, [(prompt, params(mode, **fields)) for mode in ("classic", "off")])
     assert 0 < replies[0].summary.accepted_tokens < replies[0].summary.draft_tokens
-    expected = reference_logits(reference_model(tiny("granite4")), prompt + [10] * 5)[-6:].log_softmax(1)[:, 10]
+    expected = reference_logits(reference_model(tmp_path), prompt + [10] * 5)[-6:].log_softmax(1)[:, 10]
     for reply in replies:
         logprobs = [token.logprob for token in reply.tokens]
         assert logprobs == pytest.approx(expected.tolist(), abs={"cpu": 1e-3, "cuda": 0.1}[device])
