@@ -18,6 +18,7 @@ from lookup.engine.generation_config import GenerationSettings, read_settings
 from lookup.engine.image_encoder import ImageEncoder
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
+from lookup.engine.recording import Recorder
 from lookup.engine.replay_drafting import ReplayDrafting
 from lookup.engine.scheduler import Scheduler
 from lookup.engine.warm_up import warm_up
@@ -111,12 +112,13 @@ def build_engine(
     progress: Progress,
     on_step: Callable[[StepReport], object] | None,
     pools: bool = False,
+    recorded_layers: tuple[int, ...] = (),
 ) -> EngineParts:
     if pools:
         # It renders no chats, and a reranker's own template would be refused for leaving a user's message out.
         options = dataclasses.replace(options, chat_template="{{ messages[-1].content }}", **_FOR_POOLING)
     checkpoint, runner_options = open_model(model, options, progress)
-    runner_options = dataclasses.replace(runner_options, pools=pools)
+    runner_options = dataclasses.replace(runner_options, pools=pools, pooled_layers=recorded_layers)
     if pools:
         checkpoint.allow_no_head()
     settings = read_settings(checkpoint, options)
@@ -215,6 +217,7 @@ def _build_around(
     )
     rank_threads = max(1, runner_options.threads // options.tensor_parallel_size)
     encoder = _image_encoder(checkpoint, tokenizer, runner, rank_threads)
+    recorder = Recorder() if runner_options.pooled_layers else None
     return EngineParts(
         model=checkpoint.name,
         max_model_len=context,
@@ -223,7 +226,7 @@ def _build_around(
         defaults=defaults,
         grammars=Grammars(tokenizer.to_json, runner.vocab_size, defaults.eos_ids),
         runner=runner,
-        loop=DecodeLoop(runner, scheduler, drafting, on_step, encoder),
+        loop=DecodeLoop(runner, scheduler, drafting, on_step, encoder, recorder),
         bigram_table=bigram_table,
         history_file=history_file,
         adapters=identify_adapters(runner.adapters, options),

@@ -14,10 +14,12 @@ import numpy as np
 
 from lookup.engine.adapters import BASE_MODEL, Adapter
 from lookup.engine.builder import EngineParts, build_engine
+from lookup.engine.defaults import ModelDefaults
 from lookup.engine.drafting import Drafting
 from lookup.engine.events import Event, Failure, Output, Status, StepReport
 from lookup.engine.kv_cache_manager import KVCacheManager
 from lookup.engine.params import TREE_MODES, EngineOptions, SamplingParams, Speculation
+from lookup.engine.recording import Transcript
 from lookup.engine.request import Pooled, Pooling, Request
 from lookup.engine.request_images import RequestImages
 from lookup.engine.scheduler import Scheduler
@@ -243,8 +245,9 @@ class Engine:
 class InternalEngine(Engine):
     """An engine whose parts are in reach, for the server, the benchmarks and the tests. It is not public API.
 
-    Only `tokenizer` and `grammars` are for any thread. Use the other parts from `on_step`, or while the engine is idle.
-    One that `pools` can `pool`, and loads nothing for speculation or images.
+    `tokenizer`, `defaults` and `grammars` are for any thread. Use the others from `on_step`, or while it is idle.
+    One that `pools` can `pool`, and loads nothing for speculation or images. One with `recorded_layers` keeps each
+    token's residuals after so many layers, for `take_transcript`.
     """
 
     def __init__(
@@ -255,9 +258,16 @@ class InternalEngine(Engine):
         progress: Progress = silent,
         on_step: Callable[[StepReport], object] | None = None,
         pools: bool = False,
+        recorded_layers: tuple[int, ...] = (),
     ) -> None:
         self._pools = pools
-        self._start(build_engine(None if model is None else str(model), options, progress, on_step, pools), options)
+        name = None if model is None else str(model)
+        self._start(build_engine(name, options, progress, on_step, pools, recorded_layers), options)
+
+    def take_transcript(self, request_id: int) -> Transcript | None:
+        """Of a request that has ended. None if it was cancelled while it waited."""
+        assert self._parts.loop.recorder
+        return self._parts.loop.recorder.transcripts.pop(request_id, None)
 
     def pool(
         self,
@@ -306,6 +316,10 @@ class InternalEngine(Engine):
     @property
     def tokenizer(self) -> Tokenizer:
         return self._parts.tokenizer
+
+    @property
+    def defaults(self) -> ModelDefaults:
+        return self._parts.defaults
 
     @property
     def grammars(self) -> Grammars:

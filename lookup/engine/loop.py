@@ -53,9 +53,10 @@ class DecodeLoop:
         drafting: Drafting,
         on_step: Callable[[StepReport], object] | None = None,
         encoder: ImageEncoder | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         self.encoder = encoder
-        self.recorder: Recorder | None = None
+        self.recorder = recorder
         self.scheduler = scheduler
         self.drafting = drafting
         self.on_step = on_step
@@ -184,6 +185,9 @@ class DecodeLoop:
         self._masks.add(choices)
 
     def cancel(self, request_id: int) -> None:
+        if self.recorder:
+            for sequence in self._live.get(request_id, ()):
+                self.recorder.finish(sequence)
         self._early_endings += [(sequence.request, sequence) for sequence in self._remove_request(request_id)]
         self._publish_unless_overlapped()
 

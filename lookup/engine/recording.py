@@ -36,6 +36,8 @@ class Recorder:
 
     def finish(self, sequence: SequenceState) -> None:
         length = sequence.computed
+        if sequence.key < 0 or not length:  # It was cancelled while it waited.
+            return
         states = torch.stack([self._states[slot] for slot in sequence.slots[:length].tolist()])
         self.transcripts[sequence.request.id] = Transcript(
             sequence.tokens[:length].copy(), sequence.prompt_length, states

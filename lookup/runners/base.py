@@ -118,7 +118,7 @@ class RunnerOptions:
     kv_dtype: torch.dtype | None = None  # None: the runner's choice
     context_is_fixed: bool = False  # whether the user asked for `max_model_len`, so that it may not shrink
     pools: bool = False  # whether batches may have `pooled` nodes
-    pooled_layers: tuple[int, ...] = ()  # A pooled node first gives its residuals after so many layers, side by side.
+    pooled_layers: tuple[int, ...] = ()  # With any, it may too, and they give their residuals after so many layers.
     memory_share: float | None = None  # of a GPU's whole memory, that this process stays within
     ranks: "RankGroup | None" = None  # With tensor parallelism: the processes that each run a shard of the model
 

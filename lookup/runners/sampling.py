@@ -74,7 +74,7 @@ class StepOutput:
     logprobs: np.ndarray | None = None  # [row], if `SamplingMetadata.wants_logprobs`
     top_tokens: np.ndarray | None = None  # [row, top], likeliest first, if `SamplingMetadata.top`
     top_logprobs: np.ndarray | None = None
-    hidden: np.ndarray | None = None  # [pooled node, hidden]: the residual after the model's last norm
+    hidden: np.ndarray | None = None  # [pooled node, value]: after the last norm, or the `pooled_layers` side by side
 
 
 def new_token_counts(

@@ -1,7 +1,7 @@
 """Finds a target's drafter, and tells its kind from its files."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lookup.errors import LoadError, UnsupportedError, first_line
@@ -11,6 +11,7 @@ from lookup.models.download import fetch, fetch_drafter_beside, split_name
 from lookup.models.drafters import assistant, dflash, draft_model, eagle3, mtp, muse_glimmer
 from lookup.models.drafters.fit import check_tokenizers, read_pieces
 from lookup.models.drafters.head_files import HeadFiles, HeadFolder, HeadGguf, HeadTranslation
+from lookup.models.drafters.self_taught import find_cached_head, read_origin, read_shortlist
 from lookup.models.drafters.spec import Drafter
 from lookup.models.families import check_numbers
 from lookup.models.gguf.header import Header, read_header
@@ -53,6 +54,9 @@ class DrafterFiles:
     def _from_folder(self, target: Model) -> Drafter:
         files = HeadFolder(self.name, self.path, self.target.quantize_to)
         with blaming_config(self.name):
+            if read_origin(self.name, files.settings):
+                head = eagle3.describe(files, target)
+                return replace(head, frequent_rows=read_shortlist(self.name, self.path, target.vocab_size))
             if describe := _head_in(files):
                 files.require_readable()
                 return describe(files, target)
@@ -96,13 +100,21 @@ class DrafterFiles:
 def find_drafter(
     target: Checkpoint, named: str | None, progress: Progress, revision: str | None = None
 ) -> DrafterFiles | None:
-    """The drafter that is `named`, or else the target's own head, or else a drafter's GGUF file beside the target's.
+    """The drafter that is `named`, or else one that came with the target, or else a head that was trained on it here.
 
     `revision` is the target's, and applies only to files of the same repo.
     """
     if named is not None:
         is_same_repo = split_name(named)[0] == split_name(target.name)[0]
         return DrafterFiles(named, True, fetch(named, progress, revision=revision if is_same_repo else None), target)
+    if shipped := find_shipped_drafter(target, progress, revision):
+        return shipped
+    folder = find_cached_head(target)
+    return DrafterFiles(str(folder), False, folder, target) if folder else None
+
+
+def find_shipped_drafter(target: Checkpoint, progress: Progress, revision: str | None) -> DrafterFiles | None:
+    """The target's own head, or else a drafter's GGUF file beside the target's."""
     if _has_own_head(target):
         return DrafterFiles(target.name, False, target.path, target)
     if target.header and (file := fetch_drafter_beside(target.name, target.path, progress, revision)):

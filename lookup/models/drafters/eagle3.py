@@ -1,7 +1,10 @@
 """EAGLE-3: a layer of Llama's or Qwen3's over a token and three of the target's layers, with a smaller vocabulary."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from lookup.errors import UnsupportedError
 from lookup.models.drafters import parts as head_parts
@@ -12,7 +15,8 @@ from lookup.models.families import parts
 from lookup.models.families.parts import Config
 from lookup.models.gguf.header import Header
 from lookup.models.gguf.translation import Translation, decoder_settings, paired_rows
-from lookup.models.spec import Block, Branch, Layer, Model
+from lookup.models.matrix import Matrix
+from lookup.models.spec import Attention, Block, Branch, Layer, Linear, Model
 from lookup.models.tensors import Tensors
 
 
@@ -53,7 +57,22 @@ def describe(files: HeadFiles, target: Model) -> Drafter:
         norms_feedback=bool(settings.get("norm_output")),
     )
     refuse_unread(files, spare="verifier_")
-    return Drafter(files.name, "EAGLE-3", model, taps, fusion, token_ids=token_ids)
+    return _without_attention(Drafter(files.name, "EAGLE-3", model, taps, fusion, token_ids=token_ids))
+
+
+def _without_attention(drafter: Drafter) -> Drafter:
+    """With a window of one token, attention is a matrix. As the fusion's projection it needs no keys and values."""
+    assert drafter.fusion
+    [attention, *others] = drafter.model.find(Attention)
+    assert attention.value
+    is_plain = attention.heads == attention.kv.heads and attention.value.bias is None
+    if others or attention.window != 1 or not (is_plain and drafter.fusion.norms_residual):
+        return drafter
+    projection = attention.output.matrix.floats() @ attention.value.matrix.floats()
+    projection[:, drafter.model.hidden :] += torch.eye(drafter.model.hidden)  # the residual
+    fusion = replace(drafter.fusion, projection=Linear(Matrix.of(projection.bfloat16())), norms_residual=False)
+    layer = Layer(drafter.model.layers[0].blocks[1:])
+    return replace(drafter, model=replace(drafter.model, layers=(layer,)), fusion=fusion)
 
 
 def _taps(name: str, settings: Mapping[str, Any], config: Config, tensors: Tensors, target: Model) -> Taps:

@@ -91,3 +91,4 @@ class Drafter:
     fusion: Fusion | None = None
     block: MaskedBlock | None = None
     token_ids: np.ndarray | None = None  # int32: the token of each row of the head, if that has a smaller vocabulary
+    frequent_rows: np.ndarray | None = None  # of the head, in rising order, if its training has counted the tokens

@@ -30,4 +30,6 @@ def requantize_layers(drafter: Drafter, format: Quantization) -> Drafter:
         return dataclasses.replace(value, **fields)
 
     model = dataclasses.replace(drafter.model, layers=convert(drafter.model.layers))
-    return dataclasses.replace(drafter, model=model)
+    # Taps that are not normed have outliers, which the activations' 8 bits would not bear.
+    taps = convert(drafter.taps) if drafter.taps and drafter.taps.input_norm else drafter.taps
+    return dataclasses.replace(drafter, model=model, taps=taps, fusion=convert(drafter.fusion))

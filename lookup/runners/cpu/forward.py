@@ -37,7 +37,8 @@ class Forward:
         self.layers = Layers(builder, model, size, options, kv_dtype)
         self._slots = builder.space.buffer(self.layers.nodes, dtype=np.int32)
         self._outputs = builder.space.buffer(builder.space.count(), dtype=np.int32)
-        self._pooled = builder.space.buffer(builder.space.count(), dtype=np.int32) if options.pools else None
+        pools = options.pools or options.pooled_layers
+        self._pooled = builder.space.buffer(builder.space.count(), dtype=np.int32) if pools else None
         self._images = ImageFeatures(builder, model) if model.image_levels else None
         self._pooled_states: list[Buffer] = []
 
@@ -49,11 +50,11 @@ class Forward:
                 self._images.add_level(residual, done)
             if hidden_states:
                 hidden_states.add_taps(builder, residual, done, self._slots)
-            if self._pooled and done in options.pooled_layers:
+            if done in options.pooled_layers:
                 self._pooled_states.append(self._copy_pooled(residual, done))
             if done:
                 progress("Loading weights", done, len(model.layers))
-        if self._pooled:
+        if self._pooled and not options.pooled_layers:
             pooled = builder.gather(residual, self._pooled, model.hidden)
             self._pooled_states.append(builder.norm("pooled", pooled, model.norm))
         last = builder.norm("normed", builder.gather(residual, self._outputs, model.hidden), model.norm)

@@ -34,6 +34,8 @@ def shortlist_rows(drafter: Drafter, target: Model) -> np.ndarray | None:
         return None
     if any(matrix.order is not None for matrix in _output_matrices(drafter)):  # A lone row of these can't be read.
         return None
+    if drafter.frequent_rows is not None:
+        return drafter.frequent_rows
     rows = np.arange(count)
     return rows[(rows < frequent) | (rows >= count - SPECIAL_ROWS)]
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 import torch
 
-from lookup.models.drafters.spec import Drafter
+from lookup.models.drafters.spec import Drafter, Tap
 from lookup.models.spec import KeyValues, Model
 from lookup.progress import Progress
 from lookup.runners.base import RunnerOptions
@@ -116,6 +116,8 @@ class Step(BaseStep):
         decoder = Decoder(model, loader, progress, options.ranks)
         self.drafter_loader = loader.sibling()
         self._tap_writer = TapWriter(drafter.taps, self.drafter_loader) if drafter and drafter.taps else None
+        self._pooled_taps = tuple(Tap(layers) for layers in options.pooled_layers)
+        self._pooled_states = torch.zeros(limits.nodes, len(self._pooled_taps), model.hidden, device=device)
         kv_dtype = options.kv_dtype or dtype
         pools = Pools(model, self.windowed, buffers.recurrence, dtype, kv_dtype, device, drafter, scratch=limits.nodes)
         super().__init__(decoder, buffers, pools, TokenCounts(model.vocab_size, device, limits.segments))
@@ -123,15 +125,20 @@ class Step(BaseStep):
     def forward(self, bucket: int) -> None:
         self.write_tables(bucket)
         writer = self._tap_writer
-        output = self.decoder.forward(self.input_buffers, self.pools, bucket, taps=writer.taps.taps if writer else ())
+        taps = writer.taps.taps if writer else ()
+        output = self.decoder.forward(self.input_buffers, self.pools, bucket, taps=taps + self._pooled_taps)
         self.hidden[:bucket].copy_(output.hidden)
         if writer:
-            writer(output.tapped, self.pools.hidden_states, self.input_buffers.device.slots[0])
+            writer(output.tapped[: len(taps)], self.pools.hidden_states, self.input_buffers.device.slots[0])
+        for number, residual in enumerate(output.tapped[len(taps) :]):
+            self._pooled_states[:bucket, number].copy_(residual)
 
     def read_hidden(self, nodes: np.ndarray) -> np.ndarray:
-        """[node, hidden] in fp32, after the last norm. Call it after `forward`. It waits for the device."""
-        rows = self.hidden.index_select(0, torch.tensor(nodes, device=self.hidden.device))
-        return rows.cpu().float().div_(self.model.logit_scale).numpy()
+        """`StepOutput.hidden`. Call it after `forward`. It waits for the device."""
+        rows = torch.tensor(nodes, device=self.hidden.device)
+        if self._pooled_taps:
+            return self._pooled_states.index_select(0, rows).flatten(1).cpu().numpy()
+        return self.hidden.index_select(0, rows).cpu().float().div_(self.model.logit_scale).numpy()
 
     def sample(self, rows: int) -> None:
         count_tokens(self.token_counts.table, self.input_buffers.device)

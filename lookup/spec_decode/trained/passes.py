@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lookup.models.spec import KeyValues
 from lookup.runners.base import ForwardBatch, Segment
 from lookup.runners.drafter import DrafterRunner, Ranking
+from lookup.runners.standalone import KEY
 from lookup.spec_decode.proposer import TAIL, RunningSequence
 from lookup.spec_decode.trained.guesses import NO_ENTRY, ROOT
 from lookup.spec_decode.trained.state import DrafterState
@@ -207,6 +209,42 @@ class AutoregressivePasses(Passes):
         )
 
 
+class StatelessPasses(Passes):
+    """A head with no attention. A node needs only its token and its parent's hidden state, so one segment has all."""
+
+    keeps_past = False
+
+    def size(self, expansion: Expansion) -> int:
+        return len(expansion.tokens)
+
+    def run(self, expansions: Sequence[Expansion]) -> None:
+        first_slot = self._next_slot
+        all_tokens = []
+        hidden_slots = []
+        for state, parents, tokens in expansions:
+            sequence = state.sequence
+            all_tokens += tokens
+            for parent, token, slot in zip(parents, tokens, self._take_slots(len(tokens)), strict=True):
+                state.add_entry(parent, token, slot)
+                hidden_slots.append(sequence.slots[sequence.length - 2] if parent == NO_ENTRY else state.slots[parent])
+        count = len(all_tokens)
+        nodes = np.arange(count, dtype=np.int32)
+        slots = nodes + first_slot
+        batch = ForwardBatch(
+            tokens=_ints(all_tokens),
+            positions=nodes,
+            slots=slots,
+            parents=nodes - 1,
+            segments=(Segment(KEY, slots[:0], start=0, stop=count, trunk=count),),
+            outputs=nodes,
+            hidden_slots=_ints(hidden_slots),
+            output_slots=slots,
+        )
+        states = [expansion.state for expansion in expansions]
+        counts = [len(expansion.tokens) for expansion in expansions]
+        self._hand_out(self.runner.run(batch, self._rare_tokens(states, counts)), states, counts)
+
+
 class AssistantPasses(Passes):
     """Gemma 4's assistant reads the target's keys and values, always from the root's position."""
 
@@ -339,6 +377,8 @@ class BlockPasses(Passes):
 def passes_for(runner: DrafterRunner) -> Passes:
     if runner.drafter.block:
         return BlockPasses(runner)
+    if not runner.drafter.model.find(KeyValues):
+        return StatelessPasses(runner)
     return AssistantPasses(runner) if runner.drafter.kind == "assistant" else AutoregressivePasses(runner)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lookup import LoadError
-from lookup_server.cli import batch, bench, check, corpus, replay, serve
+from lookup_server.cli import batch, bench, check, corpus, replay, serve, train_drafter
 from lookup_server.cli.console import configure_logging
 from lookup_server.cli.serve_command import ServeCommand
 
@@ -25,6 +25,7 @@ app = typer.Typer(
 app.command(cls=ServeCommand, context_settings=_FROM_ENVIRONMENT)(serve.serve)
 app.command(short_help=batch.batch.__doc__)(batch.batch)
 app.command(short_help=check.check.__doc__, context_settings=_FROM_ENVIRONMENT)(check.check)
+app.command(short_help=train_drafter.train_drafter.__doc__)(train_drafter.train_drafter)
 app.command(short_help=bench.bench.__doc__)(bench.bench)
 app.command(short_help=replay.replay.__doc__)(replay.replay)
 app.add_typer(corpus.app, name="corpus")
