@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_RANK_DEATH_SECONDS = 5.0  # in which /health and new requests get a 503, before the server exits
+
 
 def load_engine(model: str | None, options: EngineOptions, progress: Progress) -> "InternalEngine":
     from lookup.engine.engine import InternalEngine
@@ -48,7 +50,9 @@ def launch(
 
             app = create_app(models, config.keys, config.origins, _host_names(config, address), config.playground)
         log_exposure(address, bool(config.keys))
-        server = HttpServer(app, models, banner(models, listener, bool(config.keys)))
+        has_ranks = any(each.options.tensor_parallel_size > 1 for each in configs)
+        greeting = banner(models, listener, bool(config.keys))
+        server = HttpServer(app, models, greeting, linger_seconds=_RANK_DEATH_SECONDS if has_ranks else 0.0)
         release_startup_memory()
         server.run([listener])
     if server.engine_died:

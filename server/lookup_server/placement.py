@@ -18,6 +18,7 @@ from lookup.pooling.base import Task
 from lookup.pooling.loading import task_of
 from lookup.progress import Progress
 from lookup.runners.memory import GIB
+from lookup.runners.parallel.devices import require_devices_before_download
 from lookup.runners.select import resolve_device
 from lookup.sharing import Share
 from lookup_server.api.service import JOBS
@@ -67,6 +68,8 @@ def _identify(config: ModelConfig, progress: Progress) -> Placement:
     options = config.options
     name = config.model or "The default model"
     device = _device(options)
+    if config.model:
+        require_devices_before_download(config.model, device, options.threads, options.tensor_parallel_size)
     path = fetch(config.model, progress, revision=options.revision) if config.model else None
     task = task_of(name, path) if path and config.task != "generate" else "generate"
     # llama-server's rerankers are often started with --embeddings too.

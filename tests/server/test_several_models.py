@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import subprocess
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -131,6 +132,16 @@ def test_each_has_a_process_and_one_that_dies_takes_no_other_with_it(tiny):
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0 and "Traceback" not in server.log
         wait_until(lambda: gone(family))
+
+
+def test_a_lone_models_server_says_that_a_rank_has_died_and_then_exits(tiny):
+    with serving(tiny(), "--device", "cpu", "-tp", 2, "-t", 2) as server:
+        [worker] = [each for each in psutil.Process(server.process.pid).children() if "rank=1" in each.cmdline()]
+        worker.kill()
+        wait_until(lambda: health(server)[0] == 503, 10)
+        time.sleep(0.3)  # a few of the server's ticks
+        assert health(server)[0] == 503
+        assert server.process.wait(60) == 1
 
 
 def test_health_says_when_a_rank_has_died(tiny):

@@ -8,13 +8,13 @@ from lookup.errors import UnsupportedError
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.drafters.spec import Drafter
 from lookup.models.matrix import Matrix
-from lookup.models.spec import GatedDeltaNet, Model, ShortConvolution
+from lookup.models.spec import GatedDeltaNet, Mamba2, Model, ShortConvolution
 
 
 def describe(checkpoint: Checkpoint, target: Model) -> Drafter:
     """Its embedding gets a row for each token of the target's, and its head loses those that the target lacks."""
     model = dataclasses.replace(checkpoint.describe(), image_levels=0)  # It sees only an image's placeholders.
-    if any(model.find(kind) for kind in (GatedDeltaNet, ShortConvolution)):
+    if any(model.find(kind) for kind in (GatedDeltaNet, Mamba2, ShortConvolution)):
         raise UnsupportedError(f"a draft model with recurrent layers ({checkpoint.text_config.model_type})")
     size = target.vocab_size
     own_size = model.vocab_size

@@ -42,12 +42,18 @@ def place_ranks(device: torch.device, threads: int, size: int, working_sizes: Se
     return [Place(torch.device(device.type, first + rank), each) for rank in range(size)]
 
 
+def require_devices_before_download(model: str, device: torch.device, threads: int | None, size: int) -> None:
+    """Which sizes divide the heads is not known yet."""
+    if size > 1 and not os.path.exists(model):
+        place_ranks(device, threads or 1, size, working_sizes=())
+
+
 def _require_devices(size: int, available: int, devices: str, working_sizes: Sequence[int]) -> None:
     if size > available:
         sizes = ", ".join(str(each) for each in working_sizes if each <= available)
+        advice = f" The sizes that work here: {sizes}." if sizes else ""
         raise LoadError(
-            f"--tensor-parallel-size {size} needs {size} {devices}, and this process can use {available}. "
-            f"The sizes that work here: {sizes}."
+            f"--tensor-parallel-size {size} needs {size} {devices}, and this process can use {available}.{advice}"
         )
 
 

@@ -12,6 +12,7 @@ from torch import distributed
 
 from lookup.errors import EngineError
 
+_distributed: Any = distributed  # Its stubs lack the stores and the options.
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _TIMEOUT = timedelta(hours=1)  # One rank may load for much longer than another. A rank's death ends a wait at once.
 _CPU = torch.device("cpu")
@@ -38,12 +39,12 @@ class RankGroup:
         self.size = size
         self.is_broken = False  # whether a collective has lost another rank
         self._peers = [peer for peer in range(size) if peer != rank]
-        store = distributed.FileStore(str(folder / "store"), -1)
+        store = _distributed.FileStore(str(folder / "store"), -1)
         store.set_timeout(_CONNECT_TIMEOUT)
-        self._gloo = _connect_gloo(distributed.PrefixStore("gloo", store), rank, size)
+        self._gloo = _connect_gloo(_distributed.PrefixStore("gloo", store), rank, size)
         self._nccl = None
         if device.type == "cuda":
-            self._nccl = _connect_nccl(distributed.PrefixStore("nccl", store), rank, size, device)
+            self._nccl = _connect_nccl(_distributed.PrefixStore("nccl", store), rank, size, device)
         self.minimum(0)  # After this, no rank reads the store.
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
@@ -93,8 +94,8 @@ class RankGroup:
         self._gloo = None
 
 
-def _connect_gloo(store: distributed.Store, rank: int, size: int) -> Any:
-    gloo: Any = distributed.ProcessGroupGloo
+def _connect_gloo(store: Any, rank: int, size: int) -> Any:
+    gloo = _distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
     options._timeout = _CONNECT_TIMEOUT
@@ -102,8 +103,8 @@ def _connect_gloo(store: distributed.Store, rank: int, size: int) -> Any:
     return gloo(store, rank, size, options)
 
 
-def _connect_nccl(store: distributed.Store, rank: int, size: int, device: torch.device) -> Any:
-    nccl: Any = distributed.ProcessGroupNCCL
+def _connect_nccl(store: Any, rank: int, size: int, device: torch.device) -> Any:
+    nccl = _distributed.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = _TIMEOUT
     with _environment(_NCCL_SETTINGS), torch.cuda.device(device):

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def serve(connection: Connection, lifeline: "Lifeline") -> None:
-    """Returns once something has failed. Only the rank at fault reports it."""
+    """Returns once something has failed. Only the rank at fault reports it. If rank 0 is gone, that report raises."""
     job: Job = connection.recv()
     logging.basicConfig(format=f"%(asctime)s %(levelname)s Rank {job.rank}: %(message)s", level=logging.ERROR)
     send(connection, READY)
@@ -40,14 +40,12 @@ def serve(connection: Connection, lifeline: "Lifeline") -> None:
         contexts = ContextCodec()
         while True:
             _obey(connection.recv(), runner, contexts)
-    except (EOFError, ConnectionError):
-        raise
     except LoadError as error:
         send(connection, str(error))
     except Exception as error:
         if not (group and group.is_broken):
-            logger.exception("The model has failed")
             send(connection, first_line(error))
+            logger.exception("The model has failed")
 
 
 def _load(job: Job, group: RankGroup) -> Runner:

@@ -98,12 +98,15 @@ class HttpServer(_Server):
     uvicorn's own way would stop listening at once, leaving /health unanswered, and end by raising the signal again.
     """
 
-    def __init__(self, app: ASGIApp, models: "Models", greeting: str) -> None:
+    def __init__(self, app: ASGIApp, models: "Models", greeting: str, linger_seconds: float = 0.0) -> None:
+        """It goes on answering for `linger_seconds` after the last model has died."""
         super().__init__(app, models.frontend.max_connections)
         self._models = models
         self._frontend = models.frontend
         self._greeting = greeting
         self._deadline = 0.0
+        self._linger_seconds = linger_seconds
+        self._alive_at = time.monotonic()
         self.engine_died = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -128,4 +131,7 @@ class HttpServer(_Server):
         await asyncio.to_thread(self._models.close)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or not self._models.any_alive or self._frontend.draining
+        if is_alive := self._models.any_alive:
+            self._alive_at = time.monotonic()
+        is_over = not is_alive and time.monotonic() - self._alive_at >= self._linger_seconds
+        return await super().on_tick(counter) or is_over or self._frontend.draining

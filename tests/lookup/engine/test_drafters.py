@@ -9,10 +9,9 @@ import torch
 
 from lookup import LoadError, RequestError
 from lookup.runners.drafter import Ranking
-from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.proposers.trained import TrainedProposer
-from lookup.spec_decode.trained.profile import DrafterCosts
 from tests.support.answers import NARROW, Pending, answer, answers_together, exact, params
+from tests.support.drafter_costs import always_runs, set_costs
 from tests.support.drafter_reference import reference_logits
 from tests.support.drafters import HEADS, KINDS, save_tiny_pair
 from tests.support.models import SMOL
@@ -27,12 +26,6 @@ def pair(tmp_path_factory):
     return functools.cache(lambda kind, oracle=None: save_tiny_pair(tmp_path_factory.mktemp("pair"), kind, oracle))
 
 
-def set_costs(engine, a_pass, a_missed_token=0.0):
-    """As shares of a step."""
-    costs = StepCosts.from_formula(lambda nodes: a_pass * (1 + nodes / 250), engine.runner.drafter.max_nodes)
-    engine.speculator.proposer(TrainedProposer).set_costs(DrafterCosts(costs, costs, a_missed_token), learns=False)
-
-
 @pytest.fixture
 def start(start_engine, pair):
     def start_with_drafter(kind, oracle=None, a_pass=0.02, **options):
@@ -44,11 +37,6 @@ def start(start_engine, pair):
         return engine
 
     return start_with_drafter
-
-
-def always_runs(engine, monkeypatch):
-    """A drafter with random weights would soon be left idle."""
-    monkeypatch.setattr(engine.drafting.rounds, "gain_per_exposure", lambda stage: 5.0)
 
 
 def passes(engine):

@@ -206,3 +206,9 @@ def test_a_script_keeps_its_main_and_its_process_group_and_its_sigkill_leaves_no
             parent.kill()
     wait_until(lambda: has_ended(worker), 10)
     assert not list(tmp_path.glob("lookup-ranks-*"))
+
+
+def test_too_many_ranks_are_refused_before_a_download(monkeypatch):
+    monkeypatch.setattr("lookup.engine.builder.fetch", lambda *arguments, **options: pytest.fail("It downloads."))
+    with pytest.raises(LoadError, match=r"needs 1000 cores, and this process can use \d+\.$"):
+        InternalEngine("owner/large", EngineOptions(device="cpu", tensor_parallel_size=1000))
