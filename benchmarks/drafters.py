@@ -4,6 +4,7 @@ With `--useless` the drafter has random weights, and `auto` should keep the spee
 """
 
 import argparse
+import contextlib
 import dataclasses
 import tempfile
 import time
@@ -29,10 +30,15 @@ _SMOL_135M: dict[str, Any] = {
 }
 
 
-def one_at_a_time(engine: InternalEngine, tasks: list[Task], modes: list[str], temperature: float) -> None:
+def one_at_a_time(
+    engine: InternalEngine, plain: InternalEngine, tasks: list[Task], modes: list[str], temperature: float
+) -> None:
     """Each answer has a tenant of its own, so it can draft from no other, and its prompt is not cached."""
     sampling = {"temperature": temperature, "seed": 1}
-    buckets = race(engine, tasks, lambda task: {mode: params(task, mode, fresh(), **sampling) for mode in modes})
+    elsewhere = {"off": plain, "lookup": plain}
+    buckets = race(
+        engine, tasks, lambda task: {mode: params(task, mode, fresh(), **sampling) for mode in modes}, elsewhere
+    )
     rows = []
     for bucket, runs in buckets.items():
         for mode in modes:
@@ -76,16 +82,21 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--waves", type=int, default=0, help=f"of {AT_ONCE} requests at once")
     parser.add_argument("--no-wait", action="store_true", help="don't wait for the bigram table")
+    parser.add_argument("--apart", action="store_true", help="off and lookup run in a second engine, with no drafter")
     args = parser.parse_args(arguments)
     tasks = [dataclasses.replace(task, later_turns=()) for task in select(load_tasks(args.prompts), args.buckets)]
     steps: list[StepReport] = []
     with tempfile.TemporaryDirectory() as folder:
         drafter = write_tiny_model(Path(folder), **_SMOL_135M) if args.useless else args.draft_model
         options = EngineOptions(draft_model=drafter, bigram_table=not args.no_wait)
-        with InternalEngine(args.model, options, on_step=steps.append) as engine:
+        with contextlib.ExitStack() as engines:
+            engine = plain = engines.enter_context(InternalEngine(args.model, options, on_step=steps.append))
             if not args.no_wait:
                 wait_for_bigram_table(engine)
-            one_at_a_time(engine, tasks, args.modes, args.temperature)
+            if args.apart:  # Even in those modes, an engine with a head computes the hidden states that it would read.
+                without = dataclasses.replace(options, draft_model=None, use_drafter=False)
+                plain = engines.enter_context(InternalEngine(args.model, without))
+            one_at_a_time(engine, plain, tasks, args.modes, args.temperature)
             if args.waves:
                 together(engine, tasks, args.modes, args.waves)
     seconds = sum(step.drafter_seconds for step in steps)

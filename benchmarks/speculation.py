@@ -10,9 +10,10 @@ import json
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import MappingProxyType
 
 from benchmarks.loops import left_out
 from benchmarks.suite import (
@@ -64,17 +65,21 @@ def forget(engine: InternalEngine) -> None:
 
 
 def race(
-    engine: InternalEngine, tasks: list[Task], variants: Callable[[Task], dict[str, SamplingParams]]
+    engine: InternalEngine,
+    tasks: list[Task],
+    variants: Callable[[Task], dict[str, SamplingParams]],
+    elsewhere: Mapping[str, InternalEngine] = MappingProxyType({}),
 ) -> dict[str, Runs]:
-    """By bucket, without the prompts whose answer loops."""
+    """By bucket, without the prompts whose answer loops. A variant may run `elsewhere` than in `engine`."""
     runs: dict[str, Runs] = defaultdict(lambda: defaultdict(list))
     for turn, task in enumerate(tasks):
         entries, prompt = list(variants(task).items()), engine.render(task.messages)
         (first, its_params), *rest = entries[turn % len(entries) :] + entries[: turn % len(entries)]
-        answer = run(engine, prompt, its_params)
+        answer = run(elsewhere.get(first, engine), prompt, its_params)
         if left_out(engine, task, answer.tokens):
             continue
-        for name, each in [(first, answer), *((name, run(engine, prompt, each)) for name, each in rest)]:
+        others = [(name, run(elsewhere.get(name, engine), prompt, each)) for name, each in rest]
+        for name, each in [(first, answer), *others]:
             assert each.tokens == answer.tokens, f"{task.id}: the answers differ"
             runs[task.bucket][name].append(each)
     return runs

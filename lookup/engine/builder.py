@@ -18,7 +18,7 @@ from lookup.engine.generation_config import GenerationSettings, read_settings
 from lookup.engine.image_encoder import ImageEncoder
 from lookup.engine.loop import DecodeLoop
 from lookup.engine.params import CPU_MODEL, GPU_MODEL, EngineOptions, Mode
-from lookup.engine.recording import Recorder
+from lookup.engine.recording import CACHED_TOKENS, Recorder
 from lookup.engine.replay_drafting import ReplayDrafting
 from lookup.engine.scheduler import Scheduler
 from lookup.engine.warm_up import warm_up
@@ -32,6 +32,7 @@ from lookup.models.drafters.discovery import DrafterFiles, find_drafter
 from lookup.progress import Progress
 from lookup.runners.base import Runner, RunnerOptions
 from lookup.runners.memory import GIB, gib_for
+from lookup.runners.parallel.devices import require_devices_before_download
 from lookup.runners.select import load_runner, resolve_device
 from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.defaults import default_speculator
@@ -83,6 +84,8 @@ def open_model(model: str | None, options: EngineOptions, progress: Progress) ->
     """Fetch the model, and settle what its runner needs to know."""
     device = resolve_device(options.device, options.runner)
     model = model or (CPU_MODEL if device.type == "cpu" else GPU_MODEL)
+    if not options.local_path:
+        require_devices_before_download(model, device, options.threads, options.tensor_parallel_size)
     path = options.local_path or fetch(model, progress, revision=options.revision)
     checkpoint = Checkpoint(model, path, options.quantization)
     return checkpoint, RunnerOptions(
@@ -175,6 +178,8 @@ def _build_around(
     speculation = options.speculation if runner.supports_drafts else "off"
     # Other programs need the host's memory too, unless the user has set some aside.
     limit_bytes = CPU_LIMIT_BYTES if runner.device.type == "cpu" and options.kv_cache_gib is None else None
+    if runner_options.pooled_layers:
+        limit_bytes = CPU_LIMIT_BYTES + CACHED_TOKENS * runner.slot_bytes
     pool = SlotPool(runner.pool_size, options.prefix_cache and runner.supports_rollback, limit_bytes)
     eos_ids = {*checkpoint.eos_ids, *tokenizer.eos_ids}
     # An answer's text usually leaves special tokens out, so a stop string that is one must match by its id.

@@ -10,6 +10,10 @@ from lookup.engine.sequence import SequenceState
 from lookup.runners.base import ForwardBatch
 from lookup.runners.sampling import StepOutput
 
+# That the KV cache keeps, beyond its usual limit on a CPU. Each has its states in the host's memory. With fewer, a
+# question would no longer be cached when its answer is asked for.
+CACHED_TOKENS = 20_000
+
 
 class Transcript(NamedTuple):
     """A prompt and its answer, up to the last token that was computed."""

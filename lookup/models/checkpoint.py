@@ -41,6 +41,7 @@ class Checkpoint:
         self.text_config = stored.text_config
         self.generation_config = stored.generation_config
         self.files = stored.files
+        self.weight_files = stored.weight_files
         self._described: Model | None = None
         self.eos_ids = stored.eos_ids  # every token that one of the model's files says ends an answer
         self.overflows_float16: bool = self.text_config.model_type.startswith(_OVERFLOW_FLOAT16)

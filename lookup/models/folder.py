@@ -25,7 +25,7 @@ class FolderModel:
     def __init__(self, name: str, folder: Path) -> None:
         self._name = name
         self.files = [file for file in sorted(folder.iterdir()) if file.is_file()]
-        self._weight_files = [folder / file for file in weight_files(name, folder, {file.name for file in self.files})]
+        self.weight_files = [folder / file for file in weight_files(name, folder, {file.name for file in self.files})]
         self._refuse_what_is_no_model(folder)
         self.generation_config = read_object(name, folder / GENERATION_CONFIG)
         self.eos_ids = stated_eos_ids(name, folder)
@@ -35,7 +35,7 @@ class FolderModel:
         if self.text_config is not self.config:  # The wrapper owns the head, and so says whether it is tied.
             tied = (getattr(each, "tie_word_embeddings", False) for each in (self.config, self.text_config))
             self.text_config.tie_word_embeddings = any(tied)
-        self.all_tensors = list_tensors(name, (file for file in self._weight_files if file.suffix == ".safetensors"))
+        self.all_tensors = list_tensors(name, (file for file in self.weight_files if file.suffix == ".safetensors"))
         self.tensors = text_tensors(self.all_tensors, EMBEDDINGS.get(self.text_config.model_type))
         stated = (getattr(config, "quantization_config", None) for config in (self.config, self.text_config))
         self._scheme = read_scheme(name, folder, stated)
@@ -67,7 +67,7 @@ class FolderModel:
     def float_bytes(self, dtype: torch.dtype) -> int:
         if not self.unread:
             return self._source.weight_count() * dtype.itemsize
-        files = {tensor.file for tensor in self.tensors.values()} or self._weight_files
+        files = {tensor.file for tensor in self.tensors.values()} or self.weight_files
         return sum(file.stat().st_size for file in files)
 
     def state_dict(self, dtype: torch.dtype, changed: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -95,24 +95,24 @@ class FolderModel:
     def _refuse_what_is_no_model(self, folder: Path) -> None:
         name = self._name
         has_config = (folder / CONFIG).is_file()
-        if (folder / "adapter_config.json").is_file() and not self._weight_files:
+        if (folder / "adapter_config.json").is_file() and not self.weight_files:
             raise LoadError(
                 f"{name} is a LoRA adapter, not a whole model. Name its base model, and add "
                 f"--lora-modules NAME={name}. Or merge the two with peft's merge_and_unload(), and name the result."
             )
-        if (folder / "params.json").is_file() and not (has_config and self._weight_files):
+        if (folder / "params.json").is_file() and not (has_config and self.weight_files):
             raise LoadError(
                 f"{name} has only Mistral's or Meta's own format (params.json and consolidated weights), which is not "
                 "read. Name a version in transformers' format, or a GGUF file."
             )
         if not has_config:
             raise LoadError(f"{name} has no config.json. Name a model in transformers' format, or a GGUF file.")
-        if not self._weight_files:
+        if not self.weight_files:
             raise LoadError(
                 f"The server can't load {name}: it has no weights in safetensors files or in pytorch_model.bin. "
                 "Name a version that has them, or a GGUF file."
             )
-        if missing := [file for file in self._weight_files if not file.is_file()]:
+        if missing := [file for file in self.weight_files if not file.is_file()]:
             raise LoadError(
                 f"{name} lacks {missing[0].name}, which its index lists. If a download stopped early, run it again."
             )

@@ -17,6 +17,7 @@ _SHUFFLED_VALUES = 2**26  # of the states that a batch's runs are drawn from
 _FREQUENT = 768  # tokens that every batch's softmax has
 _DRAWN = 256  # further ones, at random
 _MAX_LOG_WEIGHT = 2.0
+_OLD_FOR_NEW = 2  # texts in an epoch, at most
 
 
 class Rows(NamedTuple):
@@ -58,11 +59,14 @@ class Batches:
     more, by the inverse of their chance to be there (the logQ correction).
     """
 
-    def __init__(self, texts: Texts, target: Model, device: torch.device, seed: int) -> None:
-        self._places = texts.places()
+    def __init__(self, texts: Texts, trained_files: int, target: Model, device: torch.device) -> None:
+        """An epoch has every text after `trained_files`, and a sample of the earlier ones."""
+        places = texts.places()
+        self._new = [place for place in places if place[0].number > trained_files] or places
+        self._old = places[: len(places) - len(self._new)]
         self._target = target
         self._device = device
-        self._rng = random.Random(seed)
+        self._rng = random.Random(texts.last_number)
         counts = texts.token_counts(target.vocab_size)
         self._frequent = counts.argsort(descending=True, stable=True)[:_FREQUENT]
         self._drawing = counts.sqrt() + 0.1
@@ -71,23 +75,24 @@ class Batches:
         expected = BATCH_ROWS * counts / counts.sum() + _DRAWN * self._drawing
         self._log_weights = -torch.log1p(-torch.exp(-expected)).clamp(min=-_MAX_LOG_WEIGHT)
         self._log_weights[self._frequent] = 0
-        self._total = texts.taught_tokens
         self.epochs = 0.0
 
     def __iter__(self) -> Iterator[Batch]:
         """Without end."""
         while True:
-            self._rng.shuffle(self._places)
+            places = self._new + self._rng.sample(self._old, min(len(self._old), _OLD_FOR_NEW * len(self._new)))
+            self._rng.shuffle(places)
+            total = sum(file.taught(index) for file, index in places)
             texts: list[Text] = []
             values = 0
-            for place in self._places:
+            for place in places:
                 file, index = place
                 texts.append(file.read(index))
                 values += texts[-1].states.numel()
-                if values >= _SHUFFLED_VALUES or place is self._places[-1]:
+                if values >= _SHUFFLED_VALUES or place is places[-1]:
                     for batch in self._batches(Rows.of(texts)):
-                        self.epochs += len(batch.embeddings) / self._total
                         yield batch
+                        self.epochs += len(batch.embeddings) / total
                     texts = []
                     values = 0
 

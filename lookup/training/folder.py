@@ -27,11 +27,12 @@ from lookup.models.drafters.self_taught import (
 )
 from lookup.models.json_files import read_object
 from lookup.spec_decode.ngram.files import replace
-from lookup.training.layout import Weights
+from lookup.training.layout import TAPS_KEY, Weights
 from lookup.training.texts import Texts
 
 _HELD_OUT_TOKENS = 2**14  # that are kept, at about three bytes for each channel
 _LOCK = ".lock"
+_READ_SETTINGS = ("vocab_size", "hidden_size", "intermediate_size", "head_dim", TAPS_KEY)
 
 
 class Best(NamedTuple):
@@ -51,7 +52,7 @@ class HeadFolder:
         self.path = path
         self.work = path / "training"
         self.work.mkdir(mode=0o700, exist_ok=True)  # It may hold the user's prompts.
-        for partial in self.work.glob(".*.partial"):
+        for partial in (*path.glob(".*.partial"), *self.work.glob(".*.partial")):
             partial.unlink()
         self.texts = Texts(self.work, "texts")
         self.config = read_object(str(path), path / CONFIG)
@@ -72,7 +73,8 @@ class HeadFolder:
 
     def save_best(self, best: Best) -> None:
         metadata = {"format": "pt", **shortlist_metadata(best.shortlist.numpy(), self.config["vocab_size"])}
-        replace(self.path / WEIGHTS, [save(best.weights, metadata)])
+        is_private = self.config[ORIGIN_KEY]["from_prompts"]
+        replace(self.path / WEIGHTS, [save(best.weights, metadata)], mode=0o600 if is_private else 0o666)
 
     def save_latest(self, latest: Latest) -> None:
         replace(self._latest, [save(latest.weights, {"trained_files": str(latest.trained_files)})])
@@ -106,6 +108,8 @@ def _stored_config(path: Path, origin: Origin) -> dict[str, Any] | None:
         raise _foreign(path)
     if stored.weights_digest != origin.weights_digest:
         raise LoadError(f"{path} holds a head for other weights, those of {stored.model}. Name another --output.")
+    if missing := [key for key in _READ_SETTINGS if key not in config]:
+        raise LoadError(f"{path / CONFIG} has lost its {missing[0]}. Restore it, or name another --output.")
     return config
 
 

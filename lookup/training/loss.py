@@ -44,7 +44,7 @@ def learn(head: Head, target: Model, batch: Batch, dtype: torch.dtype) -> None:
         error_weight = 2 * _LOGIT_ERROR / len(candidates)
         gradient = _terms(guessed.float(), batch.log_weights, error_weight)
         gradient -= _terms(wanted, batch.log_weights, error_weight)[order]
-    guessed.backward(gradient.to(dtype))  # type: ignore[no-untyped-call]
+    guessed.backward(gradient.to(dtype))
 
 
 def _terms(logits: torch.Tensor, log_weights: torch.Tensor, error_weight: float) -> torch.Tensor:

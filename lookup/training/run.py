@@ -13,11 +13,11 @@ import torch
 from lookup.engine.builder import open_model
 from lookup.engine.engine import Engine, InternalEngine
 from lookup.engine.params import EngineOptions
-from lookup.errors import LoadError, UnsupportedError
+from lookup.errors import LoadError, RequestError, UnsupportedError
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.digest import weights_digest
 from lookup.models.drafters.discovery import find_shipped_drafter
-from lookup.models.drafters.self_taught import Origin, heads_folder
+from lookup.models.drafters.self_taught import Origin, find_cached_head, heads_folder
 from lookup.models.spec import Model
 from lookup.progress import Progress, silent
 from lookup.runners.base import RunnerOptions
@@ -68,7 +68,7 @@ def train_drafter(
     checkpoint, runner_options = open_model(model, options, progress)
     start = time.monotonic()
     target = _native_model(checkpoint, options, runner_options.device)
-    origin = Origin(checkpoint.name, weights_digest(checkpoint.files), from_prompts=bool(prompts))
+    origin = Origin(checkpoint.name, weights_digest(checkpoint.weight_files), from_prompts=bool(prompts))
     path = output or heads_folder() / origin.weights_digest
     shipped = None if output else find_shipped_drafter(checkpoint, progress, options.revision)
     if shipped:
@@ -89,11 +89,17 @@ def train_drafter(
         writing = dataclasses.replace(options, speculation="off")  # A full batch has no compute to spare for drafts.
         taps = tuple(folder.config[TAPS_KEY])
         with InternalEngine(checkpoint.name, writing, progress=progress, recorded_layers=taps) as engine:
-            writer = Writer(engine, target.hidden, folder.texts, folder.held_out, prompts)
+            trainer.require_memory()
             loading_seconds = time.monotonic() - start
             timing_seconds = min(_TIMING_SHARE * seconds, _MAX_TIMING_SECONDS)
             work_seconds = max(seconds - 2 * loading_seconds - timing_seconds, _LEAST_WORK_SHARE * seconds)
-            _work(writer, trainer, folder, work_seconds, runner_options, progress)
+            try:
+                writer = Writer(engine, target.hidden, folder.texts, folder.held_out, prompts)
+                _work(writer, trainer, folder, work_seconds, runner_options, progress)
+            except RequestError as error:
+                raise LoadError(f"{checkpoint.name} can't ask itself questions: {error}") from error
+            except torch.OutOfMemoryError as error:
+                raise LoadError("The head doesn't fit beside the model. Try a lower --kv-cache-gib.") from error
         written_tokens = writer.tokens
         del engine, writer
         gc.collect()  # The next engine needs that one's memory.
@@ -105,7 +111,7 @@ def train_drafter(
         assert trainer.best
         return Outcome(
             folder=path,
-            is_served=not (output or shipped),
+            is_served=not (output or shipped) and find_cached_head(checkpoint) is not None,
             improved=trainer.improved,
             written_tokens=written_tokens,
             kept_tokens=folder.texts.taught_tokens,
@@ -155,6 +161,6 @@ def _work(
         trainer.train(min(stop, deadline) if is_disk_full else deadline, showing("Training the head"))
     if not trainer.best:
         raise LoadError(
-            f"The model wrote only {writer.tokens} tokens in that time, too few to train and to test a head. They are "
-            "kept. Run the command again with more --minutes."
+            f"That was too little time to train and to test a head. The model's {writer.tokens} new tokens are kept. "
+            "Run the command again with more --minutes."
         )

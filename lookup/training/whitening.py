@@ -46,11 +46,12 @@ class Whitening:
 
     def _gains(self, power: float) -> torch.Tensor:
         gains: torch.Tensor = self._values**-power
-        return gains / (gains.square() * self._values).mean(1, keepdim=True).sqrt()
+        return gains.div_((gains.square() * self._values).mean(1, keepdim=True).sqrt())
 
     def _with_gains(self, gains: torch.Tensor) -> torch.Tensor:
         matrices: torch.Tensor = (self._vectors * gains[:, None]) @ self._vectors.mT
         return matrices
 
     def _times(self, x: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-        return (x.unflatten(1, self._shape).transpose(0, 1) @ matrices).transpose(0, 1).flatten(1)
+        parts: torch.Tensor = x.unflatten(1, self._shape).transpose(0, 1)
+        return (parts @ matrices).transpose(0, 1).flatten(1)

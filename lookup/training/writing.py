@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
 import torch
 
 from lookup.chat.conversation import Chat, ChatFormat
@@ -33,7 +32,9 @@ _TOP_K = 40
 _USES = 4  # of each of the user's prompts. After that the model asks its own questions.
 _HELD_OUT_ONE_IN = 16
 _HELD_OUT_A_RUN = 64
+_FIRST_HELD_OUT = 3  # so that even the shortest run can test its head
 _TAUGHT_PROMPT_TOKENS = 48
+_LEAST_ANSWER_TOKENS = 3
 _LOOP_TOKENS = 24  # An answer ends where it has repeated so many tokens of its own.
 _FILE_BYTES = 2**26  # of states in memory
 _FILE_SECONDS = 60
@@ -58,7 +59,7 @@ class _Job:
 
 
 class Writer:
-    """A prompt's digest decides whether it is held out, so no run ever trains on one that another holds out."""
+    """A hash of a prompt's text decides whether it is held out, so no run trains on one that another holds out."""
 
     def __init__(
         self, engine: InternalEngine, hidden: int, training: Texts, held_out: Texts, prompts: Sequence[Prompt]
@@ -76,15 +77,18 @@ class Writer:
         self._is_stopping = False
         self._new: list[Text] = []
         self._new_held_out: list[Text] = []
-        self._held_out_prompts: set[bytes] = set()
+        self._held_out_prompts = {tuple(text.tokens[: text.first].tolist()) for text in held_out}
+        self._held_out_room = _HELD_OUT_A_RUN
+        self._to_hold_out = 0  # questions, whatever their hash
         self.tokens = 0  # written for training, in this run
 
     def write(self, deadline: float, on_progress: Callable[[], object]) -> bool:
         """Until then. It returns True sooner if more files would push out some that the head has not seen."""
-        room = self._training.max_bytes * 3 // 4
+        room = max(self._training.max_bytes * 3 // 4, 1)
         file_bytes = min(_FILE_BYTES, room // 4)
         saved_at = logged_at = time.monotonic()
         self._is_stopping = False
+        self._to_hold_out = 0 if self._held_out.files else _FIRST_HELD_OUT
         while room > 0 and time.monotonic() < deadline:
             while len(self._jobs) < AT_ONCE and self._prompt_tokens() < _PROMPT_TOKENS_AT_ONCE:
                 self._begin()
@@ -139,34 +143,38 @@ class Writer:
         return tokens
 
     def _begin(self) -> None:
-        if given := next(self._prompts, None):
+        held_out = self._to_hold_out > 0
+        self._to_hold_out -= held_out
+        if not held_out and (given := next(self._prompts, None)):
             prompt, tokens = given
-            self._answer(tokens, _is_held_out(tokens), prompt)
+            self._answer(tokens, _is_held_out(repr(prompt.chat.messages)), prompt)
             return
         opener, tokens = self._questions.begin()
         params = self._params(temperature=1.0, top_k=100, max_tokens=_QUESTION_TOKENS, stop="\n")
-        self._submit(tokens, params, partial(self._on_question, opener))
+        self._submit(tokens, params, partial(self._on_question, opener, held_out))
 
-    def _on_question(self, opener: str, rest: str, transcript: Transcript) -> None:
+    def _on_question(self, opener: str, held_out: bool, rest: str, transcript: Transcript) -> None:
         if self._is_stopping or not rest.strip():
             return
-        tokens = self._questions.prompt((opener + rest).strip())
+        question = (opener + rest).strip()
+        tokens = self._questions.prompt(question)
         if len(tokens) < self._engine.status().max_model_len:
-            self._answer(tokens, _is_held_out(tokens))
+            self._answer(tokens, held_out or _is_held_out(question))
 
     def _answer(self, tokens: list[int], held_out: bool, prompt: Prompt | None = None) -> None:
         """A held-out answer is greedy, so that its tokens say whether a guess would be accepted."""
         temperature = self._rng.choice(_TEMPERATURES)
+        if tuple(tokens) in self._held_out_prompts or (held_out and not self._held_out_room):
+            return
         if held_out:
-            if len(self._held_out_prompts) >= _HELD_OUT_A_RUN or _digest(tokens) in self._held_out_prompts:
-                return
-            self._held_out_prompts.add(_digest(tokens))
+            self._held_out_room -= 1
+            self._held_out_prompts.add(tuple(tokens))
             temperature = 0.0
         params = self._params(temperature=temperature, top_k=_TOP_K, max_tokens=self._rng.choice(_ANSWER_TOKENS))
         self._submit(tokens, params, partial(self._on_answer, held_out, prompt))
 
     def _on_answer(self, held_out: bool, prompt: Prompt | None, answer: str, transcript: Transcript) -> None:
-        if text := self._text_of(transcript, teaches_prompt=not held_out):
+        if text := self._text_of(transcript, held_out):
             (self._new_held_out if held_out else self._new).append(text)
             self.tokens += 0 if held_out else text.taught
         if prompt and prompt.later_turns and not self._is_stopping:
@@ -180,16 +188,18 @@ class Writer:
             if tokens := self._render(prompt):
                 self._answer(tokens, held_out, prompt)
 
-    def _text_of(self, transcript: Transcript, teaches_prompt: bool) -> Text | None:
+    def _text_of(self, transcript: Transcript, held_out: bool) -> Text | None:
+        """Only a held-out text keeps its whole prompt, which is asked again for timing."""
         answer_start = transcript.prompt_length
         stop = answer_start + _length_before_loop(transcript.tokens[answer_start:].tolist())
         first = answer_start
-        if teaches_prompt:  # Not from the first token's state, which is an attention sink and like no other.
+        if not held_out:  # Not from the first token's state, which is an attention sink and like no other.
             first = min(max(answer_start - _TAUGHT_PROMPT_TOKENS, len(self._questions.lead_in), 2), answer_start)
-        if stop - answer_start < 3:
+        states = transcript.states[first - 1 : stop]
+        if stop - answer_start < _LEAST_ANSWER_TOKENS or not states.isfinite().all():  # float16 can overflow.
             return None
-        tokens = torch.from_numpy(transcript.tokens[:stop]).long()
-        return Text(tokens, transcript.states[first - 1 : stop].unflatten(1, (-1, self._hidden)).clone())
+        tokens = torch.from_numpy(transcript.tokens[0 if held_out else first - 1 : stop]).long()
+        return Text(tokens, states.unflatten(1, (-1, self._hidden)).clone())
 
     def _params(self, **settings: object) -> SamplingParams:
         """None of the model's own defaults apply, since a penalty would part its answer from its logits."""
@@ -220,12 +230,8 @@ class Writer:
             job.then("".join(job.pieces), transcript)
 
 
-def _digest(tokens: list[int]) -> bytes:
-    return hashlib.sha256(np.array(tokens, "<i4").tobytes()).digest()
-
-
-def _is_held_out(prompt: list[int]) -> bool:
-    return _digest(prompt)[0] % _HELD_OUT_ONE_IN == 0
+def _is_held_out(prompt: str) -> bool:
+    return hashlib.sha256(prompt.encode()).digest()[0] % _HELD_OUT_ONE_IN == 0
 
 
 def _length_before_loop(answer: list[int]) -> int:

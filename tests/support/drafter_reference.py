@@ -269,7 +269,9 @@ class _Eagle3(_PlainHead):
         settings = self.settings
         depth = len(self.decoder.layers)
         taps = settings.get("eagle_aux_hidden_state_layer_ids") or [2, depth // 2, depth - 3]
-        states = self.run_target(known[:-1]).hidden_states
+        unnormed = []
+        with self.decoder.norm.register_forward_pre_hook(lambda _, inputs: unnormed.extend(inputs)):
+            states = [*self.run_target(known[:-1]).hidden_states[:-1], *unnormed]
         tapped = torch.cat([self.norm(f"fc_norm.{n}", states[tap][0]) for n, tap in enumerate(taps)], -1)
         hidden = self.linear("fc", self.norm("input_norm", tapped))
         for guessed in range(len(path) + 1):

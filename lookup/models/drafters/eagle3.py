@@ -70,7 +70,7 @@ def _without_attention(drafter: Drafter) -> Drafter:
         return drafter
     projection = attention.output.matrix.floats() @ attention.value.matrix.floats()
     projection[:, drafter.model.hidden :] += torch.eye(drafter.model.hidden)  # the residual
-    fusion = replace(drafter.fusion, projection=Linear(Matrix.of(projection.bfloat16())), norms_residual=False)
+    fusion = replace(drafter.fusion, projection=Linear(Matrix.of(projection)), norms_residual=False)
     layer = Layer(drafter.model.layers[0].blocks[1:])
     return replace(drafter, model=replace(drafter.model, layers=(layer,)), fusion=fusion)
 

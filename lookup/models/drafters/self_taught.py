@@ -1,6 +1,7 @@
 """Heads from `lookup train-drafter`: what their config adds to EAGLE-3's, and which one a model uses with no flag."""
 
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,9 +67,9 @@ def heads_folder() -> Path:
 
 
 def find_cached_head(target: Checkpoint) -> Path | None:
-    if not heads_folder().is_dir():
+    if not os.path.isdir(heads_folder()):  # `Path.is_dir` raises where the cache can't be searched.
         return None
-    digest = weights_digest(target.files)
+    digest = weights_digest(target.weight_files)
     folder = heads_folder() / digest
     try:
         if not (folder / WEIGHTS).is_file():

@@ -45,7 +45,7 @@ class GgufModel:
     def __init__(self, name: str, file: Path) -> None:
         self._name = name
         self.header = read_header(file)
-        self.files = list(self.header.files)
+        self.files = self.weight_files = list(self.header.files)
         self._refuse_what_is_no_model()
         try:
             self.header.tensor("token_embd.weight")

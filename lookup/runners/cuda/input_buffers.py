@@ -116,6 +116,8 @@ class InputBuffers(StagingBuffer):
         if self._adapters:
             write_tiles(batch.segments, host.tile_adapters, host.tile_nodes)
 
+        if not self.attention:  # Such a drafter's one segment may be longer than any context.
+            return bucket
         table_starts = []  # for each pool, [segment]
         for pool, tables in enumerate(self.tables):
             update = tables.update(batch)

@@ -115,7 +115,7 @@ def route(e: spec.MoE, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor
 def _within_best_groups(scores: torch.Tensor, routing: spec.SigmoidRouting) -> torch.Tensor:
     if routing.top_groups >= routing.groups:
         return scores
-    grouped = scores.unflatten(1, (routing.groups, -1))
+    grouped: torch.Tensor = scores.unflatten(1, (routing.groups, -1))
     worth = grouped.topk(2).values.sum(2)
     places = worth.argsort(dim=1, descending=True, stable=True).argsort(1)
     return grouped.masked_fill(places[..., None] >= routing.top_groups, -torch.inf).flatten(1)
@@ -167,7 +167,7 @@ def selective_scan(m: spec.Mamba2, mixed: torch.Tensor, steps: torch.Tensor) -> 
 
 def gated_norm(m: spec.Mamba2, x: torch.Tensor, gates: torch.Tensor, other_squares: float = 0.0) -> torch.Tensor:
     """`other_squares` is the sum over the norm's channels that other ranks hold."""
-    runs = (x * functional.silu(gates.float())).unflatten(1, (-1, min(m.norm_width, x.shape[1])))
+    runs: torch.Tensor = (x * functional.silu(gates.float())).unflatten(1, (-1, min(m.norm_width, x.shape[1])))
     squares = runs.square().sum(2, keepdim=True) + other_squares
     return (runs * torch.rsqrt(squares / m.norm_width + m.norm.epsilon)).flatten(1) * m.norm.weight
 

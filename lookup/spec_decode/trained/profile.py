@@ -121,7 +121,8 @@ def measure_drafter(runner: Runner, passes: Passes, max_model_len: int) -> Draft
         return StepCosts(curve, per_context=per_context, per_pair=max(per_pair, per_context / 100))
 
     first_round = costs(later=False)
-    later_round = costs(later=True) if drafter.drafter.block and not passes.by_depth else first_round
+    # A later round may do the same work, but it finds the weights in the cache. So it learns costs of its own.
+    later_round = first_round if passes.by_depth else costs(later=True)
     return DrafterCosts(first_round, later_round, per_token)
 
 

@@ -288,7 +288,7 @@ def test_a_wrong_gguf_head_is_refused(saved_pair, tmp_path, metadata, tensors, e
         described(saved_pair("DSpark").target, file)
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3.5", "lfm2", "granite4", "nemotron-h"])
 def test_a_recurrent_draft_model_is_refused(tiny, family):
     with pytest.raises(UnsupportedError, match="a draft model with recurrent layers"):
         described(tiny(), tiny(family))

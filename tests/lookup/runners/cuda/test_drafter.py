@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from lookup import Engine, EngineOptions
+from lookup.engine.engine import InternalEngine
 from lookup.models.spec import Linear
 from lookup.offline.replay import COST_CURVES
 from lookup.runners.cuda.backend import Backend
@@ -17,13 +18,15 @@ from lookup.runners.drafter import MAX_REWRITTEN, TOP
 from lookup.runners.validation.batches import SegmentSpec, make_batch, relative_error
 from lookup.spec_decode.costs import StepCosts
 from lookup.spec_decode.trained.profile import DrafterCosts
-from tests.support.answers import answer
+from tests.support.answers import Pending, answer, params
+from tests.support.converted import converted
 from tests.support.drafter_steps import check_against_reference, drive, open_pair
-from tests.support.drafters import KINDS, VARIANTS, save_tiny_pair
+from tests.support.drafters import KINDS, VARIANTS, Pair, save_tiny_pair
 from tests.support.models import VOCAB_SIZE
 from tests.support.oracles import oracle_text
 from tests.support.quantized import FORMATS
 from tests.support.shapes import RandomTensors
+from tests.support.training import FORMAT_1
 
 ATOL = {"cpu": 1e-3, "cuda": 0.1}  # in a logit: fp32 under the interpreter, and fp16 on a GPU
 # The interpreter is slow, so it takes the pair of each kind that has the most features.
@@ -170,3 +173,23 @@ def test_keys_and_values_are_projected_from_a_view_of_the_fused_matrix(device, f
     x = torch.randn(3, 256).to(device, torch.float16)
     for actual, expected in zip(project.without_first()(x), project(x)[1:], strict=True):
         assert torch.equal(actual, expected)
+
+
+def test_a_head_with_no_attention_guesses_as_on_the_cpu(settings, opened, device):
+    pair = Pair(converted("llama3"), FORMAT_1)
+    ours, expected = (drive(each).guesses for each in (open_pair(pair, "cuda", **settings), open_pair(pair, "cpu")))
+    for guess, other in zip(ours, expected, strict=True):
+        torch.testing.assert_close(guess.logits, other.logits, atol=ATOL[device], rtol=1e-3)
+
+
+def test_the_residuals_for_training_are_those_of_the_cpu(tiny, settings, opened, device):
+    def recorded(**options):
+        with InternalEngine(tiny(), EngineOptions(speculation="off", **options), recorded_layers=(1, 2)) as engine:
+            request = Pending(engine, [5, 6, 7], params(max_tokens=3))
+            request.choices()
+            return engine.take_transcript(request.id).states.float()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lookup.engine.builder.measure_costs", lambda *_: StepCosts(np.ones(2049), learns=False))
+        ours = recorded(runner="cuda", **settings)
+    assert ours.shape == (5, 2 * 72) and relative_error(ours, recorded(device="cpu")) < 0.05
