@@ -255,8 +255,6 @@ class Builder:
         self, out: Buffer, x: Buffer, weights: Packed, groups: Groups, adds: bool, expand: lora.Expand | None
     ) -> None:
         integers = isinstance(weights.layout.value, IntegerLayout)
-        if groups.matrices == 1:
-            self.program.weights.append(weights.panels)
         run = products.multiply_integers if integers else products.multiply_floats
         self.program.add(
             run,

@@ -17,7 +17,6 @@ from lookup.runners.cpu.forward import Forward
 from lookup.runners.cpu.hidden_states import HiddenStates, add_concatenation
 from lookup.runners.cpu.layers import Layers
 from lookup.runners.cpu.program import Interpreter
-from lookup.runners.cpu.read_ahead import NextWeights
 from lookup.runners.drafter import DrafterRunner, Ranking
 
 _LEAST_SCRATCH_SLOTS = 512
@@ -59,8 +58,6 @@ class CpuDrafter(DrafterRunner):
             self._output = self._add_pass(target.hidden_states, target.model, progress)
         self.shortlist = self._output.shortlist
         self._interpreter = Interpreter(builder.program, options.threads, beside=target.interpreter)
-        self._target = target
-        self._first_weights = NextWeights([*builder.program.weights, *target.first_weights.arrays])
 
     def run(self, batch: ForwardBatch, rare_tokens: Sequence[np.ndarray] | None = None) -> Ranking:
         space = self._builder.space
@@ -74,7 +71,7 @@ class CpuDrafter(DrafterRunner):
             if outputs:
                 assert batch.output_slots is not None
                 space.fill(self._output_slots, batch.output_slots)
-        self._run(stop=None if outputs else self._builder.program.persistent)
+        self._interpreter.run(stop=None if outputs else self._builder.program.persistent)
         return self._output.ranking()
 
     def project_context(self, slots: np.ndarray, positions: np.ndarray) -> None:
@@ -96,7 +93,7 @@ class CpuDrafter(DrafterRunner):
         space.fill(self._output_slots, hidden_slots)
         if self.drafter.block and (markov := self.drafter.block.markov):
             space.fill(self._previous_tokens, np.minimum(previous_tokens, markov.embedding.rows - 1))
-        self._run(self._ranking_start)
+        self._interpreter.run(self._ranking_start)
         return self._output.ranking()
 
     def discard(self, free: FreeMasks) -> None:
@@ -104,11 +101,6 @@ class CpuDrafter(DrafterRunner):
 
     def last_logits(self) -> torch.Tensor:
         return self._output.logits()
-
-    def _run(self, start: int = 0, stop: int | None = None) -> None:
-        """The end of a round, after which the target usually runs."""
-        self._interpreter.run(start, stop, then=self._target.first_weights)
-        self._target.next_weights = self._first_weights
 
     def _add_pass(self, states: HiddenStates | None, target: Model, progress: Progress) -> DrafterOutput:
         """Of a draft model or an autoregressive head."""

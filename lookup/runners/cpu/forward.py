@@ -14,7 +14,6 @@ from lookup.runners.cpu.images import ImageFeatures
 from lookup.runners.cpu.layers import Layers
 from lookup.runners.cpu.lora_packing import plan_tiles
 from lookup.runners.cpu.program import Interpreter
-from lookup.runners.cpu.read_ahead import NextWeights
 from lookup.runners.cpu.sharded_head import ShardedHead
 
 _NO_NODES = np.empty(0, np.int32)
@@ -62,8 +61,6 @@ class Forward:
         self._sharded_head = ShardedHead(builder, model, options.ranks) if options.ranks else None
         self._logits = builder.logits(last, model, self._sharded_head.matrix if self._sharded_head else model.head)
         self.interpreter = Interpreter(builder.program, options.threads)
-        self.first_weights = NextWeights(builder.program.weights)
-        self.next_weights = self.first_weights  # A drafter that has run sets this, since it will likely run again.
 
     def run(self, batch: ForwardBatch) -> np.ndarray:
         """The logits, with some padding after each row."""
@@ -82,9 +79,7 @@ class Forward:
         if self._pooled:
             space.fill(self._pooled, pooled)
         # A prefill chunk with no results can stop after the last write of keys, values or a state.
-        stop = None if len(batch.outputs) or len(pooled) else builder.program.persistent
-        self.interpreter.run(stop=stop, then=self.next_weights)
-        self.next_weights = self.first_weights
+        self.interpreter.run(stop=None if len(batch.outputs) or len(pooled) else builder.program.persistent)
         logits = space.read(self._logits)
         return self._sharded_head.gather(logits) if self._sharded_head else logits
 

@@ -9,10 +9,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from lookup.jit import entry_point, typed_once
+from lookup.jit import entry_point
 from lookup.runners.cpu.buffers import BufferSpace, Count, zeros
 from lookup.runners.cpu.operations import COUNTS, FIRST_BUFFER, SCRATCH, Encoded, Kernel
-from lookup.runners.cpu.read_ahead import NO_WEIGHTS, NextWeights, read_ahead
 from lookup.runners.cpu.simd import I64, Emitter, Value, instruction
 from lookup.runners.cpu.thread_pool import claim, finish, hold, new_counters, release
 from lookup.sharing import threads_now
@@ -37,7 +36,6 @@ class Program:
         self.space = BufferSpace()
         self.operations: list[Encoded] = []
         self.phases: list[_Phase] = []
-        self.weights: list[np.ndarray] = []  # that every run reads whole, in order
         self.collectives: dict[int, Callable[[], None]] = {}  # by phase
         self.persistent = 0  # the phases up to the last one that writes something for later steps
         self._open_rows: Count | None = None
@@ -95,15 +93,12 @@ class Interpreter:
         for row, each in zip(self._words, operations, strict=True):
             row[: 1 + len(each.words)] = [each.address, *each.words]
         self._scratch = [zeros((max(each.scratch_bytes for each in operations),), np.uint8) for _ in range(threads)]
-        self._runs: np.ndarray = beside._runs if beside else np.zeros(1, np.int64)  # how many have begun
         self._workers: ThreadPoolExecutor = (
             beside._workers if beside else ThreadPoolExecutor(max(1, threads - 1), "lookup-cpu")
         )
 
-    def run(self, start: int = 0, stop: int | None = None, alone: bool = False, then: NextWeights = NO_WEIGHTS) -> None:
+    def run(self, start: int = 0, stop: int | None = None, alone: bool = False) -> None:
         """Run the phases `start` to `stop`. A run `alone` skips the collectives, and is only good for timing."""
-        runs = self._runs
-        runs[0] = run = runs.item(0) + 1
         space = self._program.space
         threads = threads_now(len(self._scratch))
         table = self._phases[start:stop]
@@ -120,19 +115,7 @@ class Interpreter:
         def work(thread: int, first: int = 0, last: int | None = None) -> None:
             part = slice(first, last)
             scratch = self._scratch[thread]
-            _forward(
-                table[part],
-                self._words,
-                counts,
-                addresses,
-                counters[part],
-                thread,
-                bases,
-                scratch,
-                then.pieces,
-                runs,
-                run,
-            )
+            _forward(table[part], self._words, counts, addresses, counters[part], thread, bases[thread], scratch)
 
         with contextlib.suppress(RuntimeError):  # Once the main thread has ended, this one does every task itself.
             for thread in range(1, threads):
@@ -154,7 +137,6 @@ class Interpreter:
         self._workers.shutdown()
 
 
-@typed_once
 @entry_point
 def _forward(
     phases: np.ndarray,
@@ -163,13 +145,9 @@ def _forward(
     addresses: np.ndarray,
     phase_counters: np.ndarray,
     thread: int,
-    all_bases: np.ndarray,  # [thread, base]
+    bases: np.ndarray,
     scratch: np.ndarray,
-    next_pieces: np.ndarray,
-    runs: np.ndarray,
-    run: int,
 ) -> None:
-    bases = all_bases[thread]
     bases[COUNTS] = counts.ctypes.data
     bases[SCRATCH] = scratch.ctypes.data
     for buffer in range(len(addresses)):
@@ -186,8 +164,6 @@ def _forward(
             task = claim(counters, thread, tasks)
             done = done + 1
         finish(counters, done, tasks)
-    if thread:
-        read_ahead(next_pieces, thread - 1, len(all_bases) - 1, runs, run)
 
 
 @instruction(types.void)

@@ -41,7 +41,7 @@ def claim(counters: np.ndarray, thread: int, tasks: int) -> int:
         owner = (thread + turn) % threads
         first = tasks * owner // threads
         last = tasks * (owner + 1) // threads
-        if first + atomic_read(counters[owner]) < last:
+        if first + _read(counters[owner]) < last:
             task: int = first + _add(counters[owner], 1)
             if task < last:
                 return task
@@ -55,7 +55,7 @@ def finish(counters: np.ndarray, done: int, tasks: int) -> None:
     if done:
         _add(total, done)
     spins = 0
-    while atomic_read(total) < tasks:
+    while _read(total) < tasks:
         spins += 1
         if spins < SPINS_BEFORE_YIELDING:
             _pause()
@@ -69,7 +69,7 @@ def _add(e: Emitter, counter: Value, amount: Value) -> Value:
 
 
 @instruction(types.int64)
-def atomic_read(e: Emitter, counter: Value) -> Value:
+def _read(e: Emitter, counter: Value) -> Value:
     return e.builder.load_atomic(counter, "acquire", 8)
 
 
