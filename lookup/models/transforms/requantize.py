@@ -5,11 +5,16 @@ from typing import Any
 
 from lookup.models.drafters.spec import Drafter
 from lookup.models.matrix import Matrix
-from lookup.models.quantize import quantize
+from lookup.models.quantize import Q4_0, Q6_0, quantize
 from lookup.models.quantized import Quantization
 from lookup.models.spec import KeyValues, MoE
 
 _LEAST_WEIGHTS = 2**16  # A smaller matrix takes no time worth saving.
+
+
+def guessing_format(drafter: Drafter) -> Quantization:
+    """The fastest that has been measured. A head with no attention has only a few matrices for errors to add up in."""
+    return Q6_0 if drafter.model.find(KeyValues) else Q4_0
 
 
 def requantize_layers(drafter: Drafter, format: Quantization) -> Drafter:

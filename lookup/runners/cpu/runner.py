@@ -9,9 +9,8 @@ import torch
 from lookup.errors import LoadError
 from lookup.models.checkpoint import Checkpoint
 from lookup.models.drafters.spec import Drafter
-from lookup.models.quantize import Q6_0
 from lookup.models.spec import KeyValues, Model
-from lookup.models.transforms.requantize import requantize_layers
+from lookup.models.transforms.requantize import guessing_format, requantize_layers
 from lookup.progress import Progress
 from lookup.runners.base import ForwardBatch, FreeMasks, KVCacheSpec, Runner, RunnerOptions
 from lookup.runners.cpu import streaming
@@ -61,7 +60,7 @@ class CpuRunner(Runner):
         spec = kv_cache_spec(checkpoint, model, options)
         drafter_bytes = 0
         if drafter:
-            drafter = requantize_layers(drafter, Q6_0)
+            drafter = requantize_layers(drafter, guessing_format(drafter))
             hidden_bytes = hidden_state_bytes(drafter, model)
             added = drafter_slot_bytes(drafter, model, lambda kv: slot_bytes(kv, kv_dtype), hidden_bytes)
             spec = dataclasses.replace(spec, slot_bytes=spec.slot_bytes + added)

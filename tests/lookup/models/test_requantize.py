@@ -16,7 +16,7 @@ def small_matrices_count(monkeypatch):
 @pytest.mark.parametrize("kind", ["draft model", "MTP with experts", "assistant"])
 def test_only_a_drafters_layers_get_six_bits_and_it_still_shares_what_it_shared(tmp_path, kind):
     _, _, before = describe_pair(save_tiny_pair(tmp_path, kind))
-    after = requantize.requantize_layers(before, Q6_0)
+    after = requantize.requantize_layers(before, requantize.guessing_format(before))
     kept = {before.model.embedding, before.model.head, *(moe.router.matrix for moe in before.model.find(MoE))}
     assert after.model.find(KeyValues) == before.model.find(KeyValues)
     for old, new in zip(before.model.find(Matrix), after.model.find(Matrix), strict=True):

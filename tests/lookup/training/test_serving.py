@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from lookup.models.quantize import Q4_0
 from lookup.models.spec import KeyValues
+from lookup.models.transforms import requantize
 from lookup.runners.cpu import shortlist
 from lookup.spec_decode.proposers.trained import TrainedProposer
 from lookup.training import trainer
@@ -80,3 +82,9 @@ def test_a_cpu_ranks_the_tokens_that_the_model_wrote_most(tiny, start_engine, tm
     counts = Texts(train(tiny(), output=tmp_path).folder / "training", "texts").token_counts(259)
     listed = torch.from_numpy(start_engine(draft_model=tmp_path).runner.drafter.shortlist)
     assert listed.sum() == 40 and counts[listed].min() >= counts[~listed].max()
+
+
+def test_on_a_cpu_its_layers_get_four_bits(start_engine, trained, monkeypatch):
+    monkeypatch.setattr(requantize, "_LEAST_WEIGHTS", 1)
+    drafter = start_engine(draft_model=trained.folder).runner.drafter.drafter
+    assert drafter.fusion.projection.matrix.format == drafter.taps.projection.matrix.format == Q4_0
