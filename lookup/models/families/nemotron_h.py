@@ -121,7 +121,8 @@ def from_gguf(header: Header) -> Translation:
         "use_conv_bias": mamba.convolution_biased,
         "use_bias": mamba.biased,
     }
-    if "E" in settings["hybrid_override_pattern"]:  # A dense model's file may state a count of experts too.
+    # A dense model's file may state a count of experts too, and an MTP head's own file has none of the model's layers.
+    if any(name.endswith(".ffn_gate_inp.weight") for name in header.tensors):
         settings |= sigmoid_router.gguf_settings(header) | {
             "moe_shared_expert_intermediate_size": header.get("expert_shared_feed_forward_length"),
             "moe_latent_size": header.get("moe_latent_size", 0) or None,
