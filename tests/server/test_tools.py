@@ -1,3 +1,4 @@
+import asyncio
 import json
 
 import openai
@@ -62,7 +63,14 @@ def test_a_required_or_named_call_is_enforced(dialect, name):
         assert len(choice["calls"]) == 1 and choice["finish_reason"] == "tool_calls" and not choice["content"]
 
 
-def test_a_calls_id_and_name_are_streamed_once_and_its_arguments_as_they_come(hosted):
+def test_a_calls_id_and_name_are_streamed_once_and_its_arguments_as_they_come(hosted, monkeypatch):
+    run = hosted.engine.runner.run
+
+    def after_the_stream_has_had_a_turn(*step):  # Outputs that wait for it are sent as one chunk.
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0.001), hosted.service.mailbox.loop).result()
+        return run(*step)
+
+    monkeypatch.setattr(hosted.engine.runner, "run", after_the_stream_has_had_a_turn)
     with hosted.saying(f"Let me see.\n{_HERMES}"):
         deltas = [chunk.choices[0].delta for chunk in create(hosted, "Hi", "off", stream=True, **ASKING)]
     parts = [call for delta in deltas for call in delta.tool_calls or ()]

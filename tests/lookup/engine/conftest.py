@@ -17,7 +17,7 @@ def start_ledger(start_engine, long_context, monkeypatch):
     runners = []
 
     def start(pool=None, kv_cache_spec=None, **options):
-        def load(name, checkpoint, runner_options, progress, drafter, adapters, images):
+        def load(name, checkpoint, runner_options, *_, **__):
             runner = LedgerRunner(**pool) if pool else LedgerRunner(0, size=size_pool(kv_cache_spec, runner_options))
             runners.append(runner)
             return runner

@@ -112,7 +112,7 @@ def start(start_engine, long_context, monkeypatch):
         runners.append(SeeingRunner(whole, **pool))
         tower, steps = Tower(), []
         with monkeypatch.context() as patch:
-            patch.setattr(builder, "load_runner", lambda *_: runners[-1])
+            patch.setattr(builder, "load_runner", lambda *_, **__: runners[-1])
             patch.setattr(
                 builder, "_image_encoder", lambda *_: image_encoder.ImageEncoder(tower.load, options.get("threads", 1))
             )

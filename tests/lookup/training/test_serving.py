@@ -12,10 +12,11 @@ from lookup.spec_decode.proposers.trained import TrainedProposer
 from lookup.training import trainer
 from lookup.training.texts import Texts
 from tests.support.answers import NARROW, Pending, answer, answers_together, exact, params
+from tests.support.converted import converted
 from tests.support.drafter_costs import always_runs, set_costs
 from tests.support.drafter_reference import reference_logits
 from tests.support.drafters import Pair
-from tests.support.training import train
+from tests.support.training import FORMAT_1, train
 
 PROMPTS = [list(range(20, 50)), [7], list(range(3, 250))]
 
@@ -84,7 +85,7 @@ def test_a_cpu_ranks_the_tokens_that_the_model_wrote_most(tiny, start_engine, tm
     assert listed.sum() == 40 and counts[listed].min() >= counts[~listed].max()
 
 
-def test_on_a_cpu_its_layers_get_four_bits(start_engine, trained, monkeypatch):
+def test_on_a_cpu_its_layers_get_four_bits(start_engine, monkeypatch):
     monkeypatch.setattr(requantize, "_LEAST_WEIGHTS", 1)
-    drafter = start_engine(draft_model=trained.folder).runner.drafter.drafter
+    drafter = start_engine(converted("llama3"), draft_model=FORMAT_1).runner.drafter.drafter
     assert drafter.fusion.projection.matrix.format == drafter.taps.projection.matrix.format == Q4_0
