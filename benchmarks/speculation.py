@@ -9,7 +9,7 @@ import dataclasses
 import json
 import time
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -72,7 +72,10 @@ def race(
 ) -> dict[str, Runs]:
     """By bucket, without the prompts whose answer loops. A variant may run `elsewhere` than in `engine`."""
     runs: dict[str, Runs] = defaultdict(lambda: defaultdict(list))
-    for turn, task in enumerate(tasks):
+    turns = Counter[str]()  # by bucket, or three buckets in rotation would each keep one order of three variants
+    for task in tasks:
+        turn = turns[task.bucket]
+        turns[task.bucket] += 1
         entries, prompt = list(variants(task).items()), engine.render(task.messages)
         (first, its_params), *rest = entries[turn % len(entries) :] + entries[: turn % len(entries)]
         answer = run(elsewhere.get(first, engine), prompt, its_params)
