@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from lookup.errors import LoadError, first_line
+from lookup.errors import LoadError
 from lookup.models.config_files import CONFIG
 from lookup.models.drafters.self_taught import (
     ORIGIN_KEY,
@@ -28,7 +28,7 @@ from lookup.models.drafters.self_taught import (
 from lookup.models.json_files import read_object
 from lookup.spec_decode.ngram.files import replace
 from lookup.training.layout import TAPS_KEY, Weights
-from lookup.training.texts import Texts
+from lookup.training.texts import Texts, damaged
 
 _HELD_OUT_TOKENS = 2**14  # that are kept, at about three bytes for each channel
 _LOCK = ".lock"
@@ -129,4 +129,4 @@ def _read(path: Path) -> tuple[Weights, dict[str, str]]:
         with safe_open(path, "pt") as file:
             return {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
     except SafetensorError as error:
-        raise LoadError(f"{path} is damaged: {first_line(error)} Delete it, and run the command again.") from error
+        raise damaged(path, error) from error

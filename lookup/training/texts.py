@@ -22,6 +22,10 @@ _FREE_SHARE = 0.5  # of the disk's free space, that the files may take
 _TINY = 1e-12
 
 
+def damaged(path: Path, error: Exception) -> LoadError:
+    return LoadError(f"{path} is damaged: {first_line(error)} Delete it, and run the command again.")
+
+
 class Text(NamedTuple):
     tokens: torch.Tensor  # int64
     states: torch.Tensor  # [row, tap, hidden], of the last tokens
@@ -48,7 +52,7 @@ class TextFile:
                 self.spans: list[list[int]] = file.get_tensor("spans").tolist()
                 self._channel_scales = file.get_tensor("channel_scales").clone()
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise LoadError(f"{path} is damaged: {first_line(error)} Delete it, and run the command again.") from error
+            raise damaged(path, error) from error
 
     def taught(self, index: int) -> int:
         _, first, stop, _ = self.spans[index]
